@@ -1,0 +1,1 @@
+"""Placing and supervising ranks on Ray."""

@@ -1,0 +1,147 @@
+// Causal attention over the paged KV cache.
+//
+// Layout. A block holds keys as [dimension, token], so one load feeds the scores of 16 tokens, and then values as
+// [token, dimension].
+//
+// Summation order. A score sums over dimensions in ascending order. Positions are cut into spans at multiples of
+// SPAN. Inside a span, weights are taken against the span's own largest score, and values are summed in position
+// order. Spans are then merged in ascending order. Masked positions add exact zeros. So a query's result does not
+// depend on which other queries share its tile, nor on which thread took which span.
+#pragma once
+
+#include "simd.h"
+
+namespace shardline {
+namespace {
+
+template <class T>
+INLINE T* keys_of(const Cache& cache, int kv_head, int block) {
+  return static_cast<T*>(cache.data) + (size_t(kv_head) * cache.blocks + block) * 2 * BLOCK * cache.padded_dim;
+}
+
+// rope is [cos, sin], each half a head long. Dimension i turns with dimension i + half.
+INLINE void rotate(const float* x, const float* rope, int half, float* out) {
+  for (int i = 0; i < half; i += LANES) {
+    int n = half - i;
+    Floats a = load_some(x + i, n), b = load_some(x + half + i, n);
+    Floats cos = load_some(rope + i, n), sin = load_some(rope + half + i, n);
+    store_some(out + i, a * cos - b * sin, n);
+    store_some(out + half + i, b * cos + a * sin, n);
+  }
+}
+
+template <class T>
+void store_kv_as(const Cache& cache, const float* qkv, int heads, const float* rope, int slot, float* q) {
+  int dim = cache.head_dim, token = slot % BLOCK;
+  for (int head = 0; head < heads; head++) rotate(qkv + head * dim, rope, dim / 2, q + head * dim);
+  for (int head = 0; head < cache.kv_heads; head++) {
+    T* keys = keys_of<T>(cache, head, slot / BLOCK);
+    T* values = keys + (BLOCK + token) * cache.padded_dim;
+    float key[MAX_HEAD_DIM];
+    T converted[MAX_HEAD_DIM];
+    rotate(qkv + (heads + head) * dim, rope, dim / 2, key);
+    for (int i = 0; i < cache.padded_dim; i += LANES) {
+      store_floats(converted + i, load_some(key + i, dim - i));
+      store_floats(values + i, load_some(qkv + (heads + cache.kv_heads + head) * dim + i, dim - i));
+    }
+    for (int i = 0; i < dim; i++) keys[i * BLOCK + token] = converted[i];
+  }
+}
+
+void store_kv(const Cache& cache, const float* qkv, int heads, const float* rope, int slot, float* q) {
+  (cache.half ? store_kv_as<uint16_t> : store_kv_as<float>)(cache, qkv, heads, rope, slot, q);
+}
+
+void merge(const Partial& next, int padded_dim, Partial& into) {
+  float max = larger(into.max, next.max);
+  Floats factors = exp(Floats{into.max - max, next.max - max}), old = splat(factors[0]), fresh = splat(factors[1]);
+  for (int i = 0; i < padded_dim; i += LANES)
+    store(into.values + i, fma(load(next.values + i), fresh, load(into.values + i) * old));
+  into.sum = into.sum * old[0] + next.sum * fresh[0];
+  into.max = max;
+}
+
+// Turns the first `visible` scores into weights, and the others up to `length` into zeros.
+INLINE void weigh(float* scores, int visible, int length, Partial& out) {
+  for (int t = visible; t < (length + LANES - 1) / LANES * LANES; t++) scores[t] = -INF;
+  Floats peak = splat(-INF), sum{};
+  for (int t = 0; t < length; t += LANES) peak = load(scores + t) > peak ? load(scores + t) : peak;
+  out.max = lane_max(peak);
+  for (int t = 0; t < length; t += LANES) {
+    Floats weight = exp(load(scores + t) - out.max);
+    store(scores + t, weight);
+    sum += weight;
+  }
+  out.sum = lane_sum(sum);
+}
+
+template <class T, int R, int PANELS>
+INLINE void score(const float* const* q, const T* const* keys, int dim, float scale, float (*scores)[SPAN], int first) {
+  constexpr int N = PANELS * PER_PANEL;
+  Floats sums[R][N] = {};
+  _Pragma("GCC unroll 2") for (int i = 0; i < dim; i++)
+    outer_fma(sums, [&](int r) { return q[r][i]; },
+              [&](int n) { return load_floats(keys[n / PER_PANEL] + i * BLOCK + n % PER_PANEL * LANES); });
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int n = 0; n < N; n++) store(scores[r] + first + n * LANES, sums[r][n] * scale);
+}
+
+// Sums dimensions [first, first + PANELS * PANEL) of the values, and goes on with narrower tiles for what is left.
+template <class T, int R, int PANELS>
+INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, int padded_dim, int first, Partial* out) {
+  constexpr int N = PANELS * PER_PANEL;
+  for (; first + PANELS * PANEL <= padded_dim; first += PANELS * PANEL) {
+    Floats sums[R][N] = {};
+    for (int start = 0; start < length; start += BLOCK) {
+      const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
+      _Pragma("GCC unroll 2") for (int t = start; t < smaller(length, start + BLOCK); t++, values += padded_dim)
+        outer_fma(sums, [&](int r) { return weights[r][t]; }, [&](int n) { return load_floats(values + n * LANES); });
+    }
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int n = 0; n < N; n++) store(out[r].values + first + n * LANES, sums[r][n]);
+  }
+  if constexpr (PANELS > 1) mix<T, R, PANELS / 2>(weights, keys, length, padded_dim, first, out);
+}
+
+// R queries, of which query r sees the span's first visible[r] positions. The last sees the most.
+template <class T, int R>
+__attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* keys, const float* const* q,
+                                           const int* visible, float scale, Partial* partials) {
+  constexpr int PANELS = panels_for(R, FLOAT_SUMS);
+  alignas(64) float scores[R][SPAN];
+  Partial span[R];
+  int length = visible[R - 1];
+  for (int t = 0; t < length; t += PANELS * BLOCK) score<T, R, PANELS>(q, keys + t / BLOCK, cache.head_dim, scale, scores, t);
+  for (int r = 0; r < R; r++) weigh(scores[r], visible[r], length, span[r]);
+  mix<T, R, PANELS>(scores, keys, length, cache.padded_dim, 0, span);
+  for (int r = 0; r < R; r++) merge(span[r], cache.padded_dim, partials[r]);
+}
+
+template <class T>
+void attend_as(const Cache& cache, const Queries& queries, int span, Partial* partials) {
+  int start = span * SPAN, count = queries.tokens * queries.heads;
+  int last_block = (queries.first_position + queries.tokens - 1) / BLOCK;
+  const T* keys[SPAN / BLOCK];  // a wide tile may run past the last block: it then reads that one again, masked
+  for (int b = 0; b < SPAN / BLOCK; b++)
+    keys[b] = keys_of<T>(cache, queries.kv_head, queries.table[smaller(start / BLOCK + b, last_block)]);
+
+  for (int first = larger(0, start - queries.first_position) * queries.heads; first < count; first += FLOAT_ROWS) {
+    const float* q[FLOAT_ROWS];
+    int visible[FLOAT_ROWS], rows = smaller(FLOAT_ROWS, count - first);
+    for (int r = 0; r < rows; r++) {
+      int token = (first + r) / queries.heads, head = (first + r) % queries.heads;
+      q[r] = queries.q + size_t(token) * queries.stride + head * cache.head_dim;
+      visible[r] = smaller(SPAN, queries.first_position + token + 1 - start);
+    }
+    with_count<FLOAT_ROWS>(rows, [&]<int R>(Count<R>) {
+      attend_tile<T, R>(cache, keys, q, visible, queries.scale, partials + first);
+    });
+  }
+}
+
+void attend(const Cache& cache, const Queries& queries, int span, Partial* partials) {
+  (cache.half ? attend_as<uint16_t> : attend_as<float>)(cache, queries, span, partials);
+}
+
+}  // namespace
+}  // namespace shardline

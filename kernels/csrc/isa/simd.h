@@ -1,0 +1,246 @@
+// Vectors of the build's native width, and the few operations that differ between instruction sets.
+// Everything is compiled with -ffp-contract=off, so the only fused operations are the calls to `fma`.
+#pragma once
+
+#if defined(__SSE2__) && !defined(SHARDLINE_GENERIC)
+#include <immintrin.h>
+#define SHARDLINE_SSE2
+#endif
+
+#include "../kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace shardline {
+namespace {
+
+#if defined(SHARDLINE_AVX512)
+constexpr int LANES = 16, REGISTERS = 32;
+#define X86(op) _mm512_##op
+using Raw = __m512i;
+#elif defined(SHARDLINE_AVX2)
+constexpr int LANES = 8, REGISTERS = 16;
+#define X86(op) _mm256_##op
+using Raw = __m256i;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using UShorts = uint16_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(LANES)));
+
+constexpr int PER_PANEL = PANEL / LANES;
+constexpr float INF = __builtin_inff();
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(Count<n>()) for 1 <= n <= MOST, which turns a row count into a template argument.
+template <int MOST, class Body>
+INLINE void with_count(int n, Body body) {
+  if (n == MOST) return body(Count<MOST>());
+  if constexpr (MOST > 1) with_count<MOST - 1>(n, body);
+}
+
+template <class T>
+constexpr T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+constexpr T larger(T a, T b) { return a > b ? a : b; }
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(int32_t x) { return x - Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Loads min(count, LANES) floats; the other lanes hold `fill`.
+INLINE Floats load_some(const float* from, int count, float fill = 0) {
+  if (count >= LANES) return load(from);
+  Floats value = splat(fill);
+  for (int i = 0; i < count; i++) value[i] = from[i];
+  return value;
+}
+
+INLINE void store_some(float* to, Floats value, int count) {
+  if (count >= LANES) return store(to, value);
+  for (int i = 0; i < count; i++) to[i] = value[i];
+}
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(X86)
+  return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+  UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// Combines the lanes as a balanced tree.
+template <class Vector, class Combine>
+INLINE auto fold(Vector x, Combine combine) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+    x = combine(x, __builtin_shuffle(x, lane_numbers() ^ distance));
+  return x[0];
+}
+
+template <class Vector>
+INLINE auto lane_sum(Vector x) { return fold(x, [](Vector a, Vector b) { return a + b; }); }
+template <class Vector>
+INLINE auto lane_max(Vector x) { return fold(x, [](Vector a, Vector b) { return a > b ? a : b; }); }
+
+template <class Mask>
+INLINE bool any(Mask mask) {
+#if defined(SHARDLINE_AVX512)
+  return _mm512_test_epi32_mask((Raw)mask, (Raw)mask);
+#elif defined(SHARDLINE_AVX2)
+  return _mm256_movemask_epi8((Raw)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Rounds to the nearest whole number, ties to even, for |x| < 2^22.
+INLINE Floats nearest(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+INLINE Floats clamp(Floats x, float low, float high) {  // keeps NaN
+  x = x < low ? splat(low) : x;
+  return x > high ? splat(high) : x;
+}
+
+// e^x for x <= 88. Zero below -80, which keeps slow subnormal numbers out of later sums. Keeps NaN.
+INLINE Floats exp(Floats x) {
+  Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  Floats r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), x));  // x - n ln 2, in two exact parts
+  Floats series = splat(1.f / 720);
+  series = fma(series, r, splat(1.f / 120));
+  series = fma(series, r, splat(1.f / 24));
+  series = fma(series, r, splat(1.f / 6));
+  series = fma(series, r, splat(.5f));
+  series = fma(series, r, splat(1.f));
+  series = fma(series, r, splat(1.f));
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -80.f ? Floats{} : series * power;
+}
+
+INLINE Floats widen(Halves x) {
+#if defined(SHARDLINE_AVX512)
+  return _mm512_cvtph_ps((__m256i)x);
+#elif defined(SHARDLINE_AVX2)
+  return _mm256_cvtph_ps((__m128i)x);
+#else
+  Words bits = __builtin_convertvector(x, Words), rest = (bits & 0x7fff) << 13;
+  Words value = rest >= 0x0f800000 ? rest | 0x7f800000 : (Words)((Floats)rest * 0x1p112f);
+  return (Floats)(value | (bits & 0x8000) << 16);
+#endif
+}
+
+// To float16, rounding to nearest and saturating at the largest finite value. Keeps NaN.
+INLINE Halves narrow(Floats x) {
+  x = clamp(x, -65504.f, 65504.f);
+#if defined(X86)
+  return (Halves)X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  Floats size = magnitude(x);
+  Words bits = (Words)size, normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words subnormal = (Words)(size + .5f) - 0x3f000000;  // the sum's last bit is worth 2^-24
+  Words value = size != size ? Words{} + 0x7e00 : size < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector(value | ((Words)x >> 16 & 0x8000), Halves);
+#endif
+}
+
+// The two element types of the KV cache.
+INLINE Floats load_floats(const float* from) { return load(from); }
+INLINE Floats load_floats(const uint16_t* from) { return widen(load<Halves>(from)); }
+INLINE void store_floats(float* to, Floats x) { store(to, x); }
+INLINE void store_floats(uint16_t* to, Floats x) { store(to, narrow(x)); }
+
+// In each 32-bit lane, the sum of the two products of signed 16-bit halves.
+INLINE Ints dot_shorts(Ints a, Ints b) {
+#if defined(X86)
+  return (Ints)X86(madd_epi16)((Raw)a, (Raw)b);
+#elif defined(SHARDLINE_SSE2)
+  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  return ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// In each 16-bit lane, the sum of the two products of unsigned with signed bytes. The sum must fit.
+INLINE UShorts dot_bytes(Ints unsigned_bytes, Ints signed_bytes) {
+#if defined(X86)
+  return (UShorts)X86(maddubs_epi16)((Raw)unsigned_bytes, (Raw)signed_bytes);
+#else
+  UShorts u = (UShorts)unsigned_bytes, s = (UShorts)signed_bytes;
+  return (u & 255) * (UShorts)((Shorts)(s << 8) >> 8) + (u >> 8) * (UShorts)((Shorts)s >> 8);
+#endif
+}
+
+// Stops the compiler from regrouping a chain of integer additions, which would spill every product to memory.
+template <class Vector>
+INLINE void pin([[maybe_unused]] Vector& x) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && !defined(SHARDLINE_AVX512))
+  asm("" : "+v"(x));
+#endif
+}
+
+// sums[r][n] = combine(sums[r][n], row(r), column(n)), holding the shorter side in registers.
+template <int ROWS, int WIDTH, class Sum, class Row, class Column, class Combine>
+INLINE void outer(Sum (&sums)[ROWS][WIDTH], Row row, Column column, Combine combine) {
+  if constexpr (ROWS < WIDTH) {
+    decltype(row(0)) rows[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) rows[r] = row(r);
+    UNROLL for (int n = 0; n < WIDTH; n++) {
+      auto value = column(n);
+      UNROLL for (int r = 0; r < ROWS; r++) sums[r][n] = combine(sums[r][n], rows[r], value);
+    }
+  } else {
+    decltype(column(0)) columns[WIDTH];
+    UNROLL for (int n = 0; n < WIDTH; n++) columns[n] = column(n);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      auto value = row(r);
+      UNROLL for (int n = 0; n < WIDTH; n++) sums[r][n] = combine(sums[r][n], value, columns[n]);
+    }
+  }
+}
+
+template <int ROWS, int WIDTH, class Row, class Column>
+INLINE void outer_fma(Floats (&sums)[ROWS][WIDTH], Row row, Column column) {
+  outer(sums, [&](int r) { return splat(row(r)); }, column, [](Floats s, Floats a, Floats b) { return fma(a, b, s); });
+}
+
+// How many panels (1, 2 or 4) a tile of `rows` can span with at most `sums` accumulators.
+constexpr int panels_for(int rows, int sums) {
+  return rows * 4 * PER_PANEL <= sums ? 4 : rows * 2 * PER_PANEL <= sums ? 2 : 1;
+}
+
+constexpr int FLOAT_SUMS = REGISTERS * 3 / 4;
+constexpr int FLOAT_ROWS = smaller(6, FLOAT_SUMS / PER_PANEL);
+
+}  // namespace
+}  // namespace shardline

@@ -1,0 +1,201 @@
+// The Python module. Arrays are numpy views and are never converted, because a write to a copy would be lost.
+// A Program keeps raw pointers: the Python side keeps their owners alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "program.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace shardline;
+
+namespace {
+
+template <class T, int DIMENSIONS>
+using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu>;
+using Indices = Array<const int32_t, 1>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+const Kernels& find_kernels(const std::string& name) {
+  for (auto& [known, kernels] : instruction_sets())
+    if (known == name) return *kernels;
+  throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+struct Processor {
+  Processor(const std::string& instruction_set, int threads, bool spin)
+      : kernels(find_kernels(instruction_set)), team(threads, spin) {}
+  const Kernels& kernels;
+  Team team;
+};
+
+void bind_operands(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+
+  nb::class_<Matrix>(m, "Matrix").def(
+      "__init__",
+      [](Matrix* self, Format format, Array<const uint8_t, 3> data, std::optional<Array<const uint16_t, 3>> scales,
+         std::optional<Array<const float, 1>> bias, int rows, int columns, int group, int offset) {
+        *self = {.format = format,
+                 .data = data.data(),
+                 .scales = scales ? scales->data() : nullptr,
+                 .bias = bias ? bias->data() : nullptr,
+                 .rows = rows,
+                 .columns = columns,
+                 .lead = offset % GROUP,
+                 .groups = int(data.shape(1)),
+                 .scale_groups = scales ? int(scales->shape(1)) : 0,
+                 .scale_phase = offset / GROUP,
+                 .scale_shift = __builtin_ctz(group / GROUP)};
+      },
+      "format"_a, "data"_a.noconvert(), "scales"_a.noconvert().none(), "bias"_a.noconvert().none(), "rows"_a,
+      "columns"_a, "group"_a, "offset"_a);
+
+  nb::class_<Cache>(m, "Cache").def(
+      "__init__",
+      [](Cache* self, nb::ndarray<nb::ndim<5>, nb::c_contig, nb::device::cpu> data, int head_dim) {
+        require(head_dim <= MAX_HEAD_DIM && head_dim % 2 == 0, "the head size must be even and at most 256");
+        *self = {data.data(), data.itemsize() == 2, int(data.shape(1)), int(data.shape(0)), head_dim, int(data.shape(4))};
+      },
+      "data"_a.noconvert(), "head_dim"_a);
+
+  nb::class_<Rows>(m, "Rows").def(
+      "__init__",
+      [](Rows* self, Array<float, 2> data, bool selected) {
+        *self = {data.data(), int(data.shape(0)), int(data.shape(1)), selected};
+      },
+      "data"_a.noconvert(), "selected"_a);
+}
+
+void bind_processor(nb::module_& m) {
+  nb::class_<Processor>(m, "Processor")
+      .def(nb::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a, "spin"_a)
+      .def(
+          "sample",
+          [](Processor& self, Array<const float, 2> logits,
+             std::vector<std::tuple<float, int, double, float, uint64_t>> draws) {
+            require(draws.size() == logits.shape(0), "sample: one draw is needed for each row");
+            std::vector<int> tokens(draws.size());
+            self.team.parallel_for(draws.size(), [&](int row) {
+              auto [temperature, top_k, top_p, min_p, key] = draws[row];
+              tokens[row] = sample(self.kernels, &logits(row, 0), logits.shape(1), {temperature, top_k, top_p, min_p, key});
+            });
+            return tokens;
+          },
+          "logits"_a.noconvert(), "draws"_a, Unlocked())
+      .def(
+          "log_sum_exp",
+          [](Processor& self, Array<const float, 2> logits) {
+            std::vector<double> sums(logits.shape(0));
+            self.team.parallel_for(sums.size(), [&](int row) {
+              sums[row] = log_sum_exp(self.kernels, &logits(row, 0), logits.shape(1));
+            });
+            return sums;
+          },
+          "logits"_a.noconvert(), Unlocked())
+      .def(
+          "quantize",
+          [](Processor& self, Array<const float, 2> weights, int bits, int group, Array<int8_t, 2> values,
+             Array<uint16_t, 2> scales) {
+            require((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128), "quantize: unknown scheme");
+            self.team.parallel_for(weights.shape(0), [&](int row) {
+              self.kernels.quantize(&weights(row, 0), weights.shape(1), bits, group, &values(row, 0), &scales(row, 0));
+            });
+          },
+          "weights"_a.noconvert(), "bits"_a, "group"_a, "values"_a.noconvert(), "scales"_a.noconvert(), Unlocked());
+}
+
+void bind_group(nb::module_& m) {
+  nb::exception<PeerLost>(m, "PeerLost", PyExc_ConnectionError);
+  nb::class_<Group>(m, "Group")
+      .def_static("bytes", &Group::bytes, "size"_a)
+      .def(
+          "__init__",
+          [](Group* self, Array<uint8_t, 1> memory, int rank, int size, double timeout_seconds, bool spin) {
+            require(rank >= 0 && rank < size && memory.size() >= Group::bytes(size), "the mapping does not fit the group");
+            new (self) Group(memory.data(), rank, size, timeout_seconds, spin);
+          },
+          "memory"_a.noconvert(), "rank"_a, "size"_a, "timeout_seconds"_a, "spin"_a, nb::keep_alive<1, 2>())
+      .def(
+          "all_reduce", [](Group& self, Array<float, 2> x) { self.all_reduce(x.data(), x.size()); }, "x"_a.noconvert(),
+          Unlocked())
+      .def(
+          "gather",
+          [](Group& self, Array<const float, 2> x, std::vector<int> widths, Array<float, 2> out) {
+            self.gather(x.data(), x.shape(0), widths, out.data());
+          },
+          "x"_a.noconvert(), "widths"_a, "out"_a.noconvert(), Unlocked())
+      .def("abort", &Group::abort);
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program>(m, "Program")
+      .def(
+          "__init__", [](Program* self, Processor& processor) { new (self) Program(processor.kernels, processor.team); },
+          "processor"_a, nb::keep_alive<1, 2>())
+      .def("embed", &Program::embed)
+      .def(
+          "add_norm",
+          [](Program& self, const Rows* x, Rows residual, Array<const float, 1> weight, float eps, Rows out) {
+            require(int(weight.size()) == out.width, "add_norm: the weight does not match the activations");
+            self.add_norm(x, residual, weight.data(), eps, out);
+          },
+          "x"_a.none(), "residual"_a, "weight"_a.noconvert(), "eps"_a, "out"_a)
+      .def("linear", &Program::linear)
+      .def(
+          "store_kv",
+          [](Program& self, Rows qkv, Array<const float, 2> rope, const Cache& cache, Rows q) {
+            require(int(rope.shape(1)) == cache.head_dim, "store_kv: the rotary table does not match the cache");
+            self.store_kv(qkv, rope.data(), rope.shape(0), cache, q);
+          },
+          "qkv"_a, "rope"_a.noconvert(), "cache"_a, "q"_a)
+      .def("attention", &Program::attention)
+      .def("gated_silu", &Program::gated_silu)
+      .def("select", &Program::select)
+      .def("all_reduce", &Program::all_reduce, nb::keep_alive<1, 2>())
+      .def("gather", &Program::gather, nb::keep_alive<1, 2>())
+      .def(
+          "run",
+          [](Program& self, Indices tokens, Indices positions, Indices starts, Array<const int32_t, 2> tables,
+             Indices logit_rows) {
+            auto span = [](auto& array) { return std::span(array.data(), array.size()); };
+            self.run({span(tokens), span(positions), span(starts), span(tables), span(logit_rows), int(tables.shape(1))});
+          },
+          "tokens"_a.noconvert(), "positions"_a.noconvert(), "starts"_a.noconvert(), "tables"_a.noconvert(),
+          "logit_rows"_a.noconvert(), Unlocked())
+      .def("profile", &Program::profile, "on"_a);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a rank exits with its threads still inside a step
+  m.attr("PANEL") = PANEL;
+  m.attr("STRIP") = STRIP;
+  m.attr("GROUP") = GROUP;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (auto& [name, kernels] : instruction_sets()) names.push_back(name);
+    return names;
+  });
+  bind_operands(m);
+  bind_processor(m);
+  bind_group(m);
+  bind_program(m);
+}

@@ -1,0 +1,1 @@
+"""HTTP, text in and out, balancing and admission."""

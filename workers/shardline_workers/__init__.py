@@ -1,0 +1,1 @@
+"""One rank: its scheduler, KV cache, model, weights and sampling."""

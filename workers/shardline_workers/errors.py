@@ -1,0 +1,11 @@
+"""The error that a person can fix by changing a flag, a file or a machine."""
+
+
+class SetupError(Exception):
+    """Its message is the whole report: what was wrong, with the value, and what to do."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__

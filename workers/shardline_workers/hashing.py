@@ -1,0 +1,23 @@
+"""Block hashes: the one function by which the router and the ranks name a cached prefix."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+BLOCK_TOKENS = 16
+
+
+def root_hash(version: str, cache_salt: str) -> bytes:
+    """The parent of a sequence's first block. Sequences with different roots share nothing."""
+    return sha256(b"root" + sha256(version.encode()).digest() + cache_salt.encode()).digest()
+
+
+def block_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """One hash for each whole block of `tokens`, each chained to the one before."""
+    data = array("i", tokens)
+    raw, size = data.tobytes(), BLOCK_TOKENS * data.itemsize
+    hashes = []
+    for end in range(size, len(raw) + 1, size):
+        parent = sha256(b"block" + parent + raw[end - size : end]).digest()
+        hashes.append(parent)
+    return hashes

@@ -1,0 +1,75 @@
+"""The messages between the router and a replica's rank 0. Importing them does not import torch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence chooses its tokens and when it ends. The router has checked every value."""
+
+    max_tokens: int  # may be 0; with the prompt it fits the context
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    choice: int = 0  # which of a prompt's n answers this is
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
+    stop_tokens: tuple[int, ...] = ()  # includes the model's end tokens, unless they are ignored
+    min_tokens: int = 0  # stop tokens cannot be drawn until this many tokens are out
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
+    score_prompt: bool = False  # report logprobs for the prompt too
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's own distribution at one position, before temperature and penalties."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Submit(Struct, frozen=True, tag=True):
+    id: int  # names the sequence on this link
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str = ""
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Frees a sequence. Outputs that were already sent may still arrive; an unknown id is ignored."""
+
+    id: int
+
+
+class Output(Struct, omit_defaults=True):
+    """What one step did for one sequence. The first is sent by the step that first runs it, even with no token."""
+
+    id: int
+    tokens: list[int] = []  # a stop token is included
+    logprobs: list[Logprobs] = []  # one for each token, if asked for
+    prompt_logprobs: list[Logprobs] = []  # for the prompt's next tokens, from its second on; all precede `tokens`
+    cached_tokens: int | None = None  # in the first output only
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+
+
+class Report(Struct, omit_defaults=True):
+    """Rank 0 sends one for each step or change of load. The first on a new link lists every cached block."""
+
+    load: Load
+    outputs: list[Output] = []
+    stored: list[bytes] = []  # hashes of blocks that entered the prefix cache since the last report
+    evicted: list[bytes] = []  # and that left it; no hash is in both
+
+
+Command = Submit | Cancel
