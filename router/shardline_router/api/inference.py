@@ -1,0 +1,126 @@
+"""The routes that clients of the model call."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import web
+
+from shardline_router.api.body import parse_object, read_body
+from shardline_router.api.formats import ChatFormat, CompletionFormat, Format, Json
+from shardline_router.api.replies import Reply
+from shardline_router.api.responses import json_response
+from shardline_router.api.schema import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from shardline_router.api.translation import chat_request, completion_request, conversation
+from shardline_router.api.validation import validate
+from shardline_router.binding import Binder
+from shardline_router.errors import ApiError, invalid, quote
+from shardline_router.fleet.fleet import Fleet
+from shardline_router.generation import Generation
+from shardline_router.request import Request
+from shardline_router.text.tokenizer import Tokenizer
+
+B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=GenerationBody)
+T = TypeVar("T")
+
+_INLINE_BYTES = 4096  # a body this small is read in about a millisecond, which no stream will notice
+
+
+class InferenceRoutes:
+    def __init__(self, model: str, tokenizer: Tokenizer, fleet: Fleet) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._fleet = fleet
+        self._created = int(time.time())
+        self._large_bodies = asyncio.Semaphore(2)  # tokenizing takes a hundred times a text's size in memory
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", self._complete),
+            web.post("/v1/chat/completions", self._chat),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+            web.get("/v1/models", self._list_models),
+            web.get("/v1/models/{id:.+}", self._get_model),
+        ]
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, CompletionBody, completion_request, CompletionFormat)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatBody, chat_request, ChatFormat)
+
+    async def _generate(
+        self, request: web.Request, shape: type[G], translate: Callable[[G], Request], form: type[Format]
+    ) -> web.StreamResponse:
+        self._fleet.check_serving()
+        body, bound = await self._read(request, shape, lambda body, binder: (body, binder.bind(translate(body))))
+        vocabulary = self._tokenizer.vocabulary
+        logprobs = bound.prompts[0].sampling.logprobs is not None
+        # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
+        with Generation(bound, self._fleet, vocabulary) as generation:
+            reply = Reply(generation, form(vocabulary, logprobs), self._model)
+            if body.stream:
+                return await reply.stream(request, body.stream_options.include_usage)
+            return await reply.whole()
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        def answer(body: TokenizeBody, binder: Binder) -> Json:
+            if body.prompt is not None and body.messages is None:
+                tokens = binder.tokenize(body.prompt, "prompt", body.add_special_tokens is not False)
+            elif body.messages is not None and body.prompt is None:
+                chat = conversation(body.messages, body.add_generation_prompt)
+                tokens = binder.tokenize(chat, "messages", body.add_special_tokens is True)
+            else:
+                raise invalid("prompt", "Send either prompt or messages.")
+            return {
+                "count": len(tokens),
+                "max_model_len": self._fleet.state.max_model_len,
+                "tokens": tokens,
+                "token_strs": list(map(self._tokenizer.vocabulary.label, tokens)) if body.return_token_strs else None,
+            }
+
+        return json_response(await self._read(request, TokenizeBody, answer))
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        text = await self._read(request, DetokenizeBody, lambda body, binder: binder.detokenize(body.tokens, "tokens"))
+        return json_response({"prompt": text})
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._describe_model()]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["id"])
+        return json_response(self._describe_model())
+
+    async def _read(self, request: web.Request, shape: type[B], use: Callable[[B, Binder], T]) -> T:
+        """Validates a body and passes it to `use`, off the event loop if it is large."""
+        data = await read_body(request)
+        binder = Binder(self._tokenizer, self._fleet.state)
+
+        def work() -> T:
+            body = validate(parse_object(data), shape)
+            if body.model:
+                self._check_model(body.model)
+            return use(body, binder)
+
+        if len(data) <= _INLINE_BYTES:
+            return work()
+        async with self._large_bodies:
+            return await asyncio.to_thread(work)
+
+    def _check_model(self, model: str) -> None:
+        if model != self._model:
+            message = f"The model {quote(model)} does not exist. This server has {self._model!r}."
+            raise ApiError(404, "model_not_found", message, "model")
+
+    def _describe_model(self) -> Json:
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "shardline",
+            "max_model_len": self._fleet.state.max_model_len,
+        }

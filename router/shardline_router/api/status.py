@@ -1,0 +1,39 @@
+"""The routes that tell probes and operators how the server is."""
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import asdict
+
+from shardline_cluster.state import ReplicaState
+from shardline_router.api.responses import json_response
+from shardline_router.fleet.balancer import Routing
+from shardline_router.fleet.fleet import Fleet
+from shardline_workers.protocol import Load
+
+
+class StatusRoutes(msgspec.Struct, frozen=True):
+    model: str
+    routing: Routing
+    max_queue: int
+    fleet: Fleet
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/live", self._live), web.get("/health", self._health), web.get("/admin/status", self._status)]
+
+    async def _live(self, _: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        self.fleet.check_serving()
+        return json_response({"status": "ok"})
+
+    async def _status(self, _: web.Request) -> web.Response:
+        state = self.fleet.state
+        settings = {"model": self.model, "routing": self.routing, "max_queue": self.max_queue}
+        return json_response(settings | asdict(state) | {"replicas": [self._describe(each) for each in state.replicas]})
+
+    def _describe(self, replica: ReplicaState) -> dict[str, object]:
+        fields = asdict(replica)
+        del fields["address"]  # it holds the link's secret
+        load = self.fleet.load(replica.id)
+        return fields | asdict(load or Load()) | {"linked": load is not None}

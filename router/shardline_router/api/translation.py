@@ -1,0 +1,113 @@
+"""Translates OpenAI's bodies onto the router's request type."""
+
+import re
+from typing import cast
+
+from msgspec.structs import replace
+
+from shardline_router.api.schema import ChatBody, ChatMessage, CompletionBody, ContentPart, GenerationBody
+from shardline_router.api.validation import unsupported
+from shardline_router.errors import invalid, quote
+from shardline_router.request import Conversation, Message, Prompt, Request
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_SEEDS = range(-(1 << 63), 1 << 64)
+_TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
+
+
+def completion_request(body: CompletionBody) -> Request:
+    return replace(
+        _request(body, _prompts(body.prompt)),
+        max_tokens=body.max_tokens,
+        default_max_tokens=_COMPLETION_TOKENS,
+        logprobs=body.logprobs,
+        echo=body.echo,
+    )
+
+
+def chat_request(body: ChatBody) -> Request:
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true.")
+    return replace(
+        _request(body, (conversation(body.messages),)),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_param="messages",
+        max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
+    )
+
+
+def conversation(messages: list[ChatMessage], add_generation_prompt: bool = True) -> Conversation:
+    return Conversation(
+        tuple(_message(each, f"messages[{i}]") for i, each in enumerate(messages)), add_generation_prompt
+    )
+
+
+def _request(body: GenerationBody, prompts: tuple[Prompt, ...]) -> Request:
+    if body.best_of not in (None, body.n):
+        raise unsupported(
+            "best_of", f"best_of is supported only when it equals n, {body.n}; got {quote(body.best_of)}."
+        )
+    if body.seed is not None and body.seed not in _SEEDS:
+        raise invalid("seed", f"seed must be from {_SEEDS[0]} to {_SEEDS[-1]}; got {quote(body.seed)}.")
+    stop = (body.stop,) if isinstance(body.stop, str) else body.stop
+    return Request(
+        prompts=prompts,
+        choices=body.n,
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_k=max(body.top_k, 0),
+        top_p=body.top_p,
+        min_p=body.min_p,
+        seed=body.seed,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=_logit_bias(body.logit_bias),
+        stop=tuple(text for text in stop if text),
+        stop_tokens=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _prompts(prompt: str | list[int | str | list[int]]) -> tuple[Prompt, ...]:
+    if isinstance(prompt, str):
+        return (prompt,)
+    kinds = set(map(type, prompt))
+    if len(kinds) > 1:
+        raise invalid(
+            "prompt",
+            f"prompt must be a string, or an array of only strings, only token ids or only arrays of token ids; "
+            f"got {quote(prompt)}.",
+            "invalid_type",
+        )
+    return (cast(list[int], prompt),) if kinds == {int} else tuple(cast(list[Prompt], prompt))
+
+
+def _logit_bias(biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
+    for key in biases:
+        if not _TOKEN_ID.fullmatch(key):
+            raise invalid("logit_bias", f"The keys of logit_bias must be token ids; got {quote(key)}.")
+    return tuple({int(key): bias for key, bias in biases.items()}.items())
+
+
+def _message(message: ChatMessage, param: str) -> Message:
+    if message.role in ("tool", "function"):
+        raise unsupported(f"{param}.role", f"Messages with the role {message.role} are not supported.")
+    content = message.content
+    if isinstance(content, list):
+        content = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
+    elif content is None:
+        if message.role != "assistant":
+            raise invalid(f"{param}.content", f"{param}.content is required.", "missing_required_parameter")
+        content = message.refusal or ""
+    return Message(message.role, content, message.name)
+
+
+def _text(part: ContentPart, param: str) -> str:
+    if part.type != "text":
+        raise unsupported(f"{param}.type", f"Content of type {quote(part.type)} is not supported; only text is.")
+    if part.text is None:
+        raise invalid(f"{param}.text", f"{param}.text is required.", "missing_required_parameter")
+    return part.text

@@ -1,0 +1,177 @@
+"""Binds a request to the served model: from here on it is token ids that a rank can run as they are."""
+
+import secrets
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from shardline_cluster.state import ClusterState
+from shardline_router import limits
+from shardline_router.errors import invalid, quote
+from shardline_router.request import Conversation, Prompt, Request
+from shardline_router.text.tokenizer import TemplateError, Tokenizer
+from shardline_router.text.vocabulary import Spelling
+from shardline_workers.protocol import Sampling
+
+_SEED_MASK = (1 << 64) - 1
+# Below these a rank's float32 arithmetic would overflow or vanish, and the likeliest token wins anyway.
+_GREEDY_TEMPERATURE = 1e-5
+_GREEDY_TOP_P = 1e-6
+
+
+class BoundPrompt(Struct, frozen=True):
+    tokens: list[int]
+    sampling: Sampling  # of its first choice
+    echo: Spelling | None = None
+
+
+class BoundRequest(Struct, frozen=True, kw_only=True):
+    version: str
+    prompts: tuple[BoundPrompt, ...]
+    choices: int
+    stop: tuple[str, ...]
+    cache_salt: str
+
+
+class Binder:
+    """Holds no state of its own, so a large request can be bound on another thread."""
+
+    def __init__(self, tokenizer: Tokenizer, state: ClusterState) -> None:
+        self._tokenizer = tokenizer
+        self._state = state
+
+    def bind(self, request: Request) -> BoundRequest:
+        sequences = len(request.prompts) * request.choices
+        if sequences > limits.MAX_SEQUENCES:
+            raise invalid(
+                request.prompt_param,
+                f"{len(request.prompts)} prompts with n = {request.choices} make {sequences} sequences; "
+                f"the limit is {limits.MAX_SEQUENCES}. Split the request.",
+            )
+        self._check_tokens(request.stop_tokens, "stop_token_ids")
+        self._check_tokens([token for token, _ in request.logit_bias], "logit_bias")
+        prompts, total = [], 0
+        for prompt in request.prompts:
+            prompts.append(self._bind_prompt(request, prompt))
+            total += len(prompts[-1].tokens) * request.choices
+            if total > limits.MAX_REQUEST_TOKENS:
+                raise invalid(
+                    request.prompt_param,
+                    f"The prompts, counted once for each choice, have at least {total} tokens; "
+                    f"the limit is {limits.MAX_REQUEST_TOKENS}. Split the request.",
+                )
+        return BoundRequest(
+            version=self._state.version,
+            prompts=tuple(prompts),
+            choices=request.choices,
+            stop=request.stop,
+            cache_salt=request.cache_salt,
+        )
+
+    def tokenize(self, prompt: str | Conversation, param: str, add_special_tokens: bool) -> list[int]:
+        """The tokens of a prompt that need not fit the context."""
+        text = prompt if isinstance(prompt, str) else self._render(prompt, param)
+        limit = max(limits.MAX_COUNTED_CHARACTERS, self._max_characters)
+        if len(text) > limit:
+            raise invalid(param, f"The text has {len(text)} characters; the limit is {limit}.")
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def detokenize(self, tokens: list[int], param: str) -> str:
+        limit = max(limits.MAX_COUNTED_CHARACTERS, self._state.max_model_len)
+        if len(tokens) > limit:
+            raise invalid(param, f"There are {len(tokens)} tokens; the limit is {limit}.")
+        self._check_tokens(tokens, param)
+        return self._tokenizer.vocabulary.spell(tokens).text
+
+    @property
+    def _max_characters(self) -> int:
+        return self._state.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN
+
+    def _bind_prompt(self, request: Request, prompt: Prompt) -> BoundPrompt:
+        param, echo = request.prompt_param, None
+        if isinstance(prompt, list):
+            tokens = prompt
+        elif isinstance(prompt, Conversation):
+            # The template writes the special tokens itself.
+            tokens = self._tokenizer.encode(self._checked_text(self._render(prompt, param), param), False)
+        elif request.echo:
+            tokens, echo = self._tokenizer.encode_with_offsets(self._checked_text(prompt, param))
+        else:
+            tokens = self._tokenizer.encode(self._checked_text(prompt, param), True)
+        if not tokens:
+            raise invalid(param, "The prompt has no tokens; it needs at least 1.")
+        sampling = self._sampling(request, self._max_tokens(request, len(tokens)))
+        self._check_tokens(tokens, param)
+        if request.echo and echo is None:
+            echo = self._tokenizer.vocabulary.spell(tokens)
+        return BoundPrompt(tokens, sampling, echo)
+
+    def _render(self, conversation: Conversation, param: str) -> str:
+        try:
+            return self._tokenizer.render(conversation)
+        except TemplateError as error:
+            raise invalid(param, str(error), "chat_template_error") from None
+
+    def _checked_text(self, text: str, param: str) -> str:
+        if len(text) > self._max_characters:
+            raise invalid(
+                param,
+                f"The model's maximum context length is {self._state.max_model_len} tokens, and the prompt has "
+                f"{len(text)} characters; the limit is {self._max_characters}. Shorten the prompt.",
+                "context_length_exceeded",
+            )
+        return text
+
+    def _check_tokens(self, tokens: Collection[int], param: str) -> None:
+        size = self._state.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise invalid(param, f"{param} has the token id {quote(token)}; the model's ids are 0 to {size - 1}.")
+
+    def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
+        context, asked = self._state.max_model_len, request.max_tokens
+        room = context - prompt_tokens
+        overflow = f"The model's maximum context length is {context} tokens, and the prompt has {prompt_tokens}"
+        if room < (0 if asked == 0 else 1):
+            raise invalid(
+                request.prompt_param,
+                f"{overflow}, which leaves no room for a reply. Shorten the prompt.",
+                "context_length_exceeded",
+            )
+        if asked is None:
+            return min(room, request.default_max_tokens or room)
+        if asked > room:
+            param = request.max_tokens_param
+            raise invalid(
+                param,
+                f"{overflow}, so {param} can be at most {room}; got {quote(asked)}.",
+                "context_length_exceeded",
+            )
+        return asked
+
+    def _sampling(self, request: Request, max_tokens: int) -> Sampling:
+        if request.min_tokens > max_tokens:
+            raise invalid(
+                "min_tokens",
+                f"min_tokens can be at most {request.max_tokens_param}, which is {max_tokens}; "
+                f"got {quote(request.min_tokens)}.",
+            )
+        size = self._state.vocab_size
+        end_tokens = () if request.ignore_eos else self._tokenizer.end_tokens
+        greedy = request.temperature < _GREEDY_TEMPERATURE or request.top_p < _GREEDY_TOP_P
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=0.0 if greedy else request.temperature,
+            top_k=request.top_k if 0 < request.top_k < size else 0,
+            top_p=1.0 if greedy else request.top_p,
+            min_p=request.min_p,
+            seed=secrets.randbits(64) if request.seed is None else request.seed & _SEED_MASK,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=request.repetition_penalty,
+            logit_bias=request.logit_bias,
+            stop_tokens=tuple(sorted(token for token in {*request.stop_tokens, *end_tokens} if 0 <= token < size)),
+            min_tokens=request.min_tokens,
+            logprobs=None if request.logprobs is None else min(request.logprobs, size),
+            score_prompt=request.echo and request.logprobs is not None,
+        )

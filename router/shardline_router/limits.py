@@ -1,0 +1,19 @@
+"""The fixed limits on a request. docs/api.md lists them."""
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_CHOICES = 128
+MAX_SEQUENCES = 1024  # prompts times choices
+MAX_REQUEST_TOKENS = 1 << 22  # the prompt tokens of all those sequences
+MAX_MESSAGES = 8192
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
+
+# Text with more characters than this for each token of the context is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 32
+# Counting tokens is how a client learns that a text is too long, so that may pass the context, up to this.
+MAX_COUNTED_CHARACTERS = 1 << 20

@@ -1,0 +1,80 @@
+"""The router: an HTTP server in front of the replicas."""
+
+import logging
+import socket
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from msgspec import Struct
+
+from shardline_cluster.state import ClusterState
+from shardline_router.api.inference import InferenceRoutes
+from shardline_router.api.keys import require_keys
+from shardline_router.api.responses import shape_errors
+from shardline_router.api.status import StatusRoutes
+from shardline_router.fleet.balancer import Routing
+from shardline_router.fleet.fleet import Fleet
+from shardline_router.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 2048
+_SHUTDOWN_SECONDS = 0.4  # aiohttp waits this long twice: for handlers to end, then for those that it cancels
+
+
+class RouterOptions(Struct, frozen=True):
+    model_name: str
+    api_key: str | None
+    admin_key: str
+    routing: Routing
+    max_queue: int  # sequences for each replica, beyond those that run
+
+    def __repr__(self) -> str:
+        return f"RouterOptions(model_name={self.model_name!r}, routing={self.routing!r}, max_queue={self.max_queue})"
+
+
+class Router:
+    """Its methods are called on the event loop that it serves on."""
+
+    def __init__(self, options: RouterOptions, tokenizer: Tokenizer, state: ClusterState) -> None:
+        self._fleet = Fleet(state, options.routing, options.max_queue)
+        self._app = web.Application(middlewares=[shape_errors, require_keys(options.api_key, options.admin_key)])
+        self._app.add_routes(InferenceRoutes(options.model_name, tokenizer, self._fleet).routes())
+        self._app.add_routes(StatusRoutes(options.model_name, options.routing, options.max_queue, self._fleet).routes())
+        self._runner: web.AppRunner | None = None
+
+    def update(self, state: ClusterState) -> None:
+        """Links to the replicas that are ready, and fails the requests of those that no longer are."""
+        self._fleet.update(state)
+
+    async def start(self, sockets: list[socket.socket]) -> None:
+        """Serves on sockets that are already listening."""
+        self._fleet.update(self._fleet.state)
+        logger.addFilter(_is_not_malformed_http)
+        self._runner = web.AppRunner(
+            self._app,
+            handler_cancellation=True,
+            auto_decompress=False,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
+            access_log=None,
+            logger=logger,
+        )
+        await self._runner.setup()
+        for listener in sockets:
+            await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+
+    async def ready(self) -> None:
+        """Returns once every replica is linked. Until then, inference and /health answer 503."""
+        await self._fleet.started.wait()
+
+    async def close(self) -> None:
+        """Ends open requests with an error and stops listening, within about a second."""
+        await self._fleet.close()
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await runner.cleanup()
+
+
+def _is_not_malformed_http(record: logging.LogRecord) -> bool:
+    """aiohttp logs the bytes that it could not parse, which may hold a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
