@@ -94,7 +94,8 @@ INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, 
     Floats sums[R][N] = {};
     for (int start = 0; start < length; start += BLOCK) {
       const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
-      _Pragma("GCC unroll 2") for (int t = start; t < smaller(length, start + BLOCK); t++, values += padded_dim)
+      int end = smaller(length, start + BLOCK);
+      _Pragma("GCC unroll 2") for (int t = start; t < end; t++, values += padded_dim)
         outer_fma(sums, [&](int r) { return weights[r][t]; }, [&](int n) { return load_floats(values + n * LANES); });
     }
     UNROLL for (int r = 0; r < R; r++)

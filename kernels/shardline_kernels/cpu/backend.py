@@ -1,0 +1,32 @@
+"""The native kernels of one instruction set, with one team of threads."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardline_kernels.cpu import _native, layout
+from shardline_kernels.cpu.recorder import RecordedPass
+from shardline_kernels.ops import Draw, Forward, Limits, Weight
+
+
+class CpuBackend:
+    def __init__(self, instruction_set: str, threads: int, spin: bool) -> None:
+        self.name = f"cpu-{instruction_set}"
+        self._processor = _native.Processor(instruction_set, threads, spin)
+        self._weights, self._caches = layout.Arena(), layout.Arena()
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> layout.PackedMatrix:
+        return layout.pack(weight, bias, self._weights)
+
+    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> layout.PagedCache:
+        return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._caches)
+
+    def record(self, forward: Forward, limits: Limits) -> RecordedPass:
+        return RecordedPass(self._processor, forward, limits)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self._processor.sample(logits.numpy(), draws)
+
+    def log_sum_exp(self, logits: Tensor) -> list[float]:
+        return self._processor.log_sum_exp(logits.numpy())

@@ -1,0 +1,111 @@
+"""Runs a forward pass once with no data, writing each op into a native program over fixed buffers."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline_kernels.cpu import _native
+from shardline_kernels.cpu.layout import Arena, PackedMatrix, PagedCache
+from shardline_kernels.group import Group
+from shardline_kernels.ops import Batch, Forward, Limits
+
+
+class Recorder:
+    """The ops. A buffer is used again once the pass has dropped its tensor, so all layers share a few."""
+
+    def __init__(self, program: _native.Program, limits: Limits) -> None:
+        self._program = program
+        self._limits = limits
+        self._arena = Arena()
+        self._spare: defaultdict[tuple[int, bool], list[NDArray[np.float32]]] = defaultdict(list)
+        self._selected: set[int] = set()  # the id of each live tensor that has a row for each logit row
+        self._held: list[object] = []  # whatever the program points into
+
+    def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
+        out = self._new(table.inputs, selected=False)
+        self._program.embed(table.native, first_token, self._rows(out))
+        self._held.append(table)
+        return out
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._like(residual, residual.shape[1])
+        added = None if x is None else self._rows(x)
+        self._program.add_norm(added, self._rows(residual), weight.numpy(), eps, self._rows(out))
+        self._held.append(weight)
+        return out
+
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        out = self._like(x, matrix.outputs)
+        self._program.linear(self._rows(x), matrix.native, self._rows(out))
+        self._held.append(matrix)
+        return out
+
+    def store_kv(self, qkv: Tensor, rope: Tensor, cache: PagedCache) -> Tensor:
+        q = self._like(qkv, qkv.shape[1] - 2 * cache.kv_width)
+        self._program.store_kv(self._rows(qkv), rope.numpy(), cache.native, self._rows(q))
+        self._held += [rope, cache]
+        return q
+
+    def attention(self, q: Tensor, cache: PagedCache, scale: float) -> Tensor:
+        out = self._like(q, q.shape[1])
+        self._program.attention(self._rows(q), cache.native, scale, self._rows(out))
+        self._held.append(cache)
+        return out
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        out = self._like(gate_up, gate_up.shape[1] // 2)
+        self._program.gated_silu(self._rows(gate_up), self._rows(out))
+        return out
+
+    def select(self, x: Tensor) -> Tensor:
+        out = self._new(x.shape[1], selected=True)
+        self._program.select(self._rows(x), self._rows(out))
+        return out
+
+    def all_reduce(self, x: Tensor, group: Group) -> None:
+        self._program.all_reduce(group.native, self._rows(x))
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        out = self._like(x, sum(widths) if group.rank == 0 else 0)
+        self._program.gather(group.native, self._rows(x), widths, self._rows(out))
+        return out
+
+    def is_selected(self, x: Tensor) -> bool:
+        return id(x) in self._selected
+
+    def _rows(self, x: Tensor) -> _native.Rows:
+        return _native.Rows(x.numpy(), self.is_selected(x))
+
+    def _like(self, x: Tensor, width: int) -> Tensor:
+        return self._new(width, self.is_selected(x))
+
+    def _new(self, width: int, selected: bool) -> Tensor:
+        spare = self._spare[width, selected]
+        rows = self._limits.logit_rows if selected else self._limits.tokens
+        buffer = spare.pop() if spare else self._arena.take((rows, width), torch.float32).numpy()
+        out = torch.from_numpy(buffer)
+        weakref.finalize(out, spare.append, buffer)
+        if selected:
+            self._selected.add(id(out))
+            weakref.finalize(out, self._selected.discard, id(out))
+        return out
+
+
+class RecordedPass:
+    def __init__(self, processor: _native.Processor, forward: Forward, limits: Limits) -> None:
+        self._program = _native.Program(processor)
+        self._recorder = Recorder(self._program, limits)  # owns the buffers
+        self._result = forward(self._recorder)
+        self._selected = self._recorder.is_selected(self._result)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        self._program.run(*batch)
+        return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
+
+    def profile(self, on: bool) -> dict[str, float]:
+        return self._program.profile(on)

@@ -1,0 +1,143 @@
+"""The interface between models and back ends.
+
+A `Backend` owns layouts: it packs matrices, allocates the KV cache and records a forward pass. `Ops` is what that
+pass is written in. Ops take no lengths, positions or block tables: those come from the `Batch` at each replay, so a
+pass holds no data-dependent Python and can become a native program or a CUDA graph.
+
+Shapes: `rows` is one for each token of the batch, and after `select`, one for each logit row.
+A pass hands the tensors that ops return to other ops, whole, and does nothing else with them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, dtype
+
+from shardline_kernels.group import Group
+from shardline_kernels.quantized import Quantized
+
+BLOCK_TOKENS = 16
+
+Indices = NDArray[np.int32]
+Weight = Tensor | Quantized  # [outputs, inputs]
+
+
+class Batch(NamedTuple):
+    """One step's tokens: a run of consecutive positions from each of some sequences."""
+
+    tokens: Indices  # [tokens]
+    positions: Indices  # [tokens]
+    starts: Indices  # [sequences + 1]: each sequence's first row, then the number of tokens
+    tables: Indices  # [sequences, longest]: each sequence's blocks, padded with 0
+    logit_rows: Indices  # the rows that reach the output head
+
+    def to_bytes(self) -> bytes:
+        sizes = np.array([len(self.tokens), *self.tables.shape], dtype=np.int32)
+        return b"".join(part.tobytes() for part in (sizes, *self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Batch":
+        flat = np.frombuffer(data, dtype=np.int32)
+        count, sequences, longest = flat[:3].tolist()
+        positions = 3 + count
+        starts = positions + count
+        tables = starts + sequences + 1
+        rows = tables + sequences * longest
+        table = flat[tables:rows].reshape(sequences, longest)
+        return cls(flat[3:positions], flat[positions:starts], flat[starts:tables], table, flat[rows:])
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest batch that a recording must hold."""
+
+    tokens: int
+    logit_rows: int
+
+
+class Draw(NamedTuple):
+    """How to choose a token from a row of logits.
+
+    Temperature 0 takes the first largest. Otherwise token i weighs w = exp((logit - largest) / temperature), and
+    min_p, top_k and top_p, in that order, each drop the lightest tokens, keeping ties together. The rest race: the
+    largest w / -log(1 - u) wins, where u = ((mix(mix(i + low) ^ high) >> 1) + 0.5) / 2^31, `low` and `high` are the
+    key's halves and `mix` is MurmurHash3's 32-bit finalizer. A small change in the logits seldom changes the winner.
+    """
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    key: int
+
+
+class Matrix(Protocol):
+    """A weight and its bias in a back end's own layout."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Ops(Protocol):
+    """A matrix or a cache must come from the same back end."""
+
+    def embed(self, table: Any, first_token: int) -> Tensor:
+        """[rows, inputs]: row `token - first_token` of the table, or zeros for a token that it does not hold."""
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Adds x to residual [rows, hidden] in place, and returns the sum's RMSNorm."""
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        """[rows, inputs] to [rows, outputs]."""
+
+    def store_kv(self, qkv: Tensor, rope: Tensor, cache: Any) -> Tensor:
+        """Rotates q and k, writes k and v to the cache, and returns q.
+
+        qkv is [rows, (heads + 2 * kv_heads) * head_dim]. rope is [positions, head_dim]: cosines, then sines.
+        """
+
+    def attention(self, q: Tensor, cache: Any, scale: float) -> Tensor:
+        """Causal attention of q [rows, heads * head_dim] over what `store_kv` has written, this step included."""
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """[rows, 2 * width] to silu(gate) * up."""
+
+    def select(self, x: Tensor) -> Tensor:
+        """Keeps the batch's logit rows."""
+
+    def all_reduce(self, x: Tensor, group: Group) -> None:
+        """Sums x over the ranks, in rank order and in place."""
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        """Rank r's x is [rows, widths[r]]. Rank 0 gets them side by side; the others' result has no meaning."""
+
+
+Forward = Callable[[Ops], Tensor]
+
+
+class Recording(Protocol):
+    def __call__(self, batch: Batch) -> Tensor:
+        """Runs the pass. The result is valid until the next call."""
+
+    def profile(self, on: bool) -> dict[str, float]:
+        """Returns the seconds spent in each op since the last call, if they were timed, and starts or stops timing."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
+
+    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> object:
+        """One layer's KV cache."""
+
+    def record(self, forward: Forward, limits: Limits) -> Recording: ...
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """A token for each row of float32 [rows, vocabulary]; -1 where a row has NaN or +inf, or only -inf."""
+
+    def log_sum_exp(self, logits: Tensor) -> list[float]:
+        """Of each row; not finite where a row has NaN or +inf."""

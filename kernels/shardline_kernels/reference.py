@@ -1,0 +1,143 @@
+"""Every op in plain torch, with float32 activations: the oracle for the other back ends."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_kernels.group import Group
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Draw, Forward, Limits, Weight
+from shardline_kernels.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class PlainMatrix:
+    weight: Weight
+    bias: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        held = [self.weight.values, self.weight.scales] if isinstance(self.weight, Quantized) else [self.weight]
+        return sum(tensor.nbytes for tensor in (*held, self.bias) if tensor is not None)
+
+    def widen(self) -> Tensor:
+        return self.weight.dequantize() if isinstance(self.weight, Quantized) else self.weight.float()
+
+
+class ReferenceOps:
+    """A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._tokens, self._positions, _, tables, self._logit_rows = (torch.tensor(part).long() for part in batch)
+        self._runs = [slice(*run) for run in pairwise(batch.starts.tolist())]
+        self._slots = (tables[:, :, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten(1)  # of each position
+
+    def embed(self, table: PlainMatrix, first_token: int) -> Tensor:
+        weight, index = table.widen(), self._tokens - first_token
+        held = (index >= 0) & (index < len(weight))
+        out = torch.zeros(len(index), weight.shape[1])
+        out[held] = weight[index[held]]
+        return out
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return residual * torch.rsqrt(residual.square().mean(-1, keepdim=True) + eps) * weight
+
+    def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+        return functional.linear(x, matrix.widen(), matrix.bias)
+
+    def store_kv(self, qkv: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
+        kv_heads, head_dim = cache.shape[2:]
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        qk, v = qkv.view(len(qkv), heads + 2 * kv_heads, head_dim).split([heads + kv_heads, kv_heads], dim=1)
+        (cos, sin), (low, high) = rope[self._positions, None].chunk(2, dim=-1), qk.chunk(2, dim=-1)
+        q, k = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).split([heads, kv_heads], dim=1)
+        slots = torch.cat([slots[self._positions[run]] for slots, run in zip(self._slots, self._runs, strict=True)])
+        largest = torch.finfo(cache.dtype).max
+        cache[:, slots] = torch.stack([k, v]).clamp(-largest, largest).to(cache.dtype)
+        return q.flatten(1)
+
+    def attention(self, q: Tensor, cache: Tensor, scale: float) -> Tensor:
+        out = torch.empty_like(q)
+        for slots, run in zip(self._slots, self._runs, strict=True) if q.numel() else ():
+            positions = self._positions[run]
+            k, v = cache[:, slots[: positions[-1] + 1]].float().transpose(1, 2)
+            visible = torch.arange(k.shape[1]) <= positions[:, None]
+            queries = q[run].view(len(positions), -1, cache.shape[3]).transpose(0, 1)
+            mixed = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+            out[run] = mixed.transpose(0, 1).flatten(1)
+        return out
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.tensor_split(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def select(self, x: Tensor) -> Tensor:
+        return x[self._logit_rows]
+
+    def all_reduce(self, x: Tensor, group: Group) -> None:
+        group.all_reduce(x)
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        return group.gather(x, widths)
+
+
+@dataclass(frozen=True)
+class EagerPass:
+    forward: Forward
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.forward(ReferenceOps(batch))
+
+    def profile(self, on: bool) -> dict[str, float]:
+        return {}
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
+        own = weight if isinstance(weight, Quantized) else weight.clone()
+        return PlainMatrix(own, None if bias is None else bias.to(torch.float32, copy=True))
+
+    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype)
+
+    def record(self, forward: Forward, limits: Limits) -> EagerPass:
+        return EagerPass(forward)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+    def log_sum_exp(self, logits: Tensor) -> list[float]:
+        return logits.double().logsumexp(-1).tolist()
+
+
+def _sample(logits: Tensor, draw: Draw) -> int:
+    if not math.isfinite(logits.max()):
+        return -1
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
+    weights[weights < draw.min_p] = 0
+    if 0 < draw.top_k < len(weights):
+        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ordered = weights.sort(descending=True).values
+        mass = ordered.cumsum(0)
+        weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+    high, low = divmod(draw.key, 1 << 32)
+    uniform = ((_mix(_mix(torch.arange(len(weights)) + low) ^ high) >> 1).double() + 0.5) / 2**31
+    return int((weights / -torch.log1p(-uniform)).argmax())
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ x >> 16
