@@ -28,6 +28,13 @@ class Address(msgspec.Struct, frozen=True):
         return self.secret + peer.to_bytes(GREETING_BYTES - SECRET_BYTES)
 
 
+class Rendezvous(msgspec.Struct, frozen=True):
+    """How the other ranks find rank 0."""
+
+    address: Address
+    memory: str  # the path of the replica's shared memory
+
+
 def encode(message: object) -> bytes:
     return msgspec.msgpack.encode(message)
 

@@ -1,0 +1,1 @@
+"""Continuous batching: what runs in each step, and what comes of it."""

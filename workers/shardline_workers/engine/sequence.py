@@ -1,0 +1,38 @@
+"""One answer in the making."""
+
+from array import array
+
+from shardline_workers.hashing import BLOCK_TOKENS, block_hashes, root_hash
+from shardline_workers.protocol import Submit
+
+
+class Sequence:
+    """Its next token depends only on `sampling` and `tokens`, so it can lose its blocks and go on unchanged."""
+
+    def __init__(self, request: Submit, version: str) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.tokens = array("i", request.prompt)
+        self.prompt_length = len(request.prompt)
+        self.blocks = array("i")
+        self.computed = 0  # tokens whose KV is in `blocks`, or is planned to be
+        self.started = False
+        # The first position whose logits are still wanted. The logits at a position judge the token after it.
+        self.next_logit = 0 if self.sampling.score_prompt else self.prompt_length - 1
+        self._root = root_hash(version, request.cache_salt)
+        self._hashes: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def hashes(self, first: int, end: int) -> list[bytes]:
+        """Of the whole blocks [first, end)."""
+        if (known := len(self._hashes)) < end:
+            parent = self._hashes[-1] if known else self._root
+            self._hashes += block_hashes(parent, self.tokens[known * BLOCK_TOKENS : end * BLOCK_TOKENS])
+        return self._hashes[first:end]

@@ -1,0 +1,75 @@
+"""A rank's blocking ends of the streams that wire.py describes."""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardline_workers.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
+
+GREETING_SECONDS = 10.0
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+
+    @classmethod
+    def connect(cls, address: Address, peer: int) -> "Link":
+        connection = socket.create_connection((address.host, address.port), GREETING_SECONDS)
+        connection.sendall(address.greeting(peer))
+        return cls(connection)
+
+    @property
+    def open(self) -> bool:
+        return self._socket.fileno() >= 0
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(encode(message))
+
+    def messages(self, message_type: Any) -> Iterator[Any]:
+        """Until either end closes the link."""
+        decoder: Decoder[Any] = Decoder(message_type)
+        with contextlib.suppress(OSError):
+            while data := self._socket.recv(1 << 16):
+                yield from decoder.feed(data)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading
+        self._socket.close()
+
+
+class Listener:
+    """Calls `serve(peer, link)`, on a thread of its own, for each connection that greets it with the secret."""
+
+    def __init__(self, host: str, serve: Callable[[int, Link], None]) -> None:
+        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._serve = serve
+        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        while self._socket.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=self._greet, args=[self._socket.accept()[0]], daemon=True).start()
+
+    def _greet(self, connection: socket.socket) -> None:
+        connection.settimeout(GREETING_SECONDS)
+        greeting = b""
+        with contextlib.suppress(OSError):
+            while len(greeting) < GREETING_BYTES and (data := connection.recv(GREETING_BYTES - len(greeting))):
+                greeting += data
+        if len(greeting) == GREETING_BYTES and hmac.compare_digest(greeting[:SECRET_BYTES], self.address.secret):
+            self._serve(int.from_bytes(greeting[SECRET_BYTES:]), Link(connection))
+        else:
+            connection.close()

@@ -1,0 +1,1 @@
+"""Models, written once over the ops interface."""

@@ -1,0 +1,85 @@
+"""All that a rank needs to know to build its shard. Importing it does not import torch."""
+
+from hashlib import sha256
+
+import msgspec
+
+from shardline_workers.hashing import BLOCK_TOKENS
+from shardline_workers.models.architecture import Architecture
+from shardline_workers.weights.schemes import Precision, Scheme
+from shardline_workers.weights.sharding import Shard
+from shardline_workers.weights.source import Source
+
+
+class Weights(msgspec.Struct, frozen=True, kw_only=True):
+    """What decides a replica's answers."""
+
+    architecture: Architecture
+    source: Source
+    dtype: str
+    scheme: Scheme
+    tp: int
+
+    @property
+    def version(self) -> str:
+        identity = (self.source.identity, self.architecture, self.dtype, self.scheme, self.tp)
+        return sha256(msgspec.msgpack.encode(identity)).hexdigest()[:16]
+
+    @property
+    def cache_dtype(self) -> str:
+        """A bfloat16 model's KV is kept in float16, which has three more bits of precision."""
+        return "float32" if self.dtype == "float32" else "float16"
+
+    @property
+    def estimated_bytes(self) -> int:
+        """Over all of a replica's ranks."""
+
+        def width(precision: Precision | None) -> float:
+            return precision.bytes_per_weight if precision else self._float_bytes
+
+        model, scheme = self.architecture, self.scheme
+        layers = model.layers * model.layer_weights * width(scheme.layers)
+        return int(layers + model.embedding_weights * width(scheme.vocabulary))
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Over all of a replica's ranks, which may hold copies of a KV head."""
+        model = self.architecture
+        kv_heads = sum(Shard(model, rank, self.tp).kv_heads for rank in range(self.tp))
+        return 2 * model.layers * kv_heads * (model.head_dim + -model.head_dim % 16) * self._float_bytes
+
+    @property
+    def _float_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+
+class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
+    weights: Weights
+    kv_cache_tokens: int
+    max_model_len: int  # at most kv_cache_tokens
+    max_running: int = 64
+    step_tokens: int = 512
+    prefill_seconds: float = 0.0  # 0 leaves prefill chunks to step_tokens alone
+    backend: str = "auto"
+    threads: int = 1  # for each rank
+    spin: bool = False  # whether every thread has a core to itself
+
+    @property
+    def version(self) -> str:
+        return self.weights.version
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.kv_cache_tokens // BLOCK_TOKENS)
+
+    @property
+    def logit_rows(self) -> int:
+        """One for each running sequence, and enough that scoring a prompt is not bound by reading the weights."""
+        return min(self.step_tokens, max(self.max_running, 128))
+
+    @property
+    def depth_cost(self) -> float:
+        """What attending to one more position costs, over the cost of a token's products."""
+        model = self.weights.architecture
+        integer_speedup = 2 if self.weights.scheme.layers else 1
+        return 2 * model.heads * model.head_dim / model.layer_weights * integer_speedup

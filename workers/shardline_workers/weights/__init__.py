@@ -1,0 +1,1 @@
+"""Where weights come from, and how they are cut, quantized and loaded."""

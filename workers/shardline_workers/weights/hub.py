@@ -1,0 +1,124 @@
+"""Files from the Hugging Face hub, at one commit."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from shardline_workers.errors import SetupError, first_line
+
+OnBytes = Callable[[int, int], None]  # bytes so far, and in all
+PARALLEL_DOWNLOADS = 4
+LISTING_SECONDS = 20
+
+
+class HubAccess(Struct, frozen=True):
+    """The server's hub settings. They travel with the model, because a rank on another node has its own environment."""
+
+    endpoint: str
+    token: str | None
+    offline: bool
+
+    def __repr__(self) -> str:
+        return f"HubAccess({self.endpoint})"
+
+    @classmethod
+    def from_environment(cls) -> "HubAccess":
+        from huggingface_hub import constants, get_token
+
+        return cls(constants.ENDPOINT, get_token(), constants.HF_HUB_OFFLINE)
+
+
+class Repository(Struct, frozen=True):
+    id: str
+    commit: str
+    access: HubAccess
+    files: tuple[str, ...] | None = None  # None if the hub could not be asked; then only the cache is read
+
+    @classmethod
+    def pin(cls, repo_id: str, revision: str | None, access: HubAccess, file: str) -> tuple["Repository", Path]:
+        """Fetches `file`, whose folder in the cache is named for the commit. Returns that folder too."""
+        from huggingface_hub import HfApi
+
+        folder = cls(repo_id, revision or "main", access, (file,)).require(file).parent
+        files = None
+        if not access.offline:
+            with contextlib.suppress(Exception):  # a model that is already cached serves while the hub is down
+                api = HfApi(access.endpoint, access.token)
+                listing = api.model_info(repo_id, revision=folder.name, timeout=LISTING_SECONDS).siblings or ()
+                files = tuple(entry.rfilename for entry in listing)
+        return cls(repo_id, folder.name, access, files), folder
+
+    def download_all(self, files: list[str], on_bytes: OnBytes) -> list[Path]:
+        from tqdm import tqdm
+
+        bars: list[Any] = []
+
+        class Reporter(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": False, "file": io.StringIO()})
+                bars.append(self)
+
+            def display(self, *_: Any, **__: Any) -> None:
+                on_bytes(sum(int(bar.n) for bar in bars), sum(int(bar.total or 0) for bar in bars))
+
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(lambda file: self.require(file, Reporter), files))
+
+    def require(self, file: str, bar: type | None = None) -> Path:
+        if path := self.download(file, bar):
+            return path
+        if self.access.offline:
+            raise SetupError(f"{file} of {self.id} is not in this node's hub cache, and HF_HUB_OFFLINE is set.")
+        if self.files is None or file in self.files:
+            raise SetupError(f"{file} of {self.id} is not cached, and {self.access.endpoint} cannot be reached.")
+        hint = " Pickled .bin and GGUF files are not supported." if file.endswith(".safetensors") else ""
+        raise SetupError(f"{self.id} has no {file}.{hint}")
+
+    def download(self, file: str, bar: Any = None) -> Path | None:
+        """None if the repository lacks the file, or if the hub is out of reach and the cache lacks it."""
+        from huggingface_hub import errors, hf_hub_download
+
+        if self.files is not None and file not in self.files:
+            return None
+        try:
+            path = hf_hub_download(
+                self.id,
+                file,
+                revision=self.commit,
+                endpoint=self.access.endpoint,
+                token=self.access.token,
+                local_files_only=self.access.offline or self.files is None,
+                tqdm_class=bar,
+            )
+        except errors.LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, errors.HfHubHTTPError):  # the hub answered, and refused
+                raise self._explain(file, error.__cause__) from error
+            return None
+        except Exception as error:  # the hub's, the network's and the disk's, from several libraries
+            raise self._explain(file, error) from error
+        return Path(path)
+
+    def _explain(self, file: str, error: Exception) -> SetupError:
+        from huggingface_hub import errors
+
+        hub = self.access.endpoint
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if isinstance(error, errors.GatedRepoError):
+            return SetupError(
+                f"{self.id} is gated. Request access at {hub}/{self.id}, then set HF_TOKEN to your token."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return SetupError(f"{self.id} has no revision {self.commit!r}.")
+        if isinstance(error, errors.EntryNotFoundError):
+            return SetupError(f"{self.id} has no {file}.")
+        if status in (401, 403, 404):
+            return SetupError(
+                f"{self.id} is not a folder, and {hub} has no such model at revision {self.commit} (HTTP {status}). "
+                "If it is private or gated, request access on its page and set HF_TOKEN."
+            )
+        return SetupError(f"{file} of {self.id} could not be downloaded: {first_line(error)}")

@@ -1,0 +1,76 @@
+"""The one table of how weights are cut across ranks. A parameter names its axes, and each axis has one cut."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from shardline_workers.models.architecture import Architecture
+
+UNIT = 32  # the MLP and the vocabulary are cut between groups of this many, so no group of activations is split
+
+
+class Axis(Enum):
+    HIDDEN = auto()  # never cut
+    QUERY = auto()
+    KV = auto()
+    MLP = auto()
+    VOCAB = auto()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a model. A span may be empty, when there are more ranks than things to share."""
+
+    architecture: Architecture
+    rank: int = 0
+    tp: int = 1
+
+    def size(self, axis: Axis) -> int:
+        return len(Shard(self.architecture).span(axis))
+
+    def widths(self, axis: Axis) -> list[int]:
+        return [len(replace(self, rank=rank).span(axis)) for rank in range(self.tp)]
+
+    def span(self, axis: Axis) -> range:
+        model = self.architecture
+        match axis:
+            case Axis.HIDDEN:
+                return range(model.hidden)
+            case Axis.QUERY:
+                return _scaled(self._heads()[0], model.head_dim)
+            case Axis.KV:
+                return _scaled(self._heads()[1], model.head_dim)
+            case Axis.MLP:
+                return self._units(model.intermediate)
+            case Axis.VOCAB:
+                return self._units(model.vocab_size)
+
+    @property
+    def kv_heads(self) -> int:
+        return len(self._heads()[1])
+
+    def _heads(self) -> tuple[range, range]:
+        """Query and KV heads. Ranks share the KV heads out; if they outnumber them, they copy one and split its queries."""
+        kv_heads = self.architecture.kv_heads
+        per_kv = self.architecture.heads // kv_heads
+        if self.tp <= kv_heads:
+            own = _share(kv_heads, self.tp, self.rank)
+            return _scaled(own, per_kv), own
+        head = next(head for head in range(kv_heads) if self.rank in _share(self.tp, kv_heads, head))
+        ranks = _share(self.tp, kv_heads, head)
+        queries = _share(per_kv, len(ranks), self.rank - ranks.start)
+        return range(head * per_kv + queries.start, head * per_kv + queries.stop), range(head, head + bool(queries))
+
+    def _units(self, size: int) -> range:
+        span = _scaled(_share(-(-size // UNIT), self.tp, self.rank), UNIT)
+        return range(min(span.start, size), min(span.stop, size))
+
+
+def _share(count: int, parts: int, index: int) -> range:
+    """The earlier parts take one more when `count` does not divide."""
+    each, extra = divmod(count, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))
+
+
+def _scaled(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
