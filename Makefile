@@ -1,0 +1,30 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
+
+.PHONY: setup serve test lint
+
+setup: $(INSTALLED)
+
+serve: setup
+	@exec $(BIN)/shardline serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml constraints.txt $(NATIVE)
+	@command -v $(firstword $(CXX)) >/dev/null || { echo "Shardline's kernels need a C++ compiler, and $(CXX) was not found." \
+	  "Install GCC 11 or newer: 'apt install g++' (Debian, Ubuntu) or 'dnf install gcc-c++' (Fedora, RHEL)." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "Shardline needs Python 3.11 or newer. Name one with 'make PYTHON=python3.11'." >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,42 @@
+"""The file through which `shardline admin` finds a local server's generated key."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardline_workers.errors import SetupError
+
+
+def key_path(port: int) -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "shardline" / f"admin-{port}.key"
+
+
+@contextlib.contextmanager
+def generated_key(port: int) -> Iterator[str]:
+    """A new key, in a file that only this user can read for as long as the server runs."""
+    key, path = secrets.token_urlsafe(32), key_path(port)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:  # made with mode 0600
+            file.write(key)
+        Path(file.name).replace(path)
+    except OSError as error:
+        raise SetupError(f"The admin key cannot be written to {path}: {error.strerror}. Pass --admin-key.") from error
+    try:
+        yield key
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def stored_key(port: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return key_path(port).read_text().strip()
+    return None
+
+
+def check_key(flag: str, key: str | None) -> None:
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise SetupError(f"{flag} must be printable ASCII, not empty, with no space at either end.")

@@ -1,0 +1,108 @@
+"""The `shardline` command."""
+
+import json
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from shardline.chat import Conversation
+from shardline.client import DEFAULT_URL, Client, ClientError
+from shardline.flags import flags_of
+from shardline.settings import DEFAULT_MODEL, ServeSettings
+from shardline_workers.errors import SetupError
+
+url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
+admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="shardline")
+def shardline() -> None:
+    """An LLM inference cluster."""
+
+
+@shardline.command()
+@click.argument("model", default=DEFAULT_MODEL)
+@flags_of(ServeSettings)
+def serve(**flags: Any) -> None:
+    """Serve MODEL, a hub id or a folder, through the OpenAI API."""
+    from shardline.serve import serve
+
+    serve(ServeSettings(**flags))
+
+
+@shardline.command()
+@click.argument("message", required=False)
+@url_flag
+@click.option("--api-key", envvar="SHARDLINE_API_KEY", help="The server's API key, if it has one.")
+@click.option("--system", help="A system message.")
+@click.option("--temperature", type=float, default=0.7, show_default=True, help="0 is greedy.")
+@click.option("--max-tokens", type=int, help="The longest answer.")
+@click.option("--seed", type=int, help="Makes the answers repeatable.")
+def chat(message: str | None, url: str, api_key: str | None, system: str | None, **parameters: Any) -> None:
+    """Chat with a running server, or print its answer to MESSAGE."""
+    conversation = Conversation(Client(url, api_key), system, parameters)
+    if message is None:
+        conversation.run()
+    else:
+        conversation.say(message)
+
+
+@shardline.group()
+@url_flag
+@admin_key_flag
+def admin(url: str, admin_key: str | None) -> None:
+    """Inspect a running server."""
+
+
+@admin.command()
+@url_flag
+@admin_key_flag
+def status(**_: object) -> None:
+    """Print the replicas and their ranks as JSON."""
+    click.echo(json.dumps(_admin_client().status(), indent=2))
+
+
+def _admin_client() -> Client:
+    """The flags may stand before or after the subcommand."""
+    context = click.get_current_context()
+
+    def flag(name: str) -> Any:
+        typed_here = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+        return (context if typed_here else context.parent or context).params[name]
+
+    return Client(flag("url"), admin_key=flag("admin_key"))
+
+
+class CurrentStderr(logging.Handler):
+    """Looks sys.stderr up for each line, as a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    """An error that the user can fix is one line and a non-zero exit."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[CurrentStderr()])
+    for name in ("shardline", "shardline_router"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        sys.exit(shardline.main(prog_name="shardline", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"error: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except (SetupError, ClientError) as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(1)
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,69 @@
+"""Turns settings into a pinned model, and then into the spec of a replica."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline.settings import ModelSettings
+from shardline_cluster.sizing import Share, size_cache
+from shardline_workers.errors import SetupError
+from shardline_workers.spec import ReplicaSpec, Weights
+from shardline_workers.weights.schemes import parse_scheme
+from shardline_workers.weights.source import CONFIG, TOKENIZER_FILES, Dummy, locate, pin_weights
+
+CONFIG_FILES = (CONFIG, "generation_config.json")
+
+
+@dataclass(frozen=True)
+class Model:
+    weights: Weights
+    end_tokens: tuple[int, ...]
+    tokenizer_folder: Path
+
+
+def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Model:
+    """Downloads the small files only. The ranks download the weights."""
+    if settings.device == "cuda":
+        raise SetupError("--device cuda is not supported yet. Use --device cpu.")
+    scheme = parse_scheme(settings.quantize)
+    folder, repository = locate(settings.model, settings.revision, CONFIG_FILES + TOKENIZER_FILES)
+    if settings.revision and not repository:
+        raise SetupError(f"--revision {settings.revision} is for hub models, and {settings.model} is a folder.")
+    config_path = folder / CONFIG
+    if name := settings.model_config:
+        config_path = Path(name) if Path(name).is_file() else locate(name, None, CONFIG_FILES)[0] / CONFIG
+    if not config_path.exists():
+        raise SetupError(
+            f"{config_path.parent} has no {CONFIG}. Give a model's folder, or name one with --model-config."
+        )
+
+    from shardline_kernels.backends import BACKENDS  # these import torch, which a wrong name need not wait for
+    from shardline_workers.models.config import read_config
+
+    if settings.backend not in ("auto", *BACKENDS):
+        raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
+    config = read_config(config_path, settings.hf_overrides)
+    weights = Weights(
+        architecture=config.architecture,
+        source=Dummy() if settings.load_format == "dummy" else pin_weights(folder, repository),
+        dtype=config.dtype if settings.dtype == "auto" else settings.dtype,
+        scheme=scheme,
+        tp=settings.tp,
+    )
+    if tokenizer:
+        folder, _ = locate(tokenizer, None, ("tokenizer_config.json", CONFIG, *TOKENIZER_FILES))
+    return Model(weights, config.end_tokens, folder)
+
+
+def replica_spec(settings: ModelSettings, weights: Weights, share: Share) -> ReplicaSpec:
+    tokens, length = size_cache(weights, share.replica_memory_bytes, settings.kv_cache_tokens, settings.max_model_len)
+    return ReplicaSpec(
+        weights=weights,
+        kv_cache_tokens=tokens,
+        max_model_len=length,
+        max_running=settings.max_running,
+        step_tokens=settings.step_tokens,
+        prefill_seconds=settings.prefill_seconds,
+        backend=settings.backend,
+        threads=share.threads,
+        spin=share.spin,
+    )

@@ -1,0 +1,73 @@
+"""Every setting, declared once. The flags, their help and docs/serving.md's table are made from these."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def about(description: str, *, alias: str = "", env: str = "", default: str = "") -> Meta:
+    """`default` describes one that is worked out at start-up."""
+    return Meta(description=description, extra={"alias": alias, "env": env, "default": default})
+
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Count = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """What to load and how to run it."""
+
+    model: str = DEFAULT_MODEL
+    revision: Annotated[str | None, about("A branch, tag or commit of a hub model.", default="main")] = None
+    model_config: Annotated[str | None, about("A config.json, or a folder or hub id that has one.")] = None
+    hf_overrides: Annotated[dict[str, Any], about("JSON that replaces values of the config.")] = field(
+        default_factory=dict
+    )
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights.")] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("Only the CPU is supported so far.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        about("The weights' type; auto is the checkpoint's. float32 holds for the KV cache too."),
+    ] = "auto"
+    quantize: Annotated[str, about("none, int8, int4-32, int4-64 or int4-128.")] = "none"
+    backend: Annotated[str, about("The kernels, such as cpu-avx2 or reference; auto is each node's best.")] = "auto"
+    tp: Annotated[Count, about("Ranks in each replica.", alias="--tensor-parallel-size")] = 1
+    threads: Annotated[Count | None, about("Threads in each rank.", default="the cores, shared out")] = None
+    kv_cache_tokens: Annotated[
+        Positive | None, about("Each replica's KV cache.", default="half of free memory, up to 4 GiB")
+    ] = None
+    max_model_len: Annotated[
+        Positive | None, about("The longest prompt plus answer.", default="the model's, or the cache's size")
+    ] = None
+    max_running: Annotated[Count, about("Sequences that a replica runs at once.", alias="--max-num-seqs")] = 64
+    step_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=65536)],
+        about("The most tokens in one step, and so in a prefill chunk.", alias="--max-num-batched-tokens"),
+    ] = 512
+    prefill_seconds: Annotated[
+        Annotated[float, Meta(ge=0, le=3600)],
+        about("How long a step may spend on new prompts while streams wait for it. 0 is no limit."),
+    ] = 0.5
+    gpu_memory_utilization: Annotated[Annotated[float, Meta(gt=0, le=1)], about("Has no effect on a CPU.")] = 0.9
+    enforce_eager: Annotated[bool, about("Has no effect on a CPU.")] = False
+
+
+class ServeSettings(ModelSettings, frozen=True, kw_only=True):
+    tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
+    served_model_name: Annotated[str | None, about("The model's name in the API.", default="MODEL")] = None
+    host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
+    replicas: Annotated[Count, about("Copies of the model behind the router.")] = 1
+    ray_address: Annotated[str | None, about("A Ray cluster to join: HOST:PORT or auto.", default="embedded")] = None
+    max_queue: Annotated[Annotated[int, Meta(ge=0)], about("Sequences that may wait for each replica.")] = 1024
+    routing: Annotated[Literal["prefix", "least-loaded", "round-robin"], about("How a replica is chosen.")] = "prefix"
+    api_key: Annotated[str | None, about("The Bearer token for inference.", env="SHARDLINE_API_KEY")] = None
+    admin_key: Annotated[
+        str | None, about("The Bearer token for /admin.", env="SHARDLINE_ADMIN_KEY", default="generated")
+    ] = None
+    allow_anonymous: Annotated[bool, about("Allow listening beyond loopback with no API key.")] = False
+
+    def __repr__(self) -> str:
+        return f"ServeSettings({self.model!r})"  # without the keys

@@ -1,0 +1,74 @@
+"""Shares the nodes' cores and memory out between replicas. No I/O."""
+
+import math
+from dataclasses import dataclass
+
+from shardline_workers.errors import SetupError
+from shardline_workers.hashing import BLOCK_TOKENS
+from shardline_workers.spec import Weights
+
+GIB = 1 << 30
+RANK_OVERHEAD_BYTES = 300 << 20  # Python, torch and a step's activations
+DEFAULT_KV_BYTES = 4 * GIB  # a CPU cannot keep more context than this busy
+
+
+@dataclass(frozen=True)
+class Node:
+    cores: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """What each rank gets."""
+
+    cores: float  # reserved from Ray: a whole number, or a fraction of one
+    threads: int
+    spin: bool
+    replica_memory_bytes: int
+
+
+def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
+    """The largest equal share with which every replica fits on one node."""
+    nodes = [node for node in nodes if node.cores > 0]
+    if not nodes:
+        raise SetupError("The Ray cluster has no node with CPUs.")
+    splits = {node.cores / (tp * count) for node in nodes for count in range(1, replicas + 1)}
+    # Ray packs a fraction into a single core, so a share below one core must divide it evenly.
+    shares = {math.floor(split) if split >= 1 else math.floor(1e4 / math.ceil(1 / split)) / 1e4 for split in splits}
+
+    def capacity(node: Node, cores: float) -> int:
+        return min(replicas, int(node.cores / (cores * tp) + 1e-9))
+
+    cores = max(share for share in shares if sum(capacity(node, share) for node in nodes) >= replicas)
+    memory = min(node.memory_bytes // count for node in nodes if (count := capacity(node, cores)))
+    threads = threads or max(1, int(cores))
+    return Share(min(cores, threads), threads, spin=threads <= cores, replica_memory_bytes=memory)
+
+
+def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
+    """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
+    positions, per_token = weights.architecture.max_positions, weights.kv_bytes_per_token
+    if max_model_len and max_model_len > positions:
+        raise SetupError(f"--max-model-len {max_model_len} is past the model's limit of {positions} positions.")
+    if max_model_len and tokens and max_model_len > tokens:
+        raise SetupError(
+            f"--max-model-len {max_model_len} does not fit --kv-cache-tokens {tokens}. Change one of them."
+        )
+
+    needed = weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES
+    room = (memory_bytes - needed) // per_token
+    if room < BLOCK_TOKENS:
+        raise SetupError(
+            f"A replica needs {needed / GIB:.1f} GiB before its KV cache, and has {memory_bytes / GIB:.1f} GiB. "
+            "Use --quantize, or fewer replicas or ranks."
+        )
+    if (asked := tokens or max_model_len) and asked > room:
+        flag = "--kv-cache-tokens" if tokens else "--max-model-len"
+        raise SetupError(
+            f"{flag} {asked} needs {asked * per_token / GIB:.1f} GiB for each replica. At most {room} fit."
+        )
+    if not tokens:
+        tokens = max(min(room // 2, DEFAULT_KV_BYTES // per_token, 64 * positions), max_model_len or 1)
+        tokens += -tokens % BLOCK_TOKENS
+    return tokens, max_model_len or min(positions, tokens)

@@ -1,0 +1,109 @@
+"""Runs the real `shardline` command."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+
+from shardline import Client
+
+SHARDLINE = str(Path(sys.executable).with_name("shardline"))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def shardline(*arguments, env=None, **options):
+    command = [SHARDLINE, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240, **options)
+
+
+class Server:
+    """`shardline serve` on a free port, as a context manager."""
+
+    def __init__(self, model, *flags, api_key=None, env=None, command=(SHARDLINE,), wait=True):
+        self.model, self.api_key = str(model), api_key
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        self.env = {"XDG_STATE_HOME": self._folder.name, **({"SHARDLINE_API_KEY": api_key} if api_key else {})}
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [*command, "serve", self.model, "--port", "0", *map(str, flags)],
+                env=os.environ | self.env | (env or {}),
+                cwd=self._folder.name,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that a test can signal its group, as a terminal does
+            )
+        if wait:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.push(self)
+                self._connect()
+                on_failure.pop_all()
+
+    def _connect(self):
+        self.url = self.wait_for_log(r"Serving .* at (http://\S+)")[1]
+        self.key_file = Path(self.wait_for_log(r"admin key is in (\S+)")[1])
+        self.admin_key = self.key_file.read_text()
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 300)
+        match = re.search(pattern, self.log)
+        assert match, self.log
+        return match
+
+    def status(self):
+        return Client(self.url, admin_key=self.admin_key).status()
+
+    def health(self):
+        try:
+            with urllib.request.urlopen(f"{self.url}/health") as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            assert json.load(error)
+            return error.code
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            family = self.family()
+            self.process.terminate()
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self.process.wait(20)
+            for process in filter(alive, family):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._folder.cleanup()
