@@ -1,0 +1,154 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardline_router.fleet.balancer import Balancer
+from shardline_workers.hashing import BLOCK_TOKENS, block_hashes
+
+
+def fleet(routing="prefix", replicas=3, max_running=64, max_queue=64, cache_tokens=1 << 20):
+    balancer = Balancer(routing, max_running=max_running, max_queue=max_queue, cache_tokens=cache_tokens)
+    for i in range(replicas):
+        balancer.add(f"r{i}")
+    return balancer
+
+
+def document(number, blocks=32):
+    return [number] * (blocks * BLOCK_TOKENS)
+
+
+def hashes(prompt):
+    return block_hashes(b"root", prompt)
+
+
+def place(balancer, prompt, count=1):
+    return balancer.place(hashes(prompt), len(prompt), count)
+
+
+def serve(balancer, prompt):
+    """One request from start to end, which leaves its blocks cached."""
+    [ticket] = place(balancer, prompt)
+    balancer.observe(ticket.replica, hashes(prompt), [])
+    balancer.release(ticket)
+    return ticket.replica
+
+
+def test_a_prompt_follows_the_longest_cached_prefix():
+    balancer = fleet()
+    balancer.observe("r1", hashes(document(1))[:8], [])
+    balancer.observe("r2", hashes(document(1))[:20], [])
+    assert serve(balancer, document(1)) == "r2"
+
+
+def test_blocks_after_an_evicted_one_do_not_count():
+    balancer, blocks = fleet(), hashes(document(1))
+    balancer.observe("r1", blocks[:8], [])
+    balancer.observe("r2", blocks, [])
+    balancer.observe("r2", [], [blocks[2]])
+    assert serve(balancer, document(1)) == "r1"
+
+
+def test_a_prompt_in_flight_attracts_its_prefix_before_any_report():
+    balancer = fleet()
+    assert len({place(balancer, document(1) + [question] * 8)[0].replica for question in range(4)}) == 1
+
+
+def test_a_cancelled_prompt_attracts_nothing():
+    balancer = fleet()
+    [ticket] = place(balancer, document(1))
+    balancer.release(ticket)
+    assert serve(balancer, document(1)) != ticket.replica
+
+
+def test_a_hot_prefix_spreads_only_once_its_replica_is_busy():
+    balancer = fleet()
+    home = serve(balancer, document(1))
+    chosen = [place(balancer, document(1))[0].replica for _ in range(90)]
+    assert set(chosen[:12]) == {home}
+    assert len(set(chosen)) == 3
+
+
+def test_a_long_prefill_repels_others_until_it_is_done():
+    balancer = fleet(replicas=2)
+    [long], _, _ = place(balancer, document(1, 200)), place(balancer, [2]), place(balancer, [3])
+    assert serve(balancer, [4]) != long.replica
+    balancer.prefilled(long)
+    assert serve(balancer, [5]) == long.replica
+
+
+@pytest.mark.parametrize("preamble", [[], document(0, 1)], ids=["bare", "templated"])
+@pytest.mark.parametrize("blocks", [0, 8])
+def test_unrelated_prompts_spread_evenly_one_at_a_time(preamble, blocks):
+    balancer = fleet()
+    counts = Counter(serve(balancer, [*preamble, *document(number, blocks), 7]) for number in range(1, 31))
+    assert sorted(counts.values()) == [10, 10, 10]
+
+
+def test_a_tie_goes_to_the_emptiest_cache():
+    balancer = fleet()
+    balancer.observe("r0", hashes(document(1)), [])
+    balancer.observe("r2", hashes(document(2)), [])
+    assert serve(balancer, document(3)) == "r1"
+
+
+def test_full_caches_take_turns_though_one_holds_a_block_less():
+    balancer = fleet(replicas=2, cache_tokens=100 * BLOCK_TOKENS)
+    balancer.observe("r0", hashes(document(1, 100)), [])
+    balancer.observe("r1", hashes(document(2, 99)), [])
+    chosen = []
+    for number in range(3, 7):
+        [ticket] = place(balancer, document(number))
+        balancer.release(ticket)
+        chosen.append(ticket.replica)
+    assert chosen == ["r0", "r1", "r0", "r1"]
+
+
+def test_choices_stay_together_where_they_fit_and_split_where_they_do_not():
+    balancer = fleet(replicas=2, max_running=2, max_queue=4)
+    home = serve(balancer, document(1))
+    place(balancer, document(1), 2)
+    assert {ticket.replica for ticket in place(balancer, document(1), 5)} == {"r0", "r1"} - {home}
+    assert sorted(Counter(ticket.replica for ticket in place(balancer, document(1), 5)).values()) == [1, 4]
+    assert balancer.room() == 0
+
+
+def test_round_robin_ignores_the_cache():
+    balancer = fleet("round-robin")
+    assert [serve(balancer, document(1)) for _ in range(6)] == ["r0", "r1", "r2"] * 2
+
+
+def test_least_loaded_picks_the_replica_with_fewest_sequences():
+    balancer = fleet("least-loaded")
+    tickets = [place(balancer, document(1))[0] for _ in range(6)]
+    balancer.release(tickets[4])
+    assert serve(balancer, document(1)) == tickets[4].replica
+
+
+def test_a_replica_that_returns_has_an_empty_cache():
+    balancer = fleet(replicas=2)
+    balancer.observe("r0", hashes(document(1)), [])
+    balancer.observe("r1", hashes(document(1))[:8], [])
+    balancer.remove("r0")
+    balancer.add("r0")
+    assert serve(balancer, document(1)) == "r1"
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["prefix", "least-loaded", "round-robin"]),
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 7), st.integers(0, 4)), max_size=30),
+)
+def test_no_replica_passes_its_capacity_and_released_load_leaves_no_trace(routing, steps):
+    balancer, held = fleet(routing, max_running=2, max_queue=3), []
+    for number, count, releases in steps:
+        if count <= balancer.room():
+            held += place(balancer, document(number), count)
+        assert balancer.room() == 15 - len(held)
+        assert max(Counter(ticket.replica for ticket in held).values(), default=0) <= 5
+        for _ in range(min(releases, len(held))):
+            balancer.release(held.pop(number % len(held)))
+    for ticket in held:
+        balancer.release(ticket)
+    assert place(balancer, document(0))[0].prefill_tokens == len(document(0))

@@ -1,0 +1,290 @@
+"""The router over real sockets, in front of scripted replicas that fail on cue."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import aiohttp
+import openai
+import pytest
+
+from shardline_cluster.state import ReplicaState
+from shardline_router.server import Router, RouterOptions
+from shardline_workers import wire
+from shardline_workers.protocol import Cancel, Command, Load, Logprobs, Output, Report
+
+OPTIONS = RouterOptions("org/model", "api-secret", "admin-secret", "prefix", max_queue=1)
+
+
+class ScriptedReplica:
+    def __init__(self, name):
+        self.name = name
+        self.commands = asyncio.Queue()
+
+    async def listen(self):
+        self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.address = wire.Address(*self.server.sockets[0].getsockname(), os.urandom(wire.SECRET_BYTES))
+        return self
+
+    def state(self, state="ready"):
+        address = self.address if state == "ready" else None
+        return ReplicaState(id=self.name, state=state, version="v1", tp=1, address=address)
+
+    def send(self, *outputs, **load):
+        self.writer.write(wire.encode(Report(Load(**load), list(outputs))))
+
+    async def _serve(self, reader, writer):
+        assert await reader.readexactly(wire.GREETING_BYTES) == self.address.greeting(wire.ROUTER)
+        self.writer, decoder = writer, wire.Decoder(Command)
+        while data := await reader.read(1 << 16):
+            for command in decoder.feed(data):
+                self.commands.put_nowait(command)
+        writer.close()
+
+
+@pytest.fixture
+def run(byte_level, cluster_state):
+    """Runs a scenario against a router with one replica."""
+
+    @asynccontextmanager
+    async def serving(state):
+        replica = await ScriptedReplica("r0").listen()
+        router = Router(OPTIONS, byte_level, cluster_state(replicas=(replica.state(state),)))
+        listener = socket.create_server(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        await router.start([listener])
+        if state == "ready":
+            await router.ready()
+        client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=OPTIONS.api_key, max_retries=0)
+        async with replica.server, client, aiohttp.ClientSession(url) as http:
+            try:
+                yield SimpleNamespace(
+                    router=router,
+                    replica=replica,
+                    client=client,
+                    http=http,
+                    address=listener.getsockname(),
+                    publish=lambda *replicas: router.update(cluster_state(replicas=replicas)),
+                )
+            finally:
+                await router.close()
+
+    async def main(scenario, state):
+        async with asyncio.timeout(20), serving(state) as rig:
+            await scenario(rig)
+
+    return lambda scenario, state="ready": asyncio.run(main(scenario, state))
+
+
+def ask(rig, **fields):
+    return asyncio.create_task(rig.client.completions.create(model="org/model", prompt="Hello", **fields))
+
+
+async def open_stream(rig, **fields):
+    """A stream whose first token has been read, and its Submit."""
+    pending = ask(rig, stream=True, **fields)
+    submit = await rig.replica.commands.get()
+    rig.replica.send(Output(submit.id, [260], cached_tokens=0))
+    stream = await pending
+    assert (await anext(stream)).choices[0].text == " the"
+    return stream, submit
+
+
+async def status_of(rig, path, key=None):
+    async with rig.http.get(path, headers={"Authorization": f"Bearer {key}"} if key else {}) as response:
+        return response.status
+
+
+def test_only_live_answers_until_every_replica_is_linked(run):
+    async def scenario(rig):
+        late = await ScriptedReplica("r1").listen()
+        rig.publish(rig.replica.state(), late.state("starting"))
+        assert (await status_of(rig, "/live"), await status_of(rig, "/health")) == (200, 503)
+        with pytest.raises(openai.InternalServerError, match="still loading"):
+            await ask(rig)
+        rig.publish(rig.replica.state(), late.state())
+        await rig.router.ready()
+        rig.publish(rig.replica.state(), late.state("failed"))
+        assert await status_of(rig, "/health") == 200
+        rig.publish(rig.replica.state("failed"), late.state("failed"))
+        assert await status_of(rig, "/health") == 503
+        late.server.close()
+
+    run(scenario, "starting")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_replica_lost_before_the_first_byte_gives_a_503(run, stream):
+    async def scenario(rig):
+        pending = ask(rig, stream=stream)
+        submit = await rig.replica.commands.get()
+        rig.replica.send(Output(submit.id, cached_tokens=0))
+        rig.replica.writer.close()
+        with pytest.raises(openai.InternalServerError) as caught:
+            await pending
+        assert (caught.value.status_code, caught.value.code) == (503, "replica_lost")
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("cause", ["socket", "state", "address", "garbage", "shutdown"])
+def test_a_stream_that_loses_its_replica_raises_in_the_client(run, cause):
+    async def scenario(rig):
+        stream, _ = await open_stream(rig)
+        match cause:
+            case "socket":
+                rig.replica.writer.close()
+            case "state":
+                rig.publish(rig.replica.state("failed"))
+            case "address":
+                rig.replica.address = wire.Address("127.0.0.1", rig.replica.address.port, os.urandom(wire.SECRET_BYTES))
+                rig.publish(rig.replica.state())
+            case "garbage":
+                rig.replica.writer.write(wire.encode("not a report"))
+            case "shutdown":
+                await rig.router.close()
+        with pytest.raises(openai.APIError, match="shutting down" if cause == "shutdown" else "r0 was lost"):
+            await anext(stream)
+
+    run(scenario)
+
+
+def test_a_dropped_link_is_made_again_with_its_load_forgotten(run):
+    async def scenario(rig):
+        pending = ask(rig, n=3)
+        for _ in range(3):
+            await rig.replica.commands.get()
+        rig.replica.writer.close()
+        with pytest.raises(openai.InternalServerError):
+            await pending
+        while await status_of(rig, "/health") != 200:
+            pass
+        stream, _ = await open_stream(rig, n=3)
+        await stream.close()
+
+    run(scenario)
+
+
+def test_a_stop_string_cancels_the_sequence_and_later_tokens_are_not_counted(run):
+    async def scenario(rig):
+        pending = ask(rig, stop="he t")
+        submit = await rig.replica.commands.get()
+        rig.replica.send(Output(submit.id, [260, 260, 260], cached_tokens=0), Output(submit.id, [260]))
+        assert await rig.replica.commands.get() == Cancel(submit.id)
+        reply = await pending
+        assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
+            " t",
+            "stop",
+            2,
+        )
+
+    run(scenario)
+
+
+def test_a_disconnect_cancels_a_stream_and_a_plain_request(run):
+    async def scenario(rig):
+        stream, submit = await open_stream(rig)
+        await stream.close()
+        assert await rig.replica.commands.get() == Cancel(submit.id)
+        pending = ask(rig)
+        submit = await rig.replica.commands.get()
+        pending.cancel()
+        assert await rig.replica.commands.get() == Cancel(submit.id)
+
+    run(scenario)
+
+
+def test_a_failed_choice_ends_its_request_and_no_other(run):
+    async def scenario(rig):
+        stream, bystander = await open_stream(rig)
+        pending = ask(rig, n=2, seed=5)
+        first, second = await rig.replica.commands.get(), await rig.replica.commands.get()
+        assert [(each.sampling.seed, each.sampling.choice) for each in (first, second)] == [(5, 0), (5, 1)]
+        rig.replica.send(Output(first.id, finish="error", error="the logits are not finite"))
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            await pending
+        assert await rig.replica.commands.get() == Cancel(second.id)
+        rig.replica.send(Output(bystander.id, [260], finish="length"))
+        assert [chunk.choices[0].finish_reason async for chunk in stream] == ["length"]
+
+    run(scenario)
+
+
+def test_a_full_server_answers_429_until_a_sequence_ends(run):
+    async def scenario(rig):
+        held = [await open_stream(rig) for _ in range(3)]
+        with pytest.raises(openai.RateLimitError) as caught:
+            await ask(rig)
+        assert caught.value.response.headers["Retry-After"] == "1"
+        with pytest.raises(openai.BadRequestError, match="at most 3"):
+            await ask(rig, n=4)
+        stream, submit = held[0]
+        rig.replica.send(Output(submit.id, [260], finish="length"))
+        await anext(stream)
+        await open_stream(rig)
+
+    run(scenario)
+
+
+def test_logprobs_are_not_rounded_and_minus_infinity_stays_a_number(run):
+    async def scenario(rig):
+        pending = ask(rig, logprobs=2)
+        submit = await rig.replica.commands.get()
+        logprobs = Logprobs(-0.1234567890123, [(260, -0.1234567890123), (30, float("-inf"))])
+        rig.replica.send(Output(submit.id, [260], [logprobs], cached_tokens=0, finish="length"))
+        assert (await pending).choices[0].logprobs.top_logprobs == [{" the": -0.1234567890123, ".": -9999.0}]
+
+    run(scenario)
+
+
+def test_an_event_is_one_line_even_to_splitlines(run, byte_level):
+    async def scenario(rig):
+        text, headers = "a\u2028b\u2029c\x85d\n", {"Authorization": f"Bearer {OPTIONS.api_key}"}
+        pending = asyncio.ensure_future(
+            rig.http.post("/v1/completions", json={"prompt": "a", "stream": True}, headers=headers)
+        )
+        submit = await rig.replica.commands.get()
+        rig.replica.send(Output(submit.id, byte_level.encode(text, False), cached_tokens=0, finish="length"))
+        event, _, done, _ = (await (await pending).text()).splitlines()
+        assert (json.loads(event.removeprefix("data: "))["choices"][0]["text"], done) == (text, "data: [DONE]")
+
+    run(scenario)
+
+
+def test_status_shows_the_reported_load_and_no_address(run):
+    async def scenario(rig):
+        stream, submit = await open_stream(rig)
+        rig.replica.send(Output(submit.id, [260]), running=1, waiting=2, preemptions=3)
+        await anext(stream)
+        async with rig.http.get("/admin/status", headers={"Authorization": f"Bearer {OPTIONS.admin_key}"}) as response:
+            [replica] = (await response.json())["replicas"]
+        assert (replica["running"], replica["waiting"], replica["preemptions"], replica["linked"]) == (1, 2, 3, True)
+        assert "address" not in replica
+
+    run(scenario)
+
+
+def test_each_key_opens_only_its_own_routes(run):
+    async def scenario(rig):
+        keys = (None, "clé", OPTIONS.api_key, OPTIONS.admin_key)
+        assert [await status_of(rig, "/v1/models", key) for key in keys] == [401, 401, 200, 401]
+        assert [await status_of(rig, "/admin/status", key) for key in keys] == [401, 401, 401, 200]
+        assert [await status_of(rig, "/admin/unknown", key) for key in keys] == [401, 401, 401, 404]
+
+    run(scenario)
+
+
+def test_keys_stay_out_of_reprs_and_of_the_log_of_a_malformed_request(run, caplog):
+    async def scenario(rig):
+        reader, writer = await asyncio.open_connection(*rig.address)
+        writer.write(b"GET /v1/models HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer api-secret\x01\r\n\r\n")
+        assert b" 400 " in await reader.readline()
+        writer.close()
+
+    with caplog.at_level(logging.DEBUG):
+        run(scenario)
+    assert "secret" not in caplog.text + repr(OPTIONS)
