@@ -2,6 +2,7 @@
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
+MAX_CONTAINERS = 1 << 17  # arrays and objects in one body
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times choices
 MAX_REQUEST_TOKENS = 1 << 22  # the prompt tokens of all those sequences

@@ -60,7 +60,8 @@ def test_a_body_reads_the_same_in_any_unicode_encoding(encoding):
         (rb'{"\udc00": 1}', "lone surrogate"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
         (b'{"metadata": ' + b"[" * 64 + b"]" * 64 + b"}", "limit of 64"),
-        (b"[" * 1_000_000, "limit of 64"),
+        (b"[" * 100_000, "limit of 64"),
+        (rb'{"user": "\"\\", "prompt": [' + b"[]," * 200_000 + b"[]]}", "200003 arrays and objects"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -69,7 +70,7 @@ def test_a_malformed_body_is_refused_with_its_cause(body, words):
 
 
 def test_nesting_up_to_the_limit_and_brackets_in_strings_pass():
-    parse_object(b'{"prompt": "' + b"[" * 100 + b'", "metadata": ' + b"[" * 63 + b"]" * 63 + b"}")
+    parse_object(b'{"prompt": "' + b"[" * 200_000 + b'", "metadata": ' + b"[" * 63 + b"]" * 63 + b"}")
 
 
 @pytest.mark.parametrize(

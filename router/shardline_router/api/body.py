@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from shardline_router.errors import ApiError, invalid, quote
-from shardline_router.limits import MAX_BODY_BYTES, MAX_NESTING
+from shardline_router.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -34,7 +34,9 @@ def parse_object(body: bytes) -> dict[str, Any]:
     NaN and infinities pass, so that the check of ranges can refuse them by their parameter's name.
     """
     try:
-        value = json.loads(body.decode(json.detect_encoding(body)))
+        text = body.decode(json.detect_encoding(body))
+        _check_containers(text)
+        value = json.loads(text)
     except UnicodeDecodeError as error:
         raise _malformed(f"is not valid {error.encoding.upper()} at byte {error.start}. Send it as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -63,6 +65,17 @@ def _decompress(body: bytearray, encoding: str) -> bytes:
     if not decompressor.eof or decompressor.unused_data:
         raise _malformed(f"is not one whole {encoding} stream")
     return data
+
+
+def _check_containers(text: str) -> None:
+    """Building millions of arrays would hold the GIL, and so every stream, for seconds."""
+    if text.count("[") + text.count("{") <= MAX_CONTAINERS:
+        return
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    if (count := outside_strings.count("[") + outside_strings.count("{")) > MAX_CONTAINERS:
+        raise _malformed(
+            f"has {count} arrays and objects; the limit is {MAX_CONTAINERS}, nested at most {MAX_NESTING} levels deep"
+        )
 
 
 def _check_nesting(value: dict[str, Any]) -> None:

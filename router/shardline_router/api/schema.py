@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct, field
 
@@ -34,7 +34,7 @@ class ContentPart(Struct, frozen=True):
 class ChatMessage(Shape, frozen=True, kw_only=True):
     unsupported = _unsupported(tool_calls=([],), tool_call_id=(), function_call=(), audio=())
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: str
     content: str | list[ContentPart] | None = None
     name: str | None = None
     # Clients send these back with an assistant's earlier message.

@@ -11,6 +11,7 @@ from shardline_router.errors import invalid, quote
 from shardline_router.request import Conversation, Message, Prompt, Request
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_ROLES = ("system", "developer", "user", "assistant")
 _SEEDS = range(-(1 << 63), 1 << 64)
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
@@ -95,6 +96,8 @@ def _logit_bias(biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
 def _message(message: ChatMessage, param: str) -> Message:
     if message.role in ("tool", "function"):
         raise unsupported(f"{param}.role", f"Messages with the role {message.role} are not supported.")
+    if message.role not in _ROLES:
+        raise invalid(f"{param}.role", f"{param}.role must be one of {', '.join(_ROLES)}; got {quote(message.role)}.")
     content = message.content
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))

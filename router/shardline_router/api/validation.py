@@ -69,8 +69,6 @@ def _refusal(report: str, fields: dict[str, Any]) -> ApiError:
         value = value[name or int(index)]
     param = path.removesuffix("[...]")
     expected, wrong_type, _ = problem.replace("`", "").replace(" | null", "").partition(", got ")
-    if expected.startswith("Invalid enum value"):
-        expected = "not a known value"
     got = f"length {len(value)}" if "of length" in expected else quote(value)
     message = f"Invalid {param}: {expected[0].lower()}{expected[1:]}; got {got}."
     return invalid(param, message, "invalid_type" if wrong_type else "invalid_value")
