@@ -54,9 +54,7 @@ class Oracle:
 
     @torch.no_grad()
     def greedy(self, tokens, count):
-        answer, cache, fed = [], None, tokens
+        answer = []
         for _ in range(count):
-            result = self._model(torch.tensor([fed]), past_key_values=cache)
-            cache, fed = result.past_key_values, [int(result.logits[0, -1].argmax())]
-            answer += fed
+            answer.append(int(self._model(torch.tensor([tokens + answer])).logits[0, -1].argmax()))
         return answer

@@ -27,7 +27,8 @@ class RankActor:
     def open(self, leader: Rendezvous | None) -> Rendezvous:
         roles, spec = self._roles, self._spec
         self._rank = roles.Follower(spec, self._number, leader) if leader else roles.Leader(spec, self._node)
-        return self._rank.rendezvous
+        rendezvous: Rendezvous = self._rank.rendezvous
+        return rendezvous
 
     def load(self, supervisor: Any, replica: str) -> tuple[str, RankState]:
         """Returns the back end's name too."""

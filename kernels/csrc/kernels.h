@@ -77,6 +77,10 @@ struct Kernels {
   float (*largest)(const float* x, int width);  // NaN if any element is
   float (*exponentials)(const float* x, int width, float max, float temperature, float* out);  // returns their sum
   int (*race)(const float* weights, int width, float cutoff, uint64_t key);
+
+  // For measuring the machine.
+  int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
+  double (*multiply_only)(Format, int rounds);  // returns the operations done
 };
 
 }  // namespace shardline

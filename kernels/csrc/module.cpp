@@ -110,6 +110,24 @@ void bind_processor(nb::module_& m) {
           },
           "logits"_a.noconvert(), Unlocked())
       .def(
+          "read_memory",
+          [](Processor& self, Array<const uint8_t, 1> memory, int streams) {
+            constexpr size_t TASK = 4 << 20;
+            self.team.parallel_for(memory.size() / TASK, [&](int task) {
+              self.kernels.read_memory(memory.data() + task * TASK, TASK, streams);
+            });
+            return memory.size() / TASK * TASK;
+          },
+          "memory"_a.noconvert(), "streams"_a, Unlocked())
+      .def(
+          "multiply_only",
+          [](Processor& self, Format format, int rounds) {
+            std::atomic<double> operations = 0;
+            self.team.parallel_for(self.team.threads(), [&](int) { operations += self.kernels.multiply_only(format, rounds); });
+            return operations.load();
+          },
+          "format"_a, "rounds"_a, Unlocked())
+      .def(
           "quantize",
           [](Processor& self, Array<const float, 2> weights, int bits, int group, Array<int8_t, 2> values,
              Array<uint16_t, 2> scales) {

@@ -60,7 +60,7 @@ class ReferenceOps:
         slots = torch.cat([slots[self._positions[run]] for slots, run in zip(self._slots, self._runs, strict=True)])
         largest = torch.finfo(cache.dtype).max
         cache[:, slots] = torch.stack([k, v]).clamp(-largest, largest).to(cache.dtype)
-        return q.flatten(1)
+        return torch.flatten(q, 1)
 
     def attention(self, q: Tensor, cache: Tensor, scale: float) -> Tensor:
         out = torch.empty_like(q)

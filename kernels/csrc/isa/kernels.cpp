@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with KERNELS naming the table.
 #include "attention.h"
+#include "ceilings.h"
 #include "matmul.h"
 #include "quantize.h"
 #include "rows.h"
@@ -20,6 +21,8 @@ extern const Kernels KERNELS = {
     .largest = largest,
     .exponentials = exponentials,
     .race = race,
+    .read_memory = read_memory,
+    .multiply_only = multiply_only,
 };
 
 }  // namespace shardline

@@ -159,7 +159,7 @@ struct ByteActivations : IntegerActivations {
               return (Ints)_mm512_dpbusd_epi32((Raw)total, (Raw)b, (Raw)a);
 #else
               total = (Ints)((UShorts)total + dot_bytes(b, a));
-              pin(total);
+              opaque(total);
               return total;
 #endif
             });
@@ -215,7 +215,7 @@ struct Int8Product : IntegerActivations {
             },
             [](Ints total, Ints a, Ints b) {
               total += dot_shorts(a, b);
-              pin(total);
+              opaque(total);
               return total;
             });
     add_scaled(sums, w, x, [&](int r, int n) { return totals[r][n]; });

@@ -2,9 +2,8 @@
 // Everything is compiled with -ffp-contract=off, so the only fused operations are the calls to `fma`.
 #pragma once
 
-#if defined(__SSE2__) && !defined(SHARDLINE_GENERIC)
+#if defined(__x86_64__)
 #include <immintrin.h>
-#define SHARDLINE_SSE2
 #endif
 
 #include "../kernels.h"
@@ -184,7 +183,7 @@ INLINE void store_floats(uint16_t* to, Floats x) { store(to, narrow(x)); }
 INLINE Ints dot_shorts(Ints a, Ints b) {
 #if defined(X86)
   return (Ints)X86(madd_epi16)((Raw)a, (Raw)b);
-#elif defined(SHARDLINE_SSE2)
+#elif defined(__x86_64__)
   return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
   return ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) + (a >> 16) * (b >> 16);
@@ -201,11 +200,16 @@ INLINE UShorts dot_bytes(Ints unsigned_bytes, Ints signed_bytes) {
 #endif
 }
 
-// Stops the compiler from regrouping a chain of integer additions, which would spill every product to memory.
+// Hides a vector's value from the optimizer, at no cost. Without it, GCC regroups a chain of integer additions in a
+// way that spills every product to memory.
 template <class Vector>
-INLINE void pin([[maybe_unused]] Vector& x) {
-#if defined(__AVX512F__) || (defined(__AVX2__) && !defined(SHARDLINE_AVX512))
-  asm("" : "+v"(x));
+INLINE void opaque(Vector& x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && (defined(__AVX512F__) || !defined(SHARDLINE_AVX512))
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+m"(x));
 #endif
 }
 

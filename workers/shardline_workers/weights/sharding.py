@@ -49,7 +49,7 @@ class Shard:
         return len(self._heads()[1])
 
     def _heads(self) -> tuple[range, range]:
-        """Query and KV heads. Ranks share the KV heads out; if they outnumber them, they copy one and split its queries."""
+        """Query and KV heads. Ranks that outnumber the KV heads each copy one, and split its queries."""
         kv_heads = self.architecture.kv_heads
         per_kv = self.architecture.heads // kv_heads
         if self.tp <= kv_heads:

@@ -1,0 +1,46 @@
+"""Measures what this machine's memory and cores can do at best, with the kernels' own instructions and threads."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from shardline_kernels.cpu import _native
+from shardline_kernels.cpu._native import Format
+from shardline_kernels.cpu.layout import Arena
+
+FORMATS = {
+    "float32": Format.f32,
+    "float16": Format.f16,
+    "bfloat16": Format.bf16,
+    "int8": Format.int8,
+    "int4": Format.int4,
+}
+MEMORY_BYTES = 1 << 30  # larger than any cache
+ROUNDS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    ops_per_second: dict[str, float]  # by weight format; a multiply-add is two
+
+
+def measure_ceilings(backend: str, threads: int) -> Ceilings:
+    """Each figure is the best of several tries. A back end that is not native is held against the best that is."""
+    name = backend.removeprefix("cpu-") if backend.startswith("cpu-") else _native.instruction_sets()[0]
+    processor = _native.Processor(name, threads, spin=True)
+    memory = Arena().take((MEMORY_BYTES,), torch.uint8).fill_(1).numpy()
+    bandwidth = max(_best_rate(partial(processor.read_memory, memory, streams)) for streams in (1, 2, 4, 8))
+    arithmetic = {name: _best_rate(partial(processor.multiply_only, kind, ROUNDS)) for name, kind in FORMATS.items()}
+    return Ceilings(bandwidth, arithmetic)
+
+
+def _best_rate(work: Callable[[], float]) -> float:
+    rates = []
+    for _ in range(5):
+        began = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - began))
+    return max(rates)

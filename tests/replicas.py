@@ -1,0 +1,81 @@
+"""A whole replica in this process, with a thread for each rank, stepped by the test."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count
+
+from shardline.resolve import replica_spec, resolve_model
+from shardline.settings import ModelSettings
+from shardline_cluster.sizing import Share
+from shardline_kernels.group import Group, SharedMemory
+from shardline_workers.engine.engine import Engine
+from shardline_workers.protocol import Sampling, Submit
+from shardline_workers.runner import load_runner
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish: str | None = None
+    error: str | None = None
+    cached_tokens: int | None = field(default=None, compare=False)
+
+    def add(self, output):
+        assert self.finish is None
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs
+        self.prompt_logprobs += output.prompt_logprobs
+        self.finish, self.error = output.finish, output.error
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+
+
+def make_spec(model, threads=1, **flags):
+    settings = ModelSettings(model=str(model), **{"kv_cache_tokens": 1024, "prefill_seconds": 0} | flags)
+    return replica_spec(settings, resolve_model(settings).weights, Share(1, threads, False, 16 << 30))
+
+
+class LocalReplica:
+    def __init__(self, model, **flags):
+        self.spec = make_spec(model, **flags)
+        tp = self.spec.weights.tp
+        with closing(SharedMemory(tp)) as memory:
+            groups = [Group(memory.path, rank, tp, spin=False) for rank in range(tp)] if tp > 1 else [None]
+        self.runners = [load_runner(self.spec, group) for group in groups]
+        self._threads = ThreadPoolExecutor(tp)
+        self._ids = count()
+        self.answers = defaultdict(Answer)
+        self.restart()
+
+    def restart(self, spec=None):
+        """With an empty cache. `spec` may lower the limits."""
+        self.engine = Engine(spec or self.spec, self.runners[0].backend, self._forward)
+
+    def submit(self, prompt, cache_salt="", **sampling):
+        self.engine.handle(Submit(number := next(self._ids), list(prompt), Sampling(**sampling), cache_salt))
+        return self.answers[number]
+
+    def step(self):
+        self.report = self.engine.step()
+        for output in self.report.outputs:
+            self.answers[output.id].add(output)
+
+    def finish(self):
+        while not self.engine.idle:
+            self.step()
+
+    def answer(self, prompt, **sampling):
+        answer = self.submit(prompt, **sampling)
+        self.finish()
+        return answer
+
+    def score(self, prompt):
+        return [entry.chosen for entry in self.answer(prompt, max_tokens=0, score_prompt=True).prompt_logprobs]
+
+    def _forward(self, batch):
+        logits, *_ = self._threads.map(lambda runner: runner.forward(batch), self.runners)
+        return logits
