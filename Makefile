@@ -4,12 +4,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: setup serve test lint
+.PHONY: setup serve bench test lint
 
 setup: $(INSTALLED)
 
 serve: setup
 	@exec $(BIN)/shardline serve $(MODEL) $(ARGS)
+
+bench: setup
+	@exec $(BIN)/python -m benchmarks.compare --model $(MODEL) \
+	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)

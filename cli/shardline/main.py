@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from shardline.bench.command import bench
 from shardline.chat import Conversation
 from shardline.client import DEFAULT_URL, Client, ClientError
 from shardline.flags import flags_of
@@ -22,6 +23,9 @@ admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help=
 @click.version_option(package_name="shardline")
 def shardline() -> None:
     """An LLM inference cluster."""
+
+
+shardline.add_command(bench)
 
 
 @shardline.command()

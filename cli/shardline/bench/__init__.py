@@ -1,0 +1,1 @@
+"""`shardline bench`: measures a model in this process, or a server through HTTP."""

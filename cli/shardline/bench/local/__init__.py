@@ -1,0 +1,1 @@
+"""Measures a model with no server and no Ray."""

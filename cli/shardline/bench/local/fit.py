@@ -1,0 +1,58 @@
+"""Sizes a replica to hold a list of workloads, or says why it cannot."""
+
+import os
+from collections.abc import Sequence
+
+import psutil
+from msgspec import structs
+
+from shardline.bench.workloads import Workload
+from shardline.resolve import replica_spec
+from shardline.settings import ModelSettings
+from shardline_cluster.sizing import GIB, RANK_OVERHEAD_BYTES, Node, share_nodes
+from shardline_workers.errors import SetupError
+from shardline_workers.hashing import BLOCK_TOKENS
+from shardline_workers.spec import ReplicaSpec, Weights
+
+
+def this_node() -> Node:
+    return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available)
+
+
+def fit(settings: ModelSettings, weights: Weights, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
+    """Every sequence of a workload runs at once, and none is preempted."""
+    for workload in workloads:
+        _check(settings, weights, workload, node)
+    length = settings.max_model_len or max(map(_length, workloads))
+    tokens = settings.kv_cache_tokens or max(length, *map(_cache_tokens, workloads))
+    sized = structs.replace(settings, kv_cache_tokens=tokens, max_model_len=length)
+    return replica_spec(sized, weights, share_nodes([node], 1, settings.tp, settings.threads))
+
+
+def _check(settings: ModelSettings, weights: Weights, workload: Workload, node: Node) -> None:
+    users, length, tokens = workload.users or 1, _length(workload), _cache_tokens(workload)
+    if length > (positions := weights.architecture.max_positions):
+        raise SetupError(f"{workload.title} needs {length} positions, and the model has {positions}. Shorten it.")
+    for flag, limit, needed in (
+        ("--max-model-len", settings.max_model_len, length),
+        ("--kv-cache-tokens", settings.kv_cache_tokens, tokens),
+        ("--max-running", settings.max_running, users),
+        ("--step-tokens", settings.step_tokens, users),
+    ):
+        if limit and limit < needed:
+            raise SetupError(f"{workload.title} does not fit {flag} {limit}. Use {flag} {needed}.")
+    model_bytes = weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES
+    if model_bytes + (cache_bytes := tokens * weights.kv_bytes_per_token) > node.memory_bytes:
+        raise SetupError(
+            f"{workload.title} needs {model_bytes / GIB:.1f} GiB for the model and {cache_bytes / GIB:.1f} GiB for "
+            f"its KV cache, and {node.memory_bytes / GIB:.1f} GiB are free. Use --quantize or a smaller workload."
+        )
+
+
+def _length(workload: Workload) -> int:
+    return workload.prompt_len + workload.output_len
+
+
+def _cache_tokens(workload: Workload) -> int:
+    shared, blocks = workload.shared_len // BLOCK_TOKENS, -(-_length(workload) // BLOCK_TOKENS)
+    return (shared + (workload.users or 1) * (blocks - shared)) * BLOCK_TOKENS

@@ -1,0 +1,50 @@
+"""`shardline bench MODEL`."""
+
+import logging
+from collections.abc import Sequence
+
+from shardline.bench.local.fit import fit, this_node
+from shardline.bench.local.profile import Profile
+from shardline.bench.local.replica import LocalReplica
+from shardline.bench.local.results import Measured, ModelResult, panels, summarize, table
+from shardline.bench.local.timing import time_workload
+from shardline.bench.report.outputs import Outputs
+from shardline.bench.settings import RunSettings
+from shardline.bench.workloads import Workload
+from shardline.resolve import resolve_model
+from shardline.settings import ModelSettings
+from shardline_kernels.cpu.ceilings import measure_ceilings
+from shardline_workers.errors import SetupError
+from shardline_workers.weights.source import Dummy
+
+log = logging.getLogger("shardline")
+
+
+def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: RunSettings, profile: bool) -> None:
+    if profile and settings.backend == "reference":
+        raise SetupError("--backend reference does not time its ops. Use --profile with another back end.")
+    outputs, node = Outputs(run, ModelResult), this_node()
+    spec = fit(settings, resolve_model(settings).weights, workloads, node)
+    log.info("Loading %s", settings.model)
+    if not isinstance(source := spec.weights.source, Dummy):
+        source.fetch(lambda *_: None)  # so that a download is no part of the load time
+
+    with LocalReplica(spec) as replica:
+        measurements = [_measure(replica, workload, run.runs, profile) for workload in workloads]
+    # Last, so that its buffers are no part of the peak memory.
+    log.info("Measuring the machine's ceilings")
+    backend = "auto" if spec.backend == "reference" else spec.backend
+    ceilings = measure_ceilings(backend, min(spec.threads * settings.tp, int(node.cores)))
+
+    for measured in measurements:
+        outputs.add(summarize(run.label, settings.model, replica, ceilings, measured))
+    results, profiles = outputs.results, [Profile.of(measured) for measured in measurements if profile]
+    tables = [table(results, ceilings), *(each.table() for each in profiles)]
+    outputs.show(tables, panels(results), {"results": results, "ceilings": ceilings, "profiles": profiles})
+
+
+def _measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool) -> Measured:
+    log.info("Measuring %s", workload.title)
+    time_workload(replica, workload.shortened())
+    timings = [time_workload(replica, workload, profile) for _ in range(runs)]
+    return Measured(workload, timings, replica.peak_bytes)

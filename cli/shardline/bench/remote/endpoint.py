@@ -1,0 +1,177 @@
+"""Sends one streaming completion and notes when each part of the answer came."""
+
+import time
+from typing import Any, Literal, Self
+
+import aiohttp
+import msgspec
+from aiohttp.http_exceptions import HttpProcessingError
+from msgspec import Struct
+
+from shardline.bench.prompts import Prompt
+from shardline.client import Client
+from shardline_workers.errors import SetupError, first_line
+
+REFUSALS = (429, 503)
+NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+
+class Reply(Struct):
+    """Times are those of time.perf_counter."""
+
+    sent: float = msgspec.field(default_factory=time.perf_counter)
+    arrivals: list[float] = []  # of the chunks that carried tokens
+    ended: float = 0.0
+    outcome: Literal["completed", "refused", "error"] = "completed"
+    reason: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None
+    output_tokens: int = 0
+
+
+class _Choice(Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _BadAnswer(Exception):
+    pass
+
+
+class Endpoint:
+    """A server's /v1/completions, as an async context manager. With no `model`, it uses the first that is listed."""
+
+    def __init__(self, url: str, model: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
+        self.url = Client(url.rstrip("/").removesuffix("/completions")).url
+        if "@" in self.url.split("/")[2]:
+            raise SetupError("--url must not hold a user or password, as it is written to the results. Use --api-key.")
+        self.model = model or ""
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        # A connection for each request, since a server may close an idle one just as it is reused.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=min(self._timeout, 30), sock_read=self._timeout),
+        )
+        try:
+            self.model = self.model or await self._first_model()
+        except BaseException:
+            await self._session.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def complete(self, prompt: Prompt, cache_salt: str = "", reply: Reply | None = None) -> Reply:
+        """A failure is returned, not raised. A caller that passes `reply` can watch it fill."""
+        body = {
+            "model": self.model,
+            "prompt": prompt.content,
+            "max_tokens": prompt.max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        } | ({"cache_salt": cache_salt} if cache_salt else {})
+        url, data, reply = f"{self.url}/v1/completions", msgspec.json.encode(body), reply or Reply()
+        try:
+            async with self._session.post(url, data=data, allow_redirects=False) as response:
+                if response.status == 200:
+                    await _read_stream(response, prompt, reply)
+                else:
+                    reply.outcome = "refused" if response.status in REFUSALS else "error"
+                    reply.reason = await _refusal(response)
+        except TimeoutError:
+            reply.outcome, reply.reason = "error", f"the server was silent for {self._timeout:g} s"
+        except (*NETWORK_ERRORS, ValueError, msgspec.DecodeError, _BadAnswer) as error:
+            reply.outcome, reply.reason = "error", first_line(error)
+        reply.ended = time.perf_counter()
+        return reply
+
+    async def _first_model(self) -> str:
+        url = f"{self.url}/v1/models"
+        try:
+            async with self._session.get(url, allow_redirects=False) as response:
+                if response.status != 200:
+                    advice = "Check --api-key." if response.status in (401, 403) else "Check --url, or give MODEL."
+                    raise SetupError(f"{url} answered {(await _refusal(response)).rstrip('.')}. {advice}")
+                return msgspec.json.decode(await response.read(), type=_Models).data[0].id
+        except NETWORK_ERRORS as error:
+            raise SetupError(f"No answer from {self.url} ({first_line(error)}). Is a server running there?") from error
+        except (msgspec.DecodeError, IndexError) as error:
+            raise SetupError(f"{url} lists no model. Check --url, or give MODEL.") from error
+
+
+async def _read_stream(response: aiohttp.ClientResponse, prompt: Prompt, reply: Reply) -> None:
+    if response.content_type != "text/event-stream":
+        raise _BadAnswer(f"the answer is {response.content_type}, not a stream")
+    usage, closing = None, None
+    async for line in response.content:
+        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+            continue
+        now, event = time.perf_counter(), msgspec.json.decode(data, type=_Event)
+        if event.error:
+            raise _BadAnswer(f"the stream ended with an error: {_message(event.error)}")
+        usage = event.usage or usage
+        for choice in event.choices or ():
+            if choice.finish_reason and not choice.text:
+                closing = now
+            else:
+                reply.arrivals.append(now)
+
+    if usage is None:
+        raise _BadAnswer("the stream ended with no usage, so its tokens cannot be counted")
+    if usage.completion_tokens < prompt.max_tokens:
+        raise _BadAnswer(f"a short reply: {usage.completion_tokens} of {prompt.max_tokens} tokens")
+    if isinstance(prompt.content, list) and usage.prompt_tokens < len(prompt.content):
+        raise _BadAnswer(f"the server read {usage.prompt_tokens} of the prompt's {len(prompt.content)} tokens")
+    # An empty last chunk is a token with no text on some servers, and follows the last token on others.
+    if closing is not None and len(reply.arrivals) < usage.completion_tokens:
+        reply.arrivals.append(closing)
+    if not reply.arrivals:
+        raise _BadAnswer("the stream had no tokens")
+    reply.prompt_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
+    reply.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    try:
+        return f"{response.status}: {_message(msgspec.json.decode(await response.read())['error'])}"
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError):
+        return f"{response.status}: {response.reason}"
+
+
+def _message(error: object) -> str:
+    """Short, and with nothing that a terminal would act on."""
+    text = str(error.get("message", error) if isinstance(error, dict) else error)
+    return "".join(character if character.isprintable() else " " for character in text[:300])

@@ -1,0 +1,1 @@
+"""Results as a table, a CSV file and a plot."""

@@ -1,0 +1,85 @@
+"""Draws panels of bars. matplotlib is imported only when it draws."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from shardline.bench.report.table import number
+from shardline_workers.errors import SetupError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+COLORS = ("#2a6fb0", "#e8a33d")
+FORMATS = (".png", ".svg", ".pdf")
+
+
+class Series(Struct, frozen=True):
+    name: str
+    values: Sequence[float | None]
+    deviations: Sequence[float | None] = ()
+
+
+class Panel(Struct, frozen=True):
+    title: str
+    unit: str
+    categories: Sequence[str]
+    series: Sequence[Series]
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise SetupError(f"--plot {path} must end in one of {', '.join(FORMATS)}.")
+    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+        raise SetupError(f"--plot {path} cannot be written.")
+
+
+def draw(path: Path, title: str, panels: Sequence[Panel]) -> None:
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    columns = 2 if len(panels) in (2, 4) else min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    bars = max(len(panel.categories) * (len(panel.series) + 0.5) for panel in panels)
+    with rc_context({"text.parse_math": False, "font.size": 9}):
+        size = (max(7, 4.6 * columns), min(100, 0.5 + rows * (1.1 + 0.17 * bars)))
+        figure = Figure(figsize=size, layout="constrained")
+        figure.suptitle(title, fontweight="bold", wrap=True)
+        for index, panel in enumerate(panels, 1):
+            _draw_panel(figure.add_subplot(rows, columns, index), panel)
+        named = {name: bar for axes in figure.axes for bar, name in zip(*axes.get_legend_handles_labels(), strict=True)}
+        if named:
+            figure.legend(named.values(), named.keys(), loc="outside lower center", ncols=len(named), frameon=False)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=120)
+        except OSError as error:
+            raise SetupError(f"--plot {path} cannot be written: {error.strerror}.") from error
+
+
+def _draw_panel(axes: "Axes", panel: Panel) -> None:
+    height = 0.8 / len(panel.series)
+    for index, series in enumerate(panel.series):
+        bars = axes.barh(
+            [place - 0.4 + height * (index + 0.5) for place in range(len(panel.categories))],
+            [value or 0 for value in series.values],
+            height,
+            xerr=[value or 0 for value in series.deviations] or None,
+            label=series.name,
+            color=COLORS[index % len(COLORS)] if series.name else "#5b8a72",
+            error_kw={"linewidth": 1},
+        )
+        axes.bar_label(bars, [number(value) for value in series.values], padding=3, fontsize=8)
+    axes.set_yticks(range(len(panel.categories)), panel.categories)
+    axes.invert_yaxis()
+    axes.margins(x=0.18)
+    axes.set_xlim(left=0)
+    axes.set(title=panel.title, xlabel=panel.unit)
+    axes.spines[["top", "right"]].set_visible(False)
