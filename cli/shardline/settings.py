@@ -31,7 +31,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"],
         about("The weights' type; auto is the checkpoint's. float32 holds for the KV cache too."),
     ] = "auto"
-    quantize: Annotated[str, about("none, int8, int4-32, int4-64 or int4-128.")] = "none"
+    quantize: Annotated[str, about("none, int8, int4-32, int4-64, int4-128 or auto.")] = "none"
     backend: Annotated[str, about("The kernels, such as cpu-avx2 or reference; auto is each node's best.")] = "auto"
     tp: Annotated[Count, about("Ranks in each replica.", alias="--tensor-parallel-size")] = 1
     threads: Annotated[Count | None, about("Threads in each rank.", default="the cores, shared out")] = None

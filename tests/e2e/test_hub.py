@@ -1,0 +1,145 @@
+"""Hub models on a Ray cluster that knows nothing of the server's environment. The hub is a local stand-in."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from serving import Server, alive, shardline, wait_until
+from shardline_cluster.connection import private_environment, temporary_folder
+from tiny import write_servable_model
+
+MODEL, COMMIT, TOKEN = "team/gated", "c0ffee" * 6 + "abcd", "hf_a_token_for_the_stand_in"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        self.server.requests[self.command, self.path] += 1
+        folder, path = self.server.folder, self.path.split("?")[0]
+        if MODEL not in path:
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+            return self.reply(200, {}, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}).encode())
+        *_, revision, name = path.split("/")
+        if revision not in ("main", COMMIT):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        body = (folder / name).read_bytes()
+        return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = (
+            write_servable_model(tmp_path_factory.mktemp("hub"), shard_size="5MB"),
+            Counter(),
+        )
+        (server.folder / "consolidated.safetensors").write_text("not one of the model's shards")
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            **cache_in(tmp_path_factory.mktemp("home")),
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def cache_in(folder):
+    return {"HF_HOME": str(folder), "HF_HUB_CACHE": str(Path(folder) / "hub"), "HF_TOKEN": "", "HF_HUB_OFFLINE": "0"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Yields the address, what a server needs in order to join, and the head's process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    joining = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", f"--port={port}", "--num-cpus=2"]
+    start += ["--include-dashboard=false", "--disable-usage-stats", "--object-store-memory=100000000"]
+    with temporary_folder() as folder, (log := Path(folder) / "log").open("w") as output:
+        environment = os.environ | private_environment(Path(folder)) | cache_in(folder) | joining
+        head = psutil.Popen(start, env=environment | {"PYTHONUNBUFFERED": "1"}, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            wait_until(lambda: "runtime started" in log.read_text() or head.poll() is not None)
+            assert head.poll() is None, log.read_text()
+            yield f"127.0.0.1:{port}", joining, head
+        finally:
+            for process in [head, *head.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "words"),
+    [
+        ([MODEL], {}, ["gated", "Request access", "HF_TOKEN"]),
+        (["team/other"], {}, ["team/other", "no such model"]),
+        ([MODEL, "--revision", "v9"], {"HF_TOKEN": TOKEN}, ["no revision 'v9'"]),
+        (["team/other"], {"HF_HUB_OFFLINE": "1"}, ["HF_HUB_OFFLINE"]),
+    ],
+    ids=["gated", "missing", "revision", "offline"],
+)
+def test_a_model_that_cannot_be_had_gets_one_line(hub, tmp_path, arguments, env, words):
+    result = shardline("serve", *arguments, "--port", 0, env=hub.env | cache_in(tmp_path) | env)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert all(word in line for word in words), line
+
+
+def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, cluster):
+    address, joining, head = cluster
+
+    def serve(*flags, **env):
+        with Server(MODEL, "--ray-address", address, "--tp", 2, *flags, env=hub.env | joining | env) as server:
+            reply = server.client.completions.create(model=MODEL, prompt="Hi", temperature=0)
+            ranks = [psutil.Process(rank["pid"]) for each in server.status()["replicas"] for rank in each["ranks"]]
+            assert set(ranks) <= set(head.children(recursive=True))
+            assert TOKEN not in server.log
+            log = server.log
+        wait_until(lambda: not any(map(alive, ranks)), 5)
+        return reply.choices[0].text, reply.system_fingerprint, log
+
+    *online, log = serve("--replicas", 2, HF_TOKEN=TOKEN)
+    downloads = {path: n for (verb, path), n in hub.requests.items() if verb == "GET" and path.endswith(".safetensors")}
+    assert downloads == {f"/{MODEL}/resolve/{COMMIT}/{file.name}": 1 for file in hub.folder.glob("model-*.safetensors")}
+    assert len(downloads) > 1
+    assert "is downloading" in log
+
+    hub.requests.clear()
+    *offline, _ = serve(HF_HUB_OFFLINE="1")
+    assert offline == online
+    assert not hub.requests

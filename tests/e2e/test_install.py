@@ -1,0 +1,47 @@
+"""The distribution works away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from serving import Server
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def test_a_wheel_built_from_a_git_url_serves(tiny_model, tmp_path):
+    repository, environment = tmp_path / "repository", tmp_path / "venv"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache"))
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "snapshot"]):
+        run(*git, *arguments)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+file://{repository}")
+    shutil.rmtree(repository)
+
+    venv.create(environment)
+    python = environment / "bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"))
+    # This lends it the dependencies, but not the editable install, which is itself a .pth file.
+    [packages] = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert run(python, "-c", "import shardline_workers as w; print(w.__file__)", cwd=tmp_path).startswith(str(packages))
+
+    with Server(tiny_model, command=[environment / "bin/shardline"]) as server:
+        reply = server.client.completions.create(model=server.model, prompt="Hi", max_tokens=3, temperature=0)
+        assert reply.usage.completion_tokens == 3
+
+
+def test_a_missing_compiler_is_explained(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    result = subprocess.run(["make", "setup", "CXX=no-such-compiler"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "apt install g++" in result.stderr
