@@ -27,9 +27,8 @@ def read_prompts(path: Path) -> list[Line]:
             try:
                 lines.append(_parse(text))
             except (ValueError, msgspec.ValidationError, RecursionError) as error:
-                reason = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else error
                 raise SetupError(
-                    f'{path}, line {number}: {reason}. Each line must be like {{"prompt": "Hello", "max_tokens": 32}}.'
+                    f'{path}, line {number}: {error}. Each line must be like {{"prompt": "Hello", "max_tokens": 32}}.'
                 ) from error
     if not lines:
         raise SetupError(f"{path} has no prompts.")
@@ -50,7 +49,10 @@ def _read_text(path: Path) -> str:
 
 def _parse(text: str) -> Line:
     """Keys are matched whatever their case and separators. Other keys are ignored."""
-    value = json.loads(text)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not one whole JSON value ({error.msg}, column {error.colno})") from error
     if isinstance(value, str):
         value = {"prompt": value}
     if not isinstance(value, dict):
