@@ -16,7 +16,7 @@ constexpr int TILE_ROWS = 12;  // a multiple of every tile's height; prepared ac
 constexpr int BLOCK = 16;   // tokens in a block of the KV cache
 constexpr int SPAN = 256;   // positions that attention reduces at a time
 constexpr int MAX_HEAD_DIM = 256;
-constexpr int MAX_QUERIES = 128;  // (token, head) pairs in one attention task
+constexpr int MAX_QUERIES = 96;  // (token, head) pairs in one attention task
 
 enum class Format { f32, f16, bf16, int8, int4 };
 
@@ -79,7 +79,7 @@ struct Kernels {
   int (*race)(const float* weights, int width, float cutoff, uint64_t key);
 
   // For measuring the machine.
-  int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
+  int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
   double (*multiply_only)(Format, int rounds);  // returns the operations done
 };
 

@@ -111,14 +111,14 @@ void bind_processor(nb::module_& m) {
           "logits"_a.noconvert(), Unlocked())
       .def(
           "read_memory",
-          [](Processor& self, Array<const uint8_t, 1> memory, int streams) {
+          [](Processor& self, Array<const uint8_t, 1> memory, int streams, bool prefetch) {
             constexpr size_t TASK = 4 << 20;
             self.team.parallel_for(memory.size() / TASK, [&](int task) {
-              self.kernels.read_memory(memory.data() + task * TASK, TASK, streams);
+              self.kernels.read_memory(memory.data() + task * TASK, TASK, streams, prefetch);
             });
             return memory.size() / TASK * TASK;
           },
-          "memory"_a.noconvert(), "streams"_a, Unlocked())
+          "memory"_a.noconvert(), "streams"_a, "prefetch"_a, Unlocked())
       .def(
           "multiply_only",
           [](Processor& self, Format format, int rounds) {

@@ -1,8 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <memory>
-#include <optional>
 
 namespace shardline {
 namespace {
@@ -13,21 +11,20 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// How a product is cut. A task takes a band of rows whose activations stay in the L2 cache, and a few strips.
-struct Cut {
-  int band, bands, strips, strips_per_task, tasks_per_band;
+// The rows of a product that one task takes: as many as stay in the L2 cache, shared out evenly.
+int band_rows(int rows, size_t row_bytes) {
+  constexpr size_t BAND_BYTES = 256 << 10;
+  int tiles = std::max(1, ceil_div(rows, TILE_ROWS));
+  int most = std::max<int>(2, BAND_BYTES / TILE_ROWS / std::max<size_t>(row_bytes, 1));
+  return TILE_ROWS * ceil_div(tiles, ceil_div(tiles, most));
+}
 
-  Cut(const Matrix& m, size_t row_bytes, int rows, int threads) {
-    constexpr size_t BAND_BYTES = 256 << 10, TASK_PRODUCTS = 256 << 10;
-    int tiles = ceil_div(rows, TILE_ROWS), most = std::max<int>(2, BAND_BYTES / TILE_ROWS / std::max<size_t>(row_bytes, 1));
-    band = TILE_ROWS * std::max(1, ceil_div(tiles, std::max(1, ceil_div(tiles, most))));
-    bands = ceil_div(rows, band);
-    strips = ceil_div(m.rows, STRIP);
-    size_t strip_products = std::max<size_t>(1, size_t(STRIP) * m.groups * GROUP * std::min(rows, band));
-    strips_per_task = std::max(1, std::min<int>(TASK_PRODUCTS / strip_products, strips / (8 * threads)));
-    tasks_per_band = ceil_div(strips, strips_per_task);
-  }
-};
+// Where a product's strips are cut into tasks: long runs first, for bandwidth, and short ones last, to end together.
+std::vector<int> strip_edges(int strips, int threads) {
+  std::vector<int> edges{0};
+  while (edges.back() < strips) edges.push_back(edges.back() + ceil_div(2 * (strips - edges.back()), 3 * threads));
+  return edges;
+}
 
 void clear(Partial& partial, int padded_dim) {
   std::fill_n(partial.values, padded_dim, 0.f);
@@ -82,16 +79,13 @@ void Program::linear(Rows x, const Matrix& matrix, Rows out) {
   prepared_.resize(std::max<size_t>(prepared_.size(), ceil_div((x.capacity + TILE_ROWS) * row_bytes, sizeof(Line)) + 1));
   each_row("prepare", x, [=, this](int row) { kernels_.prepare(matrix, x[row], row, prepared_[0].bytes); });
 
-  auto cut = std::make_shared<std::optional<Cut>>();
-  auto tasks = [=, this] {
-    cut->emplace(matrix, row_bytes, count(x), team_.threads());
-    return (*cut)->bands * (*cut)->tasks_per_band;
-  };
+  std::vector<int> edges = strip_edges(ceil_div(matrix.rows, STRIP), team_.threads());
+  int runs = edges.size() - 1;
+  auto tasks = [=, this] { return ceil_div(count(x), band_rows(count(x), row_bytes)) * runs; };
   stages_.push_back({"linear", tasks, [=, this](int task) {
-                       const Cut& c = **cut;
-                       int row = task / c.tasks_per_band * c.band, strip = task % c.tasks_per_band * c.strips_per_task;
-                       kernels_.multiply(matrix, prepared_[0].bytes + row * row_bytes, std::min(c.band, count(x) - row),
-                                         strip, std::min(strip + c.strips_per_task, c.strips), out[row]);
+                       int band = band_rows(count(x), row_bytes), row = task / runs * band;
+                       kernels_.multiply(matrix, prepared_[0].bytes + row * row_bytes, std::min(band, count(x) - row),
+                                         edges[task % runs], edges[task % runs + 1], out[row]);
                      }});
 }
 
@@ -111,7 +105,8 @@ void Program::store_kv(Rows qkv, const float* rope, int positions, const Cache& 
 // Cuts the batch into runs of tokens. When there are too few to keep the threads even, their spans become tasks too.
 void Program::plan_attention() {
   runs_.clear(), pieces_.clear(), split_runs_.clear();
-  int most = std::max(1, std::min(MAX_QUERIES, 96) / heads_per_kv_), partials = 0;
+  if (!kv_heads_) return;
+  int most = std::max(1, MAX_QUERIES / heads_per_kv_), partials = 0;
   for (size_t s = 0; s + 1 < batch_.starts.size(); s++) {
     for (int row = batch_.starts[s]; row < batch_.starts[s + 1]; row += most) {
       int tokens = std::min(most, batch_.starts[s + 1] - row);
@@ -126,9 +121,10 @@ void Program::plan_attention() {
       run.first_partial = partials;
       partials += run.spans * heads_;
       split_runs_.push_back(i);
-      for (int span = 0; span < run.spans; span++) pieces_.push_back({i, span});
+      int each = ceil_div(run.spans * kv_heads_, 8 * team_.threads());
+      for (int span = 0; span < run.spans; span += each) pieces_.push_back({i, span, std::min(span + each, run.spans)});
     } else {
-      pieces_.push_back({i, -1});
+      pieces_.push_back({i, 0, run.spans});
     }
   }
   partials_.resize(std::max<size_t>(partials_.size(), partials));
@@ -139,7 +135,7 @@ void Program::attention(Rows q, const Cache& cache, float scale, Rows out) {
   if (!cache.kv_heads) return;
   int dim = cache.head_dim, heads = q.width / dim, shared = heads / cache.kv_heads;
   require(shared * cache.kv_heads * dim == q.width, "attention: the queries do not match the cache");
-  require(shared <= MAX_QUERIES, "attention: more than 128 query heads share a KV head");
+  require(shared <= MAX_QUERIES, "attention: more than 96 query heads share a KV head");
   use({q, out});
   max_blocks_ = std::min(max_blocks_, cache.blocks);
   heads_ = std::max(heads_, heads);
@@ -147,17 +143,24 @@ void Program::attention(Rows q, const Cache& cache, float scale, Rows out) {
   heads_per_kv_ = std::max(heads_per_kv_, shared);
 
   stages_.push_back({"attention", [=, this] { return int(pieces_.size()) * cache.kv_heads; }, [=, this](int task) {
-    auto [index, only_span] = pieces_[task / cache.kv_heads];
+    auto [index, first_span, end_span] = pieces_[task / cache.kv_heads];
     const Run& run = runs_[index];
     int kv_head = task % cache.kv_heads, head = kv_head * shared;
     Queries queries{q[run.row] + head * dim, q.width, run.tokens, shared, batch_.positions[run.row], kv_head,
                     &batch_.tables[size_t(run.sequence) * batch_.table_width], scale};
-    Partial own[MAX_QUERIES];
-    Partial* partials = only_span < 0 ? own : &partials_[run.first_partial + only_span * heads + head];
+    if (run.first_partial >= 0) {
+      for (int span = first_span; span < end_span; span++) {
+        Partial* partials = &partials_[run.first_partial + span * heads + head];
+        for (int i = 0; i < shared; i++) clear(partials[i], cache.padded_dim);
+        kernels_.attend(cache, queries, span, partials);
+      }
+      return;
+    }
+    Partial partials[MAX_QUERIES];
     for (int i = 0; i < run.tokens * shared; i++) clear(partials[i], cache.padded_dim);
-    if (only_span >= 0) return kernels_.attend(cache, queries, only_span, partials);
-    for (int span = 0; span < run.spans; span++) kernels_.attend(cache, queries, span, partials);
-    for (int i = 0; i < run.tokens * shared; i++) finish(own[i], dim, out[run.row + i / shared] + (head + i % shared) * dim);
+    for (int span = first_span; span < end_span; span++) kernels_.attend(cache, queries, span, partials);
+    for (int i = 0; i < run.tokens * shared; i++)
+      finish(partials[i], dim, out[run.row + i / shared] + (head + i % shared) * dim);
   }});
 
   stages_.push_back({"attention", [this] { return int(split_runs_.size()); }, [=, this](int task) {

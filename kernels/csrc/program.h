@@ -46,13 +46,13 @@ class Program {
   std::map<std::string, double> profile(bool on);
 
  private:
-  // Tokens [row, row + tokens) of one sequence. Its spans are tasks of their own if it has a `first_partial`.
+  // Tokens [row, row + tokens) of one sequence. With a `first_partial`, its spans are shared between tasks.
   struct Run {
     int sequence, row, tokens, spans;
     int first_partial;
   };
   struct Piece {
-    int run, span;  // span -1 is all of them
+    int run, first_span, end_span;
   };
 
   int count(const Rows& x) const { return x.selected ? batch_.logit_rows.size() : batch_.tokens.size(); }

@@ -69,7 +69,11 @@ class ReferenceOps:
             k, v = cache[:, slots[: positions[-1] + 1]].float().transpose(1, 2)
             visible = torch.arange(k.shape[1]) <= positions[:, None]
             queries = q[run].view(len(positions), -1, cache.shape[3]).transpose(0, 1)
+            # A weight of zero would not hide a later token's NaN, so it is taken out, and put back where it is seen.
+            broken = ~(k.isfinite() & v.isfinite()).all(-1).all(0)
+            k, v = k.masked_fill(broken[:, None], 0), v.masked_fill(broken[:, None], 0)
             mixed = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+            mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
             out[run] = mixed.transpose(0, 1).flatten(1)
         return out
 

@@ -65,3 +65,15 @@ def test_a_block_outside_the_cache_is_refused(native):
     layer.tables[0] = [BLOCKS]
     with pytest.raises(ValueError, match="outside the cache"):
         layer.step((0, 0, 3))
+
+
+@pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
+@pytest.mark.parametrize("spoiled", [1, 16, 17, 21])
+def test_a_nan_never_reaches_an_earlier_token(native, reference, shape, spoiled):
+    for backend in (native, reference):
+        layer = Layer(backend, shape, torch.float16, [24])
+        clean = layer.step((0, 0, 24))
+        layer.qkv[0][spoiled] = torch.nan
+        result = layer.step((0, 0, 24))
+        assert torch.equal(result[:spoiled], clean[:spoiled])
+        assert result[spoiled:].isnan().all()

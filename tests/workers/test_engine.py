@@ -101,6 +101,14 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path, quantize):
     assert (broken.finish, broken.tokens) == ("error", [])
     assert "not finite" in broken.error
     assert beside == expected
+
+    replica.restart()
+    assert replica.answer([*PROMPT[:16], 5, 9], **sampling).finish == "error"
+    assert (after := replica.answer(PROMPT[:20], **sampling)) == expected
+    assert after.cached_tokens == 16
+
+    replica.restart()
+    replica.answer([5] * 70, **sampling)
     replica.restart()  # so that it is given the blocks that are full of NaN
     assert replica.answer(PROMPT[:20], **sampling) == expected
 

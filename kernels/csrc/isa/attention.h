@@ -5,7 +5,7 @@
 //
 // Summation order. A score sums over dimensions in ascending order. Positions are cut into spans at multiples of
 // SPAN. Inside a span, weights are taken against the span's own largest score, and values are summed in position
-// order. Spans are then merged in ascending order. Masked positions add exact zeros. So a query's result does not
+// order. Spans are then merged in ascending order. Masked positions add nothing. So a query's result does not
 // depend on which other queries share its tile, nor on which thread took which span.
 #pragma once
 
@@ -75,46 +75,77 @@ INLINE void weigh(float* scores, int visible, int length, Partial& out) {
   out.sum = lane_sum(sum);
 }
 
-template <class T, int R, int PANELS>
-INLINE void score(const float* const* q, const T* const* keys, int dim, float scale, float (*scores)[SPAN], int first) {
+// Brings the next span in from memory while this one is worked on, as four streams: a core reads those fastest.
+template <class T>
+struct Fetcher {
+  const T* const* blocks;  // the current one of the first stream
+  int block_size, offset = 0;
+
+  // Fetches as much as 4 * `elements`.
+  INLINE void advance(int elements) {
+    UNROLL for (int stream = 0; stream < 4; stream++)
+      __builtin_prefetch(blocks[stream * SPAN / BLOCK / 4] + offset, 0, 2);
+    if ((offset += elements) >= block_size) offset = 0, blocks++;
+  }
+};
+
+template <class T, int R, int PANELS, bool COLD>
+INLINE void score(int dim, const float* const* q, const T* const* keys, float scale, float (*scores)[SPAN], int first,
+                  Fetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   Floats sums[R][N] = {};
-  _Pragma("GCC unroll 2") for (int i = 0; i < dim; i++)
+  _Pragma("GCC unroll 2") for (size_t i = 0; i < size_t(dim); i++) {
+    if (COLD && i % 2) next.advance(N * LANES / 2);
     outer_fma(sums, [&](int r) { return q[r][i]; },
               [&](int n) { return load_floats(keys[n / PER_PANEL] + i * BLOCK + n % PER_PANEL * LANES); });
+  }
   UNROLL for (int r = 0; r < R; r++)
     UNROLL for (int n = 0; n < N; n++) store(scores[r] + first + n * LANES, sums[r][n] * scale);
 }
 
 // Sums dimensions [first, first + PANELS * PANEL) of the values, and goes on with narrower tiles for what is left.
-template <class T, int R, int PANELS>
-INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, int padded_dim, int first, Partial* out) {
+template <class T, int R, int PANELS, bool COLD>
+INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, int padded_dim, int first, Partial* out,
+                Fetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   for (; first + PANELS * PANEL <= padded_dim; first += PANELS * PANEL) {
     Floats sums[R][N] = {};
     for (int start = 0; start < length; start += BLOCK) {
       const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
       int end = smaller(length, start + BLOCK);
-      _Pragma("GCC unroll 2") for (int t = start; t < end; t++, values += padded_dim)
+      _Pragma("GCC unroll 2") for (int t = start; t < end; t++, values += padded_dim) {
+        if (COLD && t % 2) next.advance(N * LANES / 2);
         outer_fma(sums, [&](int r) { return weights[r][t]; }, [&](int n) { return load_floats(values + n * LANES); });
+      }
     }
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int n = 0; n < N; n++) store(out[r].values + first + n * LANES, sums[r][n]);
   }
-  if constexpr (PANELS > 1) mix<T, R, PANELS / 2>(weights, keys, length, padded_dim, first, out);
+  if constexpr (PANELS > 1) mix<T, R, PANELS / 2, COLD>(weights, keys, length, padded_dim, first, out, next);
 }
 
-// R queries, of which query r sees the span's first visible[r] positions. The last sees the most.
-template <class T, int R>
+// R queries, of which query r sees the span's first visible[r] positions, in ascending order. COLD is for the first
+// tile to read a span, which finds it in memory and not in the cache.
+template <class T, int R, bool COLD>
 __attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* keys, const float* const* q,
                                            const int* visible, float scale, Partial* partials) {
   constexpr int PANELS = panels_for(R, FLOAT_SUMS);
   alignas(64) float scores[R][SPAN];
   Partial span[R];
+  Fetcher<T> next{keys + SPAN / BLOCK, 2 * BLOCK * cache.padded_dim};
   int length = visible[R - 1];
-  for (int t = 0; t < length; t += PANELS * BLOCK) score<T, R, PANELS>(q, keys + t / BLOCK, cache.head_dim, scale, scores, t);
+  for (int t = 0; t < length; t += PANELS * BLOCK)
+    score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scale, scores, t, next);
   for (int r = 0; r < R; r++) weigh(scores[r], visible[r], length, span[r]);
-  mix<T, R, PANELS>(scores, keys, length, cache.padded_dim, 0, span);
+  mix<T, R, PANELS, COLD>(scores, keys, visible[0], cache.padded_dim, 0, span, next);
+  // A weight of zero would not hide a later token's NaN, so each query takes its last few positions alone.
+  for (int r = 1; r < R; r++) {
+    for (int t = visible[0]; t < visible[r]; t++) {
+      const T* values = keys[t / BLOCK] + (BLOCK + t % BLOCK) * cache.padded_dim;
+      for (int i = 0; i < cache.padded_dim; i += LANES)
+        store(span[r].values + i, fma(splat(scores[r][t]), load_floats(values + i), load(span[r].values + i)));
+    }
+  }
   for (int r = 0; r < R; r++) merge(span[r], cache.padded_dim, partials[r]);
 }
 
@@ -122,8 +153,9 @@ template <class T>
 void attend_as(const Cache& cache, const Queries& queries, int span, Partial* partials) {
   int start = span * SPAN, count = queries.tokens * queries.heads;
   int last_block = (queries.first_position + queries.tokens - 1) / BLOCK;
-  const T* keys[SPAN / BLOCK];  // a wide tile may run past the last block: it then reads that one again, masked
-  for (int b = 0; b < SPAN / BLOCK; b++)
+  // This span's blocks and the next one's. A wide tile may run past the last: it then reads that one again, masked.
+  const T* keys[2 * SPAN / BLOCK + 1];
+  for (int b = 0; b <= 2 * SPAN / BLOCK; b++)
     keys[b] = keys_of<T>(cache, queries.kv_head, queries.table[smaller(start / BLOCK + b, last_block)]);
 
   for (int first = larger(0, start - queries.first_position) * queries.heads; first < count; first += FLOAT_ROWS) {
@@ -134,9 +166,13 @@ void attend_as(const Cache& cache, const Queries& queries, int span, Partial* pa
       q[r] = queries.q + size_t(token) * queries.stride + head * cache.head_dim;
       visible[r] = smaller(SPAN, queries.first_position + token + 1 - start);
     }
-    with_count<FLOAT_ROWS>(rows, [&]<int R>(Count<R>) {
-      attend_tile<T, R>(cache, keys, q, visible, queries.scale, partials + first);
-    });
+    if (first > 0 && rows == FLOAT_ROWS) {
+      attend_tile<T, FLOAT_ROWS, false>(cache, keys, q, visible, queries.scale, partials + first);
+    } else {
+      with_count<FLOAT_ROWS>(rows, [&]<int R>(Count<R>) {
+        attend_tile<T, R, true>(cache, keys, q, visible, queries.scale, partials + first);
+      });
+    }
   }
 }
 

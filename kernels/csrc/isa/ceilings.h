@@ -7,14 +7,14 @@ namespace shardline {
 namespace {
 
 // Reads `bytes` as that many interleaved runs; a core keeps more requests in flight with several.
-int32_t read_memory(const uint8_t* data, size_t bytes, int streams) {
+int32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
   size_t run = bytes / streams;
   Ints seen{};
-  for (size_t at = 0; at + 256 <= run; at += 256) {
+  for (size_t at = 0; at + 64 <= run; at += 64) {
     for (int s = 0; s < streams; s++) {
       const uint8_t* from = data + s * run + at;
-      UNROLL for (int i = 0; i < 256; i += 64) __builtin_prefetch(from + 1024 + i);
-      UNROLL for (int i = 0; i < 256; i += sizeof seen) seen ^= load<Ints>(from + i);
+      if (prefetch) __builtin_prefetch(from + 512);
+      UNROLL for (int i = 0; i < 64; i += sizeof seen) seen ^= load<Ints>(from + i);
     }
   }
   return lane_max(seen);
@@ -24,15 +24,9 @@ int32_t read_memory(const uint8_t* data, size_t bytes, int streams) {
 template <class Vector, class Step>
 INLINE double repeat(int rounds, int products, Step step) {
   constexpr int SUMS = 12;
-  Vector sums[SUMS] = {}, a{}, b{};
-  for (int round = 0; round < rounds; round++) {
-    UNROLL for (int i = 0; i < SUMS; i++) {
-      opaque(a);
-      sums[i] = step(sums[i], a, b);
-      opaque(sums[i]);
-    }
-    opaque(b);
-  }
+  Vector sums[SUMS] = {}, a{}, b = opaque(Vector{});
+  for (int round = 0; round < rounds; round++)
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = opaque(step(sums[i], a = opaque(a), b));
   return 2. * products * LANES * SUMS * rounds;
 }
 

@@ -27,12 +27,19 @@ struct Weights {
   INLINE T vector(int line, int n, int line_bytes = LINE) const {
     return load<T>(data + n / PER_PANEL * panel_bytes + line * line_bytes + n % PER_PANEL * sizeof(T));
   }
+  // Asks for the line that each panel's stream will soon reach. A single row is done with a line almost at once, and
+  // asking far ahead would only crowd the core's few outstanding loads.
+  template <int R, int N>
+  INLINE void fetch(int line) const {
+    UNROLL for (int p = 0; p < N / PER_PANEL; p++) __builtin_prefetch(data + p * panel_bytes + line * LINE + (R == 1 ? 512 : 2048));
+  }
   INLINE Floats scale(int n) const { return load_floats(scales + n / PER_PANEL * panel_scales + n % PER_PANEL * LANES); }
 };
 
 // Each format's `add` takes x[r], the prepared activations of row r for the same group.
 
 struct FloatActivations {
+  static constexpr bool SCALED = false;
   static constexpr int ROWS = FLOAT_ROWS, SUMS = FLOAT_SUMS;
   struct Group {
     float x[GROUP];
@@ -44,8 +51,10 @@ struct Float32 : FloatActivations {
   static constexpr int LINES = GROUP;
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
-    _Pragma("GCC unroll 4") for (int k = 0; k < GROUP; k++)
+    _Pragma("GCC unroll 4") for (int k = 0; k < GROUP; k++) {
+      w.fetch<R, N>(k);
       outer_fma(sums, [&](int r) { return x[r].x[k]; }, [&](int n) { return w.vector<Floats>(k, n); });
+    }
   }
   static float element(const uint8_t* group, int row, int k) { return load<float>(group + k * LINE + row * 4); }
 };
@@ -54,8 +63,10 @@ struct Float16 : FloatActivations {
   static constexpr int LINES = GROUP / 2;
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
-    _Pragma("GCC unroll 4") for (int k = 0; k < GROUP; k++)
+    _Pragma("GCC unroll 4") for (int k = 0; k < GROUP; k++) {
+      w.fetch<R, N>(k / 2);
       outer_fma(sums, [&](int r) { return x[r].x[k]; }, [&](int n) { return widen(w.vector<Halves>(k, n, LINE / 2)); });
+    }
   }
   static float element(const uint8_t* group, int row, int k) {
     return widen(Halves{load<uint16_t>(group + k * LINE / 2 + row * 2)})[0];
@@ -77,15 +88,18 @@ struct BFloat16 : FloatActivations {
   }
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
-    _Pragma("GCC unroll 4") for (int line = 0; line < LINES; line++)
+    _Pragma("GCC unroll 4") for (int line = 0; line < LINES; line++) {
+      w.fetch<R, N>(line);
       outer(sums, [&](int r) { return splat(load<int32_t>(x[r].x + 2 * line)); },
             [&](int n) { return w.vector<Ints>(line, n); },
             [](Floats sum, Ints a, Ints b) -> Floats { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); });
+    }
   }
 #else
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
     _Pragma("GCC unroll 2") for (int line = 0; line < LINES; line++) {
+      w.fetch<R, N>(line);
       outer_fma(sums, [&](int r) { return x[r].x[2 * line]; },
                 [&](int n) { return (Floats)(w.vector<Words>(line, n) << 16); });
       // Loading the line again is cheaper than the registers it would take to keep it.
@@ -102,6 +116,7 @@ struct BFloat16 : FloatActivations {
 };
 
 struct IntegerActivations {
+  static constexpr bool SCALED = true;
   static constexpr int SUMS = REGISTERS == 32 ? 12 : 8, ROWS = smaller(6, SUMS / PER_PANEL);
 
   // Rounds a group to [-127, 127] and returns its scale, which is not finite if any element is not.
@@ -127,8 +142,9 @@ struct IntegerActivations {
 };
 
 // Signed bytes, for weights that are read as value + OFFSET. `start` takes that offset back out of the sum.
-template <int OFFSET>
+template <int BITS>
 struct ByteActivations : IntegerActivations {
+  static constexpr int OFFSET = 1 << (BITS - 1), QUADS_PER_LINE = 8 / BITS;
   struct Group {
     int8_t x[GROUP];
     float scale;
@@ -138,12 +154,15 @@ struct ByteActivations : IntegerActivations {
     Ints values[GROUP / LANES], total{};
     out.scale = round_group(x, values);
     UNROLL for (int i = 0; i < GROUP / LANES; i++) {
-      store(out.x + i * LANES, __builtin_convertvector(values[i], Bytes));
+      store(out.x + i * LANES, low_bytes(values[i]));
       total += values[i];
     }
+#if defined(SHARDLINE_VNNI)
     out.start = -OFFSET * lane_sum(total);
-#if !defined(SHARDLINE_VNNI)
-    out.start &= 0xffff;  // the first of a lane's two 16-bit sums
+#else
+    // Without VNNI a lane is two 16-bit sums: of the first two columns in each four, and of the last two.
+    int32_t last_two = lane_sum(total & ((lane_numbers() & 2) != 0)), first_two = lane_sum(total) - last_two;
+    out.start = uint16_t(-OFFSET * first_two) | uint32_t(-OFFSET * last_two) << 16;
 #endif
   }
 
@@ -152,27 +171,27 @@ struct ByteActivations : IntegerActivations {
   static INLINE void add_quads(Floats (&sums)[R][N], const Weights& w, const Group* x, Unsigned unsigned_weights) {
     Ints totals[R][N];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < N; n++) totals[r][n] = splat(x[r].start);
-    UNROLL for (int quad = 0; quad < GROUP / 4; quad++)
+    UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+      if (quad % QUADS_PER_LINE == 0) w.fetch<R, N>(quad / QUADS_PER_LINE);
       outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 4 * quad)); },
             [&](int n) { return unsigned_weights(quad, n); }, [](Ints total, Ints a, Ints b) {
 #if defined(SHARDLINE_VNNI)
               return (Ints)_mm512_dpbusd_epi32((Raw)total, (Raw)b, (Raw)a);
 #else
-              total = (Ints)((UShorts)total + dot_bytes(b, a));
-              opaque(total);
-              return total;
+              return (Ints)((UShorts)total + dot_bytes(b, a));
 #endif
             });
+    }
 #if defined(SHARDLINE_VNNI)
     add_scaled(sums, w, x, [&](int r, int n) { return totals[r][n]; });
 #else
-    // A group's true sum is at most 32 * 8 * 127 in size, so it fits 16 bits however the two halves wrapped.
-    add_scaled(sums, w, x, [&](int r, int n) { return (Ints)((Words)totals[r][n] + ((Words)totals[r][n] << 16)) >> 16; });
+    // Each half's true sum is at most 16 * 8 * 127 in size, so it is right however it wrapped on the way.
+    add_scaled(sums, w, x, [&](int r, int n) { return dot_shorts(totals[r][n], splat(0x10001)); });
 #endif
   }
 };
 
-struct Int4 : ByteActivations<8> {
+struct Int4 : ByteActivations<4> {
   static constexpr int LINES = GROUP / 8;
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
@@ -184,7 +203,7 @@ struct Int4 : ByteActivations<8> {
 };
 
 #if defined(SHARDLINE_VNNI)
-struct Int8Product : ByteActivations<128> {
+struct Int8Product : ByteActivations<8> {
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
     add_quads(sums, w, x, [&](int quad, int n) { return (Ints)(w.vector<Words>(quad, n) ^ 0x80808080); });
@@ -207,17 +226,15 @@ struct Int8Product : IntegerActivations {
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const Group* x) {
     Ints totals[R][N] = {};
-    UNROLL for (int pair = 0; pair < GROUP / 2; pair++)
+    UNROLL for (int pair = 0; pair < GROUP / 2; pair++) {
+      if (pair % 2 == 0) w.fetch<R, N>(pair / 2);
       outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 2 * pair)); },
             [&](int n) {
               UShorts bytes = w.vector<UShorts>(pair / 2, n);
               return (Ints)(pair % 2 ? bytes & 0xff00 : bytes << 8);
             },
-            [](Ints total, Ints a, Ints b) {
-              total += dot_shorts(a, b);
-              opaque(total);
-              return total;
-            });
+            [](Ints total, Ints a, Ints b) { return total + dot_shorts(a, b); });
+    }
     add_scaled(sums, w, x, [&](int r, int n) { return totals[r][n]; });
   }
 };

@@ -76,6 +76,16 @@ INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
+// For values that fit.
+INLINE Bytes low_bytes(Ints x) {
+#if defined(SHARDLINE_AVX2)  // GCC would convert lane by lane
+  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((Raw)x), _mm256_extracti128_si256((Raw)x, 1));
+  return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
 // Loads min(count, LANES) floats; the other lanes hold `fill`.
 INLINE Floats load_some(const float* from, int count, float fill = 0) {
   if (count >= LANES) return load(from);
@@ -200,10 +210,10 @@ INLINE UShorts dot_bytes(Ints unsigned_bytes, Ints signed_bytes) {
 #endif
 }
 
-// Hides a vector's value from the optimizer, at no cost. Without it, GCC regroups a chain of integer additions in a
-// way that spills every product to memory.
+// Hides a vector's value from the optimizer, at no cost. This holds a tile's steps in the order written. Otherwise GCC
+// regroups them, in ways that need more registers than there are.
 template <class Vector>
-INLINE void opaque(Vector& x) {
+INLINE Vector opaque(Vector x) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(x));
 #elif defined(__x86_64__) && (defined(__AVX512F__) || !defined(SHARDLINE_AVX512))
@@ -211,6 +221,7 @@ INLINE void opaque(Vector& x) {
 #else
   asm volatile("" : "+m"(x));
 #endif
+  return x;
 }
 
 // sums[r][n] = combine(sums[r][n], row(r), column(n)), holding the shorter side in registers.
@@ -221,14 +232,14 @@ INLINE void outer(Sum (&sums)[ROWS][WIDTH], Row row, Column column, Combine comb
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = row(r);
     UNROLL for (int n = 0; n < WIDTH; n++) {
       auto value = column(n);
-      UNROLL for (int r = 0; r < ROWS; r++) sums[r][n] = combine(sums[r][n], rows[r], value);
+      UNROLL for (int r = 0; r < ROWS; r++) sums[r][n] = opaque(combine(sums[r][n], rows[r], value));
     }
   } else {
     decltype(column(0)) columns[WIDTH];
     UNROLL for (int n = 0; n < WIDTH; n++) columns[n] = column(n);
     UNROLL for (int r = 0; r < ROWS; r++) {
       auto value = row(r);
-      UNROLL for (int n = 0; n < WIDTH; n++) sums[r][n] = combine(sums[r][n], value, columns[n]);
+      UNROLL for (int n = 0; n < WIDTH; n++) sums[r][n] = opaque(combine(sums[r][n], value, columns[n]));
     }
   }
 }

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -33,14 +34,15 @@ def measure_ceilings(backend: str, threads: int) -> Ceilings:
     name = backend.removeprefix("cpu-") if backend.startswith("cpu-") else _native.instruction_sets()[0]
     processor = _native.Processor(name, threads, spin=True)
     memory = Arena().take((MEMORY_BYTES,), torch.uint8).fill_(1).numpy()
-    bandwidth = max(_best_rate(partial(processor.read_memory, memory, streams)) for streams in (1, 2, 4, 8))
+    ways = product((1, 2, 4, 8), (True, False))  # streams, and whether to prefetch
+    bandwidth = max(_best_rate(partial(processor.read_memory, memory, *way)) for way in ways)
     arithmetic = {name: _best_rate(partial(processor.multiply_only, kind, ROUNDS)) for name, kind in FORMATS.items()}
     return Ceilings(bandwidth, arithmetic)
 
 
 def _best_rate(work: Callable[[], float]) -> float:
     rates = []
-    for _ in range(5):
+    for _ in range(4):
         began = time.perf_counter()
         rates.append(work() / (time.perf_counter() - began))
     return max(rates)
