@@ -46,7 +46,7 @@ def passages(model: str, tokens: int) -> list[list[int]]:
 
 def score(name: str, settings: ModelSettings, texts: Sequence[list[int]]) -> Scored:
     log.info("Scoring with %s", name)
-    spec = fit(settings, resolve_model(settings).weights, [Workload(1, max(map(len, texts)), 1)], this_node())
+    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], this_node())
     logprobs = []
     with LocalReplica(spec) as replica:
         engine = Engine(spec, replica.runner.backend, replica.forward)

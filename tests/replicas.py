@@ -36,12 +36,12 @@ class Answer:
 
 def make_spec(model, threads=1, **flags):
     settings = ModelSettings(model=str(model), **{"kv_cache_tokens": 1024, "prefill_seconds": 0} | flags)
-    return replica_spec(settings, resolve_model(settings).weights, Share(1, threads, False, 16 << 30))
+    return replica_spec(settings, resolve_model(settings), Share(1, threads, False, 16 << 30))
 
 
 class LocalReplica:
-    def __init__(self, model, **flags):
-        self.spec = make_spec(model, **flags)
+    def __init__(self, model, spec=None, **flags):
+        self.spec = spec or make_spec(model, **flags)
         tp = self.spec.weights.tp
         with closing(SharedMemory(tp)) as memory:
             groups = [Group(memory.path, rank, tp, spin=False) for rank in range(tp)] if tp > 1 else [None]

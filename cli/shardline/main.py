@@ -1,5 +1,6 @@
 """The `shardline` command."""
 
+import contextlib
 import json
 import logging
 import os
@@ -85,7 +86,8 @@ class CurrentStderr(logging.Handler):
     """Looks sys.stderr up for each line, as a progress bar replaces it while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # a closed pipe must not stop the server
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -97,16 +99,23 @@ def main() -> None:
         os.environ.setdefault(name, "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    code = _run()
+    if "ray" in sys.modules:  # its exit handlers may wait on a head that is gone
+        os._exit(code)
+    sys.exit(code)
+
+
+def _run() -> int:
     try:
-        sys.exit(shardline.main(prog_name="shardline", standalone_mode=False))
+        return shardline.main(prog_name="shardline", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(error.exit_code)
+        return error.exit_code
     except click.ClickException as error:
         click.echo(f"error: {error.format_message()}", err=True)
-        sys.exit(error.exit_code)
-    except (SetupError, ClientError) as error:
+        return error.exit_code
+    except (SetupError, ClientError, OSError) as error:
         click.echo(f"error: {error}", err=True)
-        sys.exit(1)
+        return 1
     except click.Abort:
-        sys.exit(130)
+        return 130

@@ -1,5 +1,6 @@
 """Turns settings into a pinned model, and then into the spec of a replica."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,10 +8,12 @@ from shardline.settings import ModelSettings
 from shardline_cluster.sizing import Share, size_cache
 from shardline_workers.errors import SetupError
 from shardline_workers.spec import ReplicaSpec, Weights
-from shardline_workers.weights.schemes import parse_scheme
-from shardline_workers.weights.source import CONFIG, TOKENIZER_FILES, Dummy, locate, pin_weights
+from shardline_workers.weights.schemes import AUTO, parse_scheme
+from shardline_workers.weights.source import CONFIG, TOKENIZER_FILES, Dummy, Source, locate, pin_weights
 
-CONFIG_FILES = (CONFIG, "generation_config.json")
+log = logging.getLogger("shardline")
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,16 @@ class Model:
 
 
 def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Model:
-    """Downloads the small files only. The ranks download the weights."""
+    """Downloads the small files. The ranks download the weights."""
     if settings.device == "cuda":
         raise SetupError("--device cuda is not supported yet. Use --device cpu.")
     scheme = parse_scheme(settings.quantize)
-    folder, repository = locate(settings.model, settings.revision, CONFIG_FILES + TOKENIZER_FILES)
+    folder, repository = locate(settings.model, settings.revision, (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES))
     if settings.revision and not repository:
         raise SetupError(f"--revision {settings.revision} is for hub models, and {settings.model} is a folder.")
     config_path = folder / CONFIG
     if name := settings.model_config:
-        config_path = Path(name) if Path(name).is_file() else locate(name, None, CONFIG_FILES)[0] / CONFIG
+        config_path = Path(name) if Path(name).is_file() else locate(name, None, (CONFIG,))[0] / CONFIG
     if not config_path.exists():
         raise SetupError(
             f"{config_path.parent} has no {CONFIG}. Give a model's folder, or name one with --model-config."
@@ -41,11 +44,12 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Mode
 
     if settings.backend not in ("auto", *BACKENDS):
         raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
-    config = read_config(config_path, settings.hf_overrides)
+    config = read_config(config_path, folder / GENERATION_CONFIG, settings.hf_overrides)
+    source = Dummy() if settings.load_format == "dummy" else pin_weights(folder, repository)
     weights = Weights(
         architecture=config.architecture,
-        source=Dummy() if settings.load_format == "dummy" else pin_weights(folder, repository),
-        dtype=config.dtype if settings.dtype == "auto" else settings.dtype,
+        source=source,
+        dtype=(config.dtype or _stored_dtype(source)) if settings.dtype == "auto" else settings.dtype,
         scheme=scheme,
         tp=settings.tp,
     )
@@ -54,7 +58,15 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Mode
     return Model(weights, config.end_tokens, folder)
 
 
-def replica_spec(settings: ModelSettings, weights: Weights, share: Share) -> ReplicaSpec:
+def replica_spec(settings: ModelSettings, model: Model, share: Share) -> ReplicaSpec:
+    weights = model.weights
+    if weights.scheme is AUTO:
+        from shardline.calibrate import calibrate
+
+        kv_tokens = settings.kv_cache_tokens or settings.max_model_len
+        weights = calibrate(weights, model.tokenizer_folder, share, settings.backend, kv_tokens)
+    if weights.scheme.layers:
+        log.info("Quantizing to %s", weights.scheme.describe())
     tokens, length = size_cache(weights, share.replica_memory_bytes, settings.kv_cache_tokens, settings.max_model_len)
     return ReplicaSpec(
         weights=weights,
@@ -67,3 +79,13 @@ def replica_spec(settings: ModelSettings, weights: Weights, share: Share) -> Rep
         threads=share.threads,
         spin=share.spin,
     )
+
+
+def _stored_dtype(source: Source) -> str:
+    """For the rare config that does not say. It takes the weight files, so they are fetched here."""
+    from shardline_workers.weights.checkpoint import SafetensorsCheckpoint
+
+    if isinstance(source, Dummy):
+        return "bfloat16"
+    counts = SafetensorsCheckpoint(source.fetch(lambda *_: None)).dtypes
+    return max(counts, key=counts.__getitem__, default="bfloat16")

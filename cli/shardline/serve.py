@@ -44,11 +44,11 @@ def serve(settings: ServeSettings) -> None:
         stack.enter_context(connect(settings.ray_address))
         stack.callback(_handle, signals, signal.SIG_IGN)  # the clean-up that follows must not be cut short
         _handle(signals, _interrupt)  # Ray has put in its own
-        from shardline_cluster.cluster import Cluster, live_nodes
+        from shardline_cluster.cluster import Cluster, free_nodes
 
-        share = share_nodes(live_nodes(), settings.replicas, settings.tp, settings.threads)
-        spec = replica_spec(settings, model.weights, share)
-        log.info("Starting %s: %s, quantize %s", settings.model, spec.weights.dtype, spec.weights.scheme.name)
+        share = share_nodes(free_nodes(), settings.replicas, settings.tp, settings.threads)
+        spec = replica_spec(settings, model, share)
+        log.info("Starting %s (%s)", settings.model, spec.weights.dtype)
         log.info(
             "Context of %d tokens; KV cache of %d tokens for each replica", spec.max_model_len, spec.kv_cache_tokens
         )

@@ -1,10 +1,12 @@
 """The server's handle on the supervisor. Import it only once `connection.connect` has run."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -14,10 +16,18 @@ from shardline_cluster.supervisor import Supervisor
 from shardline_workers.errors import SetupError, first_line
 from shardline_workers.spec import ReplicaSpec
 
+FREE_SECONDS = 10
 
-def live_nodes() -> list[Node]:
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(each.get("CPU", 0), int(each.get("memory", 0))) for each in resources]
+
+def free_nodes() -> list[Node]:
+    """What each node has not reserved for other jobs. A server that has just stopped takes a moment to give way."""
+    deadline = time.monotonic() + FREE_SECONDS
+    while True:
+        free = available_resources_per_node().values()
+        nodes = [Node(int(each.get("CPU", 0)), int(each.get("memory", 0))) for each in free]
+        if any(node.cores for node in nodes) or time.monotonic() > deadline:
+            return nodes
+        time.sleep(0.1)
 
 
 class Cluster:

@@ -1,14 +1,19 @@
 """Starts a private Ray or joins a cluster, and leaves nothing behind. Ray must not be imported before this runs."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import secrets
+import site
 import socket
+import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -17,11 +22,25 @@ from shardline_workers.errors import SetupError, first_line
 
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; nothing large goes through it
 MAX_TEMP_PATH = 20  # Ray's sockets lie some 85 characters further down, and a socket's path has at most 107
+LEAVE_SECONDS = 1.5
+PR_SET_CHILD_SUBREAPER = 36
+# Ray's timers serve a dashboard and a scheduler across nodes, and a private Ray has neither.
+QUIET_WHEN_IDLE = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+}
 
 
 @contextlib.contextmanager
 def connect(address: str | None) -> Iterator[None]:
-    """Must run on the main thread, as Ray's processes end with the thread that started them."""
+    """Must run on the main thread, as Ray's processes end with the thread that started them.
+
+    Afterwards the process should end by `os._exit`, since Ray's exit handlers may wait on a head that is gone.
+    """
     warnings.filterwarnings("ignore", module="ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with _joined(address) if address else _embedded():
@@ -38,6 +57,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         "HF_HOME": constants.HF_HOME,
         "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "PYTHONUSERBASE": site.getuserbase(),
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # "no clusters": on Linux too, it binds everything to loopback
@@ -51,38 +71,62 @@ def temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextlib.contextmanager
 def _embedded() -> Iterator[None]:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that Ray's orphans stay ours to find
     earlier = set(psutil.Process().children(recursive=True))
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # keeps other local users out
     with temporary_folder() as folder, patch.dict(os.environ, token):
         try:
-            with patch.dict(os.environ, private_environment(Path(folder))):
-                import ray
-
-                ray.init(
-                    address="local",
-                    num_cpus=_cores(),
-                    num_gpus=0,
-                    include_dashboard=False,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                )
+            with patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE):
+                _start_embedded(earlier)
             yield
         finally:
             _stop_embedded(earlier)
 
 
+def _start_embedded(earlier: set[psutil.Process]) -> None:
+    """On a starved machine, Ray gives up waiting for its own agents. A second try finds their files cached."""
+    options = {
+        "num_cpus": _cores(),
+        "num_gpus": 0,
+        "include_dashboard": False,
+        "object_store_memory": OBJECT_STORE_BYTES,
+    }
+    try:
+        _init("local", options)
+    except SetupError:
+        _stop_embedded(earlier)
+        _init("local", options)
+
+
 def _stop_embedded(earlier: set[psutil.Process]) -> None:
     """Ray's own shutdown leaves its agents running for a minute, and misses a start that was interrupted."""
-    started = set(psutil.Process().children(recursive=True)) - earlier
-    try:
-        import ray
-
-        ray.shutdown()
-    finally:
+    _leave()
+    for _ in range(2):  # one may have forked meanwhile
+        started = set(psutil.Process().children(recursive=True)) - earlier
         for process in started:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        psutil.wait_procs(started, timeout=0.5)
+
+
+def _init(address: str, options: dict[str, Any]) -> None:
+    import ray
+
+    # Ray puts the current folder on its workers' import path, where a model's folder could supply code.
+    try:
+        with contextlib.chdir(Path(__file__).parent):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    except Exception as error:  # it raises plain Exceptions too
+        what = "The embedded Ray did not start" if address == "local" else f"Could not join Ray at {address}"
+        raise SetupError(f"{what}: {first_line(error)}") from error
+
+
+def _leave() -> None:
+    """Ray's shutdown waits long for a head that is gone, as when a signal went to the whole process group."""
+    if shutdown := getattr(sys.modules.get("ray"), "shutdown", None):
+        thread = threading.Thread(target=shutdown, daemon=True)
+        thread.start()
+        thread.join(LEAVE_SECONDS)
 
 
 def _cores() -> int:
@@ -96,16 +140,11 @@ def _cores() -> int:
 def _joined(address: str) -> Iterator[None]:
     if address != "auto":
         _check_reachable(address)
-    import ray
-
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:  # a refused token, another version of Ray, no cluster to find
-        raise SetupError(f"Could not join the Ray cluster at {address}: {first_line(error)}") from error
-    try:
+        _init(address, {})
         yield
     finally:
-        ray.shutdown()
+        _leave()
 
 
 def _check_reachable(address: str) -> None:

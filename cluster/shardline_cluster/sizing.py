@@ -10,6 +10,7 @@ from shardline_workers.spec import Weights
 GIB = 1 << 30
 RANK_OVERHEAD_BYTES = 300 << 20  # Python, torch and a step's activations
 DEFAULT_KV_BYTES = 4 * GIB  # a CPU cannot keep more context than this busy
+MODEST_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) 
     """The largest equal share with which every replica fits on one node."""
     nodes = [node for node in nodes if node.cores > 0]
     if not nodes:
-        raise SetupError("The Ray cluster has no node with CPUs.")
+        raise SetupError(
+            "No node of the Ray cluster has a free CPU. Add one, or give the jobs on it fewer (--threads)."
+        )
     splits = {node.cores / (tp * count) for node in nodes for count in range(1, replicas + 1)}
     # Ray packs a fraction into a single core, so a share below one core must divide it evenly.
     shares = {math.floor(split) if split >= 1 else math.floor(1e4 / math.ceil(1 / split)) / 1e4 for split in splits}
@@ -46,6 +49,12 @@ def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) 
     return Share(min(cores, threads), threads, spin=threads <= cores, replica_memory_bytes=memory)
 
 
+def spare_weight_bytes(weights: Weights, memory_bytes: int, kv_tokens: int | None) -> int:
+    """How much the weights could grow, beside a KV cache of `kv_tokens` or else of a modest context."""
+    kv_tokens = kv_tokens or min(weights.architecture.max_positions, MODEST_CONTEXT)
+    return memory_bytes - _fixed_bytes(weights) - kv_tokens * weights.kv_bytes_per_token
+
+
 def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
     """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
     positions, per_token = weights.architecture.max_positions, weights.kv_bytes_per_token
@@ -56,7 +65,7 @@ def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_mode
             f"--max-model-len {max_model_len} does not fit --kv-cache-tokens {tokens}. Change one of them."
         )
 
-    needed = weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES
+    needed = _fixed_bytes(weights)
     room = (memory_bytes - needed) // per_token
     if room < BLOCK_TOKENS:
         raise SetupError(
@@ -72,3 +81,7 @@ def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_mode
         tokens = max(min(room // 2, DEFAULT_KV_BYTES // per_token, 64 * positions), max_model_len or 1)
         tokens += -tokens % BLOCK_TOKENS
     return tokens, max_model_len or min(positions, tokens)
+
+
+def _fixed_bytes(weights: Weights) -> int:
+    return weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 def spec_for(folder, workload, **flags):
     settings = ModelSettings(model=str(folder), load_format="dummy", dtype="float32", threads=1, **flags)
-    return fit(settings, resolve_model(settings).weights, [workload], Node(2, GIB))
+    return fit(settings, resolve_model(settings), [workload], Node(2, GIB))
 
 
 def test_it_measures_dummy_weights_on_two_ranks(folder, tmp_path):
@@ -64,7 +64,7 @@ def test_decode_is_charged_for_the_weights_and_the_kv_that_it_reads(folder):
     workload = Workload(2, 10, 2)
     with LocalReplica(spec := spec_for(folder, workload)) as replica:
         step = time_workload(replica, workload).decode.batches
-    roofline = Roofline(spec.weights, replica.weight_bytes, Ceilings(1, {"float32": 1}))
+    roofline = Roofline(spec.weights, replica.weight_bytes, Ceilings(1, {"float32": 1, "int8": 4}))
     table, layers = 301 * 72, 2 * spec.weights.architecture.layer_weights
     kv_bytes = 2 * 11 * spec.weights.kv_bytes_per_token
     assert roofline.memory_seconds(step) == replica.weight_bytes - 4 * table + kv_bytes  # the embedding is not read

@@ -37,12 +37,16 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if path.startswith("/api/") and not self.server.lists:
+            return self.reply(404, {})
         if path.startswith("/api/"):
             siblings = [{"rfilename": file.name} for file in folder.iterdir()]
             return self.reply(200, {}, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}).encode())
         *_, revision, name = path.split("/")
         if revision not in ("main", COMMIT):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if not (folder / name).exists():
+            return self.reply(404, {})
         body = (folder / name).read_bytes()
         return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
 
@@ -69,6 +73,7 @@ def hub(tmp_path_factory):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             **cache_in(tmp_path_factory.mktemp("home")),
         }
+        server.lists = True
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -118,6 +123,14 @@ def test_a_model_that_cannot_be_had_gets_one_line(hub, tmp_path, arguments, env,
     [line] = result.stderr.splitlines()
     assert result.returncode == 1
     assert all(word in line for word in words), line
+
+
+def test_a_mirror_that_lists_no_files_is_asked_for_each(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "lists", False)
+    result = shardline(
+        "serve", MODEL, "--port", 0, "--ray-address", "x", env=hub.env | cache_in(tmp_path) | {"HF_TOKEN": TOKEN}
+    )
+    assert "--ray-address x must be" in result.stderr  # so the config and the tokenizer have loaded
 
 
 def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, cluster):

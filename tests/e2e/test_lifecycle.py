@@ -48,6 +48,7 @@ def test_a_dead_rank_ends_its_requests_and_the_replica_returns(tiny_model):
     [
         pytest.param(lambda pid: os.killpg(pid, signal.SIGINT), 5, id="ctrl-c"),
         pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), 5, id="sigterm"),
+        pytest.param(lambda pid: os.killpg(pid, signal.SIGTERM), 5, id="sigterm-to-the-group"),
         pytest.param(lambda pid: os.kill(pid, signal.SIGKILL), 90, id="sigkill"),
     ],
 )
@@ -75,6 +76,13 @@ def test_a_signal_while_ray_is_starting_leaves_nothing_behind(tiny_model):
         server.process.terminate()
         wait_until(lambda: not any(map(alive, family)), 5)
         assert "Traceback" not in server.log
+
+
+def test_code_in_the_current_folder_is_not_run(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "safetensors.py").write_text("raise SystemExit('imported from the model')")
+    with Server(".", command=["env", "--chdir", folder, SHARDLINE]) as server:
+        assert ask(server)
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

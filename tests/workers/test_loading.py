@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from replicas import LocalReplica, make_spec
+from shardline.resolve import resolve_model
+from shardline.settings import ModelSettings
 from shardline_workers.errors import SetupError
-from shardline_workers.models.config import read_config
 from tiny import Oracle, write_model
 
 PROMPT = list(range(20))
@@ -53,7 +54,10 @@ def test_a_tied_model_holds_its_embedding_once_unless_its_stored_head_differs(tm
     table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"].clone()
     edit_tensors(tmp_path, {"lm_head.weight": table})
     assert LocalReplica(tmp_path).runners[0].weight_bytes == held
-    edit_tensors(tmp_path, {"lm_head.weight": table.flip(0)})
+    scores = LocalReplica(tmp_path).score(PROMPT)
+    edit_tensors(tmp_path, {"model.embed_tokens.weight": None})
+    assert LocalReplica(tmp_path).score(PROMPT) == scores
+    edit_tensors(tmp_path, {"model.embed_tokens.weight": table, "lm_head.weight": table.flip(0)})
     assert LocalReplica(tmp_path).score(PROMPT) == pytest.approx(Oracle(tmp_path).logprobs(PROMPT), abs=1e-4)
 
 
@@ -93,6 +97,8 @@ def test_pickles_are_refused_but_dummy_weights_need_only_a_config(folder):
         ({"num_key_value_heads": 4}, "6 attention heads are not a multiple of its 4 KV heads"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
+        ({"max_position_embeddings": 2**70}, "max_position_embeddings is"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps is -1.0"),
         ({"head_dim": 512}, "head_dim is 512"),
         ({"num_layers": 2}, "'num_layers', which is not a setting"),
     ],
@@ -113,7 +119,20 @@ def test_a_broken_config_file_is_named(folder, text):
 
 def test_end_tokens_come_from_both_config_files(folder):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [9, 4]}))
-    assert read_config(folder / "config.json", {}).end_tokens == (2, 4, 9)
+    (other := folder.parent / "other.json").write_text((folder / "config.json").read_text())
+    cases = [{}, {"model_config": str(other)}, {"hf_overrides": {"eos_token_id": 7}}]
+    ends = [resolve_model(ModelSettings(model=str(folder), **flags)).end_tokens for flags in cases]
+    assert ends == [(2, 4, 9), (2, 4, 9), (7,)]
+
+
+def test_a_config_with_no_dtype_takes_that_of_the_files(folder):
+    assert make_spec(folder, hf_overrides={"dtype": None}).weights.dtype == "float32"
+
+
+@pytest.mark.parametrize("name", ["~nobody-here/x", "", "a/b/c", "s3://bucket/model"])
+def test_a_name_that_is_no_model_is_refused(name):
+    with pytest.raises(SetupError, match=r"does not exist|not supported yet"):
+        make_spec(name)
 
 
 def test_the_version_follows_whatever_changes_the_answers(folder):

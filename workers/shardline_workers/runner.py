@@ -10,15 +10,11 @@ from shardline_kernels.backends import available_backends, open_backend
 from shardline_kernels.group import Group
 from shardline_kernels.ops import Backend, Batch, Limits, Recording
 from shardline_workers.errors import SetupError
-from shardline_workers.models.llama import Llama
+from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
 from shardline_workers.spec import ReplicaSpec
-from shardline_workers.weights.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from shardline_workers.weights.loader import Loader, expected_shapes
+from shardline_workers.weights.loader import Loader, open_checkpoint
 from shardline_workers.weights.sharding import Shard
-from shardline_workers.weights.source import Dummy
-
-FAMILIES = {"llama": Llama}
 
 OnProgress = Callable[[str, int, int], None]  # a stage, and how much of its total is done
 
@@ -42,12 +38,7 @@ def load_runner(spec: ReplicaSpec, group: Group | None = None, on_progress: OnPr
     shard = Shard(architecture, group.rank if group else 0, weights.tp)
     parts = Parts(shard, group, spec.max_model_len)
     model = FAMILIES[architecture.family](architecture, parts)
-
-    checkpoint: Checkpoint
-    if isinstance(weights.source, Dummy):
-        checkpoint = DummyCheckpoint(expected_shapes(parts))
-    else:
-        checkpoint = SafetensorsCheckpoint(weights.source.fetch(lambda *done: on_progress("downloading", *done)))
+    checkpoint = open_checkpoint(weights.source, parts, lambda *done: on_progress("downloading", *done))
     loader = Loader(parts, checkpoint, backend, getattr(torch, weights.dtype), spec.threads)
     weight_bytes = loader.load(weights.scheme, lambda *done: on_progress("loading", *done))
 

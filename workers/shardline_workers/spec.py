@@ -6,7 +6,7 @@ import msgspec
 
 from shardline_workers.hashing import BLOCK_TOKENS
 from shardline_workers.models.architecture import Architecture
-from shardline_workers.weights.schemes import Precision, Scheme
+from shardline_workers.weights.schemes import INT8, Precision, Scheme
 from shardline_workers.weights.sharding import Shard
 from shardline_workers.weights.source import Source
 
@@ -39,6 +39,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
 
         model, scheme = self.architecture, self.scheme
         layers = model.layers * model.layer_weights * width(scheme.layers)
+        layers += sum(scheme.wider.values()) * (INT8.bytes_per_weight - width(scheme.layers))
         return int(layers + model.embedding_weights * width(scheme.vocabulary))
 
     @property

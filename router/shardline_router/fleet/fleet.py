@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.2
+_FAILURES_TO_REPORT = 6  # fewer are usual between a rank's death and the supervisor's word of it
 
 
 class _Follower(Struct):
@@ -108,12 +109,17 @@ class Fleet:
         )
 
     async def _follow(self, replica: str, address: Address) -> None:
+        failures = 0
         while True:
             link = self._links[replica] = Link(replica, address, self._balancer)
             try:
                 await _connect(link, address)
             except OSError as error:
-                logger.debug("Cannot reach replica %s at %r: %r", replica, address, error)
+                failures += 1
+                if failures == _FAILURES_TO_REPORT:
+                    logger.warning(
+                        "Cannot reach replica %s at %r; is a firewall in the way? %r", replica, address, error
+                    )
                 link.close(replica_lost(replica))
             self._check_started()
             await link.closed.wait()

@@ -22,12 +22,12 @@ OTHER_SPELLINGS = {"rope_theta", "rope_scaling", "torch_dtype"}
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: Architecture
-    dtype: str  # that of the checkpoint
+    dtype: str | None  # that of the checkpoint, if the config says
     end_tokens: tuple[int, ...]
 
 
-def read_config(path: Path, overrides: dict[str, Any]) -> ModelConfig:
-    """`path` is a config.json. A generation_config.json beside it adds end tokens."""
+def read_config(path: Path, generation: Path, overrides: dict[str, Any]) -> ModelConfig:
+    """`path` is a config.json. `generation`, if that file exists, adds end tokens unless they are overridden."""
     written = read_json(path)
     raw = _override(written, overrides)
     family = _family(raw)
@@ -53,10 +53,11 @@ def read_config(path: Path, overrides: dict[str, Any]) -> ModelConfig:
         rope_frequencies=frequencies,
         rope_gain=gain,
     )
-    generation = path.with_name("generation_config.json")
-    ends = _end_tokens(raw, path) | (_end_tokens(read_json(generation), generation) if generation.exists() else set())
+    ends = _end_tokens(raw, path)
+    if generation.exists() and "eos_token_id" not in overrides:
+        ends |= _end_tokens(read_json(generation), generation)
     dtype = str(config.dtype).removeprefix("torch.")
-    return ModelConfig(architecture, dtype if dtype in DTYPES else "bfloat16", tuple(sorted(ends)))
+    return ModelConfig(architecture, dtype if dtype in DTYPES else None, tuple(sorted(ends)))
 
 
 def _override(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -98,8 +99,10 @@ def _parse(family: str, raw: dict[str, Any], path: Path) -> Any:
 def _check_supported(config: Any) -> None:
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     for name in (*sizes, "head_dim", "vocab_size", "max_position_embeddings"):
-        if getattr(config, name) < 1:
-            raise SetupError(f"The config's {name} is {getattr(config, name)}; it must be at least 1.")
+        if not 1 <= getattr(config, name) < 2**31:
+            raise SetupError(f"The config's {name} is {getattr(config, name)}; it must be from 1 to 2^31 - 1.")
+    if not 0 <= config.rms_norm_eps < 1:
+        raise SetupError(f"The config's rms_norm_eps is {config.rms_norm_eps}; it must be from 0 to 1.")
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % kv_heads:
         raise SetupError(f"The config's {heads} attention heads are not a multiple of its {kv_heads} KV heads.")

@@ -25,6 +25,12 @@ class Linear:
     group: Group | None  # set if each rank holds only some inputs, so that its result is a partial sum
     matrix: Matrix = field(init=False)
 
+    @property
+    def name(self) -> str:
+        """Such as model.layers.0.mlp.gate_proj+up_proj."""
+        first, *others = self.outputs
+        return "+".join([first, *(other.rpartition(".")[2] for other in others)])
+
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         out = ops.linear(x, self.matrix)
         if self.group:

@@ -1,6 +1,8 @@
 """Reads slices of a model's tensors, from safetensors files or from a seeded generator."""
 
+import math
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from shardline_workers.errors import SetupError
 
 Shapes = dict[str, tuple[int, ...]]
-FLOAT_TYPES = ("BF16", "F16", "F32")
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class Checkpoint(Protocol):
@@ -24,6 +26,7 @@ class Checkpoint(Protocol):
 class SafetensorsCheckpoint:
     def __init__(self, paths: list[Path]) -> None:
         self.shapes: Shapes = {}
+        self.dtypes: Counter[str] = Counter()  # elements of each
         self._paths: dict[str, Path] = {}
         for path in paths:
             try:
@@ -42,6 +45,7 @@ class SafetensorsCheckpoint:
                 if tensor.get_dtype() not in FLOAT_TYPES:
                     raise SetupError(f"The tensor {name} is {tensor.get_dtype()}. Supported: {', '.join(FLOAT_TYPES)}.")
                 self.shapes[name], self._paths[name] = tuple(tensor.get_shape()), path
+                self.dtypes[FLOAT_TYPES[tensor.get_dtype()]] += math.prod(self.shapes[name])
 
     def read(self, name: str, *spans: range) -> Tensor:
         # Mapped anew each time, so that the pages of tensors already loaded do not stay in this process.

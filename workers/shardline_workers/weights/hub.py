@@ -1,6 +1,5 @@
 """Files from the Hugging Face hub, at one commit."""
 
-import contextlib
 import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,20 +36,26 @@ class Repository(Struct, frozen=True):
     id: str
     commit: str
     access: HubAccess
-    files: tuple[str, ...] | None = None  # None if the hub could not be asked; then only the cache is read
+    files: tuple[str, ...] | None = None  # None if the hub did not list them
+    cache_only: bool = False  # if the hub was out of reach
 
     @classmethod
     def pin(cls, repo_id: str, revision: str | None, access: HubAccess, file: str) -> tuple["Repository", Path]:
         """Fetches `file`, whose folder in the cache is named for the commit. Returns that folder too."""
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, errors
 
         folder = cls(repo_id, revision or "main", access, (file,)).require(file).parent
         files = None
         if not access.offline:
-            with contextlib.suppress(Exception):  # a model that is already cached serves while the hub is down
-                api = HfApi(access.endpoint, access.token)
-                listing = api.model_info(repo_id, revision=folder.name, timeout=LISTING_SECONDS).siblings or ()
-                files = tuple(entry.rfilename for entry in listing)
+            try:
+                info = HfApi(access.endpoint, access.token).model_info(
+                    repo_id, revision=folder.name, timeout=LISTING_SECONDS
+                )
+                files = tuple(entry.rfilename for entry in info.siblings or ())
+            except errors.HfHubHTTPError:
+                pass  # the hub is there, so each file is asked for
+            except Exception:  # the network's; a model that is already cached serves while the hub is down
+                return cls(repo_id, folder.name, access, cache_only=True), folder
         return cls(repo_id, folder.name, access, files), folder
 
     def download_all(self, files: list[str], on_bytes: OnBytes) -> list[Path]:
@@ -74,7 +79,7 @@ class Repository(Struct, frozen=True):
             return path
         if self.access.offline:
             raise SetupError(f"{file} of {self.id} is not in this node's hub cache, and HF_HUB_OFFLINE is set.")
-        if self.files is None or file in self.files:
+        if self.cache_only or file in (self.files or ()):
             raise SetupError(f"{file} of {self.id} is not cached, and {self.access.endpoint} cannot be reached.")
         hint = " Pickled .bin and GGUF files are not supported." if file.endswith(".safetensors") else ""
         raise SetupError(f"{self.id} has no {file}.{hint}")
@@ -92,22 +97,21 @@ class Repository(Struct, frozen=True):
                 revision=self.commit,
                 endpoint=self.access.endpoint,
                 token=self.access.token,
-                local_files_only=self.access.offline or self.files is None,
+                local_files_only=self.access.offline or self.cache_only,
                 tqdm_class=bar,
             )
-        except errors.LocalEntryNotFoundError as error:
-            if isinstance(error.__cause__, errors.HfHubHTTPError):  # the hub answered, and refused
-                raise self._explain(file, error.__cause__) from error
-            return None
         except Exception as error:  # the hub's, the network's and the disk's, from several libraries
-            raise self._explain(file, error) from error
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if (cause is not error and status is None) or (status == 404 and self.files is None):
+                return None
+            raise self._explain(file, cause or error, status) from error
         return Path(path)
 
-    def _explain(self, file: str, error: Exception) -> SetupError:
+    def _explain(self, file: str, error: BaseException, status: int | None) -> SetupError:
         from huggingface_hub import errors
 
         hub = self.access.endpoint
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if isinstance(error, errors.GatedRepoError):
             return SetupError(
                 f"{self.id} is gated. Request access at {hub}/{self.id}, then set HF_TOKEN to your token."

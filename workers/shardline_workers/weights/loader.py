@@ -9,14 +9,16 @@ from shardline_kernels.ops import Backend, Weight
 from shardline_kernels.quantized import Quantizer
 from shardline_workers.errors import SetupError
 from shardline_workers.models.parts import Linear, Parts, Vocabulary
-from shardline_workers.weights.checkpoint import Checkpoint, Shapes
+from shardline_workers.weights.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint, Shapes
+from shardline_workers.weights.hub import OnBytes
 from shardline_workers.weights.schemes import Precision, Scheme
 from shardline_workers.weights.sharding import Axis
+from shardline_workers.weights.source import Dummy, Source
 
 DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config already says
 
 
-def expected_shapes(parts: Parts) -> Shapes:
+def _expected_shapes(parts: Parts) -> Shapes:
     size = parts.shard.size
     shapes: Shapes = {f"{norm.name}.weight": (size(Axis.HIDDEN),) for norm in parts.norms}
     tables = [matrix for v in parts.vocabularies for matrix in ([v.table] if v.tied else [v.table, v.head])]
@@ -26,6 +28,35 @@ def expected_shapes(parts: Parts) -> Shapes:
             if linear.biased:
                 shapes[f"{name}.bias"] = (size(axis),)
     return shapes
+
+
+def open_checkpoint(source: Source, parts: Parts, on_bytes: OnBytes) -> Checkpoint:
+    """Fetches the files if this node lacks them, and checks that they hold exactly the model's tensors."""
+    if isinstance(source, Dummy):
+        return DummyCheckpoint(_expected_shapes(parts))
+    checkpoint = SafetensorsCheckpoint(source.fetch(on_bytes))
+    for vocabulary in parts.vocabularies:
+        stored = [matrix for matrix in (vocabulary.table, vocabulary.head) if _weight_name(matrix) in checkpoint.shapes]
+        if vocabulary.tied and stored:  # a tied matrix may be stored under either name
+            vocabulary.table.outputs = stored[0].outputs
+    _check_tensors(parts, checkpoint)
+    return checkpoint
+
+
+def _check_tensors(parts: Parts, checkpoint: Checkpoint) -> None:
+    expected, found = _expected_shapes(parts), checkpoint.shapes
+    for vocabulary in parts.vocabularies:
+        if (head := _weight_name(vocabulary.head)) in found:
+            expected[head] = expected[_weight_name(vocabulary.table)]
+    if missing := [name for name in expected if name not in found]:
+        raise SetupError(f"The checkpoint lacks the tensor {_some(missing)}, which its config calls for.")
+    if extra := [name for name in found if name not in expected and not name.endswith(DERIVED)]:
+        raise SetupError(f"The checkpoint has the tensor {_some(extra)}, which its config has no place for.")
+    for name, shape in expected.items():
+        if found[name] != shape:
+            raise SetupError(
+                f"The tensor {name} has the shape {list(found[name])}; the config calls for {list(shape)}."
+            )
 
 
 class Loader:
@@ -41,7 +72,6 @@ class Loader:
 
     def load(self, scheme: Scheme, on_progress: Callable[[int, int], None]) -> int:
         """Returns the bytes that the rank now holds."""
-        self._check()
         parts, held = self._parts, 0
         for norm in parts.norms:
             norm.weight = self._checkpoint.read(f"{norm.name}.weight", self._span(Axis.HIDDEN)).to(
@@ -56,23 +86,8 @@ class Loader:
                 held += self._fill(vocabulary.head, scheme.vocabulary)
         for done, linear in enumerate(parts.linears):
             on_progress(done, len(parts.linears))
-            held += self._fill(linear, scheme.layers)
+            held += self._fill(linear, scheme.precision(linear.name))
         return held
-
-    def _check(self) -> None:
-        expected, found = expected_shapes(self._parts), self._checkpoint.shapes
-        for vocabulary in self._parts.vocabularies:
-            if (head := _weight_name(vocabulary.head)) in found:
-                expected[head] = expected[_weight_name(vocabulary.table)]
-        if missing := [name for name in expected if name not in found]:
-            raise SetupError(f"The checkpoint lacks the tensor {_some(missing)}, which its config calls for.")
-        if extra := [name for name in found if name not in expected and not name.endswith(DERIVED)]:
-            raise SetupError(f"The checkpoint has the tensor {_some(extra)}, which its config has no place for.")
-        for name, shape in expected.items():
-            if found[name] != shape:
-                raise SetupError(
-                    f"The tensor {name} has the shape {list(found[name])}; the config calls for {list(shape)}."
-                )
 
     def _shares_table(self, vocabulary: Vocabulary) -> bool:
         """A tied checkpoint may store the head as well. If that copy differs, it is used, as in transformers."""
@@ -106,7 +121,7 @@ class Loader:
 
 
 def _weight_name(linear: Linear) -> str:
-    return f"{next(iter(linear.outputs))}.weight"
+    return f"{linear.name}.weight"
 
 
 def _some(names: list[str]) -> str:

@@ -17,6 +17,7 @@ class Precision(Struct, frozen=True):
 
 
 INT8 = Precision(8, 32)
+INT4 = Precision(4, 32)
 
 
 class Scheme(Struct, frozen=True):
@@ -25,12 +26,30 @@ class Scheme(Struct, frozen=True):
     name: str
     layers: Precision | None = None
     vocabulary: Precision | None = None  # the embedding and the output head, which lose most at 4 bits
+    wider: dict[str, int] = {}  # layers' matrices that are held in int8 all the same, and the weights in each
+
+    def precision(self, matrix: str) -> Precision | None:
+        return INT8 if matrix in self.wider else self.layers
+
+    def describe(self) -> str:
+        """Names all that is left wider than the scheme's name says."""
+        if self.layers is None or self.layers == self.vocabulary:
+            return self.name
+        layers: dict[str, list[str]] = {}
+        for matrix in self.wider:
+            layer, _, kind = matrix.partition(".layers.")[2].partition(".")
+            layers.setdefault(kind, []).append(layer)
+        wider = "".join(f"; {kind} of layers {', '.join(numbers)}" for kind, numbers in layers.items())
+        base = f"int{self.layers.bits}-{self.layers.group}"
+        return f"{base}, with int8 for the embedding and head{wider}"
 
 
+AUTO = Scheme("auto", INT4, INT8)  # until its measurements are taken
 SCHEMES = (
     Scheme("none"),
     Scheme("int8", INT8, INT8),
-    *(Scheme(f"int4-{g}", Precision(4, g), INT8) for g in (32, 64, 128)),
+    *(Scheme(f"int4-{group}", Precision(4, group), INT8) for group in (32, 64, 128)),
+    AUTO,
 )
 
 

@@ -1,6 +1,7 @@
 """Pins a model's name to files that cannot change under it: a hub commit, or a folder's sizes and times."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,7 @@ Source = Folder | HubModel | Dummy
 
 def locate(name: str, revision: str | None, files: tuple[str, ...]) -> tuple[Path, Repository | None]:
     """The local folder that `name` means. For a hub id, it is pinned, and those of `files` that it has are fetched."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if name and path.is_dir():
         return path.resolve(), None
     if path.is_file():

@@ -7,7 +7,7 @@ import psutil
 from msgspec import structs
 
 from shardline.bench.workloads import Workload
-from shardline.resolve import replica_spec
+from shardline.resolve import Model, replica_spec
 from shardline.settings import ModelSettings
 from shardline_cluster.sizing import GIB, RANK_OVERHEAD_BYTES, Node, share_nodes
 from shardline_workers.errors import SetupError
@@ -19,14 +19,14 @@ def this_node() -> Node:
     return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available)
 
 
-def fit(settings: ModelSettings, weights: Weights, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
+def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
     """Every sequence of a workload runs at once, and none is preempted."""
     for workload in workloads:
-        _check(settings, weights, workload, node)
+        _check(settings, model.weights, workload, node)
     length = settings.max_model_len or max(map(_length, workloads))
     tokens = settings.kv_cache_tokens or max(length, *map(_cache_tokens, workloads))
     sized = structs.replace(settings, kv_cache_tokens=tokens, max_model_len=length)
-    return replica_spec(sized, weights, share_nodes([node], 1, settings.tp, settings.threads))
+    return replica_spec(sized, model, share_nodes([node], 1, settings.tp, settings.threads))
 
 
 def _check(settings: ModelSettings, weights: Weights, workload: Workload, node: Node) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardline_kernels.cpu.ceilings import Ceilings
 from shardline_kernels.ops import Batch
 from shardline_workers.spec import Weights
-from shardline_workers.weights.schemes import Precision
+from shardline_workers.weights.schemes import INT8, Precision
 
 
 class Roofline:
@@ -24,7 +24,9 @@ class Roofline:
         def rate(precision: Precision | None) -> float:
             return ceilings.ops_per_second[f"int{precision.bits}" if precision else weights.dtype]
 
-        self._token_seconds = 2 * model.layers * model.layer_weights / rate(scheme.layers)
+        wider = sum(scheme.wider.values())
+        narrower = model.layers * model.layer_weights - wider
+        self._token_seconds = 2 * narrower / rate(scheme.layers) + 2 * wider / rate(INT8)
         self._logits_seconds = 2 * head_weights / rate(scheme.vocabulary)
         self._pair_seconds = 4 * model.layers * model.heads * model.head_dim / ceilings.ops_per_second["float32"]
 

@@ -24,7 +24,7 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     if profile and settings.backend == "reference":
         raise SetupError("--backend reference does not time its ops. Use --profile with another back end.")
     outputs, node = Outputs(run, ModelResult), this_node()
-    spec = fit(settings, resolve_model(settings).weights, workloads, node)
+    spec = fit(settings, resolve_model(settings), workloads, node)
     log.info("Loading %s", settings.model)
     if not isinstance(source := spec.weights.source, Dummy):
         source.fetch(lambda *_: None)  # so that a download is no part of the load time

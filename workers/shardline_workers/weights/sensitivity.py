@@ -1,0 +1,111 @@
+"""Measures how much each matrix would change a model's predictions if it alone were held at 4 bits.
+
+One forward and one backward pass over some text give every answer. With g the gradient of the log-likelihood of tokens
+drawn from the model itself, and e the error that rounding adds to a matrix's output, the KL divergence is about half
+the mean of (g . e)^2 over positions. Weights are read from the checkpoint as they are needed, so few are held at once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_kernels.ops import BLOCK_TOKENS, Batch
+from shardline_kernels.quantized import Quantizer
+from shardline_kernels.reference import ReferenceBackend, ReferenceOps
+from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.parts import Linear, Parts
+from shardline_workers.spec import Weights
+from shardline_workers.weights.auto import Harm
+from shardline_workers.weights.checkpoint import Checkpoint
+from shardline_workers.weights.loader import open_checkpoint
+from shardline_workers.weights.schemes import INT4
+from shardline_workers.weights.sharding import Shard
+
+
+@dataclass
+class Probe:
+    """Stands in for a packed matrix."""
+
+    linear: Linear
+    checkpoint: Checkpoint
+    quantize: Quantizer | None  # None if it is not being measured
+    divergence: float = 0.0
+    nbytes: int = 0
+
+    def read(self, kind: str = "weight") -> Tensor:
+        names = [f"{name}.{kind}" for name in self.linear.outputs]
+        return torch.cat([self.checkpoint.read(name, *map(range, self.checkpoint.shapes[name])) for name in names])
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, probe: Probe) -> Tensor:
+        context.x, context.probe = x, probe
+        return torch.nn.functional.linear(
+            x, probe.read().float(), probe.read("bias").float() if probe.linear.biased else None
+        )
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        x, probe, weight = context.x, context.probe, context.probe.read().float()
+        passed = gradients[0] @ weight
+        if probe.quantize:
+            error = gradients[0] @ probe.quantize(weight, INT4.bits, INT4.group).dequantize() - passed
+            probe.divergence = float((error * x).sum(-1).square().mean() / 2)
+        return passed, None
+
+
+class ProbingOps(ReferenceOps):
+    def embed(self, table: Any, first_token: int) -> Tensor:
+        return table.read()[self._tokens].float().requires_grad_().clone()  # type: ignore[no-any-return]
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return super().add_norm(None, residual.clone(), weight, eps)  # the backward pass needs it as it is now
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        product: Tensor = Product.apply(x, matrix)  # type: ignore[no-untyped-call]
+        return product
+
+
+def measure_harm(weights: Weights, tokens: list[int], threads: int) -> list[Harm]:
+    """For each of the layers' matrices, in order."""
+    architecture, count = weights.architecture, len(tokens)
+    parts = Parts(Shard(architecture), None, count)
+    model = FAMILIES[architecture.family](architecture, parts)
+    checkpoint = open_checkpoint(weights.source, parts, lambda *_: None)
+
+    quantize = Quantizer(threads)
+    probes = [Probe(linear, checkpoint, quantize) for linear in parts.linears]
+    for probe in probes:
+        probe.linear.matrix = probe
+    for vocabulary in parts.vocabularies:
+        vocabulary.table.matrix = Probe(vocabulary.table, checkpoint, None)
+        vocabulary.head.matrix = Probe(vocabulary.table if vocabulary.tied else vocabulary.head, checkpoint, None)
+    for norm in parts.norms:
+        norm.weight = checkpoint.read(f"{norm.name}.weight", range(architecture.hidden)).float()
+    blocks = -(-count // BLOCK_TOKENS)
+    for attention in parts.attentions:
+        attention.cache = ReferenceBackend().new_cache(
+            blocks, architecture.kv_heads, architecture.head_dim, torch.float32
+        )
+
+    rows, table = np.arange(count, dtype=np.int32), np.arange(blocks, dtype=np.int32)[None]
+    batch = Batch(np.array(tokens, dtype=np.int32), rows, np.array([0, count], dtype=np.int32), table, rows)
+    logprobs = model(ProbingOps(batch)).log_softmax(-1)
+    noise = torch.empty_like(logprobs).exponential_(generator=torch.Generator().manual_seed(0))
+    logprobs.gather(-1, (logprobs - noise.log()).argmax(-1, keepdim=True)).sum().backward()
+
+    size = parts.shard.size
+    return [
+        Harm(
+            probe.linear.name,
+            size(probe.linear.inputs) * sum(map(size, probe.linear.outputs.values())),
+            probe.divergence,
+        )
+        for probe in probes
+    ]
