@@ -2,15 +2,18 @@
 
 import contextlib
 import hmac
+import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardline_workers.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
 
 GREETING_SECONDS = 10.0
+SPIN_SECONDS = 0.002  # bridges rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
 
 
 class Link:
@@ -32,12 +35,20 @@ class Link:
     def send(self, message: object) -> None:
         self._socket.sendall(encode(message))
 
-    def messages(self, message_type: Any) -> Iterator[Any]:
-        """Until either end closes the link."""
+    def messages(self, message_type: Any, spin: bool = False) -> Iterator[Any]:
+        """Until either end closes the link. With `spin`, it keeps its core for a moment before each wait."""
         decoder: Decoder[Any] = Decoder(message_type)
         with contextlib.suppress(OSError):
-            while data := self._socket.recv(1 << 16):
+            while data := self._receive(spin):
                 yield from decoder.feed(data)
+
+    def _receive(self, spin: bool) -> bytes:
+        end = time.perf_counter() + SPIN_SECONDS
+        while spin and time.perf_counter() < end:
+            with contextlib.suppress(BlockingIOError):
+                return self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
+            os.sched_yield()
+        return self._socket.recv(1 << 16)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

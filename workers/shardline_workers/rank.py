@@ -56,7 +56,7 @@ class Follower(Rank):
 
     def _serve(self) -> None:
         with contextlib.closing(self._leader):
-            for batch in self._leader.messages(bytes):
+            for batch in self._leader.messages(bytes, self._spec.spin):
                 self._runner.forward(Batch.from_bytes(batch))
         raise ConnectionError("lost its link to rank 0")
 
