@@ -16,6 +16,8 @@ from shardline.flags import flags_of
 from shardline.settings import DEFAULT_MODEL, ServeSettings
 from shardline_workers.errors import SetupError
 
+INTERRUPTED = 130
+
 url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
 admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
 
@@ -100,7 +102,9 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     code = _run()
-    if "ray" in sys.modules:  # its exit handlers may wait on a head that is gone
+    if "ray" in sys.modules or code == INTERRUPTED:  # exit handlers would wait on a lost Ray head, or on a download
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(code)
     sys.exit(code)
 
@@ -118,4 +122,4 @@ def _run() -> int:
         click.echo(f"error: {error}", err=True)
         return 1
     except click.Abort:
-        return 130
+        return INTERRUPTED

@@ -49,7 +49,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     prefill_seconds: Annotated[
         Annotated[float, Meta(ge=0, le=3600)],
         about("How long a step may spend on new prompts while streams wait for it. 0 is no limit."),
-    ] = 0.5
+    ] = 0.4
     gpu_memory_utilization: Annotated[Annotated[float, Meta(gt=0, le=1)], about("Has no effect on a CPU.")] = 0.9
     enforce_eager: Annotated[bool, about("Has no effect on a CPU.")] = False
 

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import os
 import secrets
+import select
 import socket
 import threading
 import time
@@ -14,6 +15,14 @@ from shardline_workers.wire import GREETING_BYTES, SECRET_BYTES, Address, Decode
 
 GREETING_SECONDS = 10.0
 SPIN_SECONDS = 0.002  # bridges rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
+
+
+def spin_until_readable(descriptor: int) -> None:
+    """Keeps this core until data arrives, for a moment at most, and yields it to whatever else can run."""
+    poll, end = select.poll(), time.perf_counter() + SPIN_SECONDS
+    poll.register(descriptor, select.POLLIN)
+    while not poll.poll(0) and time.perf_counter() < end:
+        os.sched_yield()
 
 
 class Link:
@@ -43,11 +52,8 @@ class Link:
                 yield from decoder.feed(data)
 
     def _receive(self, spin: bool) -> bytes:
-        end = time.perf_counter() + SPIN_SECONDS
-        while spin and time.perf_counter() < end:
-            with contextlib.suppress(BlockingIOError):
-                return self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
-            os.sched_yield()
+        if spin:
+            spin_until_readable(self._socket.fileno())
         return self._socket.recv(1 << 16)
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import contextlib
 from abc import ABC, abstractmethod
 from queue import Empty, SimpleQueue
 
-import torch
 from torch import Tensor
 
 from shardline_kernels.group import PEER_TIMEOUT_SECONDS, Group, SharedMemory
@@ -26,10 +25,7 @@ class Rank(ABC):
         self._group = Group(rendezvous.memory, rank, spec.weights.tp, spec.spin) if spec.weights.tp > 1 else None
 
     def load(self, on_progress: OnProgress) -> Runner:
-        torch.set_num_threads(self._spec.threads)
         self._runner = load_runner(self._spec, self._group, on_progress)
-        if self._runner.backend.name != "reference":
-            torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
         return self._runner
 
     def join(self) -> None:

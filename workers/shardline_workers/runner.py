@@ -9,6 +9,7 @@ import torch
 from shardline_kernels.backends import available_backends, open_backend
 from shardline_kernels.group import Group
 from shardline_kernels.ops import Backend, Batch, Limits, Recording
+from shardline_kernels.reference import ReferenceBackend
 from shardline_workers.errors import SetupError
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
@@ -32,7 +33,8 @@ class Runner:
 
 
 def load_runner(spec: ReplicaSpec, group: Group | None = None, on_progress: OnProgress = lambda *_: None) -> Runner:
-    """`group` is None at TP 1."""
+    """`group` is None at TP 1. This sets the number of torch's threads."""
+    torch.set_num_threads(spec.threads)
     weights, architecture = spec.weights, spec.weights.architecture
     backend = _open_backend(spec)
     shard = Shard(architecture, group.rank if group else 0, weights.tp)
@@ -45,6 +47,8 @@ def load_runner(spec: ReplicaSpec, group: Group | None = None, on_progress: OnPr
     cache_dtype = getattr(torch, weights.cache_dtype)
     for attention in parts.attentions:
         attention.cache = backend.new_cache(spec.blocks, shard.kv_heads, architecture.head_dim, cache_dtype)
+    if not isinstance(backend, ReferenceBackend):
+        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
     return Runner(backend, backend.record(model, Limits(spec.step_tokens, spec.logit_rows)), weight_bytes)
 
 

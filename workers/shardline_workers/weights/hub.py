@@ -71,8 +71,11 @@ class Repository(Struct, frozen=True):
             def display(self, *_: Any, **__: Any) -> None:
                 on_bytes(sum(int(bar.n) for bar in bars), sum(int(bar.total or 0) for bar in bars))
 
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
+        try:
             return list(pool.map(lambda file: self.require(file, Reporter), files))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C does not wait for the other files
 
     def require(self, file: str, bar: type | None = None) -> Path:
         if path := self.download(file, bar):

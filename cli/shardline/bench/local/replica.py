@@ -12,13 +12,13 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from shardline_kernels.group import Group, SharedMemory
 from shardline_kernels.ops import Batch
 from shardline_workers.errors import SetupError
-from shardline_workers.runner import Runner, load_runner
+from shardline_workers.links import spin_until_readable
+from shardline_workers.runner import load_runner
 from shardline_workers.spec import ReplicaSpec
 
 
@@ -64,7 +64,7 @@ class LocalReplica:
         spec, began = self.spec, time.perf_counter()
         with contextlib.closing(SharedMemory(spec.weights.tp)) as memory:
             group = self._spawn(memory.path) if spec.weights.tp > 1 else None
-            self.runner = _load(spec, group)
+            self.runner = load_runner(spec, group)
             self.weight_bytes = self.runner.weight_bytes
             for pipe in self._pipes:
                 if isinstance(loaded := pipe.recv(), SetupError):
@@ -94,22 +94,16 @@ def _follow(spec: ReplicaSpec, rank: int, memory: str, leader: Connection) -> No
     _abort_when_one_ends([parent], group)
     with contextlib.suppress(ConnectionError, EOFError):
         try:
-            runner = _load(spec, group)
+            runner = load_runner(spec, group)
         except SetupError as error:
             leader.send(error)
             return
         leader.send(runner.weight_bytes)
         runner.warm_up()
         while True:
+            if spec.spin:
+                spin_until_readable(leader.fileno())
             runner.forward(Batch.from_bytes(leader.recv_bytes()))
-
-
-def _load(spec: ReplicaSpec, group: Group | None) -> Runner:
-    torch.set_num_threads(spec.threads)
-    runner = load_runner(spec, group)
-    if runner.backend.name != "reference":
-        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-    return runner
 
 
 def _abort_when_one_ends(peers: list[BaseProcess], group: Group) -> None:
