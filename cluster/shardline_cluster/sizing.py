@@ -52,7 +52,7 @@ def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) 
 def spare_weight_bytes(weights: Weights, memory_bytes: int, kv_tokens: int | None) -> int:
     """How much the weights could grow, beside a KV cache of `kv_tokens` or else of a modest context."""
     kv_tokens = kv_tokens or min(weights.architecture.max_positions, MODEST_CONTEXT)
-    return memory_bytes - _fixed_bytes(weights) - kv_tokens * weights.kv_bytes_per_token
+    return memory_bytes - fixed_bytes(weights) - kv_tokens * weights.kv_bytes_per_token
 
 
 def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
@@ -65,7 +65,7 @@ def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_mode
             f"--max-model-len {max_model_len} does not fit --kv-cache-tokens {tokens}. Change one of them."
         )
 
-    needed = _fixed_bytes(weights)
+    needed = fixed_bytes(weights)
     room = (memory_bytes - needed) // per_token
     if room < BLOCK_TOKENS:
         raise SetupError(
@@ -83,5 +83,6 @@ def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_mode
     return tokens, max_model_len or min(positions, tokens)
 
 
-def _fixed_bytes(weights: Weights) -> int:
+def fixed_bytes(weights: Weights) -> int:
+    """What a replica needs before its KV cache."""
     return weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES

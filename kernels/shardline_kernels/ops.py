@@ -34,6 +34,13 @@ class Batch(NamedTuple):
     tables: Indices  # [sequences, longest]: each sequence's blocks, padded with 0
     logit_rows: Indices  # the rows that reach the output head
 
+    @classmethod
+    def alone(cls, tokens: Sequence[int]) -> "Batch":
+        """One whole sequence in the cache's first blocks, with logits for every token."""
+        count = len(tokens)
+        rows, table = np.arange(count, dtype=np.int32), np.arange(-(-count // BLOCK_TOKENS), dtype=np.int32)
+        return cls(np.array(tokens, dtype=np.int32), rows, np.array([0, count], dtype=np.int32), table[None], rows)
+
     def to_bytes(self) -> bytes:
         sizes = np.array([len(self.tokens), *self.tables.shape], dtype=np.int32)
         return b"".join(part.tobytes() for part in (sizes, *self))

@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import torch
 
 from shardline_kernels.ops import Backend, Batch, Limits, Recording
@@ -15,8 +14,7 @@ TRIES = 7
 
 def int4_speedup(backend: Backend) -> float:
     """How many times faster one token goes through int4-32 weights than through int8 ones."""
-    zero = np.zeros(1, dtype=np.int32)
-    batch = Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], zero)
+    batch = Batch.alone([0])
 
     def record(bits: int) -> Recording:
         values, scales = torch.ones(WIDTH, WIDTH, dtype=torch.int8), torch.ones(WIDTH, WIDTH // 32, dtype=torch.float16)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from shardline_kernels.backends import available_backends, open_backend
@@ -28,8 +27,7 @@ class Runner:
 
     def warm_up(self) -> None:
         """Runs one token, into a block that holds nothing yet."""
-        zero = np.zeros(1, dtype=np.int32)
-        self.forward(Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], zero))
+        self.forward(Batch.alone([0]))
 
 
 def load_runner(spec: ReplicaSpec, group: Group | None = None, on_progress: OnProgress = lambda *_: None) -> Runner:

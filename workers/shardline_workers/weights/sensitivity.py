@@ -8,11 +8,10 @@ the mean of (g . e)^2 over positions. Weights are read from the checkpoint as th
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_kernels.ops import BLOCK_TOKENS, Batch
+from shardline_kernels.ops import Batch
 from shardline_kernels.quantized import Quantizer
 from shardline_kernels.reference import ReferenceBackend, ReferenceOps
 from shardline_workers.models.families import FAMILIES
@@ -88,14 +87,13 @@ def measure_harm(weights: Weights, tokens: list[int], threads: int) -> list[Harm
         vocabulary.head.matrix = Probe(vocabulary.table if vocabulary.tied else vocabulary.head, checkpoint, None)
     for norm in parts.norms:
         norm.weight = checkpoint.read(f"{norm.name}.weight", range(architecture.hidden)).float()
-    blocks = -(-count // BLOCK_TOKENS)
+    batch = Batch.alone(tokens)
+    blocks = batch.tables.size
     for attention in parts.attentions:
         attention.cache = ReferenceBackend().new_cache(
             blocks, architecture.kv_heads, architecture.head_dim, torch.float32
         )
 
-    rows, table = np.arange(count, dtype=np.int32), np.arange(blocks, dtype=np.int32)[None]
-    batch = Batch(np.array(tokens, dtype=np.int32), rows, np.array([0, count], dtype=np.int32), table, rows)
     logprobs = model(ProbingOps(batch)).log_softmax(-1)
     noise = torch.empty_like(logprobs).exponential_(generator=torch.Generator().manual_seed(0))
     logprobs.gather(-1, (logprobs - noise.log()).argmax(-1, keepdim=True)).sum().backward()

@@ -9,7 +9,7 @@ from msgspec import structs
 from shardline.bench.workloads import Workload
 from shardline.resolve import Model, replica_spec
 from shardline.settings import ModelSettings
-from shardline_cluster.sizing import GIB, RANK_OVERHEAD_BYTES, Node, share_nodes
+from shardline_cluster.sizing import GIB, Node, fixed_bytes, share_nodes
 from shardline_workers.errors import SetupError
 from shardline_workers.hashing import BLOCK_TOKENS
 from shardline_workers.spec import ReplicaSpec, Weights
@@ -41,7 +41,7 @@ def _check(settings: ModelSettings, weights: Weights, workload: Workload, node: 
     ):
         if limit and limit < needed:
             raise SetupError(f"{workload.title} does not fit {flag} {limit}. Use {flag} {needed}.")
-    model_bytes = weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES
+    model_bytes = fixed_bytes(weights)
     if model_bytes + (cache_bytes := tokens * weights.kv_bytes_per_token) > node.memory_bytes:
         raise SetupError(
             f"{workload.title} needs {model_bytes / GIB:.1f} GiB for the model and {cache_bytes / GIB:.1f} GiB for "
