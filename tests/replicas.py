@@ -6,13 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count
 
-from shardline.resolve import replica_spec, resolve_model
+from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
+from shardline.specs import replica_spec
 from shardline_cluster.sizing import Share
 from shardline_kernels.group import Group, SharedMemory
 from shardline_workers.engine.engine import Engine
 from shardline_workers.protocol import Sampling, Submit
-from shardline_workers.runner import load_runner
+from shardline_workers.runner import Runner
 
 
 @dataclass
@@ -45,8 +46,9 @@ class LocalReplica:
         tp = self.spec.weights.tp
         with closing(SharedMemory(tp)) as memory:
             groups = [Group(memory.path, rank, tp, spin=False) for rank in range(tp)] if tp > 1 else [None]
-        self.runners = [load_runner(self.spec, group) for group in groups]
+        self.runners = [Runner(self.spec, group) for group in groups]
         self._threads = ThreadPoolExecutor(tp)
+        list(self._threads.map(Runner.start, self.runners))
         self._ids = count()
         self.answers = defaultdict(Answer)
         self.restart()

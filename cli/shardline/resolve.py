@@ -1,17 +1,13 @@
-"""Turns settings into a pinned model, and then into the spec of a replica."""
+"""Turns settings into a pinned model."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardline.settings import ModelSettings
-from shardline_cluster.sizing import Share, size_cache
 from shardline_workers.errors import SetupError
-from shardline_workers.spec import ReplicaSpec, Weights
-from shardline_workers.weights.schemes import AUTO, parse_scheme
+from shardline_workers.spec import Weights
+from shardline_workers.weights.schemes import parse_scheme
 from shardline_workers.weights.source import CONFIG, TOKENIZER_FILES, Dummy, Source, locate, pin_weights
-
-log = logging.getLogger("shardline")
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -25,8 +21,6 @@ class Model:
 
 def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Model:
     """Downloads the small files. The ranks download the weights."""
-    if settings.device == "cuda":
-        raise SetupError("--device cuda is not supported yet. Use --device cpu.")
     scheme = parse_scheme(settings.quantize)
     folder, repository = locate(settings.model, settings.revision, (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES))
     if settings.revision and not repository:
@@ -56,29 +50,6 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Mode
     if tokenizer:
         folder, _ = locate(tokenizer, None, ("tokenizer_config.json", CONFIG, *TOKENIZER_FILES))
     return Model(weights, config.end_tokens, folder)
-
-
-def replica_spec(settings: ModelSettings, model: Model, share: Share) -> ReplicaSpec:
-    weights = model.weights
-    if weights.scheme is AUTO:
-        from shardline.calibrate import calibrate
-
-        kv_tokens = settings.kv_cache_tokens or settings.max_model_len
-        weights = calibrate(weights, model.tokenizer_folder, share, settings.backend, kv_tokens)
-    if weights.scheme.layers:
-        log.info("Quantizing to %s", weights.scheme.describe())
-    tokens, length = size_cache(weights, share.replica_memory_bytes, settings.kv_cache_tokens, settings.max_model_len)
-    return ReplicaSpec(
-        weights=weights,
-        kv_cache_tokens=tokens,
-        max_model_len=length,
-        max_running=settings.max_running,
-        step_tokens=settings.step_tokens,
-        prefill_seconds=settings.prefill_seconds,
-        backend=settings.backend,
-        threads=share.threads,
-        spin=share.spin,
-    )
 
 
 def _stored_dtype(source: Source) -> str:

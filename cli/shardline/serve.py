@@ -13,8 +13,9 @@ import uvloop
 from shardline.display import Display
 from shardline.keys import check_key, generated_key, key_path
 from shardline.listen import listen, url_of
-from shardline.resolve import replica_spec, resolve_model
+from shardline.resolve import resolve_model
 from shardline.settings import ServeSettings
+from shardline.specs import replica_spec
 from shardline_cluster.connection import connect
 from shardline_cluster.sizing import share_nodes
 from shardline_cluster.state import ClusterState

@@ -25,7 +25,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     hf_overrides: Annotated[dict[str, Any], about("JSON that replaces values of the config.")] = field(
         default_factory=dict
     )
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights.")] = "auto"
+    load_format: Annotated[
+        Literal["auto", "safetensors", "tensorizer", "dummy"], about("dummy makes random weights.")
+    ] = "auto"
+    key_file: Annotated[str | None, about("The key of an encrypted checkpoint: a file or a URI.")] = None
+    readers: Annotated[Annotated[int, Meta(ge=1, le=64)], about("Reads of a checkpoint that a rank runs at once.")] = 4
     device: Annotated[Literal["auto", "cpu", "cuda"], about("Only the CPU is supported so far.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
@@ -57,6 +61,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
     served_model_name: Annotated[str | None, about("The model's name in the API.", default="MODEL")] = None
+    step_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=86400)] | None,
+        about("The seconds after which a step counts as hung.", default="60 on a GPU, 600 on a CPU"),
+    ] = None
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
     replicas: Annotated[Count, about("Copies of the model behind the router.")] = 1

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from shardline_kernels.gpu import Gpu
 from shardline_workers.errors import SetupError
 from shardline_workers.hashing import BLOCK_TOKENS
 from shardline_workers.spec import Weights
@@ -17,6 +18,7 @@ MODEST_CONTEXT = 8192
 class Node:
     cores: float
     memory_bytes: int
+    gpus: tuple[Gpu, ...] = ()  # those that are free
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Share:
     cores: float  # reserved from Ray: a whole number, or a fraction of one
     threads: int
     spin: bool
-    replica_memory_bytes: int
+    replica_memory_bytes: int  # of the host
+    gpu: Gpu | None = None  # the least of the ranks' GPUs, or None on the CPU
 
 
 def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:

@@ -138,6 +138,9 @@ class Backend(Protocol):
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
 
+    def unpack(self, matrix: Any) -> tuple[Weight, Tensor | None]:
+        """Exactly what was packed, in host memory, with the bias as float32. Any thread may call it while steps run."""
+
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> object:
         """One layer's KV cache."""
 

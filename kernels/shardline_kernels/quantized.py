@@ -34,7 +34,7 @@ class Quantizer:
     def __init__(self, threads: int = 1, instruction_set: str | None = None) -> None:
         self._processor = _native.Processor(instruction_set or _native.instruction_sets()[0], threads, spin=False)
 
-    def __call__(self, weight: Tensor, bits: int, group: int) -> Quantized:
+    def __call__(self, weight: Tensor, bits: int, group: int, floating: bool = False) -> Quantized:
         rows, columns = weight.shape
         values = torch.empty(rows, columns, dtype=torch.int8)
         scales = torch.empty(rows, -(-columns // group), dtype=torch.float16)

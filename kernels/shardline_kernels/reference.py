@@ -109,6 +109,9 @@ class ReferenceBackend:
         own = weight if isinstance(weight, Quantized) else weight.clone()
         return PlainMatrix(own, None if bias is None else bias.to(torch.float32, copy=True))
 
+    def unpack(self, matrix: PlainMatrix) -> tuple[Weight, Tensor | None]:
+        return matrix.weight, matrix.bias
+
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype)
 

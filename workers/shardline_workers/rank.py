@@ -11,8 +11,9 @@ from shardline_kernels.ops import Batch
 from shardline_workers.engine.engine import Engine
 from shardline_workers.links import Link, Listener
 from shardline_workers.protocol import Command
-from shardline_workers.runner import OnProgress, Runner, load_runner
+from shardline_workers.runner import Runner
 from shardline_workers.spec import ReplicaSpec
+from shardline_workers.weights.loader import OnProgress
 from shardline_workers.wire import ROUTER, Rendezvous
 
 
@@ -25,11 +26,11 @@ class Rank(ABC):
         self._group = Group(rendezvous.memory, rank, spec.weights.tp, spec.spin) if spec.weights.tp > 1 else None
 
     def load(self, on_progress: OnProgress) -> Runner:
-        self._runner = load_runner(self._spec, self._group, on_progress)
+        self._runner = Runner(self._spec, self._group, on_progress)
         return self._runner
 
     def join(self) -> None:
-        self._runner.warm_up()
+        self._runner.start()
 
     def run(self) -> None:
         try:

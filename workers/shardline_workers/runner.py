@@ -1,8 +1,5 @@
 """One rank's shard of the model, loaded and recorded. It needs neither Ray nor a socket."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 
 from shardline_kernels.backends import available_backends, open_backend
@@ -13,41 +10,52 @@ from shardline_workers.errors import SetupError
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
 from shardline_workers.spec import ReplicaSpec
-from shardline_workers.weights.loader import Loader, open_checkpoint
+from shardline_workers.weights.loader import OnProgress, load_weights
 from shardline_workers.weights.sharding import Shard
 
-OnProgress = Callable[[str, int, int], None]  # a stage, and how much of its total is done
 
-
-@dataclass(frozen=True)
 class Runner:
-    backend: Backend
-    forward: Recording  # every rank must call it with the same batches; only rank 0 gets logits
-    weight_bytes: int
+    """Making one loads the weights, which takes no other rank and may go on beside a runner that serves.
 
-    def warm_up(self) -> None:
-        """Runs one token, into a block that holds nothing yet."""
+    `group` is None at TP 1. A `staged` runner leaves the device alone until it starts: its weights wait in host memory.
+    """
+
+    forward: Recording  # while started. Every rank must call it with the same batches; only rank 0 gets logits
+
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        group: Group | None = None,
+        on_progress: OnProgress = lambda *_: None,
+        staged: bool = False,
+    ) -> None:
+        torch.set_num_threads(spec.threads)
+        weights, architecture = spec.weights, spec.weights.architecture
+        self.spec = spec  # once started, with the KV cache's size as it turned out
+        self.group = group
+        self.backend = _open_backend(spec)
+        self.parts = Parts(Shard(architecture, group.rank if group else 0, weights.tp), group, spec.max_model_len)
+        self._model = FAMILIES[architecture.family](architecture, self.parts)
+        self.weight_bytes = load_weights(weights, self.parts, self.backend, spec.threads, on_progress)
+
+    def start(self) -> None:
+        """Takes the device, and runs a test step. All ranks call it together, and may again after `stop`."""
+        spec, shard = self.spec, self.parts.shard
+        cache_dtype = getattr(torch, spec.weights.cache_dtype)
+        for attention in self.parts.attentions:
+            attention.cache = self.backend.new_cache(
+                spec.blocks, shard.kv_heads, shard.architecture.head_dim, cache_dtype
+            )
+        # Its idle threads would spin on the cores that the kernels need.
+        torch.set_num_threads(spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
+        self.forward = self.backend.record(self._model, Limits(spec.step_tokens, spec.logit_rows))
         self.forward(Batch.alone([0]))
 
-
-def load_runner(spec: ReplicaSpec, group: Group | None = None, on_progress: OnProgress = lambda *_: None) -> Runner:
-    """`group` is None at TP 1. This sets the number of torch's threads."""
-    torch.set_num_threads(spec.threads)
-    weights, architecture = spec.weights, spec.weights.architecture
-    backend = _open_backend(spec)
-    shard = Shard(architecture, group.rank if group else 0, weights.tp)
-    parts = Parts(shard, group, spec.max_model_len)
-    model = FAMILIES[architecture.family](architecture, parts)
-    checkpoint = open_checkpoint(weights.source, parts, lambda *done: on_progress("downloading", *done))
-    loader = Loader(parts, checkpoint, backend, getattr(torch, weights.dtype), spec.threads)
-    weight_bytes = loader.load(weights.scheme, lambda *done: on_progress("loading", *done))
-
-    cache_dtype = getattr(torch, weights.cache_dtype)
-    for attention in parts.attentions:
-        attention.cache = backend.new_cache(spec.blocks, shard.kv_heads, architecture.head_dim, cache_dtype)
-    if not isinstance(backend, ReferenceBackend):
-        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-    return Runner(backend, backend.record(model, Limits(spec.step_tokens, spec.logit_rows)), weight_bytes)
+    def stop(self) -> None:
+        """Frees the KV cache and gives the device up. The weights wait in host memory."""
+        vars(self).pop("forward", None)
+        for attention in self.parts.attentions:
+            attention.cache = None
 
 
 def _open_backend(spec: ReplicaSpec) -> Backend:

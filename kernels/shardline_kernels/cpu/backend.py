@@ -19,6 +19,9 @@ class CpuBackend:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> layout.PackedMatrix:
         return layout.pack(weight, bias, self._weights)
 
+    def unpack(self, matrix: layout.PackedMatrix) -> tuple[Weight, Tensor | None]:
+        return layout.unpack(matrix)
+
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> layout.PagedCache:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._caches)
 

@@ -57,6 +57,13 @@ class BlockPool:
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
 
+    def flush(self) -> None:
+        """Forgets every cached prefix. Blocks that sequences hold stay theirs."""
+        self._changes |= dict.fromkeys(self._block_of, False)
+        self._empty += self._idle
+        for table in (self._idle, self._block_of, self._hash_of):
+            table.clear()
+
     def take_changes(self) -> tuple[list[bytes], list[bytes]]:
         """The hashes stored and evicted since the last call."""
         changes, self._changes = self._changes, {}

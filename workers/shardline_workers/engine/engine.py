@@ -43,6 +43,9 @@ class Engine:
         self._scheduler.clear()
         self._pool.report_all()
 
+    def flush_cache(self) -> None:
+        self._pool.flush()
+
     def step(self) -> Report:
         outputs = []
         if chunks := self._scheduler.plan():

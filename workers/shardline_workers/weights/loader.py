@@ -9,6 +9,7 @@ from shardline_kernels.ops import Backend, Weight
 from shardline_kernels.quantized import Quantizer
 from shardline_workers.errors import SetupError
 from shardline_workers.models.parts import Linear, Parts, Vocabulary
+from shardline_workers.spec import Weights
 from shardline_workers.weights.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint, Shapes
 from shardline_workers.weights.hub import OnBytes
 from shardline_workers.weights.schemes import Precision, Scheme
@@ -16,6 +17,15 @@ from shardline_workers.weights.sharding import Axis
 from shardline_workers.weights.source import Dummy, Source
 
 DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config already says
+
+OnProgress = Callable[[str, int, int], None]  # a stage, and how much of its total is done. It may raise, to cancel
+
+
+def load_weights(weights: Weights, parts: Parts, backend: Backend, threads: int, on_progress: OnProgress) -> int:
+    """Returns the bytes that the rank now holds."""
+    checkpoint = open_checkpoint(weights.source, parts, lambda *done: on_progress("downloading", *done))
+    loader = Loader(parts, checkpoint, backend, getattr(torch, weights.dtype), threads)
+    return loader.load(weights.scheme, lambda *done: on_progress("loading", *done))
 
 
 def _expected_shapes(parts: Parts) -> Shapes:
@@ -111,7 +121,8 @@ class Loader:
         # Groups belong to the whole tensor, so one that the cut splits is read and quantized whole.
         first = columns.start - columns.start % precision.group
         end = min(columns.stop + -columns.stop % precision.group, self._parts.shard.size(linear.inputs))
-        whole = self._quantize(self._stack(linear, "weight", range(first, end)), precision.bits, precision.group)
+        weight = self._stack(linear, "weight", range(first, end))
+        whole = self._quantize(weight, precision.bits, precision.group, precision.floating)
         return whole.columns(columns.start - first, columns.stop - first)
 
     def _stack(self, linear: Linear, kind: str, *columns: range) -> Tensor:

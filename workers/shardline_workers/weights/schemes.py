@@ -10,6 +10,7 @@ class Precision(Struct, frozen=True):
 
     bits: int
     group: int
+    floating: bool = False  # float8 e4m3 in place of integers
 
     @property
     def bytes_per_weight(self) -> float:

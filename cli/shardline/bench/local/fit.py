@@ -7,8 +7,9 @@ import psutil
 from msgspec import structs
 
 from shardline.bench.workloads import Workload
-from shardline.resolve import Model, replica_spec
+from shardline.resolve import Model
 from shardline.settings import ModelSettings
+from shardline.specs import replica_spec
 from shardline_cluster.sizing import GIB, Node, fixed_bytes, share_nodes
 from shardline_workers.errors import SetupError
 from shardline_workers.hashing import BLOCK_TOKENS

@@ -18,7 +18,7 @@ from shardline_kernels.group import Group, SharedMemory
 from shardline_kernels.ops import Batch
 from shardline_workers.errors import SetupError
 from shardline_workers.links import spin_until_readable
-from shardline_workers.runner import load_runner
+from shardline_workers.runner import Runner
 from shardline_workers.spec import ReplicaSpec
 
 
@@ -64,13 +64,13 @@ class LocalReplica:
         spec, began = self.spec, time.perf_counter()
         with contextlib.closing(SharedMemory(spec.weights.tp)) as memory:
             group = self._spawn(memory.path) if spec.weights.tp > 1 else None
-            self.runner = load_runner(spec, group)
+            self.runner = Runner(spec, group)
             self.weight_bytes = self.runner.weight_bytes
             for pipe in self._pipes:
                 if isinstance(loaded := pipe.recv(), SetupError):
                     raise loaded
                 self.weight_bytes += loaded
-        self.runner.warm_up()
+        self.runner.start()
         self.load_seconds = time.perf_counter() - began
 
     def _spawn(self, memory: str) -> Group:
@@ -94,12 +94,12 @@ def _follow(spec: ReplicaSpec, rank: int, memory: str, leader: Connection) -> No
     _abort_when_one_ends([parent], group)
     with contextlib.suppress(ConnectionError, EOFError):
         try:
-            runner = load_runner(spec, group)
+            runner = Runner(spec, group)
         except SetupError as error:
             leader.send(error)
             return
         leader.send(runner.weight_bytes)
-        runner.warm_up()
+        runner.start()
         while True:
             if spec.spin:
                 spin_until_readable(leader.fileno())
