@@ -1,0 +1,1 @@
+"""The CUDA back end: Triton kernels, cuBLAS through torch, and CUDA graphs."""
