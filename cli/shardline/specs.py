@@ -2,9 +2,12 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from shardline.resolve import Model
 from shardline.settings import ModelSettings
 from shardline_cluster.sizing import Share, size_cache
+from shardline_workers.errors import SetupError
 from shardline_workers.spec import ReplicaSpec
 from shardline_workers.weights.schemes import AUTO
 
@@ -12,7 +15,9 @@ log = logging.getLogger("shardline")
 
 
 def replica_spec(settings: ModelSettings, model: Model, share: Share) -> ReplicaSpec:
-    weights = model.weights
+    weights = replace(model.weights, device="cuda" if share.gpu else "cpu")
+    if not share.gpu and weights.scheme.layers and weights.scheme.layers.floating:
+        raise SetupError("--quantize fp8 needs a GPU, and this replica runs on the CPU. Use int8.")
     if weights.scheme is AUTO:
         from shardline.calibrate import calibrate
 

@@ -1,7 +1,7 @@
 """Shares the nodes' cores and memory out between replicas. No I/O."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardline_kernels.gpu import Gpu
 from shardline_workers.errors import SetupError
@@ -12,6 +12,7 @@ GIB = 1 << 30
 RANK_OVERHEAD_BYTES = 300 << 20  # Python, torch and a step's activations
 DEFAULT_KV_BYTES = 4 * GIB  # a CPU cannot keep more context than this busy
 MODEST_CONTEXT = 8192
+GPU_THREADS = 8  # a rank on a GPU needs more than one only to load and quantize
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,56 @@ class Share:
     gpu: Gpu | None = None  # the least of the ranks' GPUs, or None on the CPU
 
 
-def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
-    """The largest equal share with which every replica fits on one node."""
+def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu") -> Share:
+    """`device` is cpu, cuda, or auto, which takes GPUs if any node has one."""
+    on_gpus = device == "cuda" or (device == "auto" and any(node.gpus for node in nodes))
     nodes = [node for node in nodes if node.cores > 0]
     if not nodes:
         raise SetupError(
             "No node of the Ray cluster has a free CPU. Add one, or give the jobs on it fewer (--threads)."
         )
-    splits = {node.cores / (tp * count) for node in nodes for count in range(1, replicas + 1)}
-    # Ray packs a fraction into a single core, so a share below one core must divide it evenly.
-    shares = {math.floor(split) if split >= 1 else math.floor(1e4 / math.ceil(1 / split)) / 1e4 for split in splits}
+    return _share_gpus(nodes, replicas, tp, threads) if on_gpus else _share_cores(nodes, replicas, tp, threads)
+
+
+def _share_gpus(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
+    """A rank may land on any free GPU, so it gets what the poorest can offer."""
+    gpus, ranks = [gpu for node in nodes for gpu in node.gpus], replicas * tp
+    if len(gpus) < ranks:
+        raise SetupError(_too_few_gpus(len(gpus), replicas, tp))
+    hosts = [(node, min(len(node.gpus), ranks)) for node in nodes if node.gpus]
+    cores = _reservable(min(node.cores / count for node, count in hosts))
+    threads = threads or max(1, min(int(cores), GPU_THREADS))
+    least = min(gpus, key=lambda gpu: (gpu.capability, gpu.total_bytes))
+    gpu = replace(
+        least,
+        total_bytes=min(gpu.total_bytes for gpu in gpus),
+        free_bytes=min(gpu.free_bytes for gpu in gpus),
+        runs_torch=all(gpu.runs_torch for gpu in gpus),
+    )
+    memory = tp * min(node.memory_bytes // count for node, count in hosts)
+    return Share(min(cores, threads), threads, threads <= cores, memory, gpu)
+
+
+def _too_few_gpus(free: int, replicas: int, tp: int) -> str:
+    if not free:
+        return (
+            "--device cuda needs a GPU, and none is free. Check that nvidia-smi shows one, that torch is a CUDA build "
+            "and that no other job holds it, or use --device cpu."
+        )
+    if replicas == 1:
+        return f"--tp {tp} needs {tp} GPUs; the cluster has {free} free. Use --tp {free}."
+    advice = f"--replicas {free // tp}" if free >= tp else f"--replicas 1 --tp {free}"
+    return f"--replicas {replicas} at --tp {tp} needs {replicas * tp} GPUs; the cluster has {free} free. Use {advice}."
+
+
+def _reservable(cores: float) -> float:
+    """Ray packs a fraction into a single core, so a share below one core must divide it evenly."""
+    return math.floor(cores) if cores >= 1 else math.floor(1e4 / math.ceil(1 / cores)) / 1e4
+
+
+def _share_cores(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
+    """The largest equal share with which every replica fits on one node."""
+    shares = {_reservable(node.cores / (tp * count)) for node in nodes for count in range(1, replicas + 1)}
 
     def capacity(node: Node, cores: float) -> int:
         return min(replicas, int(node.cores / (cores * tp) + 1e-9))

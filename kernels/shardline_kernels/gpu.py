@@ -1,6 +1,17 @@
-"""What is known of a GPU before a model is put on it. Importing this does not import torch."""
+"""Finds and chooses GPUs. Importing this does not import torch.
 
+`SHARDLINE_EMULATED_GPUS=N` is a testing aid. It puts N stand-ins in the GPUs' place, on which the cuda back end runs
+over CPU tensors, in Triton's interpreter.
+"""
+
+import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+EMULATED_BYTES = 2 << 30
+
+_selected = 0  # torch's current device belongs to a thread, and a rank's GPU to its whole process
 
 
 @dataclass(frozen=True)
@@ -9,10 +20,65 @@ class Gpu:
     capability: tuple[int, int]
     total_bytes: int
     free_bytes: int
+    runs_torch: bool = True  # whether the node's torch holds code for it
 
 
-def describe_gpu(index: int) -> Gpu:
+def emulated_gpus() -> int:
+    return int(os.environ.get("SHARDLINE_EMULATED_GPUS") or 0)
+
+
+def count_gpus() -> int:
+    """Creates no CUDA context."""
     import torch
 
-    free, total = torch.cuda.mem_get_info(index)
-    return Gpu(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index), total, free)
+    return emulated_gpus() or torch.cuda.device_count()
+
+
+def describe_gpu(ray_gpu_id: str) -> Gpu:
+    """Creates a CUDA context, as a rank will, so `free_bytes` is what a rank would find."""
+    if emulated_gpus():
+        return Gpu("Emulated GPU", (8, 0), EMULATED_BYTES, EMULATED_BYTES)
+    import torch
+
+    index = visible_index(ray_gpu_id)
+    with torch.cuda.device(index):
+        free, total = torch.cuda.mem_get_info()
+    capability = torch.cuda.get_device_capability(index)
+    runs_torch = holds_code(torch.cuda.get_arch_list(), capability)
+    return Gpu(torch.cuda.get_device_name(index), capability, total, free, runs_torch)
+
+
+def select_gpu(ray_gpu_id: str) -> None:
+    """Makes it this process's GPU. The others stay visible, as NCCL needs for peer-to-peer copies."""
+    global _selected
+    _selected = visible_index(ray_gpu_id)
+    if not emulated_gpus():
+        import torch
+
+        torch.cuda.set_device(_selected)
+
+
+def selected_gpu() -> int:
+    """Its index in torch."""
+    return _selected
+
+
+def visible_index(ray_gpu_id: str) -> int:
+    """Ray names a GPU as the node's CUDA_VISIBLE_DEVICES does, if that is set. torch counts the visible ones from 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or emulated_gpus():
+        return int(ray_gpu_id)
+    names = [name.strip() for name in visible.split(",")]
+    if ray_gpu_id.strip() not in names:
+        raise ValueError(f"Ray gave this rank GPU {ray_gpu_id}, which is not in CUDA_VISIBLE_DEVICES={visible}")
+    return names.index(ray_gpu_id.strip())
+
+
+def holds_code(architectures: Sequence[str], capability: tuple[int, int]) -> bool:
+    """Machine code (sm_86) runs on later GPUs of its major version, and PTX (compute_86) on every later GPU."""
+    for architecture in architectures:
+        if found := re.match(r"(sm|compute)_(\d+)(\d)", architecture):
+            built = int(found[2]), int(found[3])
+            if built <= capability and (found[1] == "compute" or built[0] == capability[0]):
+                return True
+    return False

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from shardline_kernels.cpu import _native
-
 PEER_TIMEOUT_SECONDS = 120.0
 
 
@@ -16,6 +14,8 @@ class SharedMemory:
     """A group's memory. It has no name in any file system, so nothing outlives the ranks, however they end."""
 
     def __init__(self, size: int) -> None:
+        from shardline_kernels.cpu import _native
+
         self._fd = os.memfd_create("shardline-group")
         os.ftruncate(self._fd, _native.Group.bytes(size))
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
@@ -28,6 +28,8 @@ class Group:
     """A wait on a peer raises ConnectionError after `timeout` seconds, or as soon as any rank calls `abort`."""
 
     def __init__(self, path: str, rank: int, size: int, spin: bool, timeout: float = PEER_TIMEOUT_SECONDS) -> None:
+        from shardline_kernels.cpu import _native
+
         fd = os.open(path, os.O_RDWR)
         try:
             memory = np.frombuffer(mmap.mmap(fd, 0), dtype=np.uint8)

@@ -100,6 +100,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""
 
+    def logits(self, x: Tensor, matrix: Any) -> Tensor:
+        """`linear` for the output head, whose result is float32 on every back end."""
+
     def store_kv(self, qkv: Tensor, rope: Tensor, cache: Any) -> Tensor:
         """Rotates q and k, writes k and v to the cache, and returns q.
 

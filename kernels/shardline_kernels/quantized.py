@@ -4,45 +4,92 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from shardline_kernels.cpu import _native
+from shardline_kernels.cpu import native_is_built
+
+FP8 = torch.float8_e4m3fn
+FP8_LARGEST = 448
+RUN_GROUPS = 1 << 15  # groups that are widened to float32 at a time
 
 
 @dataclass(frozen=True)
 class Quantized:
     """weight[row, column] = values[row, column] * scales[row, (column + offset) // group]."""
 
-    values: Tensor  # int8 [outputs, inputs]; in [-8, 7] at 4 bits and [-127, 127] at 8
+    values: Tensor  # [outputs, inputs]: int8, in [-8, 7] at 4 bits and [-127, 127] at 8; or FP8, never NaN
     scales: Tensor  # float16 [outputs, groups]
     bits: int
     group: int
     offset: int = 0  # how far into its group the first column lies, when a cut has split that group
+
+    @property
+    def floating(self) -> bool:
+        return self.values.dtype == FP8
 
     def columns(self, start: int, stop: int) -> "Quantized":
         first, offset = divmod(start + self.offset, self.group)
         end = -(-(stop + self.offset) // self.group)
         return replace(self, values=self.values[:, start:stop], scales=self.scales[:, first:end], offset=offset)
 
+    def to(self, device: torch.device) -> "Quantized":
+        return replace(self, values=self.values.to(device), scales=self.scales.to(device))
+
     def dequantize(self) -> Tensor:
-        groups = (torch.arange(self.values.shape[1]) + self.offset) // self.group
+        groups = (torch.arange(self.values.shape[1], device=self.values.device) + self.offset) // self.group
         return self.values.float() * self.scales.float()[:, groups]
 
 
 class Quantizer:
-    """Every back end quantizes through this, and every instruction set gives the same values."""
+    """Every back end quantizes through this. Every instruction set gives the same values, and so does "torch"."""
 
     def __init__(self, threads: int = 1, instruction_set: str | None = None) -> None:
-        self._processor = _native.Processor(instruction_set or _native.instruction_sets()[0], threads, spin=False)
+        self._processor = None
+        if instruction_set != "torch" and native_is_built():
+            from shardline_kernels.cpu import _native
+
+            self._processor = _native.Processor(instruction_set or _native.instruction_sets()[0], threads, spin=False)
 
     def __call__(self, weight: Tensor, bits: int, group: int, floating: bool = False) -> Quantized:
         rows, columns = weight.shape
-        values = torch.empty(rows, columns, dtype=torch.int8)
+        values = torch.empty(rows, columns, dtype=FP8 if floating else torch.int8)
         scales = torch.empty(rows, -(-columns // group), dtype=torch.float16)
-        run = max(1, (1 << 20) // max(columns, 1))  # rows that are widened to float32 at a time
+        run = max(1, RUN_GROUPS // max(scales.shape[1], 1))
         for part, part_values, part_scales in zip(weight.split(run), values.split(run), scales.split(run), strict=True):
-            if part.numel():
-                source = part.float().contiguous().numpy()
-                self._processor.quantize(
-                    source, bits, group, part_values.numpy(), part_scales.view(torch.uint16).numpy()
-                )
+            if not part.numel():
+                continue
+            source = part.float().contiguous()
+            if self._processor and not floating:
+                halves = part_scales.view(torch.uint16).numpy()
+                self._processor.quantize(source.numpy(), bits, group, part_values.numpy(), halves)
+            else:
+                _quantize(source, bits, group, part_values, part_scales)
         return Quantized(values, scales, bits, group)
+
+
+def _quantize(weight: Tensor, bits: int, group: int, values: Tensor, scales: Tensor) -> None:
+    """csrc/isa/quantize.h, operation for operation, and fp8 besides."""
+    groups = pad(weight, (0, -weight.shape[1] % group)).view(-1, group)
+    largest = FP8_LARGEST if values.dtype == FP8 else 2 ** (bits - 1) - 1
+    scale = groups.abs().amax(1) / largest if bits == 8 else _search_int4_scale(groups)
+    scales.copy_(scale.view_as(scales))
+    scaled = groups * _reciprocal(scales.float().view(-1, 1))
+    scaled.clamp_(-largest if bits == 8 else -8, largest).nan_to_num_(0)
+    values.copy_((scaled if values.dtype == FP8 else scaled.round_()).view(len(weight), -1)[:, : weight.shape[1]])
+
+
+def _search_int4_scale(groups: Tensor) -> Tensor:
+    peak = groups.gather(1, groups.abs().argmax(1, keepdim=True))[:, 0]
+    factors = _reciprocal(peak) * -(8 + torch.arange(-4, 7)[:, None] * 0.25)
+    cross, norm, rounded = torch.zeros_like(factors), torch.zeros_like(factors), torch.empty_like(factors)
+    for column in groups.T.contiguous():
+        torch.mul(column, factors, out=rounded).round_().clamp_(-8, 7)
+        norm.addcmul_(rounded, rounded)  # exact, fused or not
+        cross += rounded.mul_(column)
+    candidates = cross * _reciprocal(norm)
+    gain, best = (candidates * cross).nan_to_num_(0).max(0, keepdim=True)
+    return torch.where(gain > 0, candidates.gather(0, best), peak / -8)[0]
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return torch.where(x != 0, x.reciprocal(), 0)

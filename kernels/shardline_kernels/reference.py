@@ -51,6 +51,9 @@ class ReferenceOps:
     def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
         return functional.linear(x, matrix.widen(), matrix.bias)
 
+    def logits(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+        return self.linear(x, matrix)
+
     def store_kv(self, qkv: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
         kv_heads, head_dim = cache.shape[2:]
         heads = qkv.shape[1] // head_dim - 2 * kv_heads

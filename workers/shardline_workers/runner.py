@@ -9,7 +9,7 @@ from shardline_kernels.reference import ReferenceBackend
 from shardline_workers.errors import SetupError
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
-from shardline_workers.spec import ReplicaSpec
+from shardline_workers.spec import Budget, ReplicaSpec
 from shardline_workers.weights.loader import OnProgress, load_weights
 from shardline_workers.weights.sharding import Shard
 
@@ -33,6 +33,8 @@ class Runner:
         weights, architecture = spec.weights, spec.weights.architecture
         self.spec = spec  # once started, with the KV cache's size as it turned out
         self.group = group
+        self.device = "cpu"
+        self.budget: Budget | None = None
         self.backend = _open_backend(spec)
         self.parts = Parts(Shard(architecture, group.rank if group else 0, weights.tp), group, spec.max_model_len)
         self._model = FAMILIES[architecture.family](architecture, self.parts)
@@ -56,6 +58,10 @@ class Runner:
         vars(self).pop("forward", None)
         for attention in self.parts.attentions:
             attention.cache = None
+
+    def close(self) -> None:
+        """Ends the runner and its group. It waits for no other rank."""
+        self.stop()
 
 
 def _open_backend(spec: ReplicaSpec) -> Backend:

@@ -19,6 +19,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     scheme: Scheme
     tp: int
+    device: str = "cpu"  # or cuda
 
     @property
     def version(self) -> str:
@@ -27,8 +28,8 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def cache_dtype(self) -> str:
-        """A bfloat16 model's KV is kept in float16, which has three more bits of precision."""
-        return "float32" if self.dtype == "float32" else "float16"
+        """On the CPU a bfloat16 model's KV is kept in float16, which has three more bits of precision."""
+        return "float16" if (self.device, self.dtype) == ("cpu", "bfloat16") else self.dtype
 
     @property
     def estimated_bytes(self) -> int:
@@ -54,6 +55,15 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
         return 4 if self.dtype == "float32" else 2
 
 
+class Budget(msgspec.Struct, frozen=True):
+    """How a rank spends its GPU's memory."""
+
+    total_bytes: int
+    weight_bytes: int
+    kv_bytes: int
+    workspace_bytes: int  # activations, graphs, the CUDA context and NCCL
+
+
 class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     weights: Weights
     kv_cache_tokens: int
@@ -64,6 +74,11 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     backend: str = "auto"
     threads: int = 1  # for each rank
     spin: bool = False  # whether every thread has a core to itself
+    # The rest are for a GPU.
+    measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    deterministic: bool = False
 
     @property
     def version(self) -> str:

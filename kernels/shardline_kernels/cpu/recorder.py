@@ -45,6 +45,8 @@ class Recorder:
         self._held.append(matrix)
         return out
 
+    logits = linear
+
     def store_kv(self, qkv: Tensor, rope: Tensor, cache: PagedCache) -> Tensor:
         q = self._like(qkv, qkv.shape[1] - 2 * cache.kv_width)
         self._program.store_kv(self._rows(qkv), rope.numpy(), cache.native, self._rows(q))

@@ -65,7 +65,7 @@ class Vocabulary:
         return x
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        logits = self.head(ops, x)
+        logits = ops.logits(x, self.head.matrix)
         return ops.gather(logits, self.shard.widths(Axis.VOCAB), self.group) if self.group else logits
 
 

@@ -13,12 +13,17 @@ class Precision(Struct, frozen=True):
     floating: bool = False  # float8 e4m3 in place of integers
 
     @property
+    def name(self) -> str:
+        return "fp8" if self.floating else f"int{self.bits}-{self.group}"
+
+    @property
     def bytes_per_weight(self) -> float:
         return self.bits / 8 + 2 / self.group
 
 
 INT8 = Precision(8, 32)
 INT4 = Precision(4, 32)
+FP8 = Precision(8, 128, floating=True)
 
 
 class Scheme(Struct, frozen=True):
@@ -41,8 +46,7 @@ class Scheme(Struct, frozen=True):
             layer, _, kind = matrix.partition(".layers.")[2].partition(".")
             layers.setdefault(kind, []).append(layer)
         wider = "".join(f"; {kind} of layers {', '.join(numbers)}" for kind, numbers in layers.items())
-        base = f"int{self.layers.bits}-{self.layers.group}"
-        return f"{base}, with int8 for the embedding and head{wider}"
+        return f"{self.layers.name}, with int8 for the embedding and head{wider}"
 
 
 AUTO = Scheme("auto", INT4, INT8)  # until its measurements are taken
@@ -50,6 +54,7 @@ SCHEMES = (
     Scheme("none"),
     Scheme("int8", INT8, INT8),
     *(Scheme(f"int4-{group}", Precision(4, group), INT8) for group in (32, 64, 128)),
+    Scheme("fp8", FP8, INT8),
     AUTO,
 )
 
@@ -57,8 +62,6 @@ SCHEMES = (
 def parse_scheme(text: str) -> Scheme:
     """Also takes torchao's spellings, such as int8wo and int4wo-128."""
     name = text.lower().replace("wo", "", 1)
-    if name == "fp8":
-        raise SetupError(f"--quantize {text} needs a GPU, which is not supported yet. Use int8.")
     for scheme in SCHEMES:
         if scheme.name == name:
             return scheme
