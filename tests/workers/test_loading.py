@@ -129,9 +129,9 @@ def test_a_config_with_no_dtype_takes_that_of_the_files(folder):
     assert make_spec(folder, hf_overrides={"dtype": None}).weights.dtype == "float32"
 
 
-@pytest.mark.parametrize("name", ["~nobody-here/x", "", "a/b/c", "s3://bucket/model"])
+@pytest.mark.parametrize("name", ["~nobody-here/x", "", "a/b/c", "ftp://127.0.0.1/model", "no-such.tensors"])
 def test_a_name_that_is_no_model_is_refused(name):
-    with pytest.raises(SetupError, match=r"does not exist|not supported yet"):
+    with pytest.raises(SetupError, match=r"does not exist|is not supported"):
         make_spec(name)
 
 

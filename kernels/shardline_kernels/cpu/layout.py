@@ -4,17 +4,22 @@ import contextlib
 import math
 import mmap
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu._native import GROUP, PANEL, STRIP, Format
+from shardline_kernels.nibbles import Nibbles, from_words, to_words
 from shardline_kernels.ops import BLOCK_TOKENS, Weight
 from shardline_kernels.quantized import Quantized
 
 FLOAT_FORMATS = {torch.float32: Format.f32, torch.float16: Format.f16, torch.bfloat16: Format.bf16}
+UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
 class Arena:
@@ -43,15 +48,48 @@ class Arena:
 
 
 @dataclass(frozen=True)
+class Form:
+    """How a matrix's weights are held: as floats of `dtype`, or as integers of `bits` with a scale for each group."""
+
+    dtype: torch.dtype
+    bits: int | None = None
+    group: int = GROUP
+    offset: int = 0
+
+    @property
+    def lead(self) -> int:
+        """The columns of padding before the first."""
+        return self.offset % GROUP
+
+
+@dataclass(frozen=True)
 class PackedMatrix:
-    native: _native.Matrix
+    native: _native.Matrix  # points into the tensors below
     outputs: int
     inputs: int
-    held: tuple[Tensor, ...]  # what `native` points into
+    form: Form
+    data: Tensor  # [panels, lanes, PANEL]
+    scales: Tensor | None  # [panels, groups, PANEL]
+    bias: Tensor | None
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.held)
+        return sum(tensor.nbytes for tensor in (self.data, self.scales, self.bias) if tensor is not None)
+
+    def put(self, first: int, rows: Weight | Nibbles) -> None:
+        """Writes the rows from `first` on. Threads may put different rows at once."""
+        padding = (self.form.lead, -(self.form.lead + self.inputs) % GROUP)
+        if isinstance(rows, Nibbles) and not any(padding):
+            lanes: NDArray[Any] = rows.words
+        else:
+            rows = rows.widen() if isinstance(rows, Nibbles) else rows
+            values = _bits(rows.values if isinstance(rows, Quantized) else rows)
+            if any(padding) or values.strides[1] != values.itemsize:
+                values = np.ascontiguousarray(np.pad(values, ((0, 0), padding)))
+            lanes = to_words(values.view(np.int8)) if self.form.bits == 4 else values.view(_bits(self.data).dtype)
+        _interleave(lanes, _bits(self.data), first)
+        if self.scales is not None and not isinstance(rows, Tensor):
+            _interleave(_bits(rows.scales), _bits(self.scales), first)
 
 
 @dataclass(frozen=True)
@@ -61,45 +99,74 @@ class PagedCache:
     kv_width: int  # of a token's keys, over all heads
 
 
-def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> PackedMatrix:
-    values, group, offset = (
-        (weight, GROUP, 0) if isinstance(weight, Tensor) else (weight.values, weight.group, weight.offset)
-    )
-    outputs, inputs = values.shape
-    lead, extra_rows = offset % GROUP, -outputs % STRIP
-    padding = (lead, -(lead + inputs) % GROUP, 0, extra_rows)
-    values = pad(values, padding) if any(padding) else values.contiguous()
-    panels, groups = len(values) // PANEL, values.shape[1] // GROUP
+def blank(outputs: int, inputs: int, form: Form, bias: Tensor | None, arena: Arena) -> PackedMatrix:
+    """A matrix whose rows are yet to be put, so that a loader need never hold it in another layout as well."""
+    if form.bits and form.dtype != torch.int8:
+        raise ValueError(f"the CPU's quantized weights are integers, not {form.dtype}")
+    format_ = {8: Format.int8, 4: Format.int4}[form.bits] if form.bits else FLOAT_FORMATS[form.dtype]
+    panels, groups = (outputs + -outputs % STRIP) // PANEL, -(-(form.lead + inputs) // GROUP)
+    row_bytes = GROUP * (form.bits or 8 * form.dtype.itemsize) // 8  # in one group
+    lane = torch.uint16 if format_ is Format.f16 else torch.uint32
 
-    scales = None
-    if isinstance(weight, Quantized):
-        format_ = Format.int8 if weight.bits == 8 else Format.int4
-        scales = _interleave(pad(weight.scales, (0, 0, 0, extra_rows)), arena)
-    else:
-        format_ = FLOAT_FORMATS[weight.dtype]
-    lanes = values if format_ is Format.f16 or not values.numel() else values.view(torch.int32)
-    if format_ is Format.int4 and values.numel():
-        nibbles = (lanes & 0x0F0F0F0F) ^ 0x08080808  # two's complement to value + 8
-        lanes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    data = _interleave(lanes, arena)
-    bias = None if bias is None else arena.copy(pad(bias.float(), (0, extra_rows)))
-
+    scale_groups = -(-(form.offset + inputs) // form.group)
+    scales = arena.take((panels, scale_groups, PANEL), torch.float16) if form.bits else None
+    data = arena.take((panels, groups * row_bytes // lane.itemsize, PANEL), lane)
+    bias = None if bias is None else arena.copy(pad(bias.float(), (0, -outputs % STRIP)))
     native = _native.Matrix(
         format_,
-        data.view(torch.uint8).numpy().reshape(panels, groups, data.nbytes // max(panels * groups, 1)),
-        None if scales is None else scales.view(torch.uint16).numpy(),
+        _bits(data).reshape(-1).view(np.uint8).reshape(panels, groups, row_bytes * PANEL),
+        None if scales is None else _bits(scales),
         None if bias is None else bias.numpy(),
         outputs,
         inputs,
-        group,
-        offset,
+        form.group,
+        form.offset,
     )
-    return PackedMatrix(native, outputs, inputs, tuple(part for part in (data, scales, bias) if part is not None))
+    return PackedMatrix(native, outputs, inputs, form, data, scales, bias)
 
 
-def _interleave(rows: Tensor, arena: Arena) -> Tensor:
-    """[outputs, n] to [panels, n, PANEL]."""
-    return arena.copy(rows.reshape(len(rows) // PANEL, PANEL, rows.shape[1]).transpose(1, 2))
+def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> PackedMatrix:
+    values = weight if isinstance(weight, Tensor) else weight.values
+    form = Form(values.dtype, *(() if isinstance(weight, Tensor) else (weight.bits, weight.group, weight.offset)))
+    matrix = blank(values.shape[0], values.shape[1], form, bias, arena)
+    if values.numel():
+        matrix.put(0, weight)
+    return matrix
+
+
+def unpack(matrix: PackedMatrix) -> tuple[Weight, Tensor | None]:
+    """A copy of exactly what was packed."""
+    form, lanes = matrix.form, _rows(matrix.data, matrix.outputs)
+    padded = torch.from_numpy(from_words(lanes) if form.bits == 4 else lanes)
+    padded = padded.view(form.dtype) if padded.numel() else torch.empty(matrix.outputs, form.lead + matrix.inputs)
+    values = padded[:, form.lead : form.lead + matrix.inputs].to(form.dtype)
+    bias = None if matrix.bias is None else matrix.bias[: matrix.outputs].clone()
+    if matrix.scales is None or form.bits is None:
+        return values, bias
+    scales = torch.from_numpy(_rows(matrix.scales, matrix.outputs).view(np.float16))
+    return Quantized(values, scales, form.bits, form.group, form.offset), bias
+
+
+def _bits(tensor: Tensor) -> NDArray[Any]:
+    """The same memory, for NumPy, whose copies start no threads of their own beside a step's."""
+    return tensor.detach().view(UNSIGNED[tensor.itemsize]).numpy()
+
+
+def _interleave(rows: NDArray[Any], panels: NDArray[Any], first: int) -> None:
+    """Writes [rows, n] into [panels, n, PANEL]."""
+    lanes = panels.transpose(0, 2, 1)
+    head = min(-first % PANEL, len(rows))
+    start, (whole, tail) = -(-first // PANEL), divmod(len(rows) - head, PANEL)
+    if head:
+        lanes[start - 1, first % PANEL :][:head] = rows[:head]
+    lanes[start : start + whole] = rows[head : len(rows) - tail].reshape(whole, PANEL, rows.shape[1])
+    if tail:
+        lanes[start + whole, :tail] = rows[-tail:]
+
+
+def _rows(panels: Tensor, outputs: int) -> NDArray[Any]:
+    """[panels, n, PANEL] to a new [outputs, n]."""
+    return _bits(panels).transpose(0, 2, 1).copy().reshape(len(panels) * PANEL, panels.shape[1])[:outputs]
 
 
 def new_cache(blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, arena: Arena) -> PagedCache:

@@ -1,73 +1,132 @@
-"""Reads slices of a model's tensors, from safetensors files or from a seeded generator."""
+"""Reads slices of a model's tensors, whatever pieces they are stored in. Any thread may read."""
 
 import math
 import zlib
-from collections import Counter
-from pathlib import Path
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline_workers.errors import SetupError
+from shardline_kernels.nibbles import WORD_COLUMNS, Nibbles, from_words
+from shardline_kernels.quantized import Quantized
+from shardline_workers.saves.manifest import SCALES
+from shardline_workers.weights.grid import overlap, split, within
+from shardline_workers.weights.schemes import Precision, Scheme
 
 Shapes = dict[str, tuple[int, ...]]
-FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
-class Checkpoint(Protocol):
-    shapes: Shapes
+@dataclass(frozen=True)
+class Tile:
+    """A stored rectangle of a tensor. A vector is one column."""
 
-    def read(self, name: str, *spans: range) -> Tensor:
-        """The result may be a view of a file."""
-
-
-class SafetensorsCheckpoint:
-    def __init__(self, paths: list[Path]) -> None:
-        self.shapes: Shapes = {}
-        self.dtypes: Counter[str] = Counter()  # elements of each
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            try:
-                self._index(path)
-            except (SafetensorError, OSError) as error:
-                raise SetupError(
-                    f"{path} is not a whole safetensors file ({error}). Download or copy it again."
-                ) from error
-
-    def _index(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                tensor = file.get_slice(name)
-                if name in self._paths:
-                    raise SetupError(f"The tensor {name} is in both {self._paths[name]} and {path}.")
-                if tensor.get_dtype() not in FLOAT_TYPES:
-                    raise SetupError(f"The tensor {name} is {tensor.get_dtype()}. Supported: {', '.join(FLOAT_TYPES)}.")
-                self.shapes[name], self._paths[name] = tuple(tensor.get_shape()), path
-                self.dtypes[FLOAT_TYPES[tensor.get_dtype()]] += math.prod(self.shapes[name])
-
-    def read(self, name: str, *spans: range) -> Tensor:
-        # Mapped anew each time, so that the pages of tensors already loaded do not stay in this process.
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+    rows: range
+    columns: range
+    step: int  # reading this many rows at a time, from the first, wastes nothing
+    read: Callable[[range], Tensor]  # some of its rows, with all of its columns; int4 comes as packed bytes
+    cost: Callable[[range], int]  # the bytes that are read for those rows
 
 
-class DummyCheckpoint:
+@dataclass(frozen=True)
+class Stored:
+    dtype: str
+    shape: tuple[int, ...]
+    tiles: list[Tile]
+
+
+@dataclass
+class Checkpoint:
+    what: str  # its name, for errors
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    scheme: Scheme | None = None  # if it is quantized
+
+    def runs(self, name: str, rows: range, columns: range) -> list[range]:
+        """Cuts the rows into runs that are best read at once."""
+        cuts = [
+            {cut for tile in strip for cut in tile.rows[:: tile.step]} for strip in self._strips(name, rows, columns)
+        ]
+        return split(rows, set.intersection(*cuts)) if cuts else []
+
+    def cost(self, name: str, rows: range, columns: range) -> int:
+        return sum(tile.cost(overlap(rows, tile.rows)) for strip in self._strips(name, rows, columns) for tile in strip)
+
+    def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
+        """Neither span may be empty. Without `columns`, it takes them all."""
+        shape = self.tensors[name].shape
+        span = columns or range(math.prod(shape[1:]))
+        data = self._assemble(name, rows, span, lambda data, own: data[:, own])
+        return data[:, 0] if len(shape) == 1 else data
+
+    def read_quantized(self, name: str, rows: range, columns: range, precision: Precision) -> Quantized | Nibbles:
+        scales, offset = (
+            self.read(name + SCALES, rows, precision_groups(precision, columns)),
+            columns.start % precision.group,
+        )
+        if precision.bits == 8:
+            return Quantized(self.read(name, rows, columns), scales, 8, precision.group, offset)
+        edges = [columns.start, columns.stop, *(tile.columns.start for tile in self.tensors[name].tiles)]
+        if any(edge % WORD_COLUMNS for edge in edges):
+            values = self._assemble(
+                name, rows, columns, lambda data, own: torch.from_numpy(from_words(_words(data)))[:, own]
+            )
+            return Quantized(values, scales, 4, precision.group, offset)
+        packed = self._assemble(name, rows, columns, lambda data, own: data[:, own.start // 2 : own.stop // 2])
+        return Nibbles(_words(packed), len(columns), scales, precision.group, offset)
+
+    def _assemble(self, name: str, rows: range, columns: range, take: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        def part(tile: Tile) -> Tensor:
+            return take(tile.read(overlap(rows, tile.rows)), within(overlap(columns, tile.columns), tile.columns))
+
+        return _join([_join(list(map(part, strip)), 0) for strip in self._strips(name, rows, columns)], 1)
+
+    def _strips(self, name: str, rows: range, columns: range) -> list[list[Tile]]:
+        """The tiles that the rectangle touches: strips from left to right, each from top to bottom."""
+        strips = defaultdict(list)
+        touched = (t for t in self.tensors[name].tiles if overlap(rows, t.rows) and overlap(columns, t.columns))
+        for tile in sorted(touched, key=lambda tile: (tile.columns.start, tile.rows.start)):
+            strips[tile.columns.start].append(tile)
+        return list(strips.values())
+
+
+def precision_groups(precision: Precision, columns: range) -> range:
+    return range(columns.start // precision.group, -(-columns.stop // precision.group))
+
+
+def as_rows(data: NDArray[np.uint8], dtype: str, rows: int) -> Tensor:
+    return torch.from_numpy(data).view(torch.uint8 if dtype == "int4" else getattr(torch, dtype)).view(rows, -1)
+
+
+def _words(packed: Tensor) -> NDArray[np.uint32]:
+    return packed.numpy().view(np.uint32)
+
+
+def _join(parts: list[Tensor], dimension: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+
+
+def dummy_checkpoint(shapes: Shapes) -> Checkpoint:
     """A tensor depends only on its name and shape, so every TP size and replica holds the same model."""
+    checkpoint = Checkpoint("The random checkpoint")
+    for name, shape in shapes.items():
+        width = math.prod(shape[1:])
+        read, cost = partial(_random_rows, name, shape), partial(lambda width, rows: 2 * width * len(rows), width)
+        tile = Tile(range(shape[0]), range(width), shape[0], read, cost)
+        checkpoint.tensors[name] = Stored("bfloat16", shape, [tile])
+    return checkpoint
 
-    ROW_STEP = 37
 
-    def __init__(self, shapes: Shapes) -> None:
-        self.shapes = shapes
-
-    def read(self, name: str, *spans: range) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        if len(spans) == 1:
-            whole = torch.randn(self.shapes[name], generator=generator) * 0.02 + name.endswith(".weight")
-        else:  # rows are overlapping windows on one run of numbers, which is far quicker to draw than a matrix
-            rows, columns = self.shapes[name]
-            numbers = torch.randn(rows * self.ROW_STEP + columns, generator=generator) * columns**-0.5
-            whole = numbers.bfloat16().as_strided((rows, columns), (self.ROW_STEP, 1))
-        return whole[tuple(slice(span.start, span.stop) for span in spans)]
+def _random_rows(name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    if len(shape) == 1:
+        whole = (torch.randn(shape, generator=generator) * 0.02 + name.endswith(".weight"))[:, None]
+    else:  # rows are overlapping windows on one run of numbers, which is far quicker to draw than a matrix
+        row_step = 37
+        numbers = torch.randn(shape[0] * row_step + shape[1], generator=generator) * shape[1] ** -0.5
+        whole = numbers.bfloat16().as_strided(shape, (row_step, 1))
+    return whole[rows.start : rows.stop]

@@ -15,6 +15,10 @@ PARALLEL_DOWNLOADS = 4
 LISTING_SECONDS = 20
 
 
+class NoSuchFileError(SetupError):
+    """The repository is there, and lacks the file."""
+
+
 class HubAccess(Struct, frozen=True):
     """The server's hub settings. They travel with the model, because a rank on another node has its own environment."""
 
@@ -40,12 +44,19 @@ class Repository(Struct, frozen=True):
     cache_only: bool = False  # if the hub was out of reach
 
     @classmethod
-    def pin(cls, repo_id: str, revision: str | None, access: HubAccess, file: str) -> tuple["Repository", Path]:
-        """Fetches `file`, whose folder in the cache is named for the commit. Returns that folder too."""
+    def pin(
+        cls, repo_id: str, revision: str | None, access: HubAccess, file: str, instead: str
+    ) -> tuple["Repository", Path]:
+        """Fetches `file`, or failing that `instead`. Returns it too: its cache folder is named for the commit."""
         from huggingface_hub import HfApi, errors
 
-        folder = cls(repo_id, revision or "main", access, (file,)).require(file).parent
-        files = None
+        try:
+            path = cls(repo_id, revision or "main", access, (file,)).require(file)
+        except NoSuchFileError:
+            if not (other := cls(repo_id, revision or "main", access).download(instead)):
+                raise
+            path = other
+        folder, files = path.parent, None
         if not access.offline:
             try:
                 info = HfApi(access.endpoint, access.token).model_info(
@@ -55,8 +66,8 @@ class Repository(Struct, frozen=True):
             except errors.HfHubHTTPError:
                 pass  # the hub is there, so each file is asked for
             except Exception:  # the network's; a model that is already cached serves while the hub is down
-                return cls(repo_id, folder.name, access, cache_only=True), folder
-        return cls(repo_id, folder.name, access, files), folder
+                return cls(repo_id, folder.name, access, cache_only=True), path
+        return cls(repo_id, folder.name, access, files), path
 
     def download_all(self, files: list[str], on_bytes: OnBytes) -> list[Path]:
         from tqdm import tqdm
@@ -122,7 +133,7 @@ class Repository(Struct, frozen=True):
         if isinstance(error, errors.RevisionNotFoundError):
             return SetupError(f"{self.id} has no revision {self.commit!r}.")
         if isinstance(error, errors.EntryNotFoundError):
-            return SetupError(f"{self.id} has no {file}.")
+            return NoSuchFileError(f"{self.id} has no {file}.")
         if status in (401, 403, 404):
             return SetupError(
                 f"{self.id} is not a folder, and {hub} has no such model at revision {self.commit} (HTTP {status}). "

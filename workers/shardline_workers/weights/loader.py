@@ -1,139 +1,193 @@
-"""Fills a model's parts with one rank's slices of a checkpoint, one matrix at a time."""
+"""Fills a model's parts with one rank's slices of a checkpoint.
 
-from collections.abc import Callable
+Threads each take a run of rows and read, verify, quantize and repack it while it is in the processor's cache.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardline_kernels.ops import Backend, Weight
+from shardline_kernels.ops import Backend
 from shardline_kernels.quantized import Quantizer
 from shardline_workers.errors import SetupError
-from shardline_workers.models.parts import Linear, Parts, Vocabulary
+from shardline_workers.models.parts import Linear, Parts
+from shardline_workers.saves.manifest import SCALES
 from shardline_workers.spec import Weights
-from shardline_workers.weights.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint, Shapes
-from shardline_workers.weights.hub import OnBytes
-from shardline_workers.weights.schemes import Precision, Scheme
+from shardline_workers.storage.pool import Pool
+from shardline_workers.weights.builders import Builder, Builders
+from shardline_workers.weights.checkpoint import Checkpoint, precision_groups
+from shardline_workers.weights.opening import open_checkpoint
+from shardline_workers.weights.schemes import Precision
 from shardline_workers.weights.sharding import Axis
-from shardline_workers.weights.source import Dummy, Source
-
-DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config already says
 
 OnProgress = Callable[[str, int, int], None]  # a stage, and how much of its total is done. It may raise, to cancel
 
 
+@dataclass
+class Progress:
+    on_progress: OnProgress
+    stage: str = "opening"
+    done: int = 0
+    total: int = 0
+
+    def report(self) -> None:
+        self.on_progress(self.stage, self.done, self.total)
+
+    def enter(self, stage: str, done: int, total: int) -> None:
+        self.stage, self.done, self.total = stage, done, total
+        self.report()
+
+
 def load_weights(weights: Weights, parts: Parts, backend: Backend, threads: int, on_progress: OnProgress) -> int:
-    """Returns the bytes that the rank now holds."""
-    checkpoint = open_checkpoint(weights.source, parts, lambda *done: on_progress("downloading", *done))
-    loader = Loader(parts, checkpoint, backend, getattr(torch, weights.dtype), threads)
-    return loader.load(weights.scheme, lambda *done: on_progress("loading", *done))
+    """Returns the bytes that the rank now holds. The stage "loading" counts the bytes that it reads."""
+    progress = Progress(on_progress)
+    with contextlib.ExitStack() as cleanup, Pool(max(threads, weights.source.concurrency), progress.report) as pool:
 
+        def on_bytes(done: int, total: int) -> None:
+            if pool.stop.is_set():
+                raise CancelledError
+            progress.enter("downloading", done, total)
 
-def _expected_shapes(parts: Parts) -> Shapes:
-    size = parts.shard.size
-    shapes: Shapes = {f"{norm.name}.weight": (size(Axis.HIDDEN),) for norm in parts.norms}
-    tables = [matrix for v in parts.vocabularies for matrix in ([v.table] if v.tied else [v.table, v.head])]
-    for linear in (*tables, *parts.linears):
-        for name, axis in linear.outputs.items():
-            shapes[f"{name}.weight"] = (size(axis), size(linear.inputs))
-            if linear.biased:
-                shapes[f"{name}.bias"] = (size(axis),)
-    return shapes
-
-
-def open_checkpoint(source: Source, parts: Parts, on_bytes: OnBytes) -> Checkpoint:
-    """Fetches the files if this node lacks them, and checks that they hold exactly the model's tensors."""
-    if isinstance(source, Dummy):
-        return DummyCheckpoint(_expected_shapes(parts))
-    checkpoint = SafetensorsCheckpoint(source.fetch(on_bytes))
-    for vocabulary in parts.vocabularies:
-        stored = [matrix for matrix in (vocabulary.table, vocabulary.head) if _weight_name(matrix) in checkpoint.shapes]
-        if vocabulary.tied and stored:  # a tied matrix may be stored under either name
-            vocabulary.table.outputs = stored[0].outputs
-    _check_tensors(parts, checkpoint)
-    return checkpoint
-
-
-def _check_tensors(parts: Parts, checkpoint: Checkpoint) -> None:
-    expected, found = _expected_shapes(parts), checkpoint.shapes
-    for vocabulary in parts.vocabularies:
-        if (head := _weight_name(vocabulary.head)) in found:
-            expected[head] = expected[_weight_name(vocabulary.table)]
-    if missing := [name for name in expected if name not in found]:
-        raise SetupError(f"The checkpoint lacks the tensor {_some(missing)}, which its config calls for.")
-    if extra := [name for name in found if name not in expected and not name.endswith(DERIVED)]:
-        raise SetupError(f"The checkpoint has the tensor {_some(extra)}, which its config has no place for.")
-    for name, shape in expected.items():
-        if found[name] != shape:
+        checkpoint = pool.run(lambda: open_checkpoint(weights.source, parts, cleanup, on_bytes, pool.stop))
+        if checkpoint.scheme not in (None, weights.scheme):
             raise SetupError(
-                f"The tensor {name} has the shape {list(found[name])}; the config calls for {list(shape)}."
+                f"{checkpoint.what} is already quantized, so it cannot be held as {weights.scheme.name}. "
+                "Load an unquantized source."
             )
+        return Loader(weights, parts, checkpoint, backend, pool, progress).load()
+
+
+class Run(NamedTuple):
+    name: str
+    rows: range
+    columns: range
+    first: int  # its first row in the rank's matrix
+    cost: int
+    twin: str | None  # a tensor to compare it with
+
+
+class Plan(NamedTuple):
+    linear: Linear
+    precision: Precision | None
+    runs: list[Run]
 
 
 class Loader:
     def __init__(
-        self, parts: Parts, checkpoint: Checkpoint, backend: Backend, dtype: torch.dtype, threads: int
+        self, weights: Weights, parts: Parts, checkpoint: Checkpoint, backend: Backend, pool: Pool, progress: Progress
     ) -> None:
-        self._parts = parts
-        self._span = parts.shard.span
-        self._checkpoint = checkpoint
-        self._backend = backend
-        self._dtype = dtype
-        self._quantize = Quantizer(threads)
+        self._scheme, self._dtype = weights.scheme, getattr(torch, weights.dtype)
+        self._parts, self._span = parts, parts.shard.span
+        self._checkpoint, self._pool, self._progress = checkpoint, pool, progress
+        self._builders = Builders(backend, self._dtype)
+        self._vectors: dict[str, Tensor] = {}
 
-    def load(self, scheme: Scheme, on_progress: Callable[[int, int], None]) -> int:
-        """Returns the bytes that the rank now holds."""
-        parts, held = self._parts, 0
-        for norm in parts.norms:
-            norm.weight = self._checkpoint.read(f"{norm.name}.weight", self._span(Axis.HIDDEN)).to(
-                torch.float32, copy=True
-            )
-            held += norm.weight.nbytes
+    def load(self) -> int:
+        parts, scheme, plans = self._parts, self._scheme, []
         for vocabulary in parts.vocabularies:
-            held += self._fill(vocabulary.table, scheme.vocabulary)
-            if self._shares_table(vocabulary):
+            # A tied checkpoint may store the head as well. If that copy differs, it is used, as in transformers.
+            head = f"{vocabulary.head.name}.weight"
+            stored = head in self._checkpoint.tensors
+            compared = stored and vocabulary.tied and not self._checkpoint.scheme
+            plans.append(self._plan(vocabulary.table, scheme.vocabulary, head if compared else None))
+            if stored and not compared:
+                plans.append(self._plan(vocabulary.head, scheme.vocabulary))
+        plans += [self._plan(linear, scheme.precision(linear.name)) for linear in parts.linears]
+
+        vectors = {f"{norm.name}.weight": self._span(Axis.HIDDEN) for norm in parts.norms}
+        for linear in filter(self._takes_bias, parts.linears):
+            vectors |= {f"{name}.bias": self._span(axis) for name, axis in linear.outputs.items()}
+        vector_bytes = sum(self._checkpoint.cost(name, rows, range(1)) for name, rows in vectors.items())
+        self._progress.enter("loading", 0, vector_bytes + _cost(plans))
+        self._vectors = dict(zip(vectors, self._pool.map(self._read_vector, vectors.items()), strict=True))
+        self._progress.done += vector_bytes
+        for norm in parts.norms:
+            norm.weight = self._vectors[f"{norm.name}.weight"]
+
+        differing = self._fill(plans)
+        for vocabulary in parts.vocabularies:
+            if f"{vocabulary.head.name}.weight" in differing:
+                plans.append(self._plan(vocabulary.head, scheme.vocabulary))
+                self._progress.total += _cost(plans[-1:])
+                self._fill(plans[-1:])
+            elif not any(plan.linear is vocabulary.head for plan in plans):
                 vocabulary.head.matrix = vocabulary.table.matrix
-            else:
-                held += self._fill(vocabulary.head, scheme.vocabulary)
-        for done, linear in enumerate(parts.linears):
-            on_progress(done, len(parts.linears))
-            held += self._fill(linear, scheme.precision(linear.name))
-        return held
+        self._progress.report()
+        return sum(norm.weight.nbytes for norm in parts.norms) + sum(plan.linear.matrix.nbytes for plan in plans)
 
-    def _shares_table(self, vocabulary: Vocabulary) -> bool:
-        """A tied checkpoint may store the head as well. If that copy differs, it is used, as in transformers."""
-        names = [_weight_name(vocabulary.table), _weight_name(vocabulary.head)]
-        if not vocabulary.tied or names[1] not in self._checkpoint.shapes:
-            return vocabulary.tied
-        table, head = (self._checkpoint.read(name, self._span(Axis.VOCAB)) for name in names)
-        return table.dtype == head.dtype and torch.equal(table, head)
+    def _takes_bias(self, linear: Linear) -> bool:
+        """A sum over ranks takes it once."""
+        return linear.biased and (linear.inputs is Axis.HIDDEN or self._parts.shard.rank == 0)
 
-    def _fill(self, linear: Linear, precision: Precision | None) -> int:
-        bias = None
-        if linear.biased and (linear.group is None or linear.group.rank == 0):  # a sum over ranks takes it once
-            bias = self._stack(linear, "bias")
-        linear.matrix = self._backend.pack(self._weight(linear, precision), bias)
-        return linear.matrix.nbytes
+    def _read_vector(self, item: tuple[str, range]) -> Tensor:
+        name, rows = item
+        return self._checkpoint.read(name, rows).to(torch.float32, copy=True) if rows else torch.empty(0)
 
-    def _weight(self, linear: Linear, precision: Precision | None) -> Weight:
-        columns = self._span(linear.inputs)
-        if precision is None:
-            return self._stack(linear, "weight", columns).to(self._dtype)
-        # Groups belong to the whole tensor, so one that the cut splits is read and quantized whole.
-        first = columns.start - columns.start % precision.group
-        end = min(columns.stop + -columns.stop % precision.group, self._parts.shard.size(linear.inputs))
-        weight = self._stack(linear, "weight", range(first, end))
-        whole = self._quantize(weight, precision.bits, precision.group, precision.floating)
-        return whole.columns(columns.start - first, columns.stop - first)
+    def _plan(self, linear: Linear, precision: Precision | None, twin: str | None = None) -> Plan:
+        checkpoint, columns, runs, first = self._checkpoint, self._span(linear.inputs), [], 0
+        if precision and columns and not checkpoint.scheme:
+            # Groups belong to the whole tensor, so one that the cut splits is read and quantized whole.
+            groups, size = precision_groups(precision, columns), self._parts.shard.size(linear.inputs)
+            columns = range(groups.start * precision.group, min(groups.stop * precision.group, size))
+        for module, axis in linear.outputs.items():
+            name, span = f"{module}.weight", self._span(axis)
+            for rows in checkpoint.runs(name, span, columns):
+                cost = sum(checkpoint.cost(each, rows, columns) for each in (name, twin) if each)
+                if precision and checkpoint.scheme:
+                    cost += checkpoint.cost(name + SCALES, rows, precision_groups(precision, columns))
+                runs.append(Run(name, rows, columns, first + rows.start - span.start, cost, twin))
+            first += len(span)
+        return Plan(linear, precision, runs)
 
-    def _stack(self, linear: Linear, kind: str, *columns: range) -> Tensor:
-        read = self._checkpoint.read
-        slices = [read(f"{name}.{kind}", self._span(axis), *columns) for name, axis in linear.outputs.items()]
-        return slices[0] if len(slices) == 1 else torch.cat(slices)
+    def _fill(self, plans: list[Plan]) -> set[str]:
+        """Returns the twins that differ."""
+
+        def tasks() -> Iterator[tuple[Plan, Builder, Run | None]]:
+            for plan in plans:
+                builder = self._begin(plan)
+                yield from ((plan, builder, run) for run in [*plan.runs, None])  # None marks the matrix's end
+
+        def work(task: tuple[Plan, Builder, Run | None]) -> tuple[Plan, Builder, Run | None, bool]:
+            plan, builder, run = task
+            return *task, run is None or self._put(plan, builder, run)
+
+        differing = set()
+        for plan, builder, run, same in self._pool.map(work, tasks()):
+            if run is None:
+                plan.linear.matrix = self._builders.finish(builder)
+                continue
+            self._progress.done += run.cost
+            if run.twin and not same:
+                differing.add(run.twin)
+        return differing
+
+    def _begin(self, plan: Plan) -> Builder:
+        linear = plan.linear
+        outputs = sum(len(self._span(axis)) for axis in linear.outputs.values())
+        bias = torch.cat([self._vectors[f"{n}.bias"] for n in linear.outputs]) if self._takes_bias(linear) else None
+        return self._builders.begin(outputs, self._span(linear.inputs), plan.precision, bias)
+
+    def _put(self, plan: Plan, builder: Builder, run: Run) -> bool:
+        """Returns whether the run equals its twin."""
+        precision, checkpoint = plan.precision, self._checkpoint
+        if precision and checkpoint.scheme:
+            builder.put(run.first, checkpoint.read_quantized(run.name, run.rows, run.columns, precision))
+            return True
+        stored = checkpoint.read(run.name, run.rows, run.columns)
+        if precision:
+            whole = Quantizer()(stored, precision.bits, precision.group, precision.floating)
+            own = self._span(plan.linear.inputs)
+            builder.put(run.first, whole.columns(own.start - run.columns.start, own.stop - run.columns.start))
+        else:
+            builder.put(run.first, stored.to(self._dtype))
+        twin = checkpoint.read(run.twin, run.rows, run.columns) if run.twin else None
+        return twin is None or (twin.dtype == stored.dtype and torch.equal(twin, stored))
 
 
-def _weight_name(linear: Linear) -> str:
-    return f"{linear.name}.weight"
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"
+def _cost(plans: list[Plan]) -> int:
+    return sum(run.cost for plan in plans for run in plan.runs)

@@ -5,13 +5,14 @@ drawn from the model itself, and e the error that rounding adds to a matrix's ou
 the mean of (g . e)^2 over positions. Weights are read from the checkpoint as they are needed, so few are held at once.
 """
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardline_kernels.ops import Batch
+from shardline_kernels.ops import Batch, Forward
 from shardline_kernels.quantized import Quantizer
 from shardline_kernels.reference import ReferenceBackend, ReferenceOps
 from shardline_workers.models.families import FAMILIES
@@ -19,7 +20,7 @@ from shardline_workers.models.parts import Linear, Parts
 from shardline_workers.spec import Weights
 from shardline_workers.weights.auto import Harm
 from shardline_workers.weights.checkpoint import Checkpoint
-from shardline_workers.weights.loader import open_checkpoint
+from shardline_workers.weights.opening import open_checkpoint
 from shardline_workers.weights.schemes import INT4
 from shardline_workers.weights.sharding import Shard
 
@@ -36,7 +37,7 @@ class Probe:
 
     def read(self, kind: str = "weight") -> Tensor:
         names = [f"{name}.{kind}" for name in self.linear.outputs]
-        return torch.cat([self.checkpoint.read(name, *map(range, self.checkpoint.shapes[name])) for name in names])
+        return torch.cat([self.checkpoint.read(name, range(self.checkpoint.tensors[name].shape[0])) for name in names])
 
 
 class Product(torch.autograd.Function):
@@ -73,12 +74,16 @@ class ProbingOps(ReferenceOps):
 
 def measure_harm(weights: Weights, tokens: list[int], threads: int) -> list[Harm]:
     """For each of the layers' matrices, in order."""
-    architecture, count = weights.architecture, len(tokens)
-    parts = Parts(Shard(architecture), None, count)
-    model = FAMILIES[architecture.family](architecture, parts)
-    checkpoint = open_checkpoint(weights.source, parts, lambda *_: None)
+    parts = Parts(Shard(weights.architecture), None, len(tokens))
+    model = FAMILIES[weights.architecture.family](weights.architecture, parts)
+    with contextlib.ExitStack() as cleanup:
+        return _measure(model, parts, open_checkpoint(weights.source, parts, cleanup), tokens, Quantizer(threads))
 
-    quantize = Quantizer(threads)
+
+def _measure(
+    model: Forward, parts: Parts, checkpoint: Checkpoint, tokens: list[int], quantize: Quantizer
+) -> list[Harm]:
+    architecture = parts.shard.architecture
     probes = [Probe(linear, checkpoint, quantize) for linear in parts.linears]
     for probe in probes:
         probe.linear.matrix = probe

@@ -44,6 +44,10 @@ class Shard:
             case Axis.VOCAB:
                 return self._units(model.vocab_size)
 
+    def is_copy(self, axis: Axis) -> bool:
+        """Whether an earlier rank has this very span. Spans are otherwise apart."""
+        return any(replace(self, rank=rank).span(axis) == self.span(axis) for rank in range(self.rank))
+
     @property
     def kv_heads(self) -> int:
         return len(self._heads()[1])

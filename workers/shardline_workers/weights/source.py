@@ -1,123 +1,165 @@
-"""Pins a model's name to files that cannot change under it: a hub commit, or a folder's sizes and times."""
+"""Where weights come from, pinned so that they cannot change unnoticed. Importing it does not import torch."""
 
 import json
-import os
-import re
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from shardline_workers.errors import SetupError
-from shardline_workers.weights.hub import HubAccess, OnBytes, Repository
+from shardline_workers.saves import manifest as manifests
+from shardline_workers.saves.blocks import VerifiedFile
+from shardline_workers.saves.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest
+from shardline_workers.storage.keys import Key
+from shardline_workers.storage.location import Location
+from shardline_workers.storage.stamps import Stamps
+from shardline_workers.storage.store import Store
+from shardline_workers.storage.stores import open_store
+from shardline_workers.weights.hub import OnBytes, Repository
 
-CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-class Folder(Struct, frozen=True, tag=True):
-    path: str
-    stamps: tuple[tuple[str, int, int], ...]  # each weight file's name, size and time
+class Pinned(Struct, frozen=True, tag=True):
+    @property
+    def identity(self) -> object:
+        """What the weights version is derived from."""
+        raise NotImplementedError
+
+    @property
+    def concurrency(self) -> int:
+        """The reads that a rank runs at once."""
+        return 1
+
+    def describe(self) -> str:
+        """Safe to log."""
+        raise NotImplementedError
+
+    def check_unchanged(self) -> None:
+        """Raises SetupError if the source has changed or gone. It does not read the weights through."""
+
+    def fetch(self, on_bytes: OnBytes) -> list[Path]:
+        """Downloads the files that this node keeps in a cache, if any, and returns them."""
+        return []
+
+
+class Located(Pinned, frozen=True):
+    location: Location
+
+    @property
+    def concurrency(self) -> int:
+        return self.location.readers
+
+    def describe(self) -> str:
+        return self.location.describe()
+
+
+class Files(Located, frozen=True):
+    stamps: Stamps
 
     @property
     def identity(self) -> object:
-        return self.stamps
+        return self.stamps.files
 
-    def fetch(self, on_bytes: OnBytes) -> list[Path]:
-        """The weight files, on the node that calls."""
-        folder = Path(self.path)
-        if not folder.is_dir():
-            raise SetupError(f"The folder {folder} does not exist on this node. Put it on every node, or use a hub id.")
-        # Times are left out, because a copy on another node has its own.
-        if [stamp[:2] for stamp in _stamps(folder)] != [stamp[:2] for stamp in self.stamps]:
-            raise SetupError(f"The weight files in {folder} are not those that the server started with.")
-        return [folder / name for name, _, _ in self.stamps]
+    def check_unchanged(self) -> None:
+        with open_store(self.location) as store:
+            self.stamps.check(store)
 
 
-class HubModel(Struct, frozen=True, tag=True):
+class Folder(Files, frozen=True):
+    """The safetensors files of a transformers checkpoint."""
+
+
+class Tensorized(Files, frozen=True):
+    """Tensorizer files that another program wrote: one, or one for each of vLLM's ranks."""
+
+    key: Key | None
+
+
+class Save(Located, frozen=True):
+    id: str
+    digest: str  # of its manifest, which holds the hashes of all the rest
+    key: Key | None
+
+    @property
+    def identity(self) -> object:
+        return self.digest
+
+    def check_unchanged(self) -> None:
+        with open_store(self.location) as store:
+            for name, file in self.read_manifest(store).files.items():
+                VerifiedFile(store, name, file).check_size()
+
+    def read_manifest(self, store: Store) -> Manifest:
+        data = store.read(MANIFEST, MAX_MANIFEST_BYTES)
+        if manifests.peek_id(data) in (self.id, None):
+            manifest, digest = manifests.decode(data, self.key, store.describe(MANIFEST))
+            if digest == self.digest:
+                return manifest
+        raise SetupError(
+            f"{store.describe(MANIFEST)} has changed since the server pinned it. Restore that save, or load it anew."
+        )
+
+
+class HubModel(Pinned, frozen=True):
     repository: Repository
+    readers: int = 4
 
     @property
     def identity(self) -> object:
         return self.repository.commit
 
+    @property
+    def concurrency(self) -> int:
+        return self.readers
+
+    def describe(self) -> str:
+        return f"{self.repository.id}@{self.repository.commit[:12]}"
+
     def fetch(self, on_bytes: OnBytes) -> list[Path]:
-        """The weight files, on the node that calls. The hub cache's locks make that one download for each node."""
+        """The hub cache's locks make that one download for each node."""
         if index := self.repository.download(INDEX):
-            return self.repository.download_all(_indexed_files(index), on_bytes)
+            return self.repository.download_all(indexed_files(read_json(index), str(index)), on_bytes)
         return self.repository.download_all([SINGLE_FILE], on_bytes)
 
 
-class Dummy(Struct, frozen=True, tag=True):
+class Dummy(Pinned, frozen=True):
     """Random weights."""
 
     @property
     def identity(self) -> object:
         return "dummy"
 
-
-Source = Folder | HubModel | Dummy
-
-
-def locate(name: str, revision: str | None, files: tuple[str, ...]) -> tuple[Path, Repository | None]:
-    """The local folder that `name` means. For a hub id, it is pinned, and those of `files` that it has are fetched."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if name and path.is_dir():
-        return path.resolve(), None
-    if path.is_file():
-        raise SetupError(f"{name} is a file. Give the folder that holds {CONFIG} and the .safetensors files.")
-    if "://" in name:
-        raise SetupError(f"{name} is a URI, which is not supported yet. Give a hub id or a folder.")
-    if not HUB_ID.fullmatch(name):
-        raise SetupError(f"The folder {name!r} does not exist.")
-    repository, folder = Repository.pin(name, revision, HubAccess.from_environment(), files[0])
-    for file in files[1:]:
-        repository.download(file)
-    return folder, repository
+    def describe(self) -> str:
+        return "random weights"
 
 
-def pin_weights(folder: Path, repository: Repository | None) -> Source:
-    return HubModel(repository) if repository else Folder(str(folder), _stamps(folder))
+Source = Folder | Tensorized | Save | HubModel | Dummy
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())  # as bytes, so that a BOM and UTF-16 are recognized
+        return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)  # as bytes, so that a BOM and UTF-16 are recognized
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}.") from error
+        raise SetupError(f"{what} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
-        raise SetupError(f"{path} must hold a JSON object.")
+        raise SetupError(f"{what} must hold a JSON object.")
     return value
 
 
-def _stamps(folder: Path) -> tuple[tuple[str, int, int], ...]:
-    if (folder / INDEX).exists():
-        names = _indexed_files(folder / INDEX)
-    elif (folder / SINGLE_FILE).exists():
-        names = [SINGLE_FILE]
-    elif not (names := sorted(path.name for path in folder.glob("[!.]*.safetensors"))):
-        raise SetupError(f"{folder} has no .safetensors file. Pickled .bin and GGUF files are not supported.")
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise SetupError(f"The weight file {folder / missing[0]} is missing.")
-    return tuple((name, (stat := (folder / name).stat()).st_size, stat.st_mtime_ns) for name in names)
+def indexed_files(index: dict[str, Any], what: str) -> list[str]:
+    def is_name(name: object) -> bool:
+        return isinstance(name, str) and name.isprintable() and "/" not in name and bool(name.strip("."))
 
-
-def _indexed_files(index: Path) -> list[str]:
-    files = read_json(index).get("weight_map")
-    if not files or not isinstance(files, dict) or not all(isinstance(f, str) and "/" not in f for f in files.values()):
-        raise SetupError(f"{index} must have a weight_map from tensor names to the names of files beside it.")
+    files = index.get("weight_map")
+    if not files or not isinstance(files, dict) or not all(map(is_name, files.values())):
+        raise SetupError(f"{what} must have a weight_map from tensor names to the names of files beside it.")
     return sorted(set(files.values()))

@@ -1,0 +1,66 @@
+"""`shardline convert` and `shardline admin keygen`. What they run is imported only when they do."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardline.flags import flags_of
+from shardline.settings import ModelSettings
+
+MODEL_FLAGS = ("revision", "model_config", "hf_overrides", "load_format", "readers", "dtype", "quantize")
+
+
+def _model_flags(command: click.Command) -> click.Command:
+    """Those of `serve` that decide what is loaded."""
+    every = flags_of(ModelSettings)(click.Command("all"))
+    command.params += reversed([flag for flag in every.params if flag.name in MODEL_FLAGS])
+    return command
+
+
+@_model_flags
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--tp", "--tensor-parallel-size", "tp", type=click.IntRange(1, 4096), default=1, help="Shards to write.")
+@click.option("--format", type=click.Choice(["safetensors", "tensorizer"]), default="safetensors", show_default=True)
+@click.option("--key-file", help="Encrypt the save with this key: a file or a URI.")
+@click.option("--source-key-file", help="The key of an encrypted SOURCE, if it is not that of --key-file.")
+@click.option("--overwrite", is_flag=True, help="Write to a TARGET that is not empty, and replace a save there.")
+@click.option("--tokenizer", help="A folder, hub id or URI with the tokenizer and chat template.")
+def convert(
+    source: str,
+    target: str,
+    format: Any,
+    key_file: str | None,
+    source_key_file: str | None,
+    overwrite: bool,
+    tokenizer: str | None,
+    **flags: Any,
+) -> None:
+    """Write SOURCE, any model that `serve` takes, as a save at TARGET, a folder or an s3:// URI."""
+    from shardline.conversion import convert_model, resolve_source
+
+    model = resolve_source(ModelSettings(model=source, key_file=source_key_file, **flags), tokenizer, key_file)
+    began = time.monotonic()
+    saved, scheme = convert_model(model, target, format, key_file, overwrite)
+    seconds = time.monotonic() - began
+    kind = f"{saved.format}, {scheme}, TP {model.weights.tp}{', encrypted' * saved.encrypted}"
+    click.echo(
+        f"Saved {saved.bytes / 1e6:,.1f} MB to {saved.target} ({kind}) "
+        f"in {seconds:.1f} s, {saved.bytes / seconds / 1e9:.2f} GB/s"
+    )
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+def keygen(file: Path | None) -> None:
+    """Make a key for encrypted saves, in a new FILE that only you can read. With no FILE, print it."""
+    from shardline_workers.storage.keys import new_key_text, write_new_key
+
+    if file is None:
+        click.echo(new_key_text(), nl=False)
+    else:
+        write_new_key(file)
+        click.echo(f"Wrote a new key to {file}. Keep a copy: a save cannot be read without its key.")

@@ -1,0 +1,145 @@
+"""A rank's part in a save: it writes what it holds, less what an earlier rank holds too."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from shardline_kernels.nibbles import to_words
+from shardline_kernels.ops import Backend
+from shardline_workers.models.parts import Parts
+from shardline_workers.saves.blocks import sha256
+from shardline_workers.saves.containers import Container, SafetensorsContainer, TensorizerContainer
+from shardline_workers.saves.held import Held, Slice, linear_slices, norm_slices, own_linears, shared_heads
+from shardline_workers.saves.manifest import Piece, StoredFile, StoredTensor, stored_name
+from shardline_workers.saves.request import SaveRequest, ShardRecord
+from shardline_workers.spec import Weights
+from shardline_workers.storage.pool import Pool
+from shardline_workers.storage.store import WritableStore
+from shardline_workers.storage.stores import open_writable
+from shardline_workers.weights.grid import block_rows, split, within
+from shardline_workers.weights.loader import OnProgress
+
+FILE_BYTES = 2 << 30  # past this a rank begins another file, which bounds the local copy that goes to S3
+FILE_TENSORS = 1500  # or past this, since tensorizer's index has a fixed size
+ENTRY_BYTES = 120  # the most that a tensor adds to a safetensors header, beside its module's name
+SUFFIXES = {"safetensors": "safetensors", "tensorizer": "tensors"}
+
+
+def write_shard(
+    request: SaveRequest, weights: Weights, parts: Parts, backend: Backend, on_progress: OnProgress
+) -> ShardRecord:
+    """Reports the stage "saving" in bytes of the weights that the rank holds."""
+    linears = own_linears(parts)
+    done, total = 0, sum(linear.matrix.nbytes for linear in linears)
+    entries = [name for linear in linears for name in linear.outputs for _ in range(2 + linear.biased)]
+    header_bytes = sum(len(name) + ENTRY_BYTES for name in [*entries, *(norm.name for norm in parts.norms)])
+
+    with (
+        Pool(request.location.readers, lambda: on_progress("saving", done, total)) as pool,
+        pool.run(lambda: open_writable(request.location, pool.stop)) as store,
+        contextlib.ExitStack() as open_file,
+    ):
+        writer = ShardWriter(request, parts.shard.rank, store, pool, open_file, header_bytes)
+        for part in norm_slices(parts):
+            writer.add(part)
+        for linear in linears:
+            on_progress("saving", done, total)
+            for part in linear_slices(linear, parts.shard, backend):
+                writer.add(part)
+            done += linear.matrix.nbytes
+    on_progress("saving", total, total)
+    heads = {head: table for head, table in shared_heads(parts).items() if table in writer.tensors}
+    return ShardRecord(rank=parts.shard.rank, files=writer.files, tensors=writer.tensors, shared_heads=heads)
+
+
+@dataclass
+class OpenFile:
+    name: str
+    container: Container
+    edges: list[int] = field(default_factory=lambda: [0])  # of its blocks
+    tensors: int = 0
+
+
+class ShardWriter:
+    """`open_file` holds the file being written: closing it stores that file, or on an error removes it."""
+
+    def __init__(
+        self,
+        request: SaveRequest,
+        rank: int,
+        store: WritableStore,
+        pool: Pool,
+        open_file: contextlib.ExitStack,
+        header_bytes: int,
+    ) -> None:
+        self.files: dict[str, StoredFile] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        self._request, self._rank, self._store, self._pool = request, rank, store, pool
+        self._open_file, self._header_bytes = open_file, header_bytes
+        self._file: OpenFile | None = None
+
+    def add(self, part: Slice) -> None:
+        values, scales = part.values, part.scales
+        if values.copy:
+            return
+        data = values.data.contiguous()
+        if values.dtype == "int4":
+            data = torch.from_numpy(to_words(data.numpy())).view(torch.uint8)
+        step = block_rows(data[0].nbytes)
+        self._add(values, data, step)
+        if scales:  # in blocks of the same rows as the values. A split group's scale is the earlier rank's
+            skip = int(part.split_ends[0])
+            if columns := scales.columns[skip:]:
+                self._add(scales._replace(columns=columns), scales.data[:, skip:].contiguous(), step)
+
+    def _add(self, held: Held, data: Tensor, step: int) -> None:
+        # Tensorizer decrypts only whole tensors, so there each block is a tensor of its own.
+        apart = self._request.format == "tensorizer" and self._request.key is not None
+        runs, row_bytes = split(held.rows, held.rows[::step] if apart else ()), data[0].nbytes
+        for rows in runs:
+            key = held.name if len(runs) == 1 else f"{held.name}@{rows.start}"
+            file, run = self._current(), data[within(rows, held.rows)]
+            offset = file.container.add(key, run if len(held.shape) == 2 else run.view(-1))
+            end = offset + run.nbytes
+            if not file.tensors:  # the file's header is a block of its own; a tensor's goes with its first rows
+                file.edges.append(offset)
+            file.edges += [*range(offset, end, step * row_bytes)[1:], end]
+            file.tensors += 1
+            piece = Piece(file.name, key, offset, (rows.start, rows.stop), (held.columns.start, held.columns.stop))
+            known = self.tensors.get(held.name, StoredTensor(held.dtype, held.shape, ()))  # type: ignore[arg-type]
+            self.tensors[held.name] = replace(known, pieces=(*known.pieces, piece))
+
+    def _current(self) -> OpenFile:
+        if self._file is None or self._file.edges[-1] >= FILE_BYTES or self._file.tensors >= FILE_TENSORS:
+            self._open_file.close()
+            self._file = self._open_file.enter_context(self._new_file())
+        return self._file
+
+    @contextlib.contextmanager
+    def _new_file(self) -> Iterator[OpenFile]:
+        request = self._request
+        name = stored_name(request.id, f"rank-{self._rank:03}.part-{len(self.files):02}.{SUFFIXES[request.format]}")
+        with self._store.create(name, self._pool) as path:
+            with path.open("wb+") as stream:
+                container: Container = (
+                    TensorizerContainer(stream, request.key)
+                    if request.format == "tensorizer"
+                    else SafetensorsContainer(stream, request.key, self._header_bytes)
+                )
+                yield (file := OpenFile(name, container))
+                container.finish()
+            edges = [*file.edges[:-1], path.stat().st_size]
+            blocks = tuple(self._pool.map(lambda span: _hash_block(path, *span), pairwise(edges)))
+        self.files[name] = StoredFile(blocks, container.salt)
+
+
+def _hash_block(path: Path, start: int, stop: int) -> tuple[int, str]:
+    with path.open("rb", buffering=0) as file:
+        return stop - start, sha256(os.pread(file.fileno(), stop - start, start))

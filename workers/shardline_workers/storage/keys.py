@@ -1,0 +1,80 @@
+"""The key of an encrypted checkpoint, and the file that holds it."""
+
+import binascii
+import contextlib
+import hmac
+import os
+import secrets
+from base64 import b64decode
+from pathlib import Path
+
+from msgspec import Struct
+
+from shardline_workers.errors import SetupError
+from shardline_workers.storage.location import Location
+from shardline_workers.storage.store import MissingError
+from shardline_workers.storage.stores import open_store
+
+KEY_BYTES = 32
+MAX_FILE_BYTES = 4096
+
+
+class KeyNeededError(SetupError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} is encrypted, and no key was given. Name its key file with --key-file.")
+
+
+class Key(Struct, frozen=True):
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return "Key(...)"
+
+    def derive(self, purpose: str) -> bytes:
+        return hmac.digest(self.secret, f"shardline {purpose}".encode(), "sha256")
+
+
+def read_key(key_file: str) -> Key:
+    """A path or a URI. It holds 32 bytes: in hexadecimal, in base64, or as they are, which is how vLLM writes them."""
+    folder, name = Location.parse(key_file).split()
+    try:
+        with open_store(folder) as store:
+            data = store.read(name, MAX_FILE_BYTES)
+    except MissingError as error:
+        raise SetupError(f"The key file {error}") from None
+    if len(data) == KEY_BYTES:
+        return Key(data)
+    for encoding in ("utf-8-sig", "utf-16"):
+        with contextlib.suppress(ValueError):  # which includes Unicode's and binascii's errors
+            text = "".join(data.decode(encoding).split())
+            if len(text) == 2 * KEY_BYTES:
+                return Key(binascii.unhexlify(text))
+            if len(secret := b64decode(text, b"-_", validate=True)) == KEY_BYTES:
+                return Key(secret)
+    if data[KEY_BYTES:] in (b"\n", b"\r\n"):
+        return Key(data[:KEY_BYTES])
+    raise SetupError(
+        f"The key file {folder.describe(name)} holds no key: that is {KEY_BYTES} bytes, raw, in hexadecimal or in "
+        "base64. Make one with 'shardline admin keygen'."
+    )
+
+
+def new_key_text() -> str:
+    return secrets.token_hex(KEY_BYTES) + "\n"
+
+
+def write_new_key(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise SetupError(f"{path} exists, and a key is never overwritten. Name another file.") from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            file.write(new_key_text())
+            file.flush()
+            os.fsync(descriptor)
+    except OSError as error:
+        path.unlink()
+        raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
