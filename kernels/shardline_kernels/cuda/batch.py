@@ -77,7 +77,8 @@ class Bucket:
     @property
     def spare_jobs(self) -> int:
         """Decode jobs beyond one for each row, which long contexts share."""
-        return 0 if not self.decodes else 512 if self.deterministic else 128
+        most, split = (512, FIXED_SPLIT) if self.deterministic else (128, SHORTEST_SPLIT)
+        return min(most, _ceil(self.table_entries * BLOCK_TOKENS, split)) if self.decodes else 0
 
     @cached_property
     def sections(self) -> dict[str, slice]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardline_kernels.cuda import attention, products, rowwise
+from shardline_kernels.cuda import attention, products, rotary, rowwise
 from shardline_kernels.cuda.batch import Bucket, DeviceBatch
 from shardline_kernels.cuda.layout import DeviceMatrix
 from shardline_kernels.cuda.tiles import Target
@@ -48,7 +48,7 @@ class CudaOps:
         return products.multiply(x, matrix, torch.float32, self._target, self._counters)
 
     def store_kv(self, qkv: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
-        return rowwise.store_kv(qkv, self._resident(rope), cache, self._batch.positions, self._batch.slots)
+        return rotary.store_kv(qkv, self._resident(rope), cache, self._batch.positions, self._batch.slots)
 
     def attention(self, q: Tensor, cache: Tensor, scale: float) -> Tensor:
         return attention.attend(q, cache, scale, self._batch, self._target)

@@ -1,0 +1,75 @@
+"""Runs single CUDA ops, on the GPU or in the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from shardline_kernels.cuda.batch import Bucket, DeviceBatch, fill
+from shardline_kernels.cuda.layout import pack
+from shardline_kernels.cuda.ops import CudaOps, new_counters
+from shardline_kernels.cuda.tiles import Target
+from shardline_kernels.ops import Batch
+from shardline_kernels.quantized import Quantized
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SCHEMES = ["int4-32", "int4-64", "int4-128", "int8-32", "fp8-128"]
+COUNTERS = new_counters(DEVICE)  # shared, so that a kernel that leaves one set spoils later tests
+
+checked = [
+    pytest.mark.usefixtures("poisoned_allocations"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's numpy, on NaN
+    pytest.mark.filterwarnings("ignore:.*[Dd]eterministic"),
+]
+
+
+def on_gpu(*cases):
+    """Cases that are too large for the interpreter."""
+    return list(cases) if ON_GPU else []
+
+
+def target(dtype, deterministic=False):
+    if not ON_GPU:
+        return Target(dtype, deterministic, (9, 0), 132, 232_448)
+    gpu = torch.cuda.get_device_properties(0)
+    capability = gpu.major, gpu.minor
+    return Target(dtype, deterministic, capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def cuda_ops(dtype, batch=None, deterministic=False, bucket=None):
+    batch = batch or Batch.alone([0])
+    bucket = bucket or Bucket.around(batch, deterministic)
+    host = np.full(bucket.size, 1 << 30, dtype=np.int32)  # as a block or a row, far out of bounds
+    fill(host, batch, bucket)
+    view = DeviceBatch.view(torch.from_numpy(host).to(DEVICE), bucket)
+    return CudaOps(view, target(dtype, deterministic), lambda tensor: tensor.to(DEVICE), COUNTERS)
+
+
+def random_weight(outputs, inputs, scheme, dtype):
+    """Every code is as likely as any other, and scales vary in size and sign."""
+    generator = torch.Generator().manual_seed(outputs * 100_003 + inputs)
+    if scheme == "plain":
+        return (torch.randn(outputs, inputs, generator=generator) / 8).to(dtype)
+    name, group = scheme.split("-")
+    low, high = {"int4": (-8, 8), "int8": (-127, 128), "fp8": (-128, 127)}[name]
+    values = torch.randint(low, high, (outputs, inputs), generator=generator, dtype=torch.int8)
+    if name == "fp8":
+        values = values.masked_fill(values == -1, 0).view(torch.float8_e4m3fn)  # 0xFF is NaN, as is 0x7F
+    scales = torch.randn(outputs, -(-inputs // int(group)), generator=generator) / (4 * high)
+    return Quantized(values, scales.half(), 4 if name == "int4" else 8, int(group))
+
+
+def placed(weight, dtype, bias=None):
+    matrix = pack(weight, bias, dtype)
+    matrix.move_to(DEVICE)
+    return matrix
+
+
+def assert_near(ours, expected, dtype, roundings=1):
+    """Each element is within some roundings to `dtype` of itself and its row's typical size, beside float32's error."""
+    assert ours.shape == expected.shape
+    size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
+    allowed = size * (roundings * torch.finfo(dtype).eps / 2 + 2e-5)
+    error = (ours.cpu().float() - expected).abs()
+    assert (error <= allowed).all(), f"errors reach {(error / allowed).nan_to_num(torch.inf).max():.3g} times the limit"

@@ -1,0 +1,154 @@
+from itertools import pairwise
+
+import pytest
+import torch
+
+from batches import make_batch, random
+from shardline_kernels.cuda.batch import FIXED_SPLIT, Bucket
+from shardline_kernels.cuda.layout import new_cache
+from shardline_kernels.ops import BLOCK_TOKENS
+from shardline_kernels.reference import ReferenceOps
+from tests.kernels.cuda.harness import DEVICE, DTYPES, ON_GPU, assert_near, checked, cuda_ops, on_gpu
+
+pytestmark = checked
+BF16, F16, F32 = DTYPES
+LLAMA = (32, 8, 128)
+
+
+class Layer:
+    """Attention over a few sequences whose blocks are scattered through a cache that starts full of NaN."""
+
+    def __init__(self, shape, dtype, lengths, deterministic=False, cache_dtype=None):
+        self.heads, kv_heads, head_dim = shape
+        width, counts = (self.heads + 2 * kv_heads) * head_dim, [-(-length // BLOCK_TOKENS) for length in lengths]
+        self.qkv = [random(length, width, seed=i).to(dtype) for i, length in enumerate(lengths)]
+        order = 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
+        self.tables = [part.tolist() for part in order.split(counts)]
+        angles = torch.arange(max(lengths))[:, None] * random(head_dim // 2)
+        self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.cache = new_cache(1 + sum(counts), kv_heads, head_dim, cache_dtype or dtype, DEVICE).fill_(torch.nan)
+        self.dtype, self.deterministic, self.scale = dtype, deterministic, head_dim**-0.5
+
+    def inputs(self, chunks):
+        """Each chunk is (sequence, start, end)."""
+        batch = make_batch([(start, end - start, self.tables[sequence]) for sequence, start, end in chunks])
+        return batch, torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
+
+    def reference_cache(self):
+        return self.cache.cpu().permute(2, 0, 3, 1, 4).flatten(1, 2).clone()
+
+    def prefill(self, *chunks):
+        """Writes KV through the reference, because the interpreter is slow over many rows."""
+        (batch, qkv), cache = self.inputs(chunks), self.reference_cache()
+        q = ReferenceOps(batch).store_kv(qkv.float(), self.rope, cache)
+        self.cache.copy_(cache.unflatten(1, (-1, BLOCK_TOKENS)).permute(1, 3, 0, 2, 4))
+        return q.to(self.dtype)
+
+    def attend(self, q, *chunks, bucket=None):
+        ops = cuda_ops(self.dtype, self.inputs(chunks)[0], self.deterministic, bucket)
+        return ops.attention(q.to(DEVICE, copy=True), self.cache, self.scale).cpu()
+
+    def step(self, *chunks):
+        batch, qkv = self.inputs(chunks)
+        q = cuda_ops(self.dtype, batch, self.deterministic).store_kv(qkv.to(DEVICE), self.rope, self.cache)
+        return self.attend(q, *chunks)
+
+    def check(self, *chunks):
+        q = self.prefill(*chunks)
+        expected = ReferenceOps(self.inputs(chunks)[0]).attention(q.float(), self.reference_cache(), self.scale)
+        # The weights are rounded before they multiply the values, and so is a cache of another dtype.
+        assert_near(self.attend(q, *chunks), expected, self.dtype, roundings=3 if self.cache.dtype == q.dtype else 8)
+
+
+CASES = [
+    ((1, 1, 2), F32, F32),
+    ((6, 2, 64), BF16, BF16),
+    ((2, 2, 24), F16, F16),
+    ((7, 1, 80), F32, F16),
+    ((2, 1, 256), BF16, BF16),
+    ((20, 1, 18), F16, F16),
+    ((1, 1, 32), BF16, F32),
+    ((0, 0, 64), BF16, BF16),
+    *on_gpu((LLAMA, BF16, BF16), (LLAMA, F16, F16), (LLAMA, F32, F32)),
+]
+
+
+@pytest.mark.parametrize(("shape", "dtype", "cache_dtype"), CASES, ids=str)
+def test_storing_rotates_and_writes_only_its_own_slots(shape, dtype, cache_dtype):
+    layer = Layer(shape, dtype, [40, 18], cache_dtype=cache_dtype)
+    (batch, qkv), expected = layer.inputs([(0, 30, 34), (1, 17, 18)]), layer.reference_cache().float()
+    q = cuda_ops(dtype, batch).store_kv(qkv.to(DEVICE), layer.rope, layer.cache)
+    assert_near(q, ReferenceOps(batch).store_kv(qkv.float(), layer.rope, expected), dtype)
+    assert torch.equal(layer.reference_cache().isnan(), expected.isnan())
+    assert_near(layer.reference_cache().nan_to_num(), expected.nan_to_num(), cache_dtype)
+
+
+@pytest.mark.parametrize(("shape", "dtype", "cache_dtype"), CASES, ids=str)
+def test_a_mixed_batch_over_cached_prefixes_matches_the_reference(shape, dtype, cache_dtype):
+    layer = Layer(shape, dtype, [270, 1, 70, 5], cache_dtype=cache_dtype)
+    layer.prefill((0, 0, 269), (2, 0, 59))
+    layer.check((2, 59, 70), (0, 269, 270), (3, 0, 5), (1, 0, 1))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("shape", "length"), [((3, 1, 16), 150), *on_gpu((LLAMA, 2100))], ids=str)
+def test_a_prefill_of_several_jobs_matches_the_reference(shape, length, deterministic):
+    layer = Layer(shape, BF16, [length], deterministic)
+    layer.prefill((0, 0, 7))
+    layer.check((0, 7, length))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("shape", "length"), [((2, 1, 16), 4200), *on_gpu((LLAMA, 20_000))], ids=str)
+def test_a_decode_of_many_splits_matches_the_reference(shape, length, deterministic):
+    layer = Layer(shape, BF16, [129, length], deterministic)
+    layer.prefill((0, 0, 128), (1, 0, length - 1))
+    layer.check((0, 128, 129), (1, length - 1, length))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 1, 24), BF16), ((1, 1, 16), F32), *on_gpu((LLAMA, BF16))], ids=str)
+def test_deterministic_prefill_and_decode_agree_to_the_bit(monkeypatch, shape, dtype):
+    split = FIXED_SPLIT if ON_GPU else 128
+    for module in ("batch", "attention"):
+        monkeypatch.setattr(f"shardline_kernels.cuda.{module}.FIXED_SPLIT", split)
+    first, length = 2 * split - 6, 2 * split + 9
+    layer = Layer(shape, dtype, [length, 20], deterministic=True)
+    q, other = layer.prefill((0, 0, length)), layer.prefill((1, 0, 20))
+    whole = layer.attend(q[first:], (0, first, length))
+    for i, (start, end) in enumerate(pairwise([first, first + 1, first + 5, first + 6, first + 7, length - 1, length])):
+        beside = layer.attend(torch.cat([other[i : i + 1], q[start:end]]), (1, i, i + 1), (0, start, end))
+        assert torch.equal(beside[1:], whole[start - first : end - first])
+
+    monkeypatch.setattr(Bucket, "spare_jobs", 1)  # so that the first job takes two splits
+    assert torch.equal(layer.attend(q[-1:], (0, length - 1, length)), whole[-1:])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_padded_rows_write_no_kv_and_get_zeros(deterministic):
+    layer, chunks = Layer((2, 1, 16), BF16, [140, 3], deterministic), [(0, 139, 140), (1, 2, 3)]
+    layer.prefill((0, 0, 139), (1, 0, 2))
+    expected, written = layer.step(*chunks), layer.cache.clone()
+    (batch, qkv), bucket = layer.inputs(chunks), Bucket.decode(4, 160, deterministic)
+    padded = torch.cat([qkv, torch.ones_like(qkv)]).to(DEVICE)
+    q = cuda_ops(BF16, batch, deterministic, bucket).store_kv(padded, layer.rope, layer.cache)
+    assert torch.equal(layer.cache.view(torch.int16), written.view(torch.int16))
+    assert torch.equal(layer.attend(q, *chunks, bucket=bucket), torch.cat([expected, torch.zeros_like(expected)]))
+
+
+def test_keys_and_values_past_the_caches_range_saturate():
+    layer = Layer((2, 1, 16), F32, [3], cache_dtype=F16)
+    layer.qkv[0][:, 32:48], layer.qkv[0][:, 48:] = 1e6, -torch.inf
+    layer.qkv[0][:, :32] *= 1e-4
+    assert torch.allclose(layer.step((0, 0, 3)), torch.tensor(-65504.0))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("columns", [slice(None), 33, 50, 63], ids=["all", "key", "low value", "high value"])
+def test_a_nan_reaches_only_its_own_and_later_tokens(deterministic, columns):
+    layer, chunks = Layer((2, 1, 16), BF16, [7, 2], deterministic), [(0, 0, 6), (1, 0, 2)]
+    clean = layer.step(*chunks)
+    layer.qkv[0][3, columns] = torch.nan
+    result = layer.step(*chunks)
+    assert torch.equal(result[[0, 1, 2, 6, 7]], clean[[0, 1, 2, 6, 7]])
+    assert result[3:6].isnan().all()
+    assert layer.step((0, 6, 7)).isnan().all()

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+
+from batches import make_batch
+from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, MERGE_FIELDS, Bucket, DeviceBatch, Jobs, fill
+from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Limits
+
+POSITIONS = 131_072
+
+
+def filled(batch, bucket):
+    host = np.full(bucket.size, -7, dtype=np.int32)
+    used = fill(host, batch, bucket)
+    return DeviceBatch.view(torch.from_numpy(host[:used]), bucket), used
+
+
+def jobs_of(section):
+    return [Jobs(*fields) for fields in section.view(-1, JOB_FIELDS).tolist()]
+
+
+def decodes(lengths):
+    rows = np.arange(len(lengths) + 1, dtype=np.int32)
+    tables = rows[:-1, None] + np.arange(-(-max(lengths) // BLOCK_TOKENS), dtype=np.int32)
+    return Batch(rows[:-1], np.array(lengths, dtype=np.int32) - 1, rows, tables, rows[:-1])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_decode_jobs_cover_each_key_once_and_fit_the_bucket(deterministic, seed):
+    generator = np.random.default_rng(seed)
+    lengths = (POSITIONS ** generator.uniform(seed % 3 / 2, 1, [1, 3, 100, 256][seed % 4])).astype(int).tolist()
+    for bucket in (Bucket.decode(256, POSITIONS, deterministic), Bucket.around(decodes(lengths), deterministic)):
+        view, _ = filled(decodes(lengths), bucket)
+        jobs, reached, owned = jobs_of(view.decode_jobs), {}, {}
+        for index, job in enumerate(jobs):
+            if job.queries:
+                assert job.start == reached.get(job.row, 0)
+                assert job.start % (FIXED_SPLIT if deterministic else 128) == 0
+                assert not (deterministic and job.start and job.stop - job.start > FIXED_SPLIT)
+                assert job.stop == 0 or view.tables[job.table] == job.row
+                reached[job.row] = job.stop
+                owned.setdefault(job.row, []).append(index)
+        assert list(reached.values()) == lengths + [0] * (bucket.tokens - len(lengths))
+        merges = [merge for merge in view.merges.view(-1, MERGE_FIELDS).tolist() if merge[2]]
+        assert merges == [[row, own[0], len(own)] for row, own in owned.items() if len(own) > 1]
+        assert all(jobs[index].partial == (len(own) > 1) for own in owned.values() for index in own)
+
+
+def test_one_long_context_among_short_ones_is_spread_out_and_copies_no_padding():
+    bucket = Bucket.decode(256, POSITIONS, False)
+    view, used = filled(decodes([POSITIONS] + [16] * 255), bucket)
+    assert max(job.stop - job.start for job in jobs_of(view.decode_jobs)) < POSITIONS / 100
+    assert used < bucket.size / 100
+
+
+def test_a_padded_batch_has_no_slots_past_its_rows_and_aligned_sections():
+    bucket = Bucket.decode(3, 64, False)
+    view, _ = filled(make_batch([(17, 1, [5, 9]), (0, 1, [2])], tokens=[7, 8], logit_rows=[1]), bucket)
+    assert [part.tolist() for part in view[:4]] == [[7, 8, 0], [17, 0, 0], [9 * 16 + 1, 2 * 16, -1], [1, 0, 0]]
+    assert view.tables.tolist() == [5, 9, 2]
+    assert all(part.storage_offset() % 4 == 0 for part in view)
+
+
+@pytest.mark.parametrize(
+    "batch", [decodes([1] * 3), Batch.alone([0, 0]), decodes([200])], ids=["rows", "runs", "blocks"]
+)
+def test_a_batch_that_does_not_fit_is_refused(batch):
+    with pytest.raises(ValueError, match="not fit"):
+        filled(batch, Bucket.decode(2, 64, False))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("limits", "positions"), [(Limits(8192, 256), POSITIONS), (Limits(300, 1), 4)], ids=str)
+def test_the_largest_bucket_bounds_every_buffer(limits, positions, deterministic):
+    batches = [*covering_batches(limits, positions), decodes([positions] * limits.logit_rows)]
+    for batch in batches:
+        assert batch.positions.max() < positions
+        assert Bucket.around(batch, deterministic).size <= Bucket.largest(limits, positions, deterministic).size

@@ -1,0 +1,130 @@
+import pytest
+import torch
+
+from batches import random
+from shardline_kernels.cuda import products
+from shardline_kernels.cuda.tiles import FUSED_ROWS
+from shardline_kernels.ops import Batch
+from shardline_kernels.reference import PlainMatrix, ReferenceOps
+from tests.kernels.cuda.harness import (
+    COUNTERS,
+    DEVICE,
+    DTYPES,
+    SCHEMES,
+    assert_near,
+    checked,
+    cuda_ops,
+    on_gpu,
+    placed,
+    random_weight,
+)
+
+pytestmark = checked
+BF16 = torch.bfloat16
+
+
+def check(rows, weight, dtype, deterministic=False, biased=True, op="linear"):
+    plain = PlainMatrix(weight, None)
+    outputs, inputs = plain.widen().shape
+    x, bias = random(rows, inputs).to(dtype), random(outputs).to(dtype).float() if biased else None
+    ours = getattr(cuda_ops(dtype, deterministic=deterministic), op)(x.to(DEVICE), placed(weight, dtype, bias))
+    result = torch.float32 if op == "logits" else dtype
+    assert ours.dtype == result
+    assert ours.is_contiguous()
+    assert not COUNTERS.any()
+    if rows > FUSED_ROWS and not deterministic:  # cuBLAS is given rounded weights
+        weight = plain.widen().to(dtype)
+    # On a GPU, cuBLAS may also round the parts of a split sum.
+    by_cublas = DEVICE == "cuda" and not deterministic and isinstance(weight, torch.Tensor)
+    expected = ReferenceOps(Batch.alone([0])).linear(x.float(), PlainMatrix(weight, bias))
+    assert_near(ours, expected, result, roundings=4 if by_cublas else 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", ["plain", *SCHEMES])
+@pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])
+def test_products_match_the_reference(dtype, scheme, rows):
+    check(rows, random_weight(67, 550, scheme, dtype), dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 65, FUSED_ROWS])
+def test_every_tile_of_rows_matches_the_reference(rows):
+    check(rows, random_weight(33, 520 if rows < 65 else 100, "int4-128", BF16), BF16, biased=False)
+
+
+if DEVICE == "cuda":
+
+    @pytest.mark.parametrize("scheme", ["plain", "int4-32", "int4-128", "int8-32", "fp8-128"])
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_a_real_layers_products_match_the_reference(scheme, deterministic):
+        weight = random_weight(4096, 4096, scheme, BF16)
+        for rows in (1, 16, 32, 64, 200, 1100):
+            check(rows, weight, BF16, deterministic, biased=False)
+
+    def test_a_split_product_gives_the_same_bits_whichever_part_finishes_last():
+        ops, matrix = cuda_ops(BF16), placed(random_weight(4096, 4096, "int4-128", BF16), BF16)
+        inputs = [random(4, 4096, seed=seed).to(DEVICE, BF16) for seed in range(2)]
+        results = [ops.logits(inputs[i % 2], matrix) for i in range(2000)]
+        assert all(torch.equal(result, results[i % 2]) for i, result in enumerate(results))
+
+
+@pytest.mark.parametrize("scheme", ["plain", "int4-32", "int8-32"])
+@pytest.mark.parametrize("shape", [(1, 1), (0, 40), (40, 0)], ids=str)
+@pytest.mark.parametrize("rows", [0, 2])
+def test_tiny_and_empty_shards_match_the_reference(scheme, shape, rows):
+    for deterministic in (False, True):
+        check(rows, random_weight(*shape, scheme, BF16), BF16, deterministic, biased=deterministic)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("cut", [(24, 72), (99, 300), (150, 151)], ids=str)
+def test_a_cut_through_a_group_keeps_its_scale(scheme, cut):
+    for rows in (2, FUSED_ROWS + 1):
+        check(rows, random_weight(20, 300, scheme, BF16).columns(*cut), BF16)
+
+
+@pytest.mark.parametrize("scheme", ["plain", "int8-32"])
+@pytest.mark.parametrize(("rows", "deterministic"), [(2, False), (2, True), (FUSED_ROWS + 1, False)])
+def test_logits_keep_float32s_precision(scheme, rows, deterministic):
+    check(rows, random_weight(70, 200, scheme, BF16), BF16, deterministic, op="logits")
+
+
+@pytest.mark.parametrize("op", ["linear", "logits"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_matrix_larger_than_the_slab_is_multiplied_in_pieces(monkeypatch, op, biased):
+    monkeypatch.setattr(products, "SLAB_BYTES", 2 * 64 * 96 * 2)
+    check(FUSED_ROWS + 1, random_weight(300, 96, "int4-32", BF16), BF16, biased=biased, op=op)
+
+
+def test_more_rows_than_one_band_of_tiles_are_all_written():
+    check(17 * 64 + 1, random_weight(130, 16, "plain", BF16), BF16, deterministic=True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [("plain", BF16), ("plain", torch.float32), ("int4-32", BF16), ("fp8-128", torch.float16)],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(70, 40, 780), *on_gpu((3000, 1024, 4096))], ids=str)
+def test_a_deterministic_row_does_not_depend_on_its_batch(monkeypatch, scheme, dtype, shape):
+    rows, outputs, inputs = shape
+    ops, matrix = cuda_ops(dtype, deterministic=True), placed(random_weight(outputs, inputs, scheme, dtype), dtype)
+    x = random(rows, inputs).to(DEVICE, dtype)
+    with monkeypatch.context() as patch:
+        patch.setattr(products, "PARTIAL_BYTES", 0)  # as in a large batch, one program adds up all of a tile's segments
+        together = ops.logits(x, matrix)
+    for first, count in [(rows - 1, 1), (3, 9), *on_gpu((5, 200), (0, rows))]:
+        assert torch.equal(ops.logits(x[first : first + count].clone(), matrix), together[first : first + count])
+
+
+@pytest.mark.parametrize("scheme", ["plain", "int4-64"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_only(scheme, poison):
+    weight = random_weight(20, 100, scheme, BF16)
+    matrix = placed(weight[:, 30:] if scheme == "plain" else weight.columns(30, 100), BF16)
+    ops, x = cuda_ops(BF16, deterministic=scheme == "plain"), random(3, 70).to(DEVICE, BF16)
+    clean = ops.linear(x, matrix)
+    x[1] = poison  # which lies where the other rows' padding would be read from
+    spoiled = ops.linear(x, matrix)
+    assert not spoiled[1].isfinite().any()
+    assert torch.equal(spoiled[[0, 2]], clean[[0, 2]])
