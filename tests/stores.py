@@ -217,3 +217,12 @@ def _weed():
             install = [micromamba, "create", "-y", "-q", "-p", prefix, "--override-channels", "-c", "conda-forge"]
             subprocess.run([*install, "seaweedfs"], check=True)
     return prefix / "bin/weed"
+
+
+def use_s3(server, monkeypatch):
+    """Points this process at the server, and at nothing else."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
+        monkeypatch.delenv(name)
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    return server

@@ -33,7 +33,9 @@ def resolve_source(settings: ModelSettings, tokenizer: str | None, target_key_fi
     return resolve_model(replace(settings, key_file=target_key_file), tokenizer)
 
 
-def convert_model(model: Model, target: str, format: Format, key_file: str | None, overwrite: bool) -> tuple[Saved, str]:
+def convert_model(
+    model: Model, target: str, format: Format, key_file: str | None, overwrite: bool
+) -> tuple[Saved, str]:
     """Also returns what the weights are held as."""
     weights, threads, memory = model.weights, len(os.sched_getaffinity(0)), psutil.virtual_memory().available
     if (needed := weights.estimated_bytes // weights.tp) > memory:

@@ -53,7 +53,10 @@ def _sum(held: Held) -> int:
 
 def _factors(span: range, base: int) -> NDArray[np.uint64]:
     """SplitMix64 of each index, made odd."""
-    x = np.arange(span.start + base + 1, span.stop + base + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x: NDArray[np.uint64] = np.arange(span.start + base + 1, span.stop + base + 1, dtype=np.uint64)
+    x *= np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31) | np.uint64(1)
+    x ^= x >> np.uint64(31)
+    x |= np.uint64(1)
+    return x

@@ -105,7 +105,9 @@ def writing(what: str, remedy: str = "Make room, or choose another target") -> I
     try:
         yield
     except OSError as error:
-        raise SetupError(f"{what} cannot be written: {error.strerror or error}. {remedy}.") from error
+        if error.errno is None:  # not the system's, so perhaps a cancellation
+            raise
+        raise SetupError(f"{what} cannot be written: {error.strerror}. {remedy}.") from error
 
 
 def _sync(path: Path) -> None:

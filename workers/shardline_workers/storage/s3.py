@@ -1,6 +1,7 @@
 """The objects under one prefix of an S3 bucket."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import botocore.loaders
 import botocore.session
 import urllib3
 from botocore import UNSIGNED, exceptions
@@ -178,8 +180,15 @@ class S3Store(WritableStore):
         return self._persist(name, verb, attempt)
 
 
+@functools.cache
+def _api_descriptions() -> Any:
+    """Parsing them is most of the cost of a client."""
+    return botocore.loaders.create_loader()
+
+
 def _connect(location: Location, access: S3Access) -> Any:
     session = botocore.session.Session(profile=access.profile)
+    session.register_component("data_loader", _api_descriptions())
     session.set_config_variable("config_file", access.config_file)
     session.set_config_variable("credentials_file", access.credentials_file)
     if static := access.credentials:

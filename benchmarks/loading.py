@@ -1,0 +1,130 @@
+"""Times the load of a local save against reading and hashing its files, and measures the memory that it takes.
+
+Each measurement is a new process, the kinds alternate, and the files are in the page cache for all of them.
+"""
+
+import hashlib
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import click
+import psutil
+
+from shardline.conversion import convert_model
+from shardline.resolve import resolve_model
+from shardline.settings import ModelSettings
+from shardline_workers.spec import Weights
+
+Result = TypeVar("Result")
+
+READ_BYTES = 8 << 20
+
+
+class Load(NamedTuple):
+    seconds: float
+    growth: float  # of private memory at its peak, over the shard's bytes
+
+
+def read_and_hash(save: Path, threads: int) -> float:
+    """The threads take turns at the blocks of each file, and each reuses one buffer."""
+
+    def work(thread: int) -> None:
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(READ_BYTES))
+        for path in save.iterdir():
+            with path.open("rb", buffering=0) as file:
+                for offset in range(thread * READ_BYTES, path.stat().st_size, threads * READ_BYTES):
+                    file.seek(offset)
+                    digest.update(buffer[: file.readinto(buffer)])
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads)))
+    return time.perf_counter() - began
+
+
+def load(weights: Weights) -> Load:
+    """As rank 0 does, after its imports."""
+    from shardline_kernels.backends import available_backends, open_backend
+    from shardline_workers.models.families import FAMILIES
+    from shardline_workers.models.parts import Parts
+    from shardline_workers.weights.loader import load_weights
+    from shardline_workers.weights.sharding import Shard
+
+    backend, parts = open_backend(available_backends()[0], 1, False), Parts(Shard(weights.architecture), None, 1)
+    FAMILIES[weights.architecture.family](weights.architecture, parts)
+    process, done = psutil.Process(), threading.Event()
+
+    def private() -> int:
+        memory = process.memory_info()
+        return int(memory.rss - memory.shared)
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            samples.append(private())
+
+    samples = [private()]
+    threading.Thread(target=watch, daemon=True).start()
+    began = time.perf_counter()
+    held = load_weights(weights, parts, backend, 1, lambda *_: None)
+    seconds = time.perf_counter() - began
+    done.set()
+    return Load(seconds, (max(*samples, private()) - samples[0]) / held)
+
+
+def write_save(model: str, scheme: str, save: Path) -> None:
+    settings = ModelSettings(model=model, quantize=scheme, dtype="bfloat16")
+    convert_model(resolve_model(settings), str(save), "safetensors", None, False)
+
+
+def apart(function: Callable[..., Result], *arguments: object) -> Result:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+@click.command()
+@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
+@click.option("--scheme", "schemes", multiple=True, default=["none", "int4-32"], show_default=True)
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--saves", type=click.Path(path_type=Path), help="A folder in which to keep the saves for another run.")
+def main(model: str, schemes: list[str], runs: int, saves: Path | None) -> None:
+    """Prints medians and ranges. A ratio is that of a load to the reads just before it."""
+    click.echo("| Scheme | GB | Load, s | Read and hash, s | Ratio | On as many threads, s | Ratio | Memory / shard |")
+    click.echo("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for scheme in schemes:
+            save = (saves or Path(scratch)) / f"{Path(model).name}-{scheme}"
+            if not save.exists():
+                apart(write_save, model, scheme, save)
+            weights = resolve_model(ModelSettings(model=str(save))).weights
+            threads = weights.source.concurrency
+            read_and_hash(save, threads)  # fills the page cache
+            rounds = [
+                (apart(read_and_hash, save, 1), apart(read_and_hash, save, threads), apart(load, weights))
+                for _ in range(runs)
+            ]
+            cells = [
+                scheme,
+                f"{sum(path.stat().st_size for path in save.iterdir()) / 1e9:.2f}",
+                spread([loaded.seconds for _, _, loaded in rounds]),
+                spread([alone for alone, _, _ in rounds]),
+                spread([loaded.seconds / alone for alone, _, loaded in rounds]),
+                spread([together for _, together, _ in rounds]),
+                spread([loaded.seconds / together for _, together, loaded in rounds]),
+                f"{max(loaded.growth for _, _, loaded in rounds):.2f}",
+            ]
+            click.echo(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

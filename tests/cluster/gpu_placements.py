@@ -1,0 +1,66 @@
+"""Places replicas on a Ray cluster whose nodes declare GPUs, and prints what each rank sees. A test runs it."""
+
+import asyncio
+import json
+import os
+
+import ray
+from ray.cluster_utils import Cluster
+
+from serving import wait_until
+from shardline_cluster.nodes import free_gpus
+from shardline_cluster.replica import placement
+from shardline_cluster.replica.placement import GpuPlacement, Needs
+from shardline_workers.errors import SetupError
+
+NODES = {"small": "4,6", "large": "1,0,7"}  # and each one's CUDA_VISIBLE_DEVICES
+
+
+def look(_):
+    names = ("NODE", "CUDA_VISIBLE_DEVICES", "NCCL_DEBUG")
+    return {"gpus": list(map(str, ray.get_gpu_ids()))} | {name: os.environ.get(name) for name in names}
+
+
+async def main():
+    turn, seen = asyncio.Lock(), {}
+
+    def replica():
+        return GpuPlacement(Needs((), True, {"NCCL_DEBUG": "WARN"}), turn)
+
+    async def start(name, where, count):
+        actors = await where.start(count)
+        seen[name] = await asyncio.gather(*(actor.__ray_call__.remote(look) for actor in actors))
+        return actors
+
+    def end(actors, then_free):
+        for actor in actors:
+            ray.kill(actor)
+        wait_until(lambda: free_gpus() == then_free)
+
+    first, second = replica(), replica()
+    three, two = await asyncio.gather(start("three", first, 3), start("two", second, 2))
+    end([*three[1:], two[1]], then_free=3)
+    grown = await start("grown", second, 1)
+    end(grown, then_free=3)
+    await start("spread", replica(), 3)
+    placement.PLACEMENT_SECONDS, placement.ONE_NODE_SECONDS = 0.5, 0.1
+    try:
+        await replica().start(6)
+    except SetupError as error:
+        seen["refusal"] = str(error)
+    seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    cluster = Cluster()
+    try:
+        for name, visible in NODES.items():
+            os.environ |= {"NODE": name, "CUDA_VISIBLE_DEVICES": visible}
+            options = {"include_dashboard": False, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+            cluster.add_node(num_cpus=1, num_gpus=len(visible.split(",")), **options)
+        ray.init(address=cluster.address, log_to_driver=False)
+        asyncio.run(main())
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
