@@ -51,7 +51,8 @@ def attend(q: Tensor, cache: Tensor, scale: float, batch: DeviceBatch, target: T
             _attend[kv_heads * triton.cdiv(queries * group, tile.rows), len(jobs) // JOB_FIELDS](
                 q, cache, jobs, batch.tables, out, partials, scale * math.log2(math.e),
                 kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, tile.rows, tile.columns,
-                FIXED_SPLIT if target.deterministic else 0, num_warps=tile.warps, num_stages=tile.stages,
+                FIXED_SPLIT if target.deterministic else 0,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
             )  # fmt: skip
     if len(batch.merges):
         at_once, warps = (1, 1) if target.deterministic else (32, 4)
@@ -81,7 +82,6 @@ def _attend(
     live = (query < count)[:, None] & (columns < HEAD)
     queries = tl.load(q + origin + places, live, 0.0)
     stop = tl.minimum(stop, position + (first_pair + ROWS - 1) // GROUP + 1)
-    seen_by_all = tl.minimum(stop, position + first_pair // GROUP + 1)
     ends = tl.minimum(stop, position + query + 1)
     cache += kv_head * (2 * BLOCK * HEAD)
 
@@ -89,13 +89,13 @@ def _attend(
         largest, weight, mixed = _empty(ROWS, WIDTH)
         for first in range(start, stop, SPLIT):
             next_largest, next_weight, next_mixed = _walk(
-                queries, cache, tables + table, first, tl.minimum(first + SPLIT, stop), seen_by_all, ends, scale,
+                queries, cache, tables + table, first, tl.minimum(first + SPLIT, stop), ends, scale,
                 KV_HEADS, HEAD, BLOCK, KEYS,
             )  # fmt: skip
             largest, weight, mixed = _merged(largest, weight, mixed, next_largest, next_weight, next_mixed)
     else:
         largest, weight, mixed = _walk(
-            queries, cache, tables + table, start, stop, seen_by_all, ends, scale, KV_HEADS, HEAD, BLOCK, KEYS
+            queries, cache, tables + table, start, stop, ends, scale, KV_HEADS, HEAD, BLOCK, KEYS
         )
 
     if partial != 0:
@@ -110,7 +110,7 @@ def _attend(
 @triton.jit
 def _walk(
     queries: tl.tensor, cache: tl.tensor, table: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    seen_by_all: tl.tensor, ends: tl.tensor, scale: tl.tensor,
+    ends: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The state of keys [start, stop), of which each row sees those before its end. Scores are in powers of two."""
@@ -127,8 +127,8 @@ def _walk(
             keys, values = narrow(keys.to(tl.float32), queries.dtype), narrow(values.to(tl.float32), queries.dtype)
 
         scores = dot(queries, tl.trans(keys), tl.full((queries.shape[0], KEYS), 0.0, tl.float32))
-        if first + KEYS > seen_by_all:
-            scores = tl.where(lanes[None, :] < (ends - first)[:, None], scores, -float("inf"))
+        # Every tile is masked: a branch here makes Triton pass the weights through shared memory on sm_80.
+        scores = tl.where(lanes[None, :] < (ends - first)[:, None], scores, -float("inf"))
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - raised[:, None]), tl.exp2(largest - raised)
         largest, weight = raised, weight * decay + tl.sum(weights, 1)

@@ -143,8 +143,8 @@ def fill(buffer: Indices, batch: Batch, bucket: Bucket) -> int:
         np.concatenate([tables[single], nothing]),
         bucket,
     )
-    contents = {"tokens": batch.tokens, "positions": batch.positions, "slots": slots, "logit_rows": batch.logit_rows}
-    contents |= {"decode_jobs": decode_jobs, "merges": merges}
+    contents: dict[str, Integers] = {"tokens": batch.tokens, "positions": batch.positions, "slots": slots}
+    contents |= {"logit_rows": batch.logit_rows, "decode_jobs": decode_jobs, "merges": merges}
     if not single.all():
         contents["prefill_jobs"] = _cut_prefills(*(part[~single] for part in (first_rows, counts, lengths, tables)))
 

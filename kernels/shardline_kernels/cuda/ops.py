@@ -8,13 +8,13 @@ from torch import Tensor
 from shardline_kernels.cuda import attention, products, rotary, rowwise
 from shardline_kernels.cuda.batch import Bucket, DeviceBatch
 from shardline_kernels.cuda.layout import DeviceMatrix
-from shardline_kernels.cuda.tiles import Target
+from shardline_kernels.cuda.tiles import MOST_SPLIT_TILES, Target
 from shardline_kernels.group import Group
 
 
 def new_counters(device: torch.device | str) -> Tensor:
     """Where split products count their finished parts. Kernels leave them at zero, so one set serves a stream."""
-    return torch.zeros(products.COUNTERS, dtype=torch.int32, device=device)
+    return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
 def workspace_bytes(target: Target, bucket: Bucket, heads: int, head_dim: int, quantized: bool) -> int:

@@ -14,10 +14,8 @@ from shardline_kernels.cuda import fused, layout
 from shardline_kernels.cuda.codes import PANEL, RUN, STRIP, panel_sizes, to_operand, to_scale
 from shardline_kernels.cuda.layout import DeviceMatrix
 from shardline_kernels.cuda.precision import narrow
-from shardline_kernels.cuda.tiles import FUSED_ROWS, Target, product_tile, segment_count
+from shardline_kernels.cuda.tiles import FUSED_ROWS, PARTIAL_BYTES, Target, plan_product
 
-COUNTERS = 1024  # the most tiles that a split product may have
-PARTIAL_BYTES = 32 << 20  # and the most that their sums may take
 SLAB_BYTES = 128 << 20  # large, so that each call to cuBLAS fills the GPU several times over
 
 
@@ -60,23 +58,14 @@ def _multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor)
 
 
 def _multiply_fused(x: Tensor, matrix: DeviceMatrix, out: Tensor, target: Target, counters: Tensor) -> None:
-    tile, resident = product_tile(target, matrix.format, len(x))
-    step = layout.STRIP if matrix.format != "plain" else 128 // x.itemsize
-    steps = triton.cdiv(matrix.offset + matrix.inputs, step)
-    across = triton.cdiv(matrix.outputs, tile.columns)
-    tiles, cells = across * triton.cdiv(len(x), tile.rows), tile.rows * tile.columns
-    room = min(resident * target.processors, 2 * COUNTERS)
-    # When deterministic, the segments are those of a single row, and the batch decides only who adds them up.
-    segment_steps = triton.cdiv(steps, segment_count(room, across if target.deterministic else tiles, steps))
-    parts = triton.cdiv(steps, segment_steps)
-    if 2 * tiles > room or 4 * tiles * parts * cells > PARTIAL_BYTES:
-        parts = 1
-    partials = x.new_empty(tiles * parts * cells if parts > 1 else 1, dtype=torch.float32)
-    at_once = max(64 * 32 * tile.warps // cells, 1)  # parts that fit in 64 registers of each thread
-    fused.product[tiles, parts](
+    plan = plan_product(target, matrix.format, len(x), matrix.outputs, matrix.offset + matrix.inputs)
+    tile, cells = plan.tile, plan.tile.rows * plan.tile.columns
+    partials = x.new_empty(plan.tiles * plan.parts * cells if plan.parts > 1 else 1, dtype=torch.float32)
+    at_once = 64 * 32 * tile.warps // cells  # parts that fit in 64 registers of each thread
+    fused.product[plan.tiles, plan.parts](
         x, matrix.data, matrix.scales, matrix.bias, out, partials, counters, len(x), matrix.outputs, matrix.inputs,
-        matrix.offset, steps, segment_steps, matrix.format, matrix.group, step, tile.rows, tile.columns, tile.stages,
-        at_once, num_warps=tile.warps,
+        matrix.offset, plan.steps, plan.segment_steps, matrix.format, matrix.group, plan.step, tile.rows, tile.columns,
+        tile.stages, at_once, num_warps=tile.warps, maxnreg=tile.registers,
     )  # fmt: skip
 
 

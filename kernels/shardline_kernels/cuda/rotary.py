@@ -47,10 +47,12 @@ def _store_kv(
     k_low, k_high = _halves(keys, inside, HALF)
     v_low, v_high = _halves(keys + KV_HEADS * HEAD, inside, HALF)
     cos, sin = _halves(rope + position * HEAD + columns, inside, HALF)
+    # A copy in the queries' own shape, which spares them a trip through shared memory.
+    q_cos, q_sin = _halves(tl.broadcast_to(rope + position * HEAD + columns, HEADS, SPAN), live, HALF)
 
     rotated = q + row * (KV_HEADS * GROUP * HEAD) + queries
-    tl.store(rotated, narrow(q_low * cos - q_high * sin, q.dtype.element_ty), live)
-    tl.store(rotated + HALF, narrow(q_high * cos + q_low * sin, q.dtype.element_ty), live)
+    tl.store(rotated, narrow(q_low * q_cos - q_high * q_sin, q.dtype.element_ty), live)
+    tl.store(rotated + HALF, narrow(q_high * q_cos + q_low * q_sin, q.dtype.element_ty), live)
 
     broken = (v_low != v_low) | (v_high != v_high)
     place = cache + ((slot // BLOCK * KV_HEADS + kv_head) * 2 * BLOCK + slot % BLOCK) * HEAD + columns

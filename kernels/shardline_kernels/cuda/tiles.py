@@ -13,6 +13,9 @@ from shardline_kernels.cuda.layout import STRIP
 ROW_STEPS = (8, 16, 32, 256)  # a product changes its tile or its kernel when its rows exceed one of these
 FUSED_ROWS = ROW_STEPS[-1]
 MOST_SEGMENTS = 16
+SHORTEST_SEGMENT = 4  # steps; any shorter, and a program's start and end would cost more than its loop
+MOST_SPLIT_TILES = 1024  # each needs a counter
+PARTIAL_BYTES = 32 << 20  # the most that a split product's sums take
 
 
 @dataclass(frozen=True)
@@ -25,44 +28,63 @@ class Target:
     processors: int  # streaming multiprocessors
     shared_memory: int  # bytes that one block may opt in to
 
-    @property
-    def roomy(self) -> bool:
-        """Data-centre GPUs give a block 163 KiB or more, and the others 99 KiB."""
-        return self.shared_memory >= 160 << 10
-
 
 class Tile(NamedTuple):
     rows: int
     columns: int  # outputs of a product, or keys
     warps: int
     stages: int
+    registers: int = 255  # a thread's budget; given none, ptxas spills a few to fit in one more program
 
 
-def product_tile(target: Target, format_: str, rows: int) -> tuple[Tile, int]:
-    """The tile, and about how many of its programs a processor's registers and shared memory hold at once."""
+class Plan(NamedTuple):
+    """A launch of fused.py's product."""
+
+    tile: Tile
+    step: int  # inputs in a turn of the loop
+    steps: int
+    segment_steps: int
+    tiles: int
+    parts: int  # programs that share a tile: 1, or one for each segment
+
+
+def plan_product(target: Target, format_: str, rows: int, outputs: int, columns: int) -> Plan:
+    """Cuts the inputs into as many segments as keep to one wave of programs. `columns` includes the matrix's offset."""
+    tile, activation_bytes = _product_tile(target, format_, rows), target.dtype.itemsize
+    step = 128 // activation_bytes if format_ == "plain" else STRIP
+    weight_bytes = {"plain": 128, "int4": STRIP // 2 + 8}.get(format_, STRIP + 8)  # of an output, scales included
+    shared = max(tile.stages - 1, 1) * (tile.columns * weight_bytes + tile.rows * step * activation_bytes) + 1024
+    resident = max(min(target.shared_memory // shared, (1 << 16) // (32 * tile.warps * tile.registers)), 1)
+    wave = min(resident * target.processors, 2 * MOST_SPLIT_TILES, PARTIAL_BYTES // (4 * tile.rows * tile.columns))
+
+    steps, across = -(-columns // step), -(-outputs // tile.columns)
+    tiles = across * -(-rows // tile.rows)
+    # When deterministic, the segments are those of a single row, and the batch decides only who adds them up.
+    segments = min(wave // (across if target.deterministic else tiles), steps // SHORTEST_SEGMENT, MOST_SEGMENTS)
+    segment_steps = -(-steps // max(segments, 1))
+    parts = -(-steps // segment_steps)
+    fits = 2 * tiles <= wave and 4 * tiles * parts * tile.rows * tile.columns <= PARTIAL_BYTES
+    return Plan(tile, step, steps, segment_steps, tiles, parts if fits else 1)
+
+
+def _product_tile(target: Target, format_: str, rows: int) -> Tile:
     if target.dtype == torch.float32:
-        return Tile(16, 64, 4, 2), 2
+        return Tile(16, 64, 4, 2)
     if format_ == "plain":
-        return Tile(64, 128, 8, 4), 1
+        return Tile(64, 128, 8, 4, 128 if target.capability[0] == 9 else 255)
     if target.deterministic or rows > 32:
-        return Tile(64, 128, 8, 3), 1
+        return Tile(64, 128, 8, 3, 224)
     # Two warps, because with four Hopper would use wgmma, and wait for it before scaling each group.
-    tile = Tile(8 if rows <= 8 else 16 if rows <= 16 else 32, 64, 2, 4)
-    stage = STRIP * (tile.columns * (4 if format_ == "int4" else 8) // 8 + 2 * tile.rows) + 8 * tile.columns
-    return tile, min(target.shared_memory // ((tile.stages - 1) * stage + 1024), {8: 8, 16: 6, 32: 4}[tile.rows])
-
-
-def segment_count(room: int, tiles: int, steps: int) -> int:
-    """Into how many segments to cut the inputs: as many as keep to one wave of `room` programs."""
-    return max(min(room // tiles, steps // 2, MOST_SEGMENTS), 1)
+    return Tile(8, 64, 2, 4, 128) if rows <= 8 else Tile(16, 64, 2, 4, 168) if rows <= 16 else Tile(32, 64, 2, 4)
 
 
 def attention_tile(target: Target, width: int, cache_dtype: torch.dtype, decode: bool) -> Tile:
+    """Five stages are two tiles in flight: half of the pipeline goes to the block table, which is read first."""
     if torch.float32 in (target.dtype, cache_dtype):
-        return Tile(16, 32 if width <= 128 else 16, 4, 1)
-    keys = 64 if width <= 128 else 32
-    if target.deterministic:
-        return Tile(64, keys // 2, 4, 5)
+        return Tile(16, 16, 4, 1)
+    hopper, keys = target.capability[0] == 9, 64 if width <= 128 else 32
+    if target.deterministic:  # one tile serves both phases, and its registers hold two states
+        return Tile(16, keys, 4, 5) if width > 128 else Tile(64, 32, 4, 5) if hopper else Tile(32, keys, 4, 5)
     if decode:
-        return Tile(16, keys, 4, 5)
-    return Tile(128, keys, 8, 5)
+        return Tile(16, keys, 4, 5, 168 if width <= 128 else 255)
+    return Tile(128, keys, 8, 5) if hopper or width <= 128 else Tile(32, keys, 4, 5)

@@ -1,18 +1,19 @@
-"""Compiles what serving Llama-3-8B launches, for a GPU that need not be here, and prints a line of JSON per kernel.
+"""Compiles what serving Llama-3-8B launches, for GPUs that need not be here, and prints a line of JSON per variant.
 
-    python -m tests.kernels.cuda.compiling 90 [folder for the IR, PTX and SASS]
+    python -m tests.kernels.cuda.compiling [--all] [--gpu 90] [--dump FOLDER]
 
 The real ops run on meta tensors, so Triton specializes each launch as it would in service. It must run in a process
-without TRITON_INTERPRET. To add a kernel, add a function that launches it to WORKLOADS.
+without TRITON_INTERPRET. To add a kernel, add a generator that launches it to WORKLOADS.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from shardline_kernels.cuda import draws
 from shardline_kernels.cuda.batch import Bucket, DeviceBatch
 from shardline_kernels.cuda.layout import new_cache, pack
 from shardline_kernels.cuda.ops import CudaOps, new_counters
@@ -41,6 +43,7 @@ SCHEMES = {
 empty = partial(torch.empty, device="meta")
 
 
+@cache
 def matrix(outputs, inputs, scheme, dtype):
     """A few outputs are really packed, for the dtypes. Meta tensors have no memory to overrun."""
     weight = torch.zeros(1, inputs)
@@ -58,9 +61,9 @@ def matrix(outputs, inputs, scheme, dtype):
 def buckets(target):
     """The warm-up's buckets, and then others that requests could bring."""
     yield from (("warm-up", Bucket.around(b, target.deterministic)) for b in covering_batches(LIMITS, POSITIONS))
-    for rows in (1, 2, 8, 16, 24, 32, 48, 64, 128, 256):
+    for rows in (1, 8, 16, 32, 48, 256):
         yield "serving", Bucket.decode(rows, POSITIONS, target.deterministic)
-    for rows, logit_rows in [(3, 0), (16, 16), (31, 1), (255, 17), (272, 200), (1000, 1), (8192, 256)]:
+    for rows, logit_rows in [(3, 0), (255, 17), (1000, 1), (8192, 256)]:
         batch = Batch.alone([0] * rows)._replace(logit_rows=np.arange(logit_rows))
         yield "serving", Bucket.around(batch, target.deterministic)
 
@@ -71,27 +74,33 @@ def llama(gpu, scheme, deterministic=False, dtype=torch.bfloat16):
     shapes = [((HEADS + 2 * KV_HEADS) * HEAD_DIM, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
     qkv, out, gate_up, down = (matrix(*shape, scheme, dtype) for shape in shapes)
     head = matrix(VOCABULARY, HIDDEN, "int8" if scheme.startswith("int4") else scheme, dtype)
-    cache, rope, norm = new_cache(1 << 17, KV_HEADS, HEAD_DIM, dtype, "meta"), empty(POSITIONS, HEAD_DIM), empty(HIDDEN)
+    kv, rope, norm = new_cache(1 << 17, KV_HEADS, HEAD_DIM, dtype, "meta"), empty(POSITIONS, HEAD_DIM), empty(HIDDEN)
     for phase, bucket in buckets(target):
         yield phase
         batch = DeviceBatch.view(empty(bucket.size, dtype=torch.int32), bucket)
         ops = CudaOps(batch, target, lambda tensor: tensor, new_counters("meta"))
         residual = ops.embed(head, 0)
-        q = ops.store_kv(ops.linear(ops.add_norm(None, residual, norm, 1e-5), qkv), rope, cache)
-        attended = ops.attention(q, cache, HEAD_DIM**-0.5)
+        q = ops.store_kv(ops.linear(ops.add_norm(None, residual, norm, 1e-5), qkv), rope, kv)
+        attended = ops.attention(q, kv, HEAD_DIM**-0.5)
         for x, kept in [(attended, residual), (ops.select(attended), ops.select(residual))]:
             x = ops.linear(ops.add_norm(ops.linear(x, out), kept, norm, 1e-5), gate_up)
             x = ops.add_norm(ops.linear(ops.gated_silu(x), down), kept, norm, 1e-5)
         ops.logits(x, head)
 
 
+def sampling(gpu):
+    for phase, rows in [("warm-up", 1), ("serving", 16), ("serving", 37)]:
+        yield phase
+        logits, tokens = empty(rows, VOCABULARY), empty(rows, dtype=torch.int32)
+        draws.feed(tokens, tokens)
+        draws.summarize(logits)
+        draws.draw(logits, empty(rows, 3, dtype=torch.int32), empty(rows, 4), tokens)
+
+
 WORKLOADS = {
-    "plain": partial(llama, scheme="plain"),
-    "int4-32": partial(llama, scheme="int4-32"),
-    "int4-128": partial(llama, scheme="int4-128"),
-    "fp8": partial(llama, scheme="fp8"),
-    "deterministic": partial(llama, scheme="plain", deterministic=True),
-    "deterministic int4-32": partial(llama, scheme="int4-32", deterministic=True),
+    **{scheme: partial(llama, scheme=scheme) for scheme in ("plain", *SCHEMES)},
+    **{f"deterministic {scheme}": partial(llama, scheme=scheme, deterministic=True) for scheme in ("plain", "int4-32")},
+    "sampling": sampling,
 }
 
 
@@ -111,20 +120,48 @@ class AbsentGpu:
         return GPUTarget("cuda", self.gpu, 32)
 
 
-def compile_workloads(gpu, workloads):
-    """Yields each distinct kernel of each workload, with the phase in which it was first launched."""
-    launched, run = [], JITFunction.run
+class Variant:
+    """A launch that needs a binary of its own."""
+
+    def __init__(self, kernel, arguments, args, kwargs):
+        self.name, self.late = kernel.__name__, False
+        self.constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
+        self.compile = partial(JITFunction.run, kernel, *args, **kwargs, grid=None, warmup=True)
+
+
+def capture(gpu, workloads):
+    """Every variant that the workloads launch. One is late if a workload's warm-up misses it."""
     triton.runtime.driver.set_active(AbsentGpu(gpu))
-    JITFunction.run = lambda self, *args, warmup, **kwargs: launched.append(run(self, *args, warmup=True, **kwargs))
-    try:
-        for name, workload in workloads.items():
+    variants, launched = {}, []
+
+    def launch(kernel):
+        def record(*args, **kwargs):
+            arguments, specialization, options = kernel.device_caches[gpu][-1](*args, **kwargs)
+            launched.append(key := (kernel.__name__, str(specialization), str(options)))
+            if key not in variants:
+                variants[key] = Variant(kernel, arguments, args, kwargs)
+
+        return record
+
+    with mock.patch.object(JITFunction, "__getitem__", lambda kernel, grid: launch(kernel)):
+        for workload in workloads:
             launched.clear()
-            phases = [(phase, len(launched)) for phase in workload(gpu)]
-            firsts = {kernel.hash: index for index, kernel in reversed(list(enumerate(launched)))}
-            for index in sorted(firsts.values()):
-                yield name, [phase for phase, start in phases if start <= index][-1], launched[index]
-    finally:
-        JITFunction.run = run
+            warm = [len(launched) for phase in workload(gpu) if phase == "serving"][0]  # noqa: RUF015 (runs them all)
+            for key in set(launched[warm:]) - set(launched[:warm]):
+                variants[key].late = True
+    return list(variants.values())
+
+
+def sample(variants, turn):
+    """Every variant but the quantized products, which are slow to compile. Of those, every format and every tile."""
+    grid, others = {}, []
+    for variant in variants:
+        constants = variant.constants
+        if variant.name == "product" and constants["FORMAT"] != "plain":
+            grid.setdefault((constants["FORMAT"], constants["GROUP"]), {}).setdefault(constants["ROWS"], variant)
+        else:
+            others.append(variant)
+    return others + [list(tiles.values())[(i + turn) % len(tiles)] for i, tiles in enumerate(grid.values())]
 
 
 def disassemble(kernel, option):
@@ -136,11 +173,8 @@ def disassemble(kernel, option):
 
 
 def describe(kernel):
-    usage, ptx, ir = disassemble(kernel, "--dump-resource-usage"), kernel.asm["ptx"], kernel.asm["ttgir"]
-    names = kernel.src.fn.arg_names
+    usage, ptx = disassemble(kernel, "--dump-resource-usage"), kernel.asm["ptx"]
     return {
-        "kernel": kernel.name,
-        "constants": {names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -148,18 +182,29 @@ def describe(kernel):
         "tensor_cores": "mma.sync" in ptx or "wgmma.mma_async" in ptx,
         "wide_async_copies": "cp.async.cg.shared.global" in ptx,  # .cg exists only for 16 bytes
         "integer_conversions": len(re.findall(r"cvt\.rn\.b?f\d+\.[su]\d+", ptx)),
-        "computed_operands_in_shared_memory": len(re.findall(r"ttg\.local_alloc %", ir)),
+        "staged_operands": len(re.findall(r"ttg\.local_alloc %", kernel.asm["ttgir"])),  # stored to shared memory
     }
 
 
-def main(gpu, folder=None):
-    for index, (workload, phase, kernel) in enumerate(compile_workloads(int(gpu), WORKLOADS)):
-        print(json.dumps({"workload": workload, "phase": phase} | describe(kernel)), flush=True)
-        if folder:
-            texts = {"ttgir": kernel.asm["ttgir"], "ptx": kernel.asm["ptx"], "sass": disassemble(kernel, "-sass")}
-            for suffix, text in texts.items():
-                Path(folder, f"{index}-{kernel.name}.{suffix}").write_text(text)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="compile every tile of every format")
+    parser.add_argument("--gpu", type=int, choices=GPUS, action="append")
+    parser.add_argument("--dump", type=Path, help="a folder for each variant's IR, PTX and SASS")
+    options = parser.parse_args()
+    for gpu in options.gpu or GPUS:
+        variants = capture(gpu, WORKLOADS.values())
+        chosen = variants if options.all else sample(variants, turn=sorted(GPUS, reverse=True).index(gpu))
+        for index, variant in enumerate(variants):
+            line = {"gpu": gpu, "kernel": variant.name, "late": variant.late, "constants": variant.constants}
+            if variant in chosen:
+                kernel = variant.compile()
+                line |= describe(kernel)
+                for suffix in ("ttgir", "ptx", "sass") if options.dump else ():
+                    text = disassemble(kernel, "-sass") if suffix == "sass" else kernel.asm[suffix]
+                    (options.dump / f"{gpu}-{index}-{variant.name}.{suffix}").write_text(text)
+            print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -72,7 +72,7 @@ def last_programs_only(monkeypatch):
 @pytest.mark.usefixtures("last_programs_only")
 @pytest.mark.parametrize("scheme", ["plain", "int4-32", "int8-32"])
 def test_the_last_outputs_of_a_huge_matrix_are_read(scheme):
-    small = placed(random_weight(128, 1024, scheme, F16), F16)
+    small = placed(random_weight(128, 256, scheme, F16), F16)
     copies = 2**31 // small.data.numel() + 1
     large = replace(small, outputs=128 * copies)
     for name in ("data", "scales"):
@@ -82,11 +82,11 @@ def test_the_last_outputs_of_a_huge_matrix_are_read(scheme):
 
     ops = cuda_ops(F16, Batch.alone([large.outputs - 1]), deterministic=True)
     assert torch.equal(ops.embed(large, 0), ops.embed(small, large.outputs - 128))
-    x = random(1, 1024).to(DEVICE, F16)
+    x = random(1, 256).to(DEVICE, F16)
     torch.testing.assert_close(ops.logits(x, large)[:, -128:], ops.logits(x, small), atol=1e-4, rtol=1e-4)
 
     if scheme != "plain":
-        slabs = x.new_empty(2, 64, 1024)
+        slabs = x.new_empty(2, 64, 256)
         for slab, matrix in zip(slabs, (small, large), strict=True):
             products.dequantize(matrix, len(matrix.data) - 1, slab)
         assert torch.equal(*slabs)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from batches import random
-from shardline_kernels.cuda import products
+from shardline_kernels.cuda import products, tiles
 from shardline_kernels.cuda.tiles import FUSED_ROWS
 from shardline_kernels.ops import Batch
 from shardline_kernels.reference import PlainMatrix, ReferenceOps
@@ -17,6 +19,7 @@ from tests.kernels.cuda.harness import (
     on_gpu,
     placed,
     random_weight,
+    target,
 )
 
 pytestmark = checked
@@ -44,12 +47,32 @@ def check(rows, weight, dtype, deterministic=False, biased=True, op="linear"):
 @pytest.mark.parametrize("scheme", ["plain", *SCHEMES])
 @pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])
 def test_products_match_the_reference(dtype, scheme, rows):
-    check(rows, random_weight(67, 550, scheme, dtype), dtype)
+    check(rows, random_weight(67, 300, scheme, dtype), dtype)
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 65, FUSED_ROWS])
 def test_every_tile_of_rows_matches_the_reference(rows):
-    check(rows, random_weight(33, 520 if rows < 65 else 100, "int4-128", BF16), BF16, biased=False)
+    check(rows, random_weight(33, 100, "int4-128", BF16), BF16, biased=False)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs", "parts"), [(2, 70, 1030, 2), (17, 20, 1540, 3)])
+def test_a_split_product_matches_the_reference(rows, outputs, inputs, parts):
+    assert tiles.plan_product(target(BF16), "int4", rows, outputs, inputs).parts == parts
+    check(rows, random_weight(outputs, inputs, "int4-128", BF16), BF16)
+
+
+@pytest.mark.parametrize("format_", ["plain", "int4", "int8"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_plans_keep_to_the_workspace_and_deterministic_ones_to_one_order(format_, deterministic):
+    gpu = replace(target(BF16, deterministic), processors=200)
+    for outputs, inputs in [(1, 1), (512, 4096), (4096, 14336), (28672, 4096), (128_256, 4096)]:
+        plans = [tiles.plan_product(gpu, format_, rows, outputs, inputs) for rows in (*range(1, 300), 2000, 8192)]
+        for plan in plans:
+            assert plan.parts in (1, -(-plan.steps // plan.segment_steps))
+            if plan.parts > 1:
+                assert plan.tiles <= len(COUNTERS)
+                assert 4 * plan.tiles * plan.parts * plan.tile.rows * plan.tile.columns <= tiles.PARTIAL_BYTES
+        assert not deterministic or len({(plan.tile, plan.segment_steps) for plan in plans}) == 1
 
 
 if DEVICE == "cuda":
@@ -105,13 +128,15 @@ def test_more_rows_than_one_band_of_tiles_are_all_written():
     [("plain", BF16), ("plain", torch.float32), ("int4-32", BF16), ("fp8-128", torch.float16)],
     ids=str,
 )
-@pytest.mark.parametrize("shape", [(70, 40, 780), *on_gpu((3000, 1024, 4096))], ids=str)
+@pytest.mark.parametrize("shape", [(70, 40, 300), *on_gpu((3000, 1024, 4096))], ids=str)
 def test_a_deterministic_row_does_not_depend_on_its_batch(monkeypatch, scheme, dtype, shape):
     rows, outputs, inputs = shape
     ops, matrix = cuda_ops(dtype, deterministic=True), placed(random_weight(outputs, inputs, scheme, dtype), dtype)
     x = random(rows, inputs).to(DEVICE, dtype)
-    with monkeypatch.context() as patch:
-        patch.setattr(products, "PARTIAL_BYTES", 0)  # as in a large batch, one program adds up all of a tile's segments
+    monkeypatch.setattr(tiles, "SHORTEST_SEGMENT", 1)
+    assert tiles.plan_product(target(dtype, True), matrix.format, 1, outputs, inputs).parts > 2
+    with monkeypatch.context() as patch:  # as in a large batch, one program adds up all of a tile's segments
+        patch.setattr(products, "plan_product", lambda *args: tiles.plan_product(*args)._replace(parts=1))
         together = ops.logits(x, matrix)
     for first, count in [(rows - 1, 1), (3, 9), *on_gpu((5, 200), (0, rows))]:
         assert torch.equal(ops.logits(x[first : first + count].clone(), matrix), together[first : first + count])
