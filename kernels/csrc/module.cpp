@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "interleave.h"
 #include "program.h"
 #include "sampling.h"
 
@@ -81,6 +82,20 @@ void bind_operands(nb::module_& m) {
         *self = {data.data(), int(data.shape(0)), int(data.shape(1)), selected};
       },
       "data"_a.noconvert(), "selected"_a);
+}
+
+template <class Lane>
+void bind_interleave(nb::module_& m) {
+  m.def(
+      "interleave",
+      [](const nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>& rows, const Array<Lane, 3>& panels,
+         size_t first) {
+        size_t count = rows.shape(0), lanes = panels.shape(1);
+        require(rows.shape(1) == lanes * sizeof(Lane) && rows.stride(1) == 1, "interleave: the rows' bytes do not fit");
+        require(panels.shape(2) == PANEL && first + count <= panels.shape(0) * PANEL, "interleave: too many rows");
+        Interleaver<Lane>::copy(rows.data(), rows.stride(0), count, lanes, first, panels.data());
+      },
+      "rows"_a.noconvert(), "panels"_a.noconvert(), "first"_a, Unlocked());
 }
 
 void bind_processor(nb::module_& m) {
@@ -213,6 +228,8 @@ NB_MODULE(_native, m) {
     return names;
   });
   bind_operands(m);
+  bind_interleave<uint32_t>(m);
+  bind_interleave<uint16_t>(m);
   bind_processor(m);
   bind_group(m);
   bind_program(m);

@@ -9,6 +9,7 @@ STRIP: int
 GROUP: int
 
 def instruction_sets() -> list[str]: ...
+def interleave(rows: NDArray[Any], panels: NDArray[Any], first: int) -> None: ...
 
 class Format(enum.Enum):
     f32 = 0

@@ -84,12 +84,11 @@ class PackedMatrix:
         else:
             rows = rows.widen() if isinstance(rows, Nibbles) else rows
             values = _bits(rows.values if isinstance(rows, Quantized) else rows)
-            if any(padding) or values.strides[1] != values.itemsize:
-                values = np.ascontiguousarray(np.pad(values, ((0, 0), padding)))
-            lanes = to_words(values.view(np.int8)) if self.form.bits == 4 else values.view(_bits(self.data).dtype)
-        _interleave(lanes, _bits(self.data), first)
+            values = np.pad(values, ((0, 0), padding)) if any(padding) else values
+            lanes = to_words(values.view(np.int8)) if self.form.bits == 4 else values
+        _interleave(lanes, self.data, first)
         if self.scales is not None and not isinstance(rows, Tensor):
-            _interleave(_bits(rows.scales), _bits(self.scales), first)
+            _interleave(_bits(rows.scales), self.scales, first)
 
 
 @dataclass(frozen=True)
@@ -152,16 +151,10 @@ def _bits(tensor: Tensor) -> NDArray[Any]:
     return tensor.detach().view(UNSIGNED[tensor.itemsize]).numpy()
 
 
-def _interleave(rows: NDArray[Any], panels: NDArray[Any], first: int) -> None:
-    """Writes [rows, n] into [panels, n, PANEL]."""
-    lanes = panels.transpose(0, 2, 1)
-    head = min(-first % PANEL, len(rows))
-    start, (whole, tail) = -(-first // PANEL), divmod(len(rows) - head, PANEL)
-    if head:
-        lanes[start - 1, first % PANEL :][:head] = rows[:head]
-    lanes[start : start + whole] = rows[head : len(rows) - tail].reshape(whole, PANEL, rows.shape[1])
-    if tail:
-        lanes[start + whole, :tail] = rows[-tail:]
+def _interleave(rows: NDArray[Any], panels: Tensor, first: int) -> None:
+    """Writes the rows' bytes into [panels, lanes, PANEL]."""
+    dense = rows if rows.strides[1] == rows.itemsize else rows.copy()
+    _native.interleave(dense.view(np.uint8), _bits(panels), first)
 
 
 def _rows(panels: Tensor, outputs: int) -> NDArray[Any]:
