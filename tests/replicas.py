@@ -6,12 +6,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count
 
+from shardline.bench.local import replica as bench
 from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline.specs import replica_spec
 from shardline_cluster.sizing import Share
-from shardline_kernels.group import Group, SharedMemory
 from shardline_workers.engine.engine import Engine
+from shardline_workers.meeting import Meeting, open_group
 from shardline_workers.protocol import Sampling, Submit
 from shardline_workers.runner import Runner
 
@@ -35,17 +36,17 @@ class Answer:
             self.cached_tokens = output.cached_tokens
 
 
-def make_spec(model, threads=1, **flags):
+def make_spec(model, threads=1, gpu=None, **flags):
     settings = ModelSettings(model=str(model), **{"kv_cache_tokens": 1024, "prefill_seconds": 0} | flags)
-    return replica_spec(settings, resolve_model(settings), Share(1, threads, False, 16 << 30))
+    return replica_spec(settings, resolve_model(settings), Share(1, threads, False, 16 << 30, gpu))
 
 
 class LocalReplica:
     def __init__(self, model, spec=None, **flags):
         self.spec = spec or make_spec(model, **flags)
         tp = self.spec.weights.tp
-        with closing(SharedMemory(tp)) as memory:
-            groups = [Group(memory.path, rank, tp, spin=False) for rank in range(tp)] if tp > 1 else [None]
+        with closing(Meeting(self.spec, "127.0.0.1")) as meeting:
+            groups = [open_group(self.spec, rank, meeting.place, "127.0.0.1") for rank in range(tp)]
         self.runners = [Runner(self.spec, group) for group in groups]
         self._threads = ThreadPoolExecutor(tp)
         list(self._threads.map(Runner.start, self.runners))
@@ -81,3 +82,20 @@ class LocalReplica:
     def _forward(self, batch):
         logits, *_ = self._threads.map(lambda runner: runner.forward(batch), self.runners)
         return logits
+
+
+class ProcessReplica(LocalReplica):
+    """A context manager, with a process for each other rank, as NCCL and Triton's interpreter both need."""
+
+    def __init__(self, spec):
+        self._ranks = bench.LocalReplica(spec)
+        self._ids, self.answers = count(), defaultdict(Answer)
+
+    def __enter__(self):
+        self.runners, self._forward = [self._ranks.__enter__().runner], self._ranks.forward
+        self.spec = self.runners[0].spec
+        self.restart()
+        return self
+
+    def __exit__(self, *error):
+        self._ranks.__exit__(*error)

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from shardline_cluster.gpu_sizing import GpuRoom
 from shardline_cluster.sizing import Share, spare_weight_bytes
 from shardline_kernels.backends import available_backends, open_backend
 from shardline_kernels.speed import int4_speedup
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_workers.spec import Weights
 from shardline_workers.weights.auto import choose_scheme
+from shardline_workers.weights.schemes import INT4, INT8
 from shardline_workers.weights.sensitivity import measure_harm
 from shardline_workers.weights.source import Dummy
 
@@ -37,20 +39,34 @@ def median(values):
 "Are you sure this is the right road?" she asked. He looked at the map again and did not answer."""
 
 
-def calibrate(weights: Weights, tokenizer_folder: Path, share: Share, backend: str, kv_tokens: int | None) -> Weights:
+def calibrate(
+    weights: Weights,
+    tokenizer_folder: Path,
+    share: Share,
+    backend: str,
+    kv_tokens: int | None,
+    room: GpuRoom | None = None,
+) -> Weights:
+    """The errors are measured on this machine's processor, also for a replica that has `room` on GPUs."""
     log.info("Measuring each layer's error in int4, for --quantize auto")
     dummy = isinstance(weights.source, Dummy)
     tokens = list(TEXT.encode()[:256]) if dummy else Tokenizer.load(tokenizer_folder, ()).encode(TEXT, True)
     tokens = [token % weights.architecture.vocab_size for token in tokens[: weights.architecture.max_positions]]
     harms = measure_harm(weights, tokens, share.threads)
-    native = available_backends()[:-1]
-    speedup = int4_speedup(open_backend(backend if backend in native else native[0], share.threads, share.spin))
-    scheme = choose_scheme(harms, speedup, spare_weight_bytes(weights, share.replica_memory_bytes, kv_tokens))
+    if room:  # this process has no GPU to time, and a GPU decodes as fast as it reads
+        speedup, spare = INT8.bytes_per_weight / INT4.bytes_per_weight, room.spare_weight_bytes(weights, kv_tokens)
+        basis = f"int4 is {speedup:.1f} times as small as int8"
+    else:
+        native = available_backends()[:-1]
+        speedup = int4_speedup(open_backend(backend if backend in native else native[0], share.threads, share.spin))
+        spare = spare_weight_bytes(weights, share.replica_memory_bytes, kv_tokens)
+        basis = f"int4 decodes {speedup:.1f} times as fast as int8 here"
+    scheme = choose_scheme(harms, speedup, spare)
 
     removed = sum(harm.divergence for harm in harms if harm.name in scheme.wider)
     log.info(
-        "int4 decodes %.1f times as fast as int8 here. Keeping %d of %d matrices in int8 removes %.0f%% of its error",
-        speedup,
+        "%s. Keeping %d of %d matrices in int8 removes %.0f%% of its error",
+        basis,
         len(scheme.wider),
         len(harms),
         100 * removed / (sum(harm.divergence for harm in harms) or 1),

@@ -30,32 +30,46 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = "auto"
     key_file: Annotated[str | None, about("The key of an encrypted checkpoint: a file or a URI.")] = None
     readers: Annotated[Annotated[int, Meta(ge=1, le=64)], about("Reads of a checkpoint that a rank runs at once.")] = 4
-    device: Annotated[Literal["auto", "cpu", "cuda"], about("Only the CPU is supported so far.")] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("auto takes GPUs if there are any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         about("The weights' type; auto is the checkpoint's. float32 holds for the KV cache too."),
     ] = "auto"
-    quantize: Annotated[str, about("none, int8, int4-32, int4-64, int4-128 or auto.")] = "none"
-    backend: Annotated[str, about("The kernels, such as cpu-avx2 or reference; auto is each node's best.")] = "auto"
+    quantize: Annotated[str, about("none, int8, int4-32, int4-64, int4-128, fp8 (on a GPU) or auto.")] = "none"
+    backend: Annotated[str, about("The kernels, such as cuda, cpu-avx2 or reference; auto is each node's best.")] = (
+        "auto"
+    )
     tp: Annotated[Count, about("Ranks in each replica.", alias="--tensor-parallel-size")] = 1
     threads: Annotated[Count | None, about("Threads in each rank.", default="the cores, shared out")] = None
     kv_cache_tokens: Annotated[
-        Positive | None, about("Each replica's KV cache.", default="half of free memory, up to 4 GiB")
+        Positive | None, about("Each replica's KV cache.", default="a GPU's free memory; on a CPU half, up to 4 GiB")
     ] = None
     max_model_len: Annotated[
         Positive | None, about("The longest prompt plus answer.", default="the model's, or the cache's size")
     ] = None
-    max_running: Annotated[Count, about("Sequences that a replica runs at once.", alias="--max-num-seqs")] = 64
+    max_running: Annotated[
+        Count | None,
+        about("Sequences that a replica runs at once.", alias="--max-num-seqs", default="64; 256 on a GPU"),
+    ] = None
     step_tokens: Annotated[
-        Annotated[int, Meta(ge=1, le=65536)],
-        about("The most tokens in one step, and so in a prefill chunk.", alias="--max-num-batched-tokens"),
-    ] = 512
+        Annotated[int, Meta(ge=1, le=65536)] | None,
+        about(
+            "The most tokens in one step, and so in a prefill chunk.",
+            alias="--max-num-batched-tokens",
+            default="512; 4096 on a GPU",
+        ),
+    ] = None
     prefill_seconds: Annotated[
         Annotated[float, Meta(ge=0, le=3600)],
         about("How long a step may spend on new prompts while streams wait for it. 0 is no limit."),
     ] = 0.4
-    gpu_memory_utilization: Annotated[Annotated[float, Meta(gt=0, le=1)], about("Has no effect on a CPU.")] = 0.9
-    enforce_eager: Annotated[bool, about("Has no effect on a CPU.")] = False
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], about("The share of each GPU's memory to fill.")
+    ] = 0.9
+    enforce_eager: Annotated[bool, about("Capture no CUDA graphs.")] = False
+    deterministic: Annotated[
+        bool, about("On a GPU, give a request the same bits whatever shares its batch. A CPU always does.")
+    ] = False
 
 
 class ServeSettings(ModelSettings, frozen=True, kw_only=True):

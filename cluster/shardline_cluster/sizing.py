@@ -1,4 +1,4 @@
-"""Shares the nodes' cores and memory out between replicas. No I/O."""
+"""Shares the nodes' cores, memory and GPUs out between replicas. No I/O."""
 
 import math
 from dataclasses import dataclass, replace
@@ -99,9 +99,8 @@ def spare_weight_bytes(weights: Weights, memory_bytes: int, kv_tokens: int | Non
     return memory_bytes - fixed_bytes(weights) - kv_tokens * weights.kv_bytes_per_token
 
 
-def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
-    """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
-    positions, per_token = weights.architecture.max_positions, weights.kv_bytes_per_token
+def check_lengths(weights: Weights, tokens: int | None, max_model_len: int | None) -> None:
+    positions = weights.architecture.max_positions
     if max_model_len and max_model_len > positions:
         raise SetupError(f"--max-model-len {max_model_len} is past the model's limit of {positions} positions.")
     if max_model_len and tokens and max_model_len > tokens:
@@ -109,6 +108,11 @@ def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_mode
             f"--max-model-len {max_model_len} does not fit --kv-cache-tokens {tokens}. Change one of them."
         )
 
+
+def size_cache(weights: Weights, memory_bytes: int, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
+    """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
+    check_lengths(weights, tokens, max_model_len)
+    positions, per_token = weights.architecture.max_positions, weights.kv_bytes_per_token
     needed = fixed_bytes(weights)
     room = (memory_bytes - needed) // per_token
     if room < BLOCK_TOKENS:

@@ -34,6 +34,12 @@ def count_gpus() -> int:
     return emulated_gpus() or torch.cuda.device_count()
 
 
+def local_gpu_ids() -> list[str]:
+    """The visible GPUs, named as Ray would name them."""
+    count, visible = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return list(map(str, range(count))) if visible is None or emulated_gpus() else visible.split(",")[:count]
+
+
 def describe_gpu(ray_gpu_id: str) -> Gpu:
     """Creates a CUDA context, as a rank will, so `free_bytes` is what a rank would find."""
     if emulated_gpus():

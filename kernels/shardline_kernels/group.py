@@ -1,50 +1,23 @@
-"""The ranks of one replica on one host, joined by shared memory."""
+"""The ranks of one replica, as the ops see them. cpu/group.py and distributed.py make them."""
 
-import mmap
-import os
 from collections.abc import Sequence
+from typing import Protocol
 
-import numpy as np
 from torch import Tensor
 
 PEER_TIMEOUT_SECONDS = 120.0
 
 
-class SharedMemory:
-    """A group's memory. It has no name in any file system, so nothing outlives the ranks, however they end."""
+class Group(Protocol):
+    """A wait on a peer raises ConnectionError after a timeout, or soon after any rank calls `abort`."""
 
-    def __init__(self, size: int) -> None:
-        from shardline_kernels.cpu import _native
-
-        self._fd = os.memfd_create("shardline-group")
-        os.ftruncate(self._fd, _native.Group.bytes(size))
-        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-
-class Group:
-    """A wait on a peer raises ConnectionError after `timeout` seconds, or as soon as any rank calls `abort`."""
-
-    def __init__(self, path: str, rank: int, size: int, spin: bool, timeout: float = PEER_TIMEOUT_SECONDS) -> None:
-        from shardline_kernels.cpu import _native
-
-        fd = os.open(path, os.O_RDWR)
-        try:
-            memory = np.frombuffer(mmap.mmap(fd, 0), dtype=np.uint8)
-        finally:
-            os.close(fd)
-        self.rank = rank
-        self.native = _native.Group(memory, rank, size, timeout, spin)
+    rank: int
 
     def all_reduce(self, x: Tensor) -> None:
-        self.native.all_reduce(x.numpy())
+        """Sums x over the ranks, in place."""
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        out = x.new_empty(len(x), sum(widths))
-        self.native.gather(x.numpy(), widths, out.numpy())
-        return out
+        """Rank r's x is [rows, widths[r]]. Rank 0 gets them side by side; the others' result has no meaning."""
 
     def abort(self) -> None:
-        self.native.abort()
+        """For good. Any thread may call it, and it does not block."""

@@ -18,6 +18,7 @@ from torch import Tensor, dtype
 
 from shardline_kernels.group import Group
 from shardline_kernels.quantized import Quantized
+from shardline_kernels.sampling import Sampler
 
 BLOCK_TOKENS = 16
 
@@ -28,7 +29,7 @@ Weight = Tensor | Quantized  # [outputs, inputs]
 class Batch(NamedTuple):
     """One step's tokens: a run of consecutive positions from each of some sequences."""
 
-    tokens: Indices  # [tokens]
+    tokens: Indices  # [tokens]. If the sampler overlaps, some may be `sampling.drawn` in the step before
     positions: Indices  # [tokens]
     starts: Indices  # [sequences + 1]: each sequence's first row, then the number of tokens
     tables: Indices  # [sequences, longest]: each sequence's blocks, padded with 0
@@ -63,22 +64,8 @@ class Limits:
 
     tokens: int
     logit_rows: int
-
-
-class Draw(NamedTuple):
-    """How to choose a token from a row of logits.
-
-    Temperature 0 takes the first largest. Otherwise token i weighs w = exp((logit - largest) / temperature), and
-    min_p, top_k and top_p, in that order, each drop the lightest tokens, keeping ties together. The rest race: the
-    largest w / -log(1 - u) wins, where u = ((mix(mix(i + low) ^ high) >> 1) + 0.5) / 2^31, `low` and `high` are the
-    key's halves and `mix` is MurmurHash3's 32-bit finalizer. A small change in the logits seldom changes the winner.
-    """
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    key: int
+    positions: int = 0  # in a sequence; only a GPU needs it
+    graphs: tuple[int, ...] = ()  # the sizes of decode batch for which a GPU captures a graph, ascending
 
 
 class Matrix(Protocol):
@@ -119,7 +106,7 @@ class Ops(Protocol):
         """Keeps the batch's logit rows."""
 
     def all_reduce(self, x: Tensor, group: Group) -> None:
-        """Sums x over the ranks, in rank order and in place."""
+        """Sums x over the ranks, in place."""
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         """Rank r's x is [rows, widths[r]]. Rank 0 gets them side by side; the others' result has no meaning."""
@@ -149,8 +136,4 @@ class Backend(Protocol):
 
     def record(self, forward: Forward, limits: Limits) -> Recording: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """A token for each row of float32 [rows, vocabulary]; -1 where a row has NaN or +inf, or only -inf."""
-
-    def log_sum_exp(self, logits: Tensor) -> list[float]:
-        """Of each row; not finite where a row has NaN or +inf."""
+    def sampler(self) -> Sampler: ...

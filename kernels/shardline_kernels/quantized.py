@@ -23,16 +23,16 @@ class Quantized:
     group: int
     offset: int = 0  # how far into its group the first column lies, when a cut has split that group
 
-    @property
-    def floating(self) -> bool:
-        return self.values.dtype == FP8
-
     def columns(self, start: int, stop: int) -> "Quantized":
         first, offset = divmod(start + self.offset, self.group)
         end = -(-(stop + self.offset) // self.group)
         return replace(self, values=self.values[:, start:stop], scales=self.scales[:, first:end], offset=offset)
 
-    def to(self, device: torch.device) -> "Quantized":
+    def rows(self, index: slice | Tensor) -> "Quantized":
+        values = self.values.view(torch.int8)[index].view(self.values.dtype)  # not every device can index fp8
+        return replace(self, values=values, scales=self.scales[index])
+
+    def to(self, device: torch.device | str) -> "Quantized":
         return replace(self, values=self.values.to(device), scales=self.scales.to(device))
 
     def dequantize(self) -> Tensor:

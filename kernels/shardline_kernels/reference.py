@@ -10,11 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_kernels.group import Group
-from shardline_kernels.ops import BLOCK_TOKENS, Batch, Draw, Forward, Limits, Weight
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Forward, Limits, Recording, Weight
 from shardline_kernels.quantized import Quantized
+from shardline_kernels.sampling import Draw, HostSampler
+
+CPU = torch.device("cpu")
+MOST_PAIRS = 1 << 22  # of a query and a key, whose scores are held at a time
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class PlainMatrix:
     weight: Weight
     bias: Tensor | None
@@ -24,23 +28,33 @@ class PlainMatrix:
         held = [self.weight.values, self.weight.scales] if isinstance(self.weight, Quantized) else [self.weight]
         return sum(tensor.nbytes for tensor in (*held, self.bias) if tensor is not None)
 
-    def widen(self) -> Tensor:
-        return self.weight.dequantize() if isinstance(self.weight, Quantized) else self.weight.float()
+    @property
+    def shape(self) -> torch.Size:
+        return (self.weight.values if isinstance(self.weight, Quantized) else self.weight).shape
+
+    def widen(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        return self.weight.rows(rows).dequantize() if isinstance(self.weight, Quantized) else self.weight[rows].float()
+
+    def move_to(self, device: torch.device | str) -> None:
+        self.weight, self.bias = self.weight.to(device), None if self.bias is None else self.bias.to(device)
 
 
 class ReferenceOps:
     """A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._tokens, self._positions, _, tables, self._logit_rows = (torch.tensor(part).long() for part in batch)
+    def __init__(self, batch: Batch, device: torch.device = CPU) -> None:
+        parts = (torch.tensor(part, device=device).long() for part in batch)
+        self._tokens, self._positions, _, tables, self._logit_rows = parts
         self._runs = [slice(*run) for run in pairwise(batch.starts.tolist())]
-        self._slots = (tables[:, :, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten(1)  # of each position
+        self._lengths = (batch.positions[batch.starts[1:] - 1] + 1).tolist()
+        offsets = torch.arange(BLOCK_TOKENS, device=device)
+        self._slots = (tables[:, :, None] * BLOCK_TOKENS + offsets).flatten(1)  # of each position
 
     def embed(self, table: PlainMatrix, first_token: int) -> Tensor:
-        weight, index = table.widen(), self._tokens - first_token
-        held = (index >= 0) & (index < len(weight))
-        out = torch.zeros(len(index), weight.shape[1])
-        out[held] = weight[index[held]]
+        index = self._tokens - first_token
+        held = (index >= 0) & (index < table.shape[0])
+        out = torch.zeros(len(index), table.shape[1], device=index.device)
+        out[held] = table.widen(index[held])
         return out
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -67,17 +81,18 @@ class ReferenceOps:
 
     def attention(self, q: Tensor, cache: Tensor, scale: float) -> Tensor:
         out = torch.empty_like(q)
-        for slots, run in zip(self._slots, self._runs, strict=True) if q.numel() else ():
-            positions = self._positions[run]
-            k, v = cache[:, slots[: positions[-1] + 1]].float().transpose(1, 2)
-            visible = torch.arange(k.shape[1]) <= positions[:, None]
-            queries = q[run].view(len(positions), -1, cache.shape[3]).transpose(0, 1)
+        for slots, run, length in zip(self._slots, self._runs, self._lengths, strict=True) if q.numel() else ():
+            k, v = cache[:, slots[:length]].float().transpose(1, 2)
             # A weight of zero would not hide a later token's NaN, so it is taken out, and put back where it is seen.
             broken = ~(k.isfinite() & v.isfinite()).all(-1).all(0)
             k, v = k.masked_fill(broken[:, None], 0), v.masked_fill(broken[:, None], 0)
-            mixed = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
-            mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
-            out[run] = mixed.transpose(0, 1).flatten(1)
+            step = max(MOST_PAIRS // length, 1)
+            for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
+                visible = torch.arange(length, device=q.device) <= self._positions[rows, None]
+                queries = q[rows].view(len(visible), -1, cache.shape[3]).transpose(0, 1)
+                mixed = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+                mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
+                out[rows] = mixed.transpose(0, 1).flatten(1)
         return out
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
@@ -108,18 +123,24 @@ class EagerPass:
 class ReferenceBackend:
     name = "reference"
 
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         own = weight if isinstance(weight, Quantized) else weight.clone()
         return PlainMatrix(own, None if bias is None else bias.to(torch.float32, copy=True))
 
     def unpack(self, matrix: PlainMatrix) -> tuple[Weight, Tensor | None]:
-        return matrix.weight, matrix.bias
+        return matrix.weight.to(CPU), None if matrix.bias is None else matrix.bias.to(CPU)
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype)
+        return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype, device=self._device)
 
-    def record(self, forward: Forward, limits: Limits) -> EagerPass:
+    def record(self, forward: Forward, limits: Limits) -> Recording:
         return EagerPass(forward)
+
+    def sampler(self) -> HostSampler:
+        return HostSampler(self)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
@@ -142,7 +163,8 @@ def _sample(logits: Tensor, draw: Draw) -> int:
         mass = ordered.cumsum(0)
         weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
     high, low = divmod(draw.key, 1 << 32)
-    uniform = ((_mix(_mix(torch.arange(len(weights)) + low) ^ high) >> 1).double() + 0.5) / 2**31
+    tokens = torch.arange(len(weights), device=weights.device)
+    uniform = ((_mix(_mix(tokens + low) ^ high) >> 1).double() + 0.5) / 2**31
     return int((weights / -torch.log1p(-uniform)).argmax())
 
 

@@ -16,7 +16,7 @@ from shardline.bench.workloads import Workload
 from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_cluster.sizing import GIB, Node
-from shardline_kernels.cpu.ceilings import Ceilings
+from shardline_kernels.ceilings import Ceilings
 from shardline_workers.errors import SetupError
 from tiny import SIZES
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.group import Group, SharedMemory
+from shardline_kernels.cpu.group import SharedGroup, SharedMemory
 
 
 def make_groups(size, **options):
     with closing(SharedMemory(size)) as memory:
-        return [Group(memory.path, rank, size, **{"spin": False} | options) for rank in range(size)]
+        return [SharedGroup(memory.path, rank, size, **{"spin": False} | options) for rank in range(size)]
 
 
 def on_every_rank(groups, body):

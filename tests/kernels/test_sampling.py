@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.ops import Draw
+from shardline_kernels.sampling import Draw
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
 

@@ -1,20 +1,39 @@
 """How a replica's ranks find each other to form the group that they reduce through."""
 
-from shardline_kernels.group import Group, SharedMemory
+from typing import TYPE_CHECKING
+
+from shardline_kernels.distributed import Board, DistributedGroup
+from shardline_kernels.group import Group
 from shardline_workers.spec import ReplicaSpec
+
+if TYPE_CHECKING:  # a GPU needs no C++ extension
+    from shardline_kernels.cpu.group import SharedMemory
 
 
 class Meeting:
     """Rank 0 opens one for each group, and keeps it for as long as the group lives. `host` is its node's address."""
 
     def __init__(self, spec: ReplicaSpec, host: str) -> None:
-        self._memory = SharedMemory(spec.weights.tp)
-        self.place = self._memory.path
+        self._point: Board | SharedMemory | None = None
+        if spec.weights.tp > 1 and spec.weights.device == "cuda":
+            self._point = Board(host)
+        elif spec.weights.tp > 1:
+            from shardline_kernels.cpu import group
+
+            self._point = group.SharedMemory(spec.weights.tp)
+        self.place = self._point.path if self._point else ""
 
     def close(self) -> None:
-        self._memory.close()
+        if self._point:
+            self._point.close()
 
 
 def open_group(spec: ReplicaSpec, rank: int, place: str, host: str) -> Group | None:
     """None at TP 1. It waits for no other rank and takes no device. `host` is this rank's node's address."""
-    return Group(place, rank, spec.weights.tp, spec.spin) if spec.weights.tp > 1 else None
+    if (tp := spec.weights.tp) == 1:
+        return None
+    if spec.weights.device == "cuda":
+        return DistributedGroup(place, rank, tp, host, spec.deterministic)
+    from shardline_kernels.cpu.group import SharedGroup
+
+    return SharedGroup(place, rank, tp, spec.spin)

@@ -1,12 +1,21 @@
 """One rank's shard of the model, loaded and recorded. It needs neither Ray nor a socket."""
 
-import torch
+import contextlib
+from collections.abc import Iterator
 
-from shardline_kernels.backends import available_backends, open_backend
+import torch
+from msgspec.structs import replace
+
+from shardline_kernels.backends import available_backends, open_backend, open_gpu_backend
+from shardline_kernels.cuda.device import open_device
+from shardline_kernels.cuda.rehearsal import largest_batch, rehearse_sampling
+from shardline_kernels.cuda.residence import Residence
+from shardline_kernels.distributed import DistributedGroup
 from shardline_kernels.group import Group
 from shardline_kernels.ops import Backend, Batch, Limits, Recording
 from shardline_kernels.reference import ReferenceBackend
-from shardline_workers.errors import SetupError
+from shardline_workers.budget import graph_sizes, kv_room, settle_kv_tokens
+from shardline_workers.errors import SetupError, first_line
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
 from shardline_workers.spec import Budget, ReplicaSpec
@@ -33,39 +42,106 @@ class Runner:
         weights, architecture = spec.weights, spec.weights.architecture
         self.spec = spec  # once started, with the KV cache's size as it turned out
         self.group = group
-        self.device = "cpu"
-        self.budget: Budget | None = None
-        self.backend = _open_backend(spec)
+        self.budget: Budget | None = None  # on a GPU, once started
+        self._peers = group if isinstance(group, DistributedGroup) else None
+        self._gpu = Residence(open_device()) if weights.device == "cuda" else None
+        self.device = self._gpu.device.name if self._gpu else "cpu"
+        self.backend = self._open_backend()
         self.parts = Parts(Shard(architecture, group.rank if group else 0, weights.tp), group, spec.max_model_len)
         self._model = FAMILIES[architecture.family](architecture, self.parts)
-        self.weight_bytes = load_weights(weights, self.parts, self.backend, spec.threads, on_progress)
+        with self._explaining_memory(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            if self._gpu and not staged:
+                self._gpu.enter()
+            self.weight_bytes = load_weights(weights, self.parts, self.backend, spec.threads, on_progress)
+            on_failure.pop_all()
 
     def start(self) -> None:
         """Takes the device, and runs a test step. All ranks call it together, and may again after `stop`."""
-        spec, shard = self.spec, self.parts.shard
-        cache_dtype = getattr(torch, spec.weights.cache_dtype)
-        for attention in self.parts.attentions:
-            attention.cache = self.backend.new_cache(
-                spec.blocks, shard.kv_heads, shard.architecture.head_dim, cache_dtype
-            )
         # Its idle threads would spin on the cores that the kernels need.
-        torch.set_num_threads(spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
-        self.forward = self.backend.record(self._model, Limits(spec.step_tokens, spec.logit_rows))
-        self.forward(Batch.alone([0]))
+        torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
+        with self._explaining_memory():
+            if self._gpu:
+                self._take(self._gpu)
+            self._record(self.spec.blocks, self._limits)
+            finite = bool(self.forward(Batch.alone([0])).isfinite().all())
+        if not (self._peers.least(int(finite)) if self._peers else finite):
+            advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
+            raise SetupError(f"The model's logits in a test step were not finite. Its weights are corrupt{advice}.")
 
     def stop(self) -> None:
         """Frees the KV cache and gives the device up. The weights wait in host memory."""
+        self._leave(keep=True)
+
+    def close(self) -> None:
+        """For good. It waits for no other rank."""
+        self._leave(keep=False)
+
+    @property
+    def _limits(self) -> Limits:
+        return Limits(self.spec.step_tokens, self.spec.logit_rows, self.spec.max_model_len, graph_sizes(self.spec))
+
+    def _open_backend(self) -> Backend:
+        spec = self.spec
+        if self._gpu:
+            dtype = getattr(torch, spec.weights.dtype)
+            return open_gpu_backend(spec.backend, self._gpu, dtype, spec.deterministic, self._peers)
+        available = available_backends()
+        if spec.backend != "auto" and spec.backend not in available:
+            raise SetupError(f"--backend {spec.backend} cannot run on this node. It has {', '.join(available)}.")
+        return open_backend(available[0] if spec.backend == "auto" else spec.backend, spec.threads, spec.spin)
+
+    def _take(self, gpu: Residence) -> None:
+        """Moves in, and sizes the KV cache."""
+        gpu.enter()
+        gpu.device.release()
+        if self._peers:
+            self._peers.join(gpu.device.place)
+        free, total = self._measure(gpu)
+        token_bytes = self.spec.weights.rank_kv_bytes(self.parts.shard.rank)
+        room, reserved = kv_room(self.spec, free, total, token_bytes)
+        tokens = settle_kv_tokens(self.spec, self._peers.least(room) if self._peers else room)
+        self.spec = replace(self.spec, kv_cache_tokens=tokens)
+        self.budget = Budget(
+            total, self.weight_bytes, tokens * token_bytes, total - free - self.weight_bytes + reserved
+        )
+
+    def _measure(self, gpu: Residence) -> tuple[int, int]:
+        """Free and total bytes after the largest graph and the largest step, over a cache of one block."""
+        limits = self._limits
+        self._record(1, Limits(limits.tokens, limits.logit_rows, limits.positions, limits.graphs[-1:]))
+        logits = self.forward(largest_batch(gpu.device.rehearsed(limits)))
+        if self.parts.shard.rank == 0:
+            rehearse_sampling(self.backend.sampler(), logits)
+        del logits
+        memory = gpu.device.memory()
+        self._forget()
+        gpu.device.release()
+        return memory
+
+    def _record(self, blocks: int, limits: Limits) -> None:
+        shard, dtype = self.parts.shard, getattr(torch, self.spec.weights.cache_dtype)
+        for attention in self.parts.attentions:
+            attention.cache = self.backend.new_cache(blocks, shard.kv_heads, shard.architecture.head_dim, dtype)
+        self.forward = self.backend.record(self._model, limits)
+
+    def _forget(self) -> None:
         vars(self).pop("forward", None)
         for attention in self.parts.attentions:
             attention.cache = None
 
-    def close(self) -> None:
-        """Ends the runner and its group. It waits for no other rank."""
-        self.stop()
+    def _leave(self, keep: bool) -> None:
+        with self._peers.leaving() if self._peers else contextlib.nullcontext():
+            self._forget()
+            if self._gpu:
+                self._gpu.leave(keep)
 
-
-def _open_backend(spec: ReplicaSpec) -> Backend:
-    available = available_backends()
-    if spec.backend != "auto" and spec.backend not in available:
-        raise SetupError(f"--backend {spec.backend} cannot run on this node. It has {', '.join(available)}.")
-    return open_backend(available[0] if spec.backend == "auto" else spec.backend, spec.threads, spec.spin)
+    @contextlib.contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"{self.device} ran out of memory ({first_line(error).partition(' Of the allocated')[0]}) Free it of "
+                "other processes, lower --gpu-memory-utilization or --step-tokens, or use --quantize or a larger --tp."
+            ) from error

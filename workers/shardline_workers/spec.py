@@ -46,9 +46,13 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all of a replica's ranks, which may hold copies of a KV head."""
+        return sum(map(self.rank_kv_bytes, range(self.tp)))
+
+    def rank_kv_bytes(self, rank: int) -> int:
+        """For one token. The CPU pads a head to a multiple of 16."""
         model = self.architecture
-        kv_heads = sum(Shard(model, rank, self.tp).kv_heads for rank in range(self.tp))
-        return 2 * model.layers * kv_heads * (model.head_dim + -model.head_dim % 16) * self._float_bytes
+        width = model.head_dim + (-model.head_dim % 16 if self.device == "cpu" else 0)
+        return 2 * model.layers * Shard(model, rank, self.tp).kv_heads * width * self._float_bytes
 
     @property
     def _float_bytes(self) -> int:
@@ -94,8 +98,13 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
         return min(self.step_tokens, max(self.max_running, 128))
 
     @property
+    def least_chunk(self) -> int:
+        """Below this many tokens a step's time is that of reading the weights, so a smaller chunk saves nothing."""
+        return 16 if self.weights.device == "cpu" else 512
+
+    @property
     def depth_cost(self) -> float:
         """What attending to one more position costs, over the cost of a token's products."""
         model = self.weights.architecture
-        integer_speedup = 2 if self.weights.scheme.layers else 1
+        integer_speedup = 2 if self.weights.scheme.layers and self.weights.device == "cpu" else 1
         return 2 * model.heads * model.head_dim / model.layer_weights * integer_speedup

@@ -66,8 +66,6 @@ def bench(model: str | None, **flags: Any) -> int:
 
     _refuse([*_pick(RemoteSettings, flags), "rate"], "needs --url")
     workloads = _workloads(flags)
-    if not _typed(["max_running"]):
-        flags["max_running"] = max(flags["max_running"], *(workload.users or 1 for workload in workloads))
     from shardline.bench.local.run import bench_model
 
     settings = ModelSettings(model=model or DEFAULT_MODEL, **_pick(ModelSettings, flags))

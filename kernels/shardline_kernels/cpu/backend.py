@@ -7,7 +7,8 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, layout
 from shardline_kernels.cpu.recorder import RecordedPass
-from shardline_kernels.ops import Draw, Forward, Limits, Weight
+from shardline_kernels.ops import Forward, Limits, Weight
+from shardline_kernels.sampling import Draw, HostSampler
 
 
 class CpuBackend:
@@ -27,6 +28,9 @@ class CpuBackend:
 
     def record(self, forward: Forward, limits: Limits) -> RecordedPass:
         return RecordedPass(self._processor, forward, limits)
+
+    def sampler(self) -> HostSampler:
+        return HostSampler(self)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return self._processor.sample(logits.numpy(), draws)

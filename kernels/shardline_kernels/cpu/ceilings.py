@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 import torch
 
+from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu._native import Format
 from shardline_kernels.cpu.layout import Arena
@@ -22,12 +22,6 @@ FORMATS = {
 MEMORY_BYTES = 1 << 30  # larger than any cache
 SUSTAIN_SECONDS = 1.0  # a shared machine's bandwidth comes in bursts, which no decode could hold
 ROUNDS = 2_000_000
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bytes_per_second: float
-    ops_per_second: dict[str, float]  # by weight format; a multiply-add is two
 
 
 def measure_ceilings(backend: str, threads: int) -> Ceilings:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
+from shardline_kernels.cpu.group import SharedGroup
 from shardline_kernels.cpu.layout import Arena, PackedMatrix, PagedCache
 from shardline_kernels.group import Group
 from shardline_kernels.ops import Batch, Forward, Limits
@@ -70,9 +71,11 @@ class Recorder:
         return out
 
     def all_reduce(self, x: Tensor, group: Group) -> None:
+        assert isinstance(group, SharedGroup)
         self._program.all_reduce(group.native, self._rows(x))
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        assert isinstance(group, SharedGroup)
         out = self._like(x, sum(widths) if group.rank == 0 else 0)
         self._program.gather(group.native, self._rows(x), widths, self._rows(out))
         return out

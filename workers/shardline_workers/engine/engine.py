@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -10,29 +11,46 @@ from torch import Tensor
 from shardline_kernels.ops import Backend, Batch
 from shardline_workers.engine.blocks import BlockPool
 from shardline_workers.engine.pace import Pace
-from shardline_workers.engine.sampler import sample_step
+from shardline_workers.engine.sampler import StepSampling
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
-from shardline_workers.protocol import Cancel, Command, Output, Report
+from shardline_workers.protocol import Cancel, Output, Report, Submit
 from shardline_workers.spec import ReplicaSpec
 
 
+class Step(NamedTuple):
+    chunks: list[Chunk]
+    sampling: StepSampling
+    began: float
+
+
 class Engine:
-    """`forward` runs a batch on every rank and returns its logits."""
+    """`forward` runs a batch on every rank and returns its logits.
+
+    On a GPU, `step` launches the next step before it waits for the last one, so the device never waits for the host.
+    A sequence that stops has then been run once more, and that result is dropped.
+    """
 
     def __init__(self, spec: ReplicaSpec, backend: Backend, forward: Callable[[Batch], Tensor]) -> None:
         self._version = spec.version
-        self._backend = backend
+        self._sampler = backend.sampler()
         self._forward = forward
         self._pool = BlockPool(spec.blocks)
-        self._pace = Pace(spec.prefill_seconds, spec.depth_cost)
+        self._pace = Pace(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
         self._scheduler = Scheduler(self._pool, self._pace, spec.max_running, spec.step_tokens, spec.logit_rows)
+        self._in_flight: Step | None = None
+        self._finished = 0.0  # when the last step's results came
 
     @property
     def idle(self) -> bool:
-        return self._scheduler.idle
+        return self._scheduler.idle and not self.in_flight
 
-    def handle(self, command: Command) -> None:
+    @property
+    def in_flight(self) -> int:
+        """Steps that have been launched and not yet reported."""
+        return int(self._in_flight is not None)
+
+    def handle(self, command: Submit | Cancel) -> None:
         if isinstance(command, Cancel):
             self._scheduler.remove(command.id)
         else:
@@ -47,32 +65,45 @@ class Engine:
         self._pool.flush()
 
     def step(self) -> Report:
-        outputs = []
-        if chunks := self._scheduler.plan():
-            began = time.perf_counter()
-            batch = build_batch(chunks)
-            outputs = self._apply(chunks, sample_step(self._backend, chunks, self._forward(batch)))
-            work = sum(self._pace.work(chunk.start, chunk.end - chunk.start) for chunk in chunks)
-            self._pace.observe(len(batch.tokens), work, time.perf_counter() - began)
+        step = self._launch()
+        if self._sampler.overlaps:
+            step, self._in_flight = self._in_flight, step
+        outputs = self._finish(step) if step else []
         stored, evicted = self._pool.take_changes()
         return Report(self._scheduler.load, outputs, stored, evicted)
 
-    def _apply(self, chunks: list[Chunk], outputs: list[Output]) -> list[Output]:
+    def _launch(self) -> Step | None:
+        if not (chunks := self._scheduler.plan()):
+            return None
+        began = time.perf_counter()
+        return Step(chunks, StepSampling(self._sampler, chunks, self._forward(build_batch(chunks))), began)
+
+    def _finish(self, step: Step) -> list[Output]:
         """Returns the outputs that have news."""
-        for (sequence, start, _, _), output in zip(chunks, outputs, strict=True):
+        news = []
+        for (sequence, start, _, _), output in zip(step.chunks, step.sampling.outputs(), strict=True):
+            if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was planned
+                continue
             if not sequence.started:
                 sequence.started, output.cached_tokens = True, start
-            sequence.tokens.extend(output.tokens)
+            for token in output.tokens:
+                self._scheduler.accept(sequence, token)
             if output.finish:
                 self._scheduler.remove(sequence.id)
-        return [output for output in outputs if output != Output(output.id)]
+            if output != Output(output.id):
+                news.append(output)
+
+        began, self._finished = max(step.began, self._finished), time.perf_counter()
+        work = sum(self._pace.work(chunk.start, chunk.end - chunk.start) for chunk in step.chunks)
+        self._pace.observe(sum(chunk.end - chunk.start for chunk in step.chunks), work, self._finished - began)
+        return news
 
 
 def build_batch(chunks: list[Chunk]) -> Batch:
     tokens, positions, starts, logit_rows = array("i"), array("i"), array("i", [0]), array("i")
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), dtype=np.int32)
     for table, (sequence, start, end, first_logit) in zip(tables, chunks, strict=True):
-        tokens += sequence.tokens[start:end]
+        tokens += sequence.inputs(start, end)
         positions.extend(range(start, end))
         starts.append(len(tokens))
         logit_rows.extend(range(len(tokens) - (end - first_logit), len(tokens)))

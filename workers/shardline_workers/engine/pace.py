@@ -6,9 +6,8 @@ import math
 class Pace:
     """Work is counted in tokens at position 0. Attention makes a later token cost 1 + position * `depth_cost`."""
 
-    LEAST_TOKENS = 16  # below this a step's time is that of reading the weights, so a smaller chunk saves nothing
-
-    def __init__(self, seconds: float, depth_cost: float) -> None:
+    def __init__(self, seconds: float, depth_cost: float, least_tokens: int = 16) -> None:
+        self._least_tokens = least_tokens
         self._seconds = seconds
         self._depth_cost = depth_cost
         self._rate = 0.0  # work a second
@@ -25,9 +24,9 @@ class Pace:
         """How many tokens, up to `most`, to run from `start` on. Some always run while any work is left."""
         if work <= 0:
             return 0
-        return min(most, max(self.LEAST_TOKENS, int(min(most, work / self.work(start, most) * most))))
+        return min(most, max(self._least_tokens, int(min(most, work / self.work(start, most) * most))))
 
     def observe(self, tokens: int, work: float, seconds: float) -> None:
-        if tokens >= self.LEAST_TOKENS:
+        if tokens >= self._least_tokens:
             rate = work / seconds
             self._rate = min(rate, (rate + self._rate) / 2) if self._rate else rate  # quick to slow down

@@ -33,7 +33,8 @@ class Budget:
 class Scheduler:
     """First come, first served. When blocks run out, the newest sequence gives its own up and is recomputed later.
 
-    Every sequence must fit the pool alone, so the oldest always makes progress.
+    Every sequence must fit the pool alone, so the oldest always makes progress. Planning needs token counts and not
+    their values, so a step may be planned before the last one's tokens are accepted, though no earlier.
     """
 
     def __init__(self, pool: BlockPool, pace: Pace, max_running: int, step_tokens: int, logit_rows: int) -> None:
@@ -63,6 +64,16 @@ class Scheduler:
         if sequence := self._running.pop(sequence_id, None):
             self._pool.release(sequence.blocks)
 
+    def holds(self, sequence: Sequence) -> bool:
+        """False once it has ended, even if its id has been used again."""
+        return (self._running.get(sequence.id) or self._waiting.get(sequence.id)) is sequence
+
+    def accept(self, sequence: Sequence, token: int) -> None:
+        """Its oldest unseen token has turned out to be this."""
+        sequence.tokens.append(token)
+        del sequence.unseen[:1]
+        self._publish(sequence)
+
     def clear(self) -> None:
         for sequence_id in [*self._running, *self._waiting]:
             self.remove(sequence_id)
@@ -72,7 +83,7 @@ class Scheduler:
         preempted = self._make_room()
         decoding = [sequence for sequence in self._running.values() if sequence.pending == 1]
         prefilling = [sequence for sequence in self._running.values() if sequence.pending > 1]
-        streaming = any(sequence.generated for sequence in decoding)
+        streaming = any(sequence.length > sequence.prompt_length for sequence in decoding)
         budget = Budget(self._step_tokens, self._logit_rows, math.inf)
         chunks = [self._take(sequence, budget) for sequence in decoding]
         if streaming:
@@ -86,7 +97,7 @@ class Scheduler:
         """Gives each running sequence a slot for its newest token. Returns whether any was preempted for it."""
         before = self._preemptions
         for sequence in list(self._running.values()):
-            while sequence.id in self._running and len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
+            while sequence.id in self._running and len(sequence.blocks) * BLOCK_TOKENS < sequence.length:
                 if block := self._pool.acquire([], 1):
                     sequence.blocks.extend(block)
                 else:
@@ -97,7 +108,7 @@ class Scheduler:
         _, sequence = self._running.popitem()
         self._pool.release(sequence.blocks)
         del sequence.blocks[:]
-        sequence.computed = 0
+        sequence.computed = sequence.published = 0
         self._waiting[sequence.id] = sequence
         self._waiting.move_to_end(sequence.id, last=False)
         self._preemptions += 1
@@ -113,7 +124,7 @@ class Scheduler:
         if blocks is None:
             return None
         sequence.blocks.extend(blocks)
-        sequence.computed = len(cached) * BLOCK_TOKENS
+        sequence.computed, sequence.published = len(cached) * BLOCK_TOKENS, len(cached)
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         return sequence
 
@@ -125,11 +136,15 @@ class Scheduler:
         budget.tokens -= end - start
         budget.logit_rows -= end - first_logit
         # A sequence that was cut short uses the step up, so that nothing behind it overtakes it.
-        budget.work = budget.work - self._pace.work(start, end - start) if end == len(sequence.tokens) else 0
+        budget.work = budget.work - self._pace.work(start, end - start) if end == sequence.length else 0
         sequence.computed, sequence.next_logit = end, max(sequence.next_logit, end)
-
         # A layer stores the whole batch's KV before it attends, so these blocks serve this very step too.
-        first_block = start // BLOCK_TOKENS
-        for index, block_hash in enumerate(sequence.hashes(first_block, end // BLOCK_TOKENS), first_block):
-            self._pool.publish(sequence.blocks[index], block_hash)
+        self._publish(sequence)
         return Chunk(sequence, start, end, first_logit)
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offers its full blocks. One that ends in an unseen token has no hash yet."""
+        if (full := min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS) > sequence.published:
+            for index, block_hash in enumerate(sequence.hashes(sequence.published, full), sequence.published):
+                self._pool.publish(sequence.blocks[index], block_hash)
+            sequence.published = full

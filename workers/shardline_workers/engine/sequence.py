@@ -14,7 +14,9 @@ class Sequence:
         self.sampling = request.sampling
         self.tokens = array("i", request.prompt)
         self.prompt_length = len(request.prompt)
+        self.unseen = array("i")  # stand-ins for the tokens that follow, drawn in steps whose results are not in yet
         self.blocks = array("i")
+        self.published = 0  # how many of them have been offered to other sequences
         self.computed = 0  # tokens whose KV is in `blocks`, or is planned to be
         self.started = False
         # The first position whose logits are still wanted. The logits at a position judge the token after it.
@@ -27,8 +29,18 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def length(self) -> int:
+        """The tokens to run. An unseen one is among them unless it is the answer's last."""
+        length = len(self.tokens) + len(self.unseen)
+        return length - 1 if self.unseen and length == self.prompt_length + self.sampling.max_tokens else length
+
+    @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.length - self.computed
+
+    def inputs(self, start: int, end: int) -> "array[int]":
+        known = self.tokens[start:end]
+        return known + self.unseen if end > len(self.tokens) else known
 
     def hashes(self, first: int, end: int) -> list[bytes]:
         """Of the whole blocks [first, end)."""

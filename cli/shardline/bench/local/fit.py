@@ -9,28 +9,41 @@ from msgspec import structs
 from shardline.bench.workloads import Workload
 from shardline.resolve import Model
 from shardline.settings import ModelSettings
-from shardline.specs import replica_spec
+from shardline.specs import device_defaults, replica_spec
 from shardline_cluster.sizing import GIB, Node, fixed_bytes, share_nodes
+from shardline_kernels.gpu import describe_gpu, local_gpu_ids
 from shardline_workers.errors import SetupError
 from shardline_workers.hashing import BLOCK_TOKENS
 from shardline_workers.spec import ReplicaSpec, Weights
 
 
-def this_node() -> Node:
-    return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available)
+def this_node(device: str = "cpu", tp: int = 1) -> Node:
+    """With the GPUs that a replica would take: the first visible ones."""
+    gpus = () if device == "cpu" else tuple(map(describe_gpu, local_gpu_ids()[:tp]))
+    return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available, gpus)
 
 
 def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
     """Every sequence of a workload runs at once, and none is preempted."""
+    share = share_nodes([node], 1, settings.tp, settings.threads, settings.device)
+    users = max(workload.users or 1 for workload in workloads)
+    defaults = device_defaults(settings, share)
+    settings = structs.replace(
+        settings,
+        max_running=settings.max_running or max(defaults.max_running, users),
+        step_tokens=settings.step_tokens or defaults.step_tokens,
+    )
     for workload in workloads:
-        _check(settings, model.weights, workload, node)
+        _check(settings, model.weights, workload)
+        if not share.gpu:
+            _check_memory(model.weights, workload, node)
     length = settings.max_model_len or max(map(_length, workloads))
     tokens = settings.kv_cache_tokens or max(length, *map(_cache_tokens, workloads))
     sized = structs.replace(settings, kv_cache_tokens=tokens, max_model_len=length)
-    return replica_spec(sized, model, share_nodes([node], 1, settings.tp, settings.threads))
+    return replica_spec(sized, model, share)
 
 
-def _check(settings: ModelSettings, weights: Weights, workload: Workload, node: Node) -> None:
+def _check(settings: ModelSettings, weights: Weights, workload: Workload) -> None:
     users, length, tokens = workload.users or 1, _length(workload), _cache_tokens(workload)
     if length > (positions := weights.architecture.max_positions):
         raise SetupError(f"{workload.title} needs {length} positions, and the model has {positions}. Shorten it.")
@@ -42,8 +55,11 @@ def _check(settings: ModelSettings, weights: Weights, workload: Workload, node: 
     ):
         if limit and limit < needed:
             raise SetupError(f"{workload.title} does not fit {flag} {limit}. Use {flag} {needed}.")
+
+
+def _check_memory(weights: Weights, workload: Workload, node: Node) -> None:
     model_bytes = fixed_bytes(weights)
-    if model_bytes + (cache_bytes := tokens * weights.kv_bytes_per_token) > node.memory_bytes:
+    if model_bytes + (cache_bytes := _cache_tokens(workload) * weights.kv_bytes_per_token) > node.memory_bytes:
         raise SetupError(
             f"{workload.title} needs {model_bytes / GIB:.1f} GiB for the model and {cache_bytes / GIB:.1f} GiB for "
             f"its KV cache, and {node.memory_bytes / GIB:.1f} GiB are free. Use --quantize or a smaller workload."

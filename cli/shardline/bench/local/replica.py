@@ -14,12 +14,16 @@ from typing import Self
 
 from torch import Tensor
 
-from shardline_kernels.group import Group, SharedMemory
+from shardline_kernels.gpu import local_gpu_ids, select_gpu
+from shardline_kernels.group import Group
 from shardline_kernels.ops import Batch
 from shardline_workers.errors import SetupError
 from shardline_workers.links import spin_until_readable
+from shardline_workers.meeting import Meeting, open_group
 from shardline_workers.runner import Runner
 from shardline_workers.spec import ReplicaSpec
+
+HOST = "127.0.0.1"
 
 
 class LocalReplica:
@@ -29,6 +33,7 @@ class LocalReplica:
         self.spec = spec
         self._followers: list[BaseProcess] = []
         self._pipes: list[Connection] = []
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as on_failure:
@@ -38,6 +43,7 @@ class LocalReplica:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._cleanup.close()
         for follower in self._followers:
             follower.kill()
             follower.join()
@@ -62,44 +68,54 @@ class LocalReplica:
 
     def _start(self) -> None:
         spec, began = self.spec, time.perf_counter()
-        with contextlib.closing(SharedMemory(spec.weights.tp)) as memory:
-            group = self._spawn(memory.path) if spec.weights.tp > 1 else None
-            self.runner = Runner(spec, group)
-            self.weight_bytes = self.runner.weight_bytes
+        meeting = self._cleanup.enter_context(contextlib.closing(Meeting(spec, HOST)))
+        self._spawn(meeting.place)
+        self.runner = self._cleanup.enter_context(contextlib.closing(_load(spec, 0, meeting.place, self._followers)))
+        self.weight_bytes = self.runner.weight_bytes
+        for pipe in self._pipes:
+            if isinstance(loaded := pipe.recv(), SetupError):
+                raise loaded
+            self.weight_bytes += loaded
+        try:
+            self.runner.start()
+        except ConnectionError:
             for pipe in self._pipes:
-                if isinstance(loaded := pipe.recv(), SetupError):
-                    raise loaded
-                self.weight_bytes += loaded
-        self.runner.start()
+                if pipe.poll():
+                    raise pipe.recv() from None
+            raise
         self.load_seconds = time.perf_counter() - began
 
-    def _spawn(self, memory: str) -> Group:
+    def _spawn(self, place: str) -> None:
         context = multiprocessing.get_context("spawn")
         for rank in range(1, self.spec.weights.tp):
             ours, theirs = context.Pipe()
-            follower = context.Process(target=_follow, args=(self.spec, rank, memory, theirs), daemon=True)
+            follower = context.Process(target=_follow, args=(self.spec, rank, place, theirs), daemon=True)
             follower.start()
             theirs.close()
             self._followers.append(follower)
             self._pipes.append(ours)
-        group = Group(memory, 0, self.spec.weights.tp, self.spec.spin)
-        _abort_when_one_ends(self._followers, group)
-        return group
 
 
-def _follow(spec: ReplicaSpec, rank: int, memory: str, leader: Connection) -> None:
+def _load(spec: ReplicaSpec, rank: int, place: str, peers: list[BaseProcess]) -> Runner:
+    if spec.weights.device == "cuda":
+        select_gpu(local_gpu_ids()[rank])
+    if group := open_group(spec, rank, place, HOST):
+        _abort_when_one_ends(peers, group)
+    return Runner(spec, group)
+
+
+def _follow(spec: ReplicaSpec, rank: int, place: str, leader: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the leader ends it
-    parent, group = multiprocessing.parent_process(), Group(memory, rank, spec.weights.tp, spec.spin)
+    parent = multiprocessing.parent_process()
     assert parent
-    _abort_when_one_ends([parent], group)
     with contextlib.suppress(ConnectionError, EOFError):
         try:
-            runner = Runner(spec, group)
+            runner = _load(spec, rank, place, [parent])
+            leader.send(runner.weight_bytes)
+            runner.start()
         except SetupError as error:
             leader.send(error)
             return
-        leader.send(runner.weight_bytes)
-        runner.start()
         while True:
             if spec.spin:
                 spin_until_readable(leader.fileno())

@@ -12,7 +12,7 @@ from shardline.bench.report.sheet import timestamp
 from shardline.bench.report.table import Table, number, spread
 from shardline.bench.summary import deviation, mean
 from shardline.bench.workloads import Workload
-from shardline_kernels.cpu.ceilings import Ceilings
+from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.ops import Batch
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardline_kernels.cpu.ceilings import Ceilings
+from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.ops import Batch
 from shardline_workers.spec import Weights
 from shardline_workers.weights.schemes import INT8, Precision
@@ -12,7 +12,7 @@ class Roofline:
     """`weight_bytes` is what all the ranks hold."""
 
     def __init__(self, weights: Weights, weight_bytes: int, ceilings: Ceilings) -> None:
-        model, scheme = weights.architecture, weights.scheme
+        model, scheme, on_cpu = weights.architecture, weights.scheme, weights.device == "cpu"
         self._bandwidth = ceilings.bytes_per_second
         self._kv_bytes = weights.kv_bytes_per_token
 
@@ -22,13 +22,14 @@ class Roofline:
         self._layer_bytes = weight_bytes - self._head_bytes * (1 if model.tied_embeddings else 2)
 
         def rate(precision: Precision | None) -> float:
-            return ceilings.ops_per_second[f"int{precision.bits}" if precision else weights.dtype]
+            return ceilings.ops_per_second[f"int{precision.bits}" if precision and on_cpu else weights.dtype]
 
         wider = sum(scheme.wider.values())
         narrower = model.layers * model.layer_weights - wider
         self._token_seconds = 2 * narrower / rate(scheme.layers) + 2 * wider / rate(INT8)
         self._logits_seconds = 2 * head_weights / rate(scheme.vocabulary)
-        self._pair_seconds = 4 * model.layers * model.heads * model.head_dim / ceilings.ops_per_second["float32"]
+        attention_rate = ceilings.ops_per_second["float32" if on_cpu else weights.dtype]
+        self._pair_seconds = 4 * model.layers * model.heads * model.head_dim / attention_rate
 
     def memory_seconds(self, batches: Sequence[Batch]) -> float:
         """A step reads the layers once, the head if it needs logits, and each of its sequences' KV."""

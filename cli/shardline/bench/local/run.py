@@ -13,8 +13,11 @@ from shardline.bench.settings import RunSettings
 from shardline.bench.workloads import Workload
 from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
-from shardline_kernels.cpu.ceilings import measure_ceilings
+from shardline_kernels.ceilings import Ceilings
+from shardline_kernels.cuda.ceilings import measure_gpu_ceilings
+from shardline_kernels.cuda.device import open_device
 from shardline_workers.errors import SetupError
+from shardline_workers.spec import ReplicaSpec
 from shardline_workers.weights.source import Dummy
 
 log = logging.getLogger("shardline")
@@ -23,18 +26,20 @@ log = logging.getLogger("shardline")
 def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: RunSettings, profile: bool) -> None:
     if profile and settings.backend == "reference":
         raise SetupError("--backend reference does not time its ops. Use --profile with another back end.")
-    outputs, node = Outputs(run, ModelResult), this_node()
-    spec = fit(settings, resolve_model(settings), workloads, node)
+    outputs, model = Outputs(run, ModelResult), resolve_model(settings)
+    node = this_node(settings.device, settings.tp)
+    spec = fit(settings, model, workloads, node)
+    if profile and spec.weights.device == "cuda":
+        raise SetupError("--profile times the CPU's ops. On a GPU, run the benchmark under nsys, or use --device cpu.")
     log.info("Loading %s", settings.model)
     if not isinstance(source := spec.weights.source, Dummy):
         source.fetch(lambda *_: None)  # so that a download is no part of the load time
 
     with LocalReplica(spec) as replica:
-        measurements = [_measure(replica, workload, run.runs, profile) for workload in workloads]
+        measurements = [measure(replica, workload, run.runs, profile) for workload in workloads]
     # Last, so that its buffers are no part of the peak memory.
     log.info("Measuring the machine's ceilings")
-    backend = "auto" if spec.backend == "reference" else spec.backend
-    ceilings = measure_ceilings(backend, min(spec.threads * settings.tp, int(node.cores)))
+    ceilings = replica_ceilings(spec, int(node.cores))
 
     for measured in measurements:
         outputs.add(summarize(run.label, settings.model, replica, ceilings, measured))
@@ -43,7 +48,17 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     outputs.show(tables, panels(results), {"results": results, "ceilings": ceilings, "profiles": profiles})
 
 
-def _measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool) -> Measured:
+def replica_ceilings(spec: ReplicaSpec, cores: int) -> Ceilings:
+    """Of all the ranks together. Their GPUs are taken to be like rank 0's."""
+    if spec.weights.device == "cpu":
+        from shardline_kernels.cpu.ceilings import measure_ceilings  # a GPU needs no C++ extension
+
+        return measure_ceilings(spec.backend, min(spec.threads * spec.weights.tp, cores))
+    one, tp = measure_gpu_ceilings(open_device(), spec.weights.dtype), spec.weights.tp
+    return Ceilings(one.bytes_per_second * tp, {name: rate * tp for name, rate in one.ops_per_second.items()})
+
+
+def measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool) -> Measured:
     log.info("Measuring %s", workload.title)
     time_workload(replica, workload.shortened())
     timings = [time_workload(replica, workload, profile) for _ in range(runs)]

@@ -38,10 +38,11 @@ def time_workload(replica: LocalReplica, workload: Workload, profile: bool = Fal
     """Each call has an engine of its own, whose prefix cache is empty."""
     users, spec = workload.users or 1, replica.spec
     prefill, decode = Phase(tokens=users * workload.prompt_len), Phase()
-    phase, unanswered = prefill, set(range(users))
+    batches: list[Batch] = []
+    unanswered = set(range(users))
 
     def forward(batch: Batch) -> Tensor:
-        phase.batches.append(batch)
+        batches.append(batch)
         return replica.forward(batch)
 
     def step() -> int:
@@ -63,8 +64,9 @@ def time_workload(replica: LocalReplica, workload: Workload, profile: bool = Fal
         step()
     prefill.seconds, prefill.op_seconds = time.perf_counter() - began, take_profile(profile)
 
-    phase, began = decode, time.perf_counter()
+    prefill_steps, began = len(batches) - engine.in_flight, time.perf_counter()
     while not engine.idle:
         decode.tokens += step()
     decode.seconds, decode.op_seconds = time.perf_counter() - began, take_profile(False)
+    prefill.batches, decode.batches = batches[:prefill_steps], batches[prefill_steps:]
     return Timing(prefill, decode)

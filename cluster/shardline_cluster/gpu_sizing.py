@@ -1,0 +1,96 @@
+"""Works out, before anything is loaded, whether a replica fits its GPUs. No I/O.
+
+These are estimates, on the safe side. Each rank measures its own memory as it starts.
+"""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shardline_cluster.sizing import GIB, MODEST_CONTEXT, check_lengths
+from shardline_kernels.gpu import Gpu
+from shardline_workers.errors import SetupError
+from shardline_workers.hashing import BLOCK_TOKENS
+from shardline_workers.spec import Weights
+from shardline_workers.weights.schemes import parse_scheme
+from shardline_workers.weights.sharding import Axis, Shard
+
+RUNTIME_BYTES = 896 << 20  # graphs, kernels, cuBLAS's workspaces and the allocator's slack
+NCCL_BYTES = 512 << 20
+LOGIT_COPIES = 6  # in graphs, gathers and the sampler
+LEAST_CONTEXT = 1024  # a model with room for less does not count as fitting
+LARGEST_TP = 64
+SMALLER_SCHEMES = ("int8", "int4-32", "int4-128")
+
+
+@dataclass(frozen=True)
+class GpuRoom:
+    """One rank's GPU, and the largest step that it must run."""
+
+    gpu: Gpu
+    utilization: float
+    step_tokens: int
+    logit_rows: int
+
+    @property
+    def usable_bytes(self) -> int:
+        return max(self.gpu.free_bytes - int(self.gpu.total_bytes * (1 - self.utilization)), 0)
+
+    def fixed_bytes(self, weights: Weights) -> int:
+        """What a rank needs before its KV cache."""
+        model, shard, tp = weights.architecture, Shard(weights.architecture, 0, weights.tp), weights.tp
+        widths = 3 * len(shard.span(Axis.MLP)) + 4 * len(shard.span(Axis.QUERY)) + (6 + tp) * model.hidden
+        floats = self.step_tokens * widths + LOGIT_COPIES * self.logit_rows * model.vocab_size
+        floats += model.max_positions * model.head_dim
+        return (
+            int(weights.estimated_bytes * _largest_part(weights)) + 4 * floats + RUNTIME_BYTES + NCCL_BYTES * (tp > 1)
+        )
+
+    def kv_tokens(self, weights: Weights) -> int:
+        tokens = max(self.usable_bytes - self.fixed_bytes(weights), 0) // weights.rank_kv_bytes(0)
+        return tokens - tokens % BLOCK_TOKENS
+
+    def spare_weight_bytes(self, weights: Weights, kv_tokens: int | None) -> int:
+        """How much a replica's weights could grow, beside a KV cache of `kv_tokens` or else of a modest context."""
+        kv_bytes = (kv_tokens or min(weights.architecture.max_positions, MODEST_CONTEXT)) * weights.rank_kv_bytes(0)
+        return int((self.usable_bytes - self.fixed_bytes(weights) - kv_bytes) / _largest_part(weights))
+
+    def size_cache(self, weights: Weights, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
+        """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
+        check_lengths(weights, tokens, max_model_len)
+        positions, room = weights.architecture.max_positions, self.kv_tokens(weights)
+        needed = tokens or max_model_len or min(positions, LEAST_CONTEXT)
+        if room >= needed:
+            return tokens or room, max_model_len or min(positions, tokens or room)
+
+        flag = "--kv-cache-tokens" if tokens else "--max-model-len"
+        lower = [f"{flag} {room}"] if (tokens or max_model_len) and room else []
+        advice = " or ".join([*lower, *self._remedies(weights, needed)])
+        raise SetupError(
+            f"At --tp {weights.tp}, each GPU needs {self.fixed_bytes(weights) / GIB:.1f} GiB for weights and workspace "
+            f"and {needed * weights.rank_kv_bytes(0) / GIB:.1f} GiB for {needed} tokens of KV. The {self.gpu.name} has "
+            f"{self.usable_bytes / GIB:.1f} GiB under --gpu-memory-utilization {self.utilization:g}. "
+            + (f"It fits with {advice}." if advice else "Free its memory, or use a smaller model or a larger GPU.")
+        )
+
+    def _remedies(self, weights: Weights, tokens: int) -> list[str]:
+        """The least TP size that would fit; and the widest scheme that would, at the least TP size where one does."""
+        sizes, names = range(weights.tp, LARGEST_TP + 1), (weights.scheme.name, *SMALLER_SCHEMES)
+        schemes = [weights.scheme, *map(parse_scheme, SMALLER_SCHEMES)]
+        remedies: list[str] = []
+        for tp in sizes:
+            fitting = [self.kv_tokens(replace(weights, tp=tp, scheme=scheme)) >= tokens for scheme in schemes]
+            if fitting[0]:
+                return [f"--tp {tp}", *remedies]
+            if any(fitting) and not remedies:
+                remedies = [f"--tp {tp} " * (tp > weights.tp) + f"--quantize {names[fitting.index(True)]}"]
+        return remedies
+
+
+def _largest_part(weights: Weights) -> float:
+    """Of the weights, over the ranks. Cuts may be uneven, and KV heads copied."""
+    model, shard = weights.architecture, Shard(weights.architecture, 0, weights.tp)
+    query, kv, mlp, vocabulary = (max(shard.widths(axis)) for axis in (Axis.QUERY, Axis.KV, Axis.MLP, Axis.VOCAB))
+    held = model.layers * model.hidden * (2 * query + 2 * kv + 3 * mlp)
+    held += model.embedding_weights * vocabulary // model.vocab_size
+    return held / (model.layers * model.layer_weights + model.embedding_weights)

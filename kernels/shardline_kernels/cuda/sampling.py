@@ -1,0 +1,124 @@
+"""Samples on the device. Nothing here waits for it or reads a tensor's values, until the results are asked for."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+from shardline_kernels.cuda import draws
+from shardline_kernels.cuda.device import Arrays, Device, upload
+from shardline_kernels.sampling import Choice, Penalties, Query, Sampled, Scores
+
+COLDEST = 1e-37  # a GPU may take a smaller float32 for 0, and divide by it
+
+
+class DeviceSampler:
+    """`drawn` gives the buffer that holds the last step's tokens. `check` raises if a step's results are rubbish."""
+
+    overlaps = True
+
+    def __init__(self, device: Device, drawn: Callable[[], Tensor], check: Callable[[], None]) -> None:
+        self._device, self._drawn, self._check = device, drawn, check
+
+    def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
+        if choices:
+            self._draw(logits, choices)
+        results = [draws.summarize(logits), self._drawn()[: len(choices)]]
+        wait = self._device.download([*results, *(self._look_up(logits, queries) if queries else ())])
+
+        def finish() -> Sampled:
+            arrays = wait()
+            self._check()
+            return _read(arrays, queries)
+
+        return finish
+
+    def _draw(self, logits: Tensor, choices: Sequence[Choice]) -> None:
+        rows: Sequence[int] = [choice.row for choice in choices]
+        top_k = np.array([draw.top_k if draw.temperature else 0 for _, draw, *_ in choices])
+        top_k[top_k >= logits.shape[1]] = 0
+        if top_k.any() or any(choice.bias or choice.penalties or choice.banned for choice in choices):
+            logits, rows = logits.index_select(0, self._upload(rows, np.int64)), range(len(rows))
+            self._adjust(logits, choices)
+
+        settings = [choice.draw for choice in choices]
+        integers = [(row, draw.key & 0xFFFFFFFF, draw.key >> 32) for row, draw in zip(rows, settings, strict=True)]
+        reals = self._upload(
+            [
+                (each.temperature and max(each.temperature, COLDEST), each.top_p, each.min_p, -math.inf)
+                for each in settings
+            ],
+            np.float32,
+        )
+        if top_k.any():
+            limits = self._upload(top_k[:, None], np.int64)
+            least = logits.topk(int(top_k.max())).values.gather(1, (limits - 1).clamp(min=0))
+            reals[:, 3:] = least.masked_fill(limits == 0, -math.inf)
+        draws.draw(logits, self._upload(np.array(integers, np.uint32).view(np.int32), np.int32), reals, self._drawn())
+
+    def _adjust(self, logits: Tensor, choices: Sequence[Choice]) -> None:
+        """Touches only the logits that change. Where an index repeats, every write to it has the same value."""
+        flat, width = logits.view(-1), logits.shape[1]
+        if biased := [(row * width + token, bias) for row, each in enumerate(choices) for token, bias in each.bias]:
+            places, biases = zip(*biased, strict=True)
+            flat.index_add_(0, self._upload(places, np.int64), self._upload(biases, np.float32))
+
+        penalized = {row: choice.penalties for row, choice in enumerate(choices) if choice.penalties}
+        if repeating := {row: each for row, each in penalized.items() if each.repetition != 1}:
+            seen, (strength, _, _) = self._history(repeating, width, prompts=True)
+            x = flat.gather(0, seen)
+            flat.scatter_(0, seen, torch.where(x > 0, x / strength, x * strength))
+        if counting := {row: each for row, each in penalized.items() if each.presence or each.frequency}:
+            said, (_, presence, frequency) = self._history(counting, width, prompts=False)
+            counts = torch.zeros_like(flat).index_add_(0, said, torch.ones_like(presence))  # whole, so exact
+            flat.scatter_(0, said, flat.gather(0, said) - (counts.gather(0, said) * frequency + presence))
+
+        if banned := [row * width + token for row, choice in enumerate(choices) for token in choice.banned]:
+            flat.scatter_(0, self._upload(banned, np.int64), -math.inf)
+
+    def _history(self, rows: dict[int, Penalties], width: int, prompts: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """For each token so far: where its logit lies, and its row's repetition, presence and frequency."""
+        histories = [each.tokens[0 if prompts else each.prompt_length :] for each in rows.values()]
+        tokens = self._resolve(self._upload(np.concatenate(histories), np.int32))
+        owners = self._upload(np.repeat(np.arange(len(rows), dtype=np.int32), list(map(len, histories))), np.int32)
+        starts = self._upload([row * width for row in rows], np.int64)
+        strengths = self._upload(
+            [(each.repetition, each.presence, each.frequency) for each in rows.values()], np.float32
+        )
+        return starts.index_select(0, owners) + tokens, strengths.index_select(0, owners).unbind(1)
+
+    def _look_up(self, logits: Tensor, queries: Sequence[Query]) -> list[Tensor]:
+        """The queried tokens' logits, and if any query asks, the largest logits and their tokens."""
+        rows = self._upload([query.row for query in queries], np.int64)
+        tokens = self._resolve(self._upload([query.token for query in queries], np.int32))
+        chosen = logits.view(-1).gather(0, rows * logits.shape[1] + tokens)
+        top = min(max(query.top for query in queries), logits.shape[1])
+        return [chosen, *(logits.index_select(0, rows).topk(top, sorted=False) if top else ())]
+
+    def _resolve(self, tokens: Tensor) -> Tensor:
+        """A failed draw becomes token 0, so that it is a valid index until the host learns of it."""
+        if len(tokens):
+            draws.feed(tokens, self._drawn())
+        return tokens.clamp_(min=0)
+
+    def _upload(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
+        return upload(self._device, np.asarray(values, dtype))
+
+
+def _read(arrays: Arrays, queries: Sequence[Query]) -> Sampled:
+    summary, tokens, *found = arrays
+    largest, sums = summary.astype(np.float64).T
+    finite, scores = sums > 0, []
+    if queries:
+        totals = (largest + np.log(np.where(finite, sums, 1)))[[query.row for query in queries]]
+        tops: list[list[tuple[int, float]]] = [[] for _ in queries]
+        if len(found) > 1:
+            order = np.lexsort((found[2], -found[1]))
+            values, others = (np.take_along_axis(each, order, 1) for each in found[1:])
+            pairs = zip(others.tolist(), (values - totals[:, None]).tolist(), queries, strict=True)
+            tops = [list(zip(ids, logprobs, strict=True))[: query.top] for ids, logprobs, query in pairs]
+        scores = [Scores(*each) for each in zip((found[0] - totals).tolist(), tops, strict=True)]
+    return Sampled(finite.tolist(), tokens.tolist(), scores)

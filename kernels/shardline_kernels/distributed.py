@@ -1,0 +1,230 @@
+"""The ranks of one replica, joined by torch.distributed: NCCL between GPUs, and gloo between stand-ins for them.
+
+There is no default process group, because a rank holds two groups while its TP size changes.
+"""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch.nn.functional import pad
+
+from shardline_kernels.group import PEER_TIMEOUT_SECONDS
+
+ABORTED = "aborted"  # a key in the store
+WATCH_SECONDS = 0.2
+POLL_SECONDS = 0.001
+PATIENCE_SECONDS = 10.0  # for what is instant unless a rank has died
+
+
+class Board:
+    """The store through which a group's ranks meet. Rank 0 keeps it."""
+
+    def __init__(self, host: str) -> None:
+        # Left to itself, TCPStore would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store: c10d.TCPStore | None = c10d.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.path = f"{host}:{port}"
+
+    def close(self) -> None:
+        self._store = None
+
+
+class DistributedGroup:
+    """Making one touches neither the network nor the device. Its collectives work between `join` and `leaving`.
+
+    On a GPU they are queued on the current stream and return at once, so a graph can capture them. After an abort
+    they end with rubbish, so whoever waits for the stream must then call `check`.
+    """
+
+    def __init__(
+        self, board: str, rank: int, size: int, host: str, deterministic: bool, timeout: float = PEER_TIMEOUT_SECONDS
+    ) -> None:
+        self.rank = rank
+        self._board, self._size, self._host = board, size, host
+        self._deterministic, self._timeout = deterministic, timeout
+        self._aborted = threading.Event()
+        self._agreements = 0
+        self._store: c10d.TCPStore | None = None
+        self._communicator: Communicator | None = None
+
+    def join(self, device: torch.device) -> None:
+        """All ranks call it together."""
+        self.check()
+        with _as_connection_error():
+            self._store = _connect(self._board)
+            self.least(0)  # making a communicator cannot be aborted, so it waits until every rank is here
+            store, timeout = c10d.PrefixStore(str(self._agreements), self._store), timedelta(seconds=self._timeout)
+            open_ = _open_nccl if device.type == "cuda" else _open_gloo
+            self._communicator = Communicator(open_(store, self.rank, self._size, self._host, timeout))
+            threading.Thread(target=self._watch, args=[self._store, self._communicator], daemon=True).start()
+            self._sum(torch.zeros(1, device=device))  # NCCL connects on first use, which must not be in a capture
+
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Ends the communicator, whatever has become of the other ranks. `join` may follow.
+
+        The body must destroy every graph that captured a collective. NCCL stops its kernels at once, which lets the
+        body wait for the device, but frees nothing until those graphs are gone.
+        """
+        communicator, self._communicator, self._store = self._communicator, None, None
+        if communicator:
+            communicator.end()
+        yield
+        if communicator:
+            communicator.freed.wait(PATIENCE_SECONDS)
+
+    def abort(self) -> None:
+        if not self._aborted.is_set():
+            self._break()
+            threading.Thread(target=_announce_abort, args=[self._board, self._store]).start()
+
+    def check(self) -> None:
+        if self._aborted.is_set():
+            raise ConnectionError("the group was aborted")
+
+    def least(self, value: int) -> int:
+        """Of all the ranks' values. It goes through the store, so it does not involve the device."""
+        assert self._store
+        self._agreements += 1
+        keys = [f"least/{self._agreements}/{rank}" for rank in range(self._size)]
+        deadline = time.monotonic() + self._timeout
+        with _as_connection_error():
+            self._store.set(keys[self.rank], str(value))
+            for rank, key in enumerate(keys):
+                while not self._store.check([key]):
+                    if self._store.check([ABORTED]):
+                        self._break()
+                    self.check()
+                    if time.monotonic() > deadline:
+                        raise ConnectionError(f"rank {rank} did not reach the others within {self._timeout:g} s")
+                    time.sleep(POLL_SECONDS)
+            return min(map(int, self._store.multi_get(keys)))
+
+    def all_reduce(self, x: Tensor) -> None:
+        if not x.numel():
+            return
+        if not self._deterministic:  # NCCL's order depends on where in the batch a row lies
+            self._sum(x)
+            return
+        first, *others = self._all_gather(x)
+        total = first.float()
+        for other in others:
+            total += other
+        x.copy_(total)
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        if not len(x):
+            return x.new_empty(0, sum(widths))
+        parts = self._all_gather(pad(x, (0, max(widths) - x.shape[1])) if x.shape[1] < max(widths) else x)
+        if self.rank:
+            return x[:, :0]
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def broadcast(self, x: Tensor) -> None:
+        """From rank 0, in place."""
+        self._run("broadcast", c10d.BroadcastOptions(), [x])
+
+    def _sum(self, x: Tensor) -> None:
+        self._run("allreduce", c10d.AllreduceOptions(), [x])
+
+    def _all_gather(self, x: Tensor) -> tuple[Tensor, ...]:
+        parts = x.new_empty(self._size, *x.shape)
+        self._run("_allgather_base", c10d.AllgatherOptions(), parts.view(-1), x.reshape(-1))
+        return parts.unbind()
+
+    def _run(self, collective: str, options: Any, *tensors: object) -> None:
+        backend = self._communicator.backend if self._communicator else None
+        self.check()
+        assert backend is not None, "the group has not been joined"
+        options.asyncOp = False  # NCCL then uses the current stream, and returns no work to wait for
+        with _as_connection_error():
+            if (work := getattr(backend, collective)(*tensors, options)) is not None:
+                # gloo runs on the host, and cannot be aborted.
+                while isinstance(backend, c10d.ProcessGroupGloo) and not work.is_completed():
+                    self.check()
+                    time.sleep(POLL_SECONDS)
+                work.wait()
+
+    def _watch(self, store: c10d.TCPStore, communicator: "Communicator") -> None:
+        """A rank inside an NCCL kernel would never learn that another has given up, or that rank 0 is gone."""
+        with contextlib.suppress(RuntimeError):
+            while not communicator.ended.wait(WATCH_SECONDS) and not store.check([ABORTED]):
+                pass
+        if not communicator.ended.is_set():
+            self._break()
+
+    def _break(self) -> None:
+        self._aborted.set()
+        if communicator := self._communicator:
+            communicator.end()
+
+
+class Communicator:
+    """Ends a process group on a thread of its own, since both aborting and destroying one may block."""
+
+    def __init__(self, backend: c10d.Backend) -> None:
+        self.backend: c10d.Backend | None = backend
+        self.ended, self.freed = threading.Event(), threading.Event()
+        self._once = threading.Lock()
+
+    def end(self) -> None:
+        if self._once.acquire(blocking=False):
+            self.ended.set()
+            threading.Thread(target=self._free, daemon=True).start()
+
+    def _free(self) -> None:
+        assert self.backend is not None
+        self.backend.abort()  # shutdown would wait for every rank
+        self.backend = None
+        self.freed.set()
+
+
+def _connect(board: str, seconds: float = PATIENCE_SECONDS) -> c10d.TCPStore:
+    host, _, port = board.rpartition(":")
+    store = c10d.TCPStore(host, int(port), timeout=timedelta(seconds=seconds), wait_for_workers=False)
+    store.set_timeout(timedelta(seconds=PEER_TIMEOUT_SECONDS))
+    return store
+
+
+def _announce_abort(board: str, store: c10d.TCPStore | None) -> None:
+    with contextlib.suppress(RuntimeError):  # the board is gone, which tells the others as much
+        (store or _connect(board, 1.0)).set(ABORTED, "")
+
+
+def _open_nccl(store: c10d.Store, rank: int, size: int, host: str, timeout: timedelta) -> c10d.Backend:
+    if ipaddress.ip_address(host).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on any other interface first
+    options = c10d.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return c10d.ProcessGroupNCCL(store, rank, size, options)
+
+
+def _open_gloo(store: c10d.Store, rank: int, size: int, host: str, timeout: timedelta) -> c10d.Backend:
+    gloo: Any = c10d.ProcessGroupGloo  # its stubs are out of date
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+    backend: c10d.Backend = gloo(store, rank, size, options)
+    return backend
+
+
+@contextlib.contextmanager
+def _as_connection_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo and NCCL raise nothing narrower
+        raise ConnectionError(f"lost the other ranks: {' '.join(str(error).split())}") from error
