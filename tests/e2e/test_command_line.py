@@ -23,7 +23,7 @@ def assert_one_line(result, *words):
         (["--quantize", "int3"], ["int3", "int8"]),
         (["--prefill-seconds", "nan"], ["nan"]),
         (["--hf-overrides", "{"], ["--hf-overrides", "JSON"]),
-        (["--device", "cuda"], ["cuda", "not supported"]),
+        (["--device", "cuda"], ["--device cuda", "GPU"]),
         (["--replcas", "2"], ["--replcas", "--replicas"]),
         (["--host", "0.0.0.0"], ["--api-key", "--allow-anonymous"]),
         (["--api-key", ""], ["--api-key", "empty"]),
