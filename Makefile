@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: setup serve bench test lint
+.PHONY: setup serve bench test test-gpu lint
 
 setup: $(INSTALLED)
 
@@ -17,6 +17,10 @@ bench: setup
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# It installs nothing. It uses .venv if `make setup` has made one, unless PYTHON is given.
+test-gpu:
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(INSTALLED))),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

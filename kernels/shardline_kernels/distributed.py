@@ -4,7 +4,6 @@ There is no default process group, because a rank holds two groups while its TP 
 """
 
 import contextlib
-import ipaddress
 import os
 import socket
 import threading
@@ -205,7 +204,7 @@ def _announce_abort(board: str, store: c10d.TCPStore | None) -> None:
 
 
 def _open_nccl(store: c10d.Store, rank: int, size: int, host: str, timeout: timedelta) -> c10d.Backend:
-    if ipaddress.ip_address(host).is_loopback:
+    if host.startswith("127.") or host in ("::1", "localhost"):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on any other interface first
     options = c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout

@@ -107,10 +107,10 @@ class CudaDevice:
         with torch.cuda.stream(stream):
             work()  # loads the kernels and gives cuBLAS its workspace for this stream, which a capture must not do
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
+        self._graphs.append(graph)
         # It synchronizes first. thread_local lets NCCL's watchdog thread query its events meanwhile.
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             work()
-        self._graphs.append(graph)
         return graph.replay
 
     def release(self) -> None:

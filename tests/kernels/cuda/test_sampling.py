@@ -1,0 +1,102 @@
+"""The device's sampler against the host's, over the reference."""
+
+import math
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from batches import random
+from shardline_kernels.cuda import draws
+from shardline_kernels.cuda.device import CudaDevice, EmulatedDevice
+from shardline_kernels.cuda.sampling import DeviceSampler
+from shardline_kernels.reference import ReferenceBackend
+from shardline_kernels.sampling import Choice, Draw, Penalties, Query, drawn
+
+ON_GPU = torch.cuda.is_available()
+HOST = ReferenceBackend().sampler()
+SETTINGS = [
+    (0, 3, 0.5, 0),
+    (1, 0, 1, 0),
+    (1e-30, 0, 1, 0),
+    (1e-45, 0, 0.9, 0),
+    (2, 5, 1, 0),
+    (1, 2**31 - 1, 0.9, 0),
+    (1.5, 0, 0.3, 0),
+    (1, 0, 1e-9, 0),
+    (1, 0, 1, 0.1),
+    (0.7, 200, 0.8, 0.001),
+]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, on infinities
+
+
+@pytest.fixture
+def sample():
+    device = (CudaDevice if ON_GPU else EmulatedDevice)(0)
+    last = torch.zeros(256, dtype=torch.int32, device=device.place)
+    sampler = DeviceSampler(device, lambda: last, lambda: None)
+    return lambda logits, choices, queries=(): sampler(logits.to(device.place), choices, queries)
+
+
+def plain(row, temperature=0):
+    return Choice(row, Draw(temperature, 0, 1, 0, row))
+
+
+@pytest.mark.parametrize("width", [1, 301, 128_256 if ON_GPU else draws.LONGEST_SPAN + 5])
+def test_draws_match_the_reference(sample, width):
+    keys, logits = Random(width), (random(7, width) * 12).round() / 4  # with ties
+    settings = SETTINGS * (20 if ON_GPU else 2 if width == 301 else 1)
+    choices = [Choice(keys.randrange(7), Draw(*each, keys.getrandbits(64))) for each in settings]
+    for some in (choices, [choice for choice in choices if not choice.draw.top_k][:4]):  # which copies no row
+        assert sample(logits, some)().tokens == HOST(logits, some, [])().tokens
+
+
+def test_logprobs_match_for_given_and_drawn_tokens(sample):
+    logits = random(4, draws.LONGEST_SPAN + 5) * 5 + 200
+    logits[1, [3, 8000, 8195]] = 230
+    choices = [plain(3, 1)._replace(bias=[(12, 100.0)])]
+    for queries in (
+        [Query(0, 7, 0), Query(3, drawn(0), 0)],
+        [Query(1, 8196, 5), Query(3, drawn(0), 2), Query(2, 0, 0)],
+    ):
+        ours, theirs = sample(logits, choices, queries)(), HOST(logits, choices, queries)()
+        assert ours.tokens == [12]
+        for a, b in zip(ours.scores, theirs.scores, strict=True):
+            assert [token for token, _ in a.top] == [token for token, _ in b.top]
+            assert [a.chosen, *dict(a.top).values()] == pytest.approx([b.chosen, *dict(b.top).values()], abs=1e-5)
+
+
+def test_bias_penalties_and_bans_count_a_token_that_the_host_has_not_seen(sample):
+    seen = [[1, 2, 2, 3], [0, 0, 5, 5], [4, 4], [7, 8, 8], [9], [3, 3]]
+    strengths = [(1.7, 0, 0), (1, 0.9, 0), (1, 0, 0.6), (0.6, -0.4, 0.5), (1, 2, 2), None]
+
+    def choices(last):
+        return [
+            plain(row)._replace(
+                bias=[(row, 1.5), (11, -0.5)] * (row % 2),
+                penalties=each and Penalties(np.array([*seen[row], last[row]], dtype=np.int32), 1, *each),
+                banned=[row + 1, 10] * (row > 2),
+            )
+            for row, each in enumerate(strengths)
+        ]
+
+    for seed in range(6):
+        logits = random(6, 12, seed=seed) * 0.5
+        first = sample(logits, [plain(row) for row in reversed(range(6))])
+        second = sample(logits, choices([drawn(5 - row) for row in range(6)]))
+        assert second().tokens == HOST(logits, choices(first().tokens[::-1]), [])().tokens
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_only_a_broken_row_has_no_token(sample, temperature):
+    logits = torch.full((5, 37), -math.inf)
+    logits[0, 36], logits[1, [0, 20]], logits[2, 5], logits[4] = 1, torch.tensor([1, math.nan]), math.inf, 0
+    choices = [*(plain(row, temperature) for row in range(4)), plain(4, temperature)._replace(banned=range(37))]
+    sampled = sample(logits, choices, [Query(1, drawn(1), 2)])()
+    assert (sampled.tokens, sampled.finite) == ([36, -1, -1, -1, -1], [False] * 4 + [True])
+
+
+def test_a_step_with_no_logits_has_no_results(sample):
+    assert sample(torch.zeros(0, 9), [])() == ([], [], [])
