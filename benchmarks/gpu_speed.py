@@ -1,5 +1,6 @@
 """Times Llama-3-8B's shape on one GPU, on dummy weights, beside transformers and the GPU's measured ceilings."""
 
+import math
 import tempfile
 import time
 from collections.abc import Sequence
@@ -76,8 +77,12 @@ def time_shardline(
     """Through the engine, so scheduling and sampling count."""
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        settings = ModelSettings(model=folder, load_format="dummy", device="cuda", quantize=scheme, max_running=64)
-        spec = fit(settings, resolve_model(settings), workloads, this_node("cuda"))
+        node = this_node("cuda")
+        threads = math.isqrt(int(node.cores))  # with no C++ extension, each of the loader's runs a team of torch's
+        settings = ModelSettings(
+            model=folder, load_format="dummy", device="cuda", quantize=scheme, max_running=64, threads=threads
+        )
+        spec = fit(settings, resolve_model(settings), workloads, node)
     with LocalReplica(spec) as replica:
         rows = [summarize("", "", replica, ceilings, measure(replica, each, runs, False)) for each in workloads]
     return [

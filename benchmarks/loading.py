@@ -1,6 +1,6 @@
 """Times the load of a local save against reading and hashing its files, and measures the memory that it takes.
 
-Each measurement is a new process, the kinds alternate, and the files are in the page cache for all of them.
+Each load is in a new process, the measurements alternate, and the files are in the page cache for all of them.
 """
 
 import hashlib
@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -16,11 +17,18 @@ from typing import NamedTuple, TypeVar
 
 import click
 import psutil
+import torch
 
 from shardline.conversion import convert_model
 from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
+from shardline_kernels.backends import available_backends, open_backend
+from shardline_kernels.cpu.layout import Arena
+from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.parts import Parts
 from shardline_workers.spec import Weights
+from shardline_workers.weights.loader import load_weights
+from shardline_workers.weights.sharding import Shard
 
 Result = TypeVar("Result")
 
@@ -29,6 +37,7 @@ READ_BYTES = 8 << 20
 
 class Load(NamedTuple):
     seconds: float
+    cores: float  # that it kept busy
     growth: float  # of private memory at its peak, over the shard's bytes
 
 
@@ -49,14 +58,16 @@ def read_and_hash(save: Path, threads: int) -> float:
     return time.perf_counter() - began
 
 
+def touch(size: int) -> float:
+    """What the machine charges for new memory, which a load needs and a read into one buffer does not."""
+    memory = Arena().take((size,), torch.uint8).numpy()
+    began = time.perf_counter()
+    memory[::4096] = 1
+    return time.perf_counter() - began
+
+
 def load(weights: Weights) -> Load:
     """As rank 0 does, after its imports."""
-    from shardline_kernels.backends import available_backends, open_backend
-    from shardline_workers.models.families import FAMILIES
-    from shardline_workers.models.parts import Parts
-    from shardline_workers.weights.loader import load_weights
-    from shardline_workers.weights.sharding import Shard
-
     backend, parts = open_backend(available_backends()[0], 1, False), Parts(Shard(weights.architecture), None, 1)
     FAMILIES[weights.architecture.family](weights.architecture, parts)
     process, done = psutil.Process(), threading.Event()
@@ -71,11 +82,11 @@ def load(weights: Weights) -> Load:
 
     samples = [private()]
     threading.Thread(target=watch, daemon=True).start()
-    began = time.perf_counter()
+    began, used = time.perf_counter(), time.process_time()
     held = load_weights(weights, parts, backend, 1, lambda *_: None)
-    seconds = time.perf_counter() - began
+    seconds, used = time.perf_counter() - began, time.process_time() - used
     done.set()
-    return Load(seconds, (max(*samples, private()) - samples[0]) / held)
+    return Load(seconds, used / seconds, (max(*samples, private()) - samples[0]) / held)
 
 
 def write_save(model: str, scheme: str, save: Path) -> None:
@@ -88,10 +99,6 @@ def apart(function: Callable[..., Result], *arguments: object) -> Result:
         return process.submit(function, *arguments).result()
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
-
-
 @click.command()
 @click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
 @click.option("--scheme", "schemes", multiple=True, default=["none", "int4-32"], show_default=True)
@@ -99,31 +106,32 @@ def spread(values: list[float]) -> str:
 @click.option("--saves", type=click.Path(path_type=Path), help="A folder in which to keep the saves for another run.")
 def main(model: str, schemes: list[str], runs: int, saves: Path | None) -> None:
     """Prints medians and ranges. A ratio is that of a load to the reads just before it."""
-    click.echo("| Scheme | GB | Load, s | Read and hash, s | Ratio | On as many threads, s | Ratio | Memory / shard |")
-    click.echo("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for scheme in schemes:
             save = (saves or Path(scratch)) / f"{Path(model).name}-{scheme}"
             if not save.exists():
                 apart(write_save, model, scheme, save)
             weights = resolve_model(ModelSettings(model=str(save))).weights
-            threads = weights.source.concurrency
-            read_and_hash(save, threads)  # fills the page cache
-            rounds = [
-                (apart(read_and_hash, save, 1), apart(read_and_hash, save, threads), apart(load, weights))
-                for _ in range(runs)
-            ]
-            cells = [
-                scheme,
-                f"{sum(path.stat().st_size for path in save.iterdir()) / 1e9:.2f}",
-                spread([loaded.seconds for _, _, loaded in rounds]),
-                spread([alone for alone, _, _ in rounds]),
-                spread([loaded.seconds / alone for alone, _, loaded in rounds]),
-                spread([together for _, together, _ in rounds]),
-                spread([loaded.seconds / together for _, together, loaded in rounds]),
-                f"{max(loaded.growth for _, _, loaded in rounds):.2f}",
-            ]
-            click.echo(f"| {' | '.join(cells)} |")
+            size, threads = sum(path.stat().st_size for path in save.iterdir()), weights.source.concurrency
+            columns: dict[str, list[float]] = defaultdict(list)
+            for _ in range(runs):
+                read_and_hash(save, threads)  # fills the page cache
+                alone, together, loaded = read_and_hash(save, 1), read_and_hash(save, threads), apart(load, weights)
+                row = {
+                    "Load, s": loaded.seconds,
+                    "Cores that it kept busy": loaded.cores,
+                    "Read and hash on one thread, s": alone,
+                    "Load / one thread": loaded.seconds / alone,
+                    f"Read and hash on {threads} threads, s": together,
+                    f"Load / {threads} threads": loaded.seconds / together,
+                    "Touching as much new memory on one thread, s": apart(touch, size),
+                    "Growth of private memory / shard": loaded.growth,
+                }
+                for name, value in row.items():
+                    columns[name].append(value)
+            click.echo(f"{model}, {scheme}: {size / 1e9:.2f} GB")
+            for name, values in columns.items():
+                click.echo(f"  {name:46} {statistics.median(values):5.2f} ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ class Server:
         self.url = self.wait_for_log(r"Serving .* at (http://\S+)")[1]
         self.key_file = Path(self.wait_for_log(r"admin key is in (\S+)")[1])
         self.admin_key = self.key_file.read_text()
+        self.admin = Client(self.url, admin_key=self.admin_key)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
 
     @property
@@ -81,7 +82,13 @@ class Server:
         return match
 
     def status(self):
-        return Client(self.url, admin_key=self.admin_key).status()
+        return self.admin.status()
+
+    def ranks(self, replica=0):
+        return [psutil.Process(rank["pid"]) for rank in self.status()["replicas"][replica]["ranks"]]
+
+    def wait_until_ready(self):
+        wait_until(lambda: all(each["state"] == "ready" and each["linked"] for each in self.status()["replicas"]))
 
     def health(self):
         try:

@@ -171,7 +171,9 @@ def s3_server():
         command += ["-master.volumeSizeLimitMB=1024", "-volume.minFreeSpace=0", f"-dir={name}", "-s3.config=s3.json"]
         command += [f"-filer.localSocket={name}/filer.sock", f"-s3.localSocket={name}/s3.sock"]
         command += [f"-{service}={port}" for service, port in zip(services, ports, strict=True)]
-        process = subprocess.Popen(command, cwd=name, env={"HOME": name}, stdout=output, stderr=subprocess.STDOUT)
+        # It wants 7 volumes unless told, and after the first it refuses writes for 15 s while it waits to make more.
+        environment = {"HOME": name, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        process = subprocess.Popen(command, cwd=name, env=environment, stdout=output, stderr=subprocess.STDOUT)
         try:
             server, deadline = S3Server(ports[0], process, key_id, secret), time.monotonic() + START_SECONDS
             while True:

@@ -1,17 +1,28 @@
 """A small blocking client for a running server."""
 
+import contextlib
+import getpass
 import ipaddress
 import json
+import os
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.client import HTTPException
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from urllib.parse import quote, urlsplit
+
+import msgspec
 
 from shardline.keys import stored_key
+from shardline_router.admin.record import USER_HEADER, Operation
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+POLL_SECONDS = (0.01, 0.25)  # at first, and at most
+
+T = TypeVar("T")
+Place = str | os.PathLike[str]
 
 
 class ClientError(Exception):
@@ -22,8 +33,25 @@ class ClientError(Exception):
         self.status = status
 
 
+class OperationError(ClientError):
+    """An operation failed, and the server serves what it did before."""
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation.error.message if operation.error else f"{operation.id} failed.")
+        self.operation = operation
+
+
+class Draining(TypedDict, total=False):
+    drain_seconds: float  # for a replica's running requests to end, or the change rolls back
+    force: bool  # end those requests instead
+
+
 class Client:
-    """With no `admin_key`, it uses the one that a server on this machine generated."""
+    """With no `admin_key`, it uses the one that a server on this machine generated.
+
+    A method that starts an operation returns it once it is done, or raises OperationError. With `wait=False` it returns
+    at once; pass the id to `wait` or `operation`. Paths are the server's.
+    """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, admin_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
@@ -34,14 +62,79 @@ class Client:
             raise ClientError(f"{url} is not a URL: {error}.") from error
         if parts.scheme not in ("http", "https") or not host:
             raise ClientError(f"{url} is not an http:// or https:// URL.")
-        local = _is_local(host)
+        self.is_local = local = _is_local(host)
         self._api_key = api_key
         self._admin_key = admin_key or (stored_key(port or 80) if local else None)
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
 
     def status(self) -> dict[str, Any]:
-        status: dict[str, Any] = self._parse(b"".join(self._lines("/admin/status", self._admin_key)))
-        return status
+        return self._admin("status", dict[str, Any])
+
+    def load(
+        self,
+        source: Place,
+        *,
+        key_file: Place | None = None,
+        revision: str | None = None,
+        tokenizer: Place | None = None,
+        model_config: Place | None = None,
+        hf_overrides: dict[str, Any] | None = None,
+        load_format: str | None = None,
+        readers: int | None = None,
+        wait: bool = True,
+        **draining: Unpack[Draining],
+    ) -> Operation:
+        places = {"source": source, "key_file": key_file, "tokenizer": tokenizer, "model_config": model_config}
+        reading = {"revision": revision, "hf_overrides": hf_overrides, "load_format": load_format, "readers": readers}
+        return self._start("load", wait, **places, **reading, **draining)
+
+    def quantize(self, scheme: str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        return self._start("quantize", wait, scheme=scheme, **draining)
+
+    def reshard(self, tp: int, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        return self._start("reshard", wait, tp=tp, **draining)
+
+    def rollback(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        return self._start("rollback", wait, **draining)
+
+    def save(
+        self,
+        target: Place,
+        *,
+        format: Literal["safetensors", "tensorizer"] = "safetensors",
+        key_file: Place | None = None,
+        overwrite: bool = False,
+        wait: bool = True,
+    ) -> Operation:
+        return self._start("save", wait, target=target, format=format, key_file=key_file, overwrite=overwrite)
+
+    def sleep(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        return self._start("sleep", wait, **draining)
+
+    def wake(self, *, wait: bool = True) -> Operation:
+        return self._start("wake", wait)
+
+    def flush_cache(self, *, wait: bool = True) -> Operation:
+        return self._start("flush-cache", wait)
+
+    def rpc(self, method: str, *, wait: bool = True) -> Operation:
+        return self._start("rpc", wait, method=method)
+
+    def operation(self, operation_id: str) -> Operation:
+        return self._admin(f"operations/{quote(operation_id, safe='')}", Operation)
+
+    def operations(self) -> list[Operation]:
+        """The oldest first."""
+        return self._admin("operations", dict[str, list[Operation]])["operations"]
+
+    def wait(self, operation_id: str, on_progress: Callable[[Operation], None] = lambda _: None) -> Operation:
+        pause, longest = POLL_SECONDS
+        while (operation := self.operation(operation_id)).state == "running":
+            on_progress(operation)
+            time.sleep(pause := min(pause * 1.3, longest))
+        if operation.state == "failed":
+            raise OperationError(operation)
+        return operation
 
     def chat(self, messages: list[dict[str, str]], **parameters: Any) -> Iterator[str]:
         """Yields the answer's text as it comes. `parameters` are those of /v1/chat/completions."""
@@ -57,8 +150,26 @@ class Client:
                 yield "".join(choice["delta"].get("content") or "" for choice in event["choices"])
         raise ClientError(f"{self.url} ended the stream before the answer was complete.")
 
-    def _lines(self, path: str, key: str | None, body: object = None) -> Iterator[bytes]:
-        request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode())
+    def _start(self, route: str, wait: bool, **body: object) -> Operation:
+        started = self._admin(route, Operation, body)
+        return self.wait(started.id) if wait else started
+
+    def _admin(self, route: str, shape: type[T], body: object = None) -> T:
+        headers = {}
+        with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
+            headers[USER_HEADER] = quote(getpass.getuser(), safe="@")
+        try:
+            return msgspec.convert(
+                self._parse(b"".join(self._lines(f"/admin/{route}", self._admin_key, body, headers))), shape
+            )
+        except msgspec.ValidationError as error:
+            raise ClientError(f"{self.url} gave an answer that this client cannot read: {error}.") from error
+
+    def _lines(
+        self, path: str, key: str | None, body: object, headers: dict[str, str] | None = None
+    ) -> Iterator[bytes]:
+        data = None if body is None else json.dumps(body, default=os.fspath).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {})
         request.add_header("Content-Type", "application/json")
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")

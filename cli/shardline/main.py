@@ -1,7 +1,6 @@
 """The `shardline` command."""
 
 import contextlib
-import json
 import logging
 import os
 import sys
@@ -9,17 +8,16 @@ from typing import Any
 
 import click
 
+from shardline.admin import admin, url_flag
 from shardline.bench.command import bench
 from shardline.chat import Conversation
-from shardline.client import DEFAULT_URL, Client, ClientError
+from shardline.client import Client, ClientError
+from shardline.convert import convert
 from shardline.flags import flags_of
 from shardline.settings import DEFAULT_MODEL, ServeSettings
 from shardline_workers.errors import SetupError
 
 INTERRUPTED = 130
-
-url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
-admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -28,15 +26,16 @@ def shardline() -> None:
     """An LLM inference cluster."""
 
 
-shardline.add_command(bench)
+for command in (admin, bench, convert):
+    shardline.add_command(command)
 
 
 @shardline.command()
 @click.argument("model", default=DEFAULT_MODEL)
 @flags_of(ServeSettings)
 def serve(**flags: Any) -> None:
-    """Serve MODEL, a hub id or a folder, through the OpenAI API."""
-    from shardline.serve import serve
+    """Serve MODEL, a hub id, a folder, a file or a URI, through the OpenAI API."""
+    from shardline.server.serve import serve
 
     serve(ServeSettings(**flags))
 
@@ -56,32 +55,6 @@ def chat(message: str | None, url: str, api_key: str | None, system: str | None,
         conversation.run()
     else:
         conversation.say(message)
-
-
-@shardline.group()
-@url_flag
-@admin_key_flag
-def admin(url: str, admin_key: str | None) -> None:
-    """Inspect a running server."""
-
-
-@admin.command()
-@url_flag
-@admin_key_flag
-def status(**_: object) -> None:
-    """Print the replicas and their ranks as JSON."""
-    click.echo(json.dumps(_admin_client().status(), indent=2))
-
-
-def _admin_client() -> Client:
-    """The flags may stand before or after the subcommand."""
-    context = click.get_current_context()
-
-    def flag(name: str) -> Any:
-        typed_here = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-        return (context if typed_here else context.parent or context).params[name]
-
-    return Client(flag("url"), admin_key=flag("admin_key"))
 
 
 class CurrentStderr(logging.Handler):

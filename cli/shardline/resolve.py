@@ -101,8 +101,7 @@ def _side_folder(files: dict[str, bytes], place: Place | None) -> SideFolder:
 
 
 def _no_config(store: Store) -> SetupError:
-    with contextlib.suppress(MissingError):  # S3 may refuse a listing
-        check_no_unfinished_save(store)
+    check_no_unfinished_save(store)
     reason = ""
     try:
         store.stat(CONFIG)

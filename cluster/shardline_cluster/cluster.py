@@ -1,49 +1,47 @@
 """The server's handle on the supervisor. Import it only once `connection.connect` has run."""
 
 import asyncio
-import time
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardline_cluster.sizing import Node
-from shardline_cluster.state import ClusterState
+from shardline_cluster.move import RankResults
+from shardline_cluster.replica.placement import Needs
+from shardline_cluster.state import ClusterState, Desired, Draining, OperationFailed
 from shardline_cluster.supervisor import Supervisor
 from shardline_workers.errors import SetupError, first_line
-from shardline_workers.spec import ReplicaSpec
+from shardline_workers.rpc.methods import WriteShard
 
-FREE_SECONDS = 10
-
-
-def free_nodes() -> list[Node]:
-    """What each node has not reserved for other jobs. A server that has just stopped takes a moment to give way."""
-    deadline = time.monotonic() + FREE_SECONDS
-    while True:
-        free = available_resources_per_node().values()
-        nodes = [Node(int(each.get("CPU", 0)), int(each.get("memory", 0))) for each in free]
-        if any(node.cores for node in nodes) or time.monotonic() > deadline:
-            return nodes
-        time.sleep(0.1)
+PASSED_TO_GPU_RANKS = ("NCCL_", "TORCH_NCCL_")
+GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60.0, 600.0
 
 
 class Cluster:
-    """The supervisor, and the ranks with it, end when this process leaves Ray or dies."""
+    """The supervisor, and the ranks with it, end when this process leaves Ray or dies.
 
-    def __init__(self, spec: ReplicaSpec, replicas: int, cores_per_rank: float) -> None:
+    An operation returns, or raises OperationFailed, only once `states` has yielded what it led to.
+    """
+
+    def __init__(self, desired: Desired, replicas: int, cores_per_rank: float, step_seconds: float | None) -> None:
+        gpus = desired.spec.weights.device != "cpu"
+        environment = {name: value for name, value in os.environ.items() if name.startswith(PASSED_TO_GPU_RANKS)}
+        step_seconds = step_seconds or (GPU_STEP_SECONDS if gpus else CPU_STEP_SECONDS)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor_class = ray.remote(Supervisor).options(num_cpus=0, scheduling_strategy=here)
-        self._supervisor: Any = actor_class.remote(spec, replicas, cores_per_rank)
+        needs = Needs((cores_per_rank,) * desired.spec.weights.tp, gpus, environment)
+        self._supervisor: Any = actor_class.remote(desired, replicas, needs, step_seconds)
+        self._seen = -1
+        self._advanced = asyncio.Event()
 
     async def states(self) -> AsyncIterator[ClusterState]:
         """Starts the replicas, and yields the newest state after each change."""
         running = asyncio.ensure_future(self._supervisor.run.remote())
-        revision = -1
         while True:
-            watching = asyncio.ensure_future(self._supervisor.watch.remote(revision))
+            watching = asyncio.ensure_future(self._supervisor.watch.remote(self._seen))
             try:
                 done, _ = await asyncio.wait([running, watching], return_when=asyncio.FIRST_COMPLETED)
                 revision, state = done.pop().result()
@@ -56,3 +54,41 @@ class Cluster:
                     ) from error
                 raise
             yield state
+            self._seen = revision
+            self._advanced.set()
+            self._advanced = asyncio.Event()
+
+    async def change(self, desired: Desired, draining: Draining) -> RankResults:
+        return await self._operate(self._supervisor.change.remote(desired, draining))
+
+    async def sleep(self, draining: Draining, keep_weights: bool) -> RankResults:
+        return await self._operate(self._supervisor.sleep.remote(draining, keep_weights))
+
+    async def wake(self, draining: Draining) -> RankResults:
+        return await self._operate(self._supervisor.wake.remote(draining))
+
+    async def flush_cache(self) -> RankResults:
+        return await self._operate(self._supervisor.flush_cache.remote())
+
+    async def checksum(self) -> RankResults:
+        return await self._operate(self._supervisor.checksum.remote())
+
+    async def memory(self) -> RankResults:
+        return await self._operate(self._supervisor.memory.remote())
+
+    async def write_shards(self, write: WriteShard) -> RankResults:
+        return await self._operate(self._supervisor.write_shards.remote(write))
+
+    async def _operate(self, call: Any) -> RankResults:
+        try:
+            results: RankResults = await call
+        except RayTaskError as error:
+            await self._catch_up()
+            raise error.cause if isinstance(error.cause, OperationFailed) else error from None
+        await self._catch_up()
+        return results
+
+    async def _catch_up(self) -> None:
+        revision = await self._supervisor.revision.remote()
+        while self._seen < revision:
+            await self._advanced.wait()

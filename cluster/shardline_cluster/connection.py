@@ -36,14 +36,15 @@ QUIET_WHEN_IDLE = {
 
 
 @contextlib.contextmanager
-def connect(address: str | None) -> Iterator[None]:
-    """Must run on the main thread, as Ray's processes end with the thread that started them.
+def connect(address: str | None, gpus: int = 0) -> Iterator[None]:
+    """Must run on the main thread, as Ray's processes end with the thread that started them. `gpus` is for a
+    private Ray.
 
     Afterwards the process should end by `os._exit`, since Ray's exit handlers may wait on a head that is gone.
     """
     warnings.filterwarnings("ignore", module="ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    with _joined(address) if address else _embedded():
+    with _joined(address) if address else _embedded(gpus):
         yield
 
 
@@ -58,6 +59,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "HF_HOME": constants.HF_HOME,
         "HF_HUB_CACHE": constants.HF_HUB_CACHE,
         "PYTHONUSERBASE": site.getuserbase(),
+        "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),  # so that compiled kernels outlive the server
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # "no clusters": on Linux too, it binds everything to loopback
@@ -70,24 +72,24 @@ def temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _embedded() -> Iterator[None]:
+def _embedded(gpus: int) -> Iterator[None]:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that Ray's orphans stay ours to find
     earlier = set(psutil.Process().children(recursive=True))
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # keeps other local users out
     with temporary_folder() as folder, patch.dict(os.environ, token):
         try:
             with patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE):
-                _start_embedded(earlier)
+                _start_embedded(earlier, gpus)
             yield
         finally:
             _stop_embedded(earlier)
 
 
-def _start_embedded(earlier: set[psutil.Process]) -> None:
+def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:
     """On a starved machine, Ray gives up waiting for its own agents. A second try finds their files cached."""
     options = {
         "num_cpus": _cores(),
-        "num_gpus": 0,
+        "num_gpus": gpus,
         "include_dashboard": False,
         "object_store_memory": OBJECT_STORE_BYTES,
     }

@@ -1,10 +1,26 @@
-"""What the supervisor publishes. Importing it imports neither Ray nor torch."""
+"""What the supervisor is asked for, and what it publishes. Importing it imports neither Ray nor torch."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from shardline_workers.spec import Budget, ReplicaSpec
 from shardline_workers.wire import Address
+
+
+class Desired(Struct, frozen=True):
+    """What every replica should serve. Each has an epoch of its own, from 1 up, even if its weights are not new."""
+
+    epoch: int
+    spec: ReplicaSpec
+
+
+class Draining(Struct, frozen=True):
+    """How long a replica's running sequences may take to end, and whether they are then ended or the change is."""
+
+    seconds: float
+    force: bool
 
 
 class RankState(Struct, frozen=True):
@@ -14,30 +30,40 @@ class RankState(Struct, frozen=True):
     device: str
     threads: int
     weight_bytes: int
+    budget: Budget | None = None  # on a GPU
 
 
 class Progress(Struct, frozen=True):
-    """How far a starting replica is. `total` is 0 when it is not known."""
+    """`total` is 0 when it is not known."""
 
     stage: str
     done: int = 0
     total: int = 0
 
+    @classmethod
+    def of_all(cls, parts: Sequence["Progress"]) -> "Progress":
+        """The sum of those that are downloading, if any are, or else of those in the first one's stage."""
+        stage = min(parts, key=lambda part: part.stage != "downloading" or part.done == part.total).stage
+        alike = [part for part in parts if part.stage == stage]
+        return cls(stage, sum(part.done for part in alike), sum(part.total for part in alike))
+
 
 class ReplicaState(Struct, frozen=True, kw_only=True):
     id: str  # stays the same across restarts
-    state: Literal["starting", "ready", "failed"]
+    state: Literal["starting", "ready", "draining", "asleep", "failed"]
     version: str
     tp: int
     backend: str = ""
+    kv_cache_tokens: int = 0
     ranks: tuple[RankState, ...] = ()
-    address: Address | None = None  # set while ready; a restart brings a new one
+    address: Address | None = None  # set once rank 0 listens; a restart brings a new one
     progress: Progress | None = None  # set while starting
     error: str | None = None  # why it last failed
     restarts: int = 0
 
 
 class ClusterState(Struct, frozen=True, kw_only=True):
+    epoch: int
     version: str
     quantize: str
     dtype: str
@@ -46,3 +72,18 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int  # for each replica
     max_running: int  # for each replica
     replicas: tuple[ReplicaState, ...]
+    asleep: bool = False
+    progress: Progress | None = None  # of the operation under way
+
+
+class OperationFailed(Exception):
+    """An operation changed nothing. `results` says what each rank had to say, if it came to that."""
+
+    def __init__(self, message: str, conflict: bool = False, results: Sequence[dict[str, object]] = ()) -> None:
+        super().__init__(message, conflict, results)
+        self.message = message
+        self.conflict = conflict  # the cluster is in no state for it
+        self.results = results
+
+    def __str__(self) -> str:
+        return self.message

@@ -5,7 +5,6 @@ There is no default process group, because a rank holds two groups while its TP 
 
 import contextlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -17,28 +16,14 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.nn.functional import pad
 
+from shardline_kernels.board import check_open, connect
 from shardline_kernels.group import PEER_TIMEOUT_SECONDS
 
 ABORTED = "aborted"  # a key in the store
 WATCH_SECONDS = 0.2
 POLL_SECONDS = 0.001
-PATIENCE_SECONDS = 10.0  # for what is instant unless a rank has died
-
-
-class Board:
-    """The store through which a group's ranks meet. Rank 0 keeps it."""
-
-    def __init__(self, host: str) -> None:
-        # Left to itself, TCPStore would listen on every interface.
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store: c10d.TCPStore | None = c10d.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        self.path = f"{host}:{port}"
-
-    def close(self) -> None:
-        self._store = None
+STORE_SECONDS = 30.0
+FREE_SECONDS = 10.0
 
 
 class DistributedGroup:
@@ -56,14 +41,14 @@ class DistributedGroup:
         self._deterministic, self._timeout = deterministic, timeout
         self._aborted = threading.Event()
         self._agreements = 0
-        self._store: c10d.TCPStore | None = None
+        self._store: c10d.Store | None = None
         self._communicator: Communicator | None = None
 
     def join(self, device: torch.device) -> None:
         """All ranks call it together."""
         self.check()
         with _as_connection_error():
-            self._store = _connect(self._board)
+            self._store = connect(self._board, STORE_SECONDS)
             self.least(0)  # making a communicator cannot be aborted, so it waits until every rank is here
             store, timeout = c10d.PrefixStore(str(self._agreements), self._store), timedelta(seconds=self._timeout)
             open_ = _open_nccl if device.type == "cuda" else _open_gloo
@@ -83,7 +68,7 @@ class DistributedGroup:
             communicator.end()
         yield
         if communicator:
-            communicator.freed.wait(PATIENCE_SECONDS)
+            communicator.freed.wait(FREE_SECONDS)
 
     def abort(self) -> None:
         if not self._aborted.is_set():
@@ -101,16 +86,17 @@ class DistributedGroup:
         keys = [f"least/{self._agreements}/{rank}" for rank in range(self._size)]
         deadline = time.monotonic() + self._timeout
         with _as_connection_error():
+            check_open(self._board)
             self._store.set(keys[self.rank], str(value))
             for rank, key in enumerate(keys):
-                while not self._store.check([key]):
-                    if self._store.check([ABORTED]):
+                while not self._has(self._store, key):
+                    if self._has(self._store, ABORTED):
                         self._break()
                     self.check()
                     if time.monotonic() > deadline:
                         raise ConnectionError(f"rank {rank} did not reach the others within {self._timeout:g} s")
                     time.sleep(POLL_SECONDS)
-            return min(map(int, self._store.multi_get(keys)))
+            return min(int(self._store.get(key)) for key in keys)
 
     def all_reduce(self, x: Tensor) -> None:
         if not x.numel():
@@ -157,13 +143,17 @@ class DistributedGroup:
                     time.sleep(POLL_SECONDS)
                 work.wait()
 
-    def _watch(self, store: c10d.TCPStore, communicator: "Communicator") -> None:
+    def _watch(self, store: c10d.Store, communicator: "Communicator") -> None:
         """A rank inside an NCCL kernel would never learn that another has given up, or that rank 0 is gone."""
         with contextlib.suppress(RuntimeError):
-            while not communicator.ended.wait(WATCH_SECONDS) and not store.check([ABORTED]):
+            while not communicator.ended.wait(WATCH_SECONDS) and not self._has(store, ABORTED):
                 pass
         if not communicator.ended.is_set():
             self._break()
+
+    def _has(self, store: c10d.Store, key: str) -> bool:
+        check_open(self._board)
+        return store.check([key])
 
     def _break(self) -> None:
         self._aborted.set()
@@ -191,16 +181,10 @@ class Communicator:
         self.freed.set()
 
 
-def _connect(board: str, seconds: float = PATIENCE_SECONDS) -> c10d.TCPStore:
-    host, _, port = board.rpartition(":")
-    store = c10d.TCPStore(host, int(port), timeout=timedelta(seconds=seconds), wait_for_workers=False)
-    store.set_timeout(timedelta(seconds=PEER_TIMEOUT_SECONDS))
-    return store
-
-
-def _announce_abort(board: str, store: c10d.TCPStore | None) -> None:
+def _announce_abort(board: str, store: c10d.Store | None) -> None:
     with contextlib.suppress(RuntimeError):  # the board is gone, which tells the others as much
-        (store or _connect(board, 1.0)).set(ABORTED, "")
+        check_open(board)
+        (store or connect(board, 1.0)).set(ABORTED, "")
 
 
 def _open_nccl(store: c10d.Store, rank: int, size: int, host: str, timeout: timedelta) -> c10d.Backend:

@@ -1,11 +1,10 @@
-"""Binds a request to the served model: from here on it is token ids that a rank can run as they are."""
+"""Binds a request to one served model: from here on it is token ids that a rank can run as they are."""
 
 import secrets
 from collections.abc import Collection
 
 from msgspec import Struct
 
-from shardline_cluster.state import ClusterState
 from shardline_router import limits
 from shardline_router.errors import invalid, quote
 from shardline_router.request import Conversation, Prompt, Request
@@ -19,6 +18,16 @@ _GREEDY_TEMPERATURE = 1e-5
 _GREEDY_TOP_P = 1e-6
 
 
+class ServedModel(Struct, frozen=True, kw_only=True):
+    """What the router needs to know of one desired state."""
+
+    epoch: int
+    version: str
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+
+
 class BoundPrompt(Struct, frozen=True):
     tokens: list[int]
     sampling: Sampling  # of its first choice
@@ -26,7 +35,7 @@ class BoundPrompt(Struct, frozen=True):
 
 
 class BoundRequest(Struct, frozen=True, kw_only=True):
-    version: str
+    model: ServedModel
     prompts: tuple[BoundPrompt, ...]
     choices: int
     stop: tuple[str, ...]
@@ -36,9 +45,9 @@ class BoundRequest(Struct, frozen=True, kw_only=True):
 class Binder:
     """Holds no state of its own, so a large request can be bound on another thread."""
 
-    def __init__(self, tokenizer: Tokenizer, state: ClusterState) -> None:
-        self._tokenizer = tokenizer
-        self._state = state
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._tokenizer = model.tokenizer
 
     def bind(self, request: Request) -> BoundRequest:
         sequences = len(request.prompts) * request.choices
@@ -61,7 +70,7 @@ class Binder:
                     f"the limit is {limits.MAX_REQUEST_TOKENS}. Split the request.",
                 )
         return BoundRequest(
-            version=self._state.version,
+            model=self._model,
             prompts=tuple(prompts),
             choices=request.choices,
             stop=request.stop,
@@ -77,7 +86,7 @@ class Binder:
         return self._tokenizer.encode(text, add_special_tokens)
 
     def detokenize(self, tokens: list[int], param: str) -> str:
-        limit = max(limits.MAX_COUNTED_CHARACTERS, self._state.max_model_len)
+        limit = max(limits.MAX_COUNTED_CHARACTERS, self._model.max_model_len)
         if len(tokens) > limit:
             raise invalid(param, f"There are {len(tokens)} tokens; the limit is {limit}.")
         self._check_tokens(tokens, param)
@@ -85,7 +94,7 @@ class Binder:
 
     @property
     def _max_characters(self) -> int:
-        return self._state.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN
+        return self._model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN
 
     def _bind_prompt(self, request: Request, prompt: Prompt) -> BoundPrompt:
         param, echo = request.prompt_param, None
@@ -116,20 +125,20 @@ class Binder:
         if len(text) > self._max_characters:
             raise invalid(
                 param,
-                f"The model's maximum context length is {self._state.max_model_len} tokens, and the prompt has "
+                f"The model's maximum context length is {self._model.max_model_len} tokens, and the prompt has "
                 f"{len(text)} characters; the limit is {self._max_characters}. Shorten the prompt.",
                 "context_length_exceeded",
             )
         return text
 
     def _check_tokens(self, tokens: Collection[int], param: str) -> None:
-        size = self._state.vocab_size
+        size = self._model.vocab_size
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < size:
                 raise invalid(param, f"{param} has the token id {quote(token)}; the model's ids are 0 to {size - 1}.")
 
     def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
-        context, asked = self._state.max_model_len, request.max_tokens
+        context, asked = self._model.max_model_len, request.max_tokens
         room = context - prompt_tokens
         overflow = f"The model's maximum context length is {context} tokens, and the prompt has {prompt_tokens}"
         if room < (0 if asked == 0 else 1):
@@ -156,7 +165,7 @@ class Binder:
                 f"min_tokens can be at most {request.max_tokens_param}, which is {max_tokens}; "
                 f"got {quote(request.min_tokens)}.",
             )
-        size = self._state.vocab_size
+        size = self._model.vocab_size
         end_tokens = () if request.ignore_eos else self._tokenizer.end_tokens
         greedy = request.temperature < _GREEDY_TEMPERATURE or request.top_p < _GREEDY_TOP_P
         return Sampling(

@@ -8,7 +8,6 @@ from msgspec import Struct
 from shardline_router.binding import BoundRequest
 from shardline_router.errors import ApiError
 from shardline_router.fleet.fleet import Fleet
-from shardline_router.text.vocabulary import Vocabulary
 from shardline_router.transcript import Delta, Transcript
 from shardline_workers.protocol import Output
 
@@ -22,8 +21,9 @@ class Usage(Struct, frozen=True):
 class Generation:
     """Submits a request, or raises ApiError having submitted nothing. Leaving its `with` block frees what is left."""
 
-    def __init__(self, request: BoundRequest, fleet: Fleet, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: BoundRequest, fleet: Fleet) -> None:
         self.request = request
+        vocabulary = request.model.tokenizer.vocabulary
         prompts = [prompt for prompt in request.prompts for _ in range(request.choices)]
         self._transcripts = [Transcript(i, prompt, request.stop, vocabulary) for i, prompt in enumerate(prompts)]
         self._unfinished = len(prompts)

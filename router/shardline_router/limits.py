@@ -18,3 +18,7 @@ MAX_SALT_CHARACTERS = 1024
 MAX_CHARACTERS_PER_TOKEN = 32
 # Counting tokens is how a client learns that a text is too long, so that may pass the context, up to this.
 MAX_COUNTED_CHARACTERS = 1 << 20
+
+MAX_ADMIN_BODY_BYTES = 64 << 10
+MAX_OPEN_OPERATIONS = 32  # running and queued
+KEPT_OPERATIONS = 256  # that have ended

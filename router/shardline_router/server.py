@@ -8,13 +8,15 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
 from shardline_cluster.state import ClusterState
+from shardline_router.admin.operations import Operations, Operator
+from shardline_router.admin.routes import AdminRoutes
 from shardline_router.api.inference import InferenceRoutes
 from shardline_router.api.keys import require_keys
 from shardline_router.api.responses import shape_errors
 from shardline_router.api.status import StatusRoutes
+from shardline_router.binding import ServedModel
 from shardline_router.fleet.balancer import Routing
 from shardline_router.fleet.fleet import Fleet
-from shardline_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +38,17 @@ class RouterOptions(Struct, frozen=True):
 class Router:
     """Its methods are called on the event loop that it serves on."""
 
-    def __init__(self, options: RouterOptions, tokenizer: Tokenizer, state: ClusterState) -> None:
-        self._fleet = Fleet(state, options.routing, options.max_queue)
+    def __init__(self, options: RouterOptions, model: ServedModel, state: ClusterState, operator: Operator) -> None:
+        self._fleet = Fleet(model, state, options.routing, options.max_queue)
+        self._operations = Operations(operator, self._fleet)
         self._app = web.Application(middlewares=[shape_errors, require_keys(options.api_key, options.admin_key)])
-        self._app.add_routes(InferenceRoutes(options.model_name, tokenizer, self._fleet).routes())
+        self._app.add_routes(InferenceRoutes(options.model_name, self._fleet).routes())
         self._app.add_routes(StatusRoutes(options.model_name, options.routing, options.max_queue, self._fleet).routes())
+        self._app.add_routes(AdminRoutes(self._operations).routes())
         self._runner: web.AppRunner | None = None
 
     def update(self, state: ClusterState) -> None:
-        """Links to the replicas that are ready, and fails the requests of those that no longer are."""
+        """Links to the replicas that are up, and fails the requests of those that no longer are."""
         self._fleet.update(state)
 
     async def start(self, sockets: list[socket.socket]) -> None:
@@ -64,12 +68,13 @@ class Router:
             await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
 
     async def ready(self) -> None:
-        """Returns once every replica is linked. Until then, inference and /health answer 503."""
+        """Returns once every replica is linked and ready. Until then, inference and /health answer 503."""
         await self._fleet.started.wait()
 
     async def close(self) -> None:
         """Ends open requests with an error and stops listening, within about a second."""
         await self._fleet.close()
+        await self._operations.close()
         runner, self._runner = self._runner, None
         if runner is not None:
             await runner.cleanup()

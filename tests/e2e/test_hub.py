@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from saving import Shards
 from serving import Server, alive, shardline, wait_until
 from shardline_cluster.connection import private_environment, temporary_folder
 from tiny import write_servable_model
@@ -131,6 +132,15 @@ def test_a_mirror_that_lists_no_files_is_asked_for_each(hub, tmp_path, monkeypat
         "serve", MODEL, "--port", 0, "--ray-address", "x", env=hub.env | cache_in(tmp_path) | {"HF_TOKEN": TOKEN}
     )
     assert "--ray-address x must be" in result.stderr  # so the config and the tokenizer have loaded
+
+
+def test_a_save_on_the_hub_is_read_with_the_token(hub, tmp_path, monkeypatch):
+    save = Shards(hub.folder, quantize="int8", tp=2).save(tmp_path / "save")
+    monkeypatch.setattr(hub, "folder", save)
+    monkeypatch.setattr(hub, "requests", Counter())
+    result = shardline("convert", MODEL, tmp_path / "copy", env=hub.env | cache_in(tmp_path) | {"HF_TOKEN": TOKEN})
+    assert result.returncode == 0, result.stderr
+    assert Shards(tmp_path / "copy").checksum == Shards(save).checksum
 
 
 def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, cluster):

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from serving import SHARDLINE, Server, alive, wait_until
@@ -31,7 +30,7 @@ def test_a_dead_rank_ends_its_requests_and_the_replica_returns(tiny_model):
     with Server(tiny_model, "--tp", 2) as server:
         before = ask(server)
         for victim in (1, 0):
-            ranks = [psutil.Process(rank["pid"]) for rank in server.status()["replicas"][0]["ranks"]]
+            ranks = server.ranks()
             stream = open_stream(server)
             ranks[victim].kill()
             killed = time.monotonic()

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from shardline_kernels.cuda.device import open_device
-from shardline_kernels.distributed import Board, DistributedGroup
+from shardline_kernels.board import Board
+from shardline_kernels.distributed import DistributedGroup
 from shardline_kernels.gpu import count_gpus, local_gpu_ids, select_gpu
 
 HOST = "127.0.0.1"

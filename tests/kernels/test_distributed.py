@@ -2,24 +2,35 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from shardline_kernels.distributed import Board, DistributedGroup
+from shardline_kernels.board import Board
+from shardline_kernels.distributed import DistributedGroup
 
-HOST, CPU = "127.0.0.1", torch.device("cpu")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["127.0.0.1", "::1"])
+def host(request, monkeypatch):
+    """The second stands for a node's address, and so takes the path for several nodes."""
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # so that TCPStore's look-up of ::1 asks no name server
+    if request.param not in [each.address for each in psutil.net_if_addrs()["lo"]]:
+        pytest.skip("this machine has no IPv6 loopback")
+    return request.param
 
 
 @pytest.fixture
-def board():
-    with closing(Board(HOST)) as board:
+def board(host):
+    with closing(Board(host)) as board:
         yield board
 
 
 def make_groups(board, **options):
-    return [DistributedGroup(board.path, rank, 2, HOST, False, **options) for rank in range(2)]
+    return [DistributedGroup(board.path, rank, 2, "127.0.0.1", False, **options) for rank in range(2)]
 
 
 def listeners():
@@ -32,16 +43,17 @@ def pool():
         yield pool
 
 
-def test_it_listens_on_loopback_only_and_leaves_no_listener(pool):
+def test_it_listens_on_the_given_addresses_only_and_leaves_nothing(host, pool):
     before = listeners()
-    with closing(Board(HOST)) as board:
+    with closing(Board(host)) as board:
         groups = make_groups(board)
         list(pool.map(lambda group: group.join(CPU), groups))
-        assert [address.ip for address in listeners() - before] == [HOST] * 3
+        assert {address.ip for address in listeners() - before} == {"127.0.0.1", host}
         for group in groups:
             with group.leaving():
                 pass
     assert listeners() == before
+    assert not Path(board.path).exists()
 
 
 def test_a_rank_that_never_comes_is_named(board):

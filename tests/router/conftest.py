@@ -1,3 +1,4 @@
+import asyncio
 import os
 from pathlib import Path
 
@@ -5,7 +6,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from msgspec.structs import replace
 
+from rig import serving
 from shardline_cluster.state import ClusterState
+from shardline_router.binding import ServedModel
 from shardline_router.text.tokenizer import Tokenizer
 
 LLAMA_2_TEMPLATE = (
@@ -64,6 +67,7 @@ def tokenizer(request):
 def cluster_state():
     """Makes a ClusterState, with any fields changed."""
     state = ClusterState(
+        epoch=1,
         version="v1",
         quantize="none",
         dtype="float32",
@@ -74,3 +78,21 @@ def cluster_state():
         replicas=(),
     )
     return lambda **changes: replace(state, **changes)
+
+
+@pytest.fixture(scope="session")
+def served(byte_level):
+    """Makes a ServedModel, with any fields changed."""
+    model = ServedModel(epoch=1, version="v1", tokenizer=byte_level, vocab_size=49152, max_model_len=256)
+    return lambda **changes: replace(model, **changes)
+
+
+@pytest.fixture
+def run(served, cluster_state):
+    """Runs a scenario against a router with one replica."""
+
+    async def main(scenario, state):
+        async with asyncio.timeout(60), serving(served(), cluster_state, state) as rig:
+            await scenario(rig)
+
+    return lambda scenario, state="ready": asyncio.run(main(scenario, state))

@@ -19,8 +19,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
-def binder(byte_level, cluster_state):
-    return Binder(byte_level, cluster_state())
+def binder(served):
+    return Binder(served())
 
 
 def complete(binder, **fields):
@@ -177,14 +177,14 @@ def test_values_too_small_for_float32_mean_greedy(binder):
     assert sampling(complete(binder, top_p=0)).temperature == 0
 
 
-def test_a_prompt_has_one_bos_whether_or_not_a_template_wrote_it(sentencepiece, cluster_state):
-    binder = Binder(sentencepiece, cluster_state())
+def test_a_prompt_has_one_bos_whether_or_not_a_template_wrote_it(sentencepiece, served):
+    binder = Binder(served(tokenizer=sentencepiece))
     assert chat(binder).prompts[0].tokens.count(1) == complete(binder).prompts[0].tokens.count(1) == 1
     assert complete(binder, prompt="").prompts[0].tokens == [1]
 
 
-def test_text_whose_tokens_the_model_lacks_is_refused(byte_level, cluster_state):
-    assert "0 to 99" in refusal(complete, Binder(byte_level, cluster_state(vocab_size=100))).message
+def test_text_whose_tokens_the_model_lacks_is_refused(served):
+    assert "0 to 99" in refusal(complete, Binder(served(vocab_size=100))).message
 
 
 scalars = st.none() | st.booleans() | st.integers(-3, 30) | st.integers() | st.floats() | st.text(max_size=4)

@@ -4,99 +4,13 @@ import asyncio
 import json
 import logging
 import os
-import socket
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
-import aiohttp
 import openai
 import pytest
 
-from shardline_cluster.state import ReplicaState
-from shardline_router.server import Router, RouterOptions
+from rig import OPTIONS, ScriptedReplica, ask, open_stream, status_of
 from shardline_workers import wire
-from shardline_workers.protocol import Cancel, Command, Load, Logprobs, Output, Report
-
-OPTIONS = RouterOptions("org/model", "api-secret", "admin-secret", "prefix", max_queue=1)
-
-
-class ScriptedReplica:
-    def __init__(self, name):
-        self.name = name
-        self.commands = asyncio.Queue()
-
-    async def listen(self):
-        self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.address = wire.Address(*self.server.sockets[0].getsockname(), os.urandom(wire.SECRET_BYTES))
-        return self
-
-    def state(self, state="ready"):
-        address = self.address if state == "ready" else None
-        return ReplicaState(id=self.name, state=state, version="v1", tp=1, address=address)
-
-    def send(self, *outputs, **load):
-        self.writer.write(wire.encode(Report(Load(**load), list(outputs))))
-
-    async def _serve(self, reader, writer):
-        assert await reader.readexactly(wire.GREETING_BYTES) == self.address.greeting(wire.ROUTER)
-        self.writer, decoder = writer, wire.Decoder(Command)
-        while data := await reader.read(1 << 16):
-            for command in decoder.feed(data):
-                self.commands.put_nowait(command)
-        writer.close()
-
-
-@pytest.fixture
-def run(byte_level, cluster_state):
-    """Runs a scenario against a router with one replica."""
-
-    @asynccontextmanager
-    async def serving(state):
-        replica = await ScriptedReplica("r0").listen()
-        router = Router(OPTIONS, byte_level, cluster_state(replicas=(replica.state(state),)))
-        listener = socket.create_server(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        await router.start([listener])
-        if state == "ready":
-            await router.ready()
-        client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=OPTIONS.api_key, max_retries=0)
-        async with replica.server, client, aiohttp.ClientSession(url) as http:
-            try:
-                yield SimpleNamespace(
-                    router=router,
-                    replica=replica,
-                    client=client,
-                    http=http,
-                    address=listener.getsockname(),
-                    publish=lambda *replicas: router.update(cluster_state(replicas=replicas)),
-                )
-            finally:
-                await router.close()
-
-    async def main(scenario, state):
-        async with asyncio.timeout(20), serving(state) as rig:
-            await scenario(rig)
-
-    return lambda scenario, state="ready": asyncio.run(main(scenario, state))
-
-
-def ask(rig, **fields):
-    return asyncio.create_task(rig.client.completions.create(model="org/model", prompt="Hello", **fields))
-
-
-async def open_stream(rig, **fields):
-    """A stream whose first token has been read, and its Submit."""
-    pending = ask(rig, stream=True, **fields)
-    submit = await rig.replica.commands.get()
-    rig.replica.send(Output(submit.id, [260], cached_tokens=0))
-    stream = await pending
-    assert (await anext(stream)).choices[0].text == " the"
-    return stream, submit
-
-
-async def status_of(rig, path, key=None):
-    async with rig.http.get(path, headers={"Authorization": f"Bearer {key}"} if key else {}) as response:
-        return response.status
+from shardline_workers.protocol import Cancel, Logprobs, Output
 
 
 def test_only_live_answers_until_every_replica_is_linked(run):

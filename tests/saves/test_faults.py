@@ -201,6 +201,17 @@ def test_a_full_disk_fails_the_save_and_keeps_the_earlier_one(int4, tmp_path, fo
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("file", ["rank-001.part-00.safetensors", "config.json", MANIFEST])
+def test_no_space_for_any_one_file_is_named(int4, save, file):
+    before, request = contents(save), begin_save(str(save), "safetensors", None, True)
+    (save / manifests.stored_name(request.id, file)).symlink_to("/dev/full")
+    with refused(f"{file} cannot be written: No space left on device"):
+        finish_save(request, int4.weights, int4.model.files, int4.write(request))
+    abandon_save(request)
+    assert sorted(path.name for path in save.iterdir()) == sorted(before)
+    assert contents(save) == before
+
+
 KILLED_AT_THE_MANIFEST = """
 import os, pathlib, signal, sys, msgspec
 from shardline_workers.saves.request import SaveRequest, ShardRecord

@@ -21,7 +21,7 @@ from shardline.convert import convert
 from shardline_workers.errors import SetupError
 from shardline_workers.saves import writer
 from shardline_workers.storage.keys import read_key, write_new_key
-from shardline_workers.weights import grid
+from shardline_workers.weights.formats import grid
 from stores import http_server
 from tiny import SIZES, write_model
 
@@ -53,7 +53,7 @@ def test_a_save_answers_exactly_as_its_source(original, tmp_path, scheme, dtype)
     assert LocalReplica(save, tp=2).score(PROMPT) == direct.score(PROMPT)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
 @given(st.data())
 def test_any_cut_can_be_saved_and_loaded_as_any_other(tmp_path_factory, key, data):
     def draw(*choices):

@@ -17,6 +17,9 @@ def test_cuts_cover_each_axis_once_and_keep_heads_with_their_kv(kv_heads, per_kv
     shards = [Shard(model, rank, tp) for rank in range(tp)]
     for axis, size in [(Axis.QUERY, model.heads), (Axis.MLP, intermediate), (Axis.VOCAB, vocab_size)]:
         assert [index for shard in shards for index in shard.span(axis)] == list(range(size))
+    for axis in Axis:
+        originals = [index for shard in shards if not shard.is_copy(axis) for index in shard.span(axis)]
+        assert originals == list(range(shards[0].size(axis)))
     for shard in shards:
         queries, own = shard.span(Axis.QUERY), shard.span(Axis.KV)
         # The kernels give each of a rank's KV heads an equal run of its query heads.

@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import logging
 import os
 import secrets
 import select
@@ -11,7 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
+
 from shardline_workers.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
+
+logger = logging.getLogger(__name__)
 
 GREETING_SECONDS = 10.0
 SPIN_SECONDS = 0.002  # bridges rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
@@ -30,6 +35,7 @@ class Link:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
+        self._sending = threading.Lock()
 
     @classmethod
     def connect(cls, address: Address, peer: int) -> "Link":
@@ -37,19 +43,22 @@ class Link:
         connection.sendall(address.greeting(peer))
         return cls(connection)
 
-    @property
-    def open(self) -> bool:
-        return self._socket.fileno() >= 0
-
     def send(self, message: object) -> None:
-        self._socket.sendall(encode(message))
+        """Any thread may call it."""
+        data = encode(message)
+        with self._sending:
+            self._socket.sendall(data)
 
-    def messages(self, message_type: Any, spin: bool = False) -> Iterator[Any]:
-        """Until either end closes the link. With `spin`, it keeps its core for a moment before each wait."""
+    def messages(self, message_type: Any, spins: Callable[[], bool] = bool) -> Iterator[Any]:
+        """Until either end closes the link. While `spins()`, it keeps its core for a moment before each wait."""
         decoder: Decoder[Any] = Decoder(message_type)
-        with contextlib.suppress(OSError):
-            while data := self._receive(spin):
+        try:
+            while data := self._receive(spins()):
                 yield from decoder.feed(data)
+        except OSError:
+            pass
+        except msgspec.ValidationError as error:
+            logger.error("Dropping a link that sent an unknown message. Is its peer another version? %s", error)
 
     def _receive(self, spin: bool) -> bytes:
         if spin:

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from shardline_kernels.distributed import Board, DistributedGroup
+from shardline_kernels.board import Board
+from shardline_kernels.distributed import DistributedGroup
 from shardline_kernels.group import Group
 from shardline_workers.spec import ReplicaSpec
 

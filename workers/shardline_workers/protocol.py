@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+PAUSED = 0  # in place of an epoch, which numbers each desired state that the cluster is given
+
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence chooses its tokens and when it ends. The router has checked every value."""
@@ -45,6 +47,10 @@ class Cancel(Struct, frozen=True, tag=True):
     id: int
 
 
+class Paused(Struct, frozen=True, tag=True):
+    """The router's answer to each report of PAUSED. It submits nothing more until it hears of an epoch."""
+
+
 class Output(Struct, omit_defaults=True):
     """What one step did for one sequence. The first is sent by the step that first runs it, even with no token."""
 
@@ -70,6 +76,8 @@ class Report(Struct, omit_defaults=True):
     outputs: list[Output] = []
     stored: list[bytes] = []  # hashes of blocks that entered the prefix cache since the last report
     evicted: list[bytes] = []  # and that left it; no hash is in both
+    epoch: int | None = None  # what new sequences must be bound to; in the first report, and when it changes
+    forced: bool = False  # every sequence that the router has sent is dropped, to make way for a change
 
 
-Command = Submit | Cancel
+Command = Submit | Cancel | Paused

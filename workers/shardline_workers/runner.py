@@ -64,7 +64,7 @@ class Runner:
             if self._gpu:
                 self._take(self._gpu)
             self._record(self.spec.blocks, self._limits)
-            finite = bool(self.forward(Batch.alone([0])).isfinite().all())
+            finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.parts.shard.rank > 0
         if not (self._peers.least(int(finite)) if self._peers else finite):
             advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
             raise SetupError(f"The model's logits in a test step were not finite. Its weights are corrupt{advice}.")

@@ -8,7 +8,7 @@ import msgspec
 
 T = TypeVar("T")
 
-ROUTER = 0  # the peer number of the router; ranks greet rank 0 with their own
+ROUTER, SUPERVISOR = 0, 0xFFFFFFFF  # peer numbers; ranks greet rank 0 with their own
 SECRET_BYTES = 32
 GREETING_BYTES = SECRET_BYTES + 4
 MAX_MESSAGE_BYTES = 1 << 30
@@ -26,13 +26,6 @@ class Address(msgspec.Struct, frozen=True):
 
     def greeting(self, peer: int) -> bytes:
         return self.secret + peer.to_bytes(GREETING_BYTES - SECRET_BYTES)
-
-
-class Rendezvous(msgspec.Struct, frozen=True):
-    """How the other ranks find rank 0."""
-
-    address: Address
-    memory: str  # the path of the replica's shared memory
 
 
 def encode(message: object) -> bytes:

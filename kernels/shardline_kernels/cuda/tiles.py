@@ -28,6 +28,11 @@ class Target:
     processors: int  # streaming multiprocessors
     shared_memory: int  # bytes that one block may opt in to
 
+    @property
+    def hopper(self) -> bool:
+        """Its wgmma reads an operand from shared memory, which leaves registers for larger tiles."""
+        return self.capability[0] == 9
+
 
 class Tile(NamedTuple):
     rows: int
@@ -71,9 +76,9 @@ def _product_tile(target: Target, format_: str, rows: int) -> Tile:
     if target.dtype == torch.float32:
         return Tile(16, 64, 4, 2)
     if format_ == "plain":
-        return Tile(64, 128, 8, 4, 128 if target.capability[0] == 9 else 255)
+        return Tile(64, 128, 8, 4, 128 if target.hopper else 255)
     if target.deterministic or rows > 32:
-        return Tile(64, 128, 8, 3, 224)
+        return Tile(64, 128, 8, 3) if target.hopper else Tile(32, 128, 4, 3)
     # Two warps, because with four Hopper would use wgmma, and wait for it before scaling each group.
     return Tile(8, 64, 2, 4, 128) if rows <= 8 else Tile(16, 64, 2, 4, 168) if rows <= 16 else Tile(32, 64, 2, 4)
 
@@ -82,7 +87,7 @@ def attention_tile(target: Target, width: int, cache_dtype: torch.dtype, decode:
     """Five stages are two tiles in flight: half of the pipeline goes to the block table, which is read first."""
     if torch.float32 in (target.dtype, cache_dtype):
         return Tile(16, 16, 4, 1)
-    hopper, keys = target.capability[0] == 9, 64 if width <= 128 else 32
+    hopper, keys = target.hopper, 64 if width <= 128 else 32
     if target.deterministic:  # one tile serves both phases, and its registers hold two states
         return Tile(16, keys, 4, 5) if width > 128 else Tile(64, 32, 4, 5) if hopper else Tile(32, keys, 4, 5)
     if decode:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -14,12 +15,11 @@ from shardline_router.api.responses import json_response
 from shardline_router.api.schema import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from shardline_router.api.translation import chat_request, completion_request, conversation
 from shardline_router.api.validation import validate
-from shardline_router.binding import Binder
+from shardline_router.binding import Binder, BoundRequest, ServedModel
 from shardline_router.errors import ApiError, invalid, quote
 from shardline_router.fleet.fleet import Fleet
 from shardline_router.generation import Generation
 from shardline_router.request import Request
-from shardline_router.text.tokenizer import Tokenizer
 
 B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=GenerationBody)
@@ -29,9 +29,8 @@ _INLINE_BYTES = 4096  # a body this small is read in about a millisecond, which 
 
 
 class InferenceRoutes:
-    def __init__(self, model: str, tokenizer: Tokenizer, fleet: Fleet) -> None:
+    def __init__(self, model: str, fleet: Fleet) -> None:
         self._model = model
-        self._tokenizer = tokenizer
         self._fleet = fleet
         self._created = int(time.time())
         self._large_bodies = asyncio.Semaphore(2)  # tokenizing takes a hundred times a text's size in memory
@@ -56,18 +55,29 @@ class InferenceRoutes:
         self, request: web.Request, shape: type[G], translate: Callable[[G], Request], form: type[Format]
     ) -> web.StreamResponse:
         self._fleet.check_serving()
-        body, bound = await self._read(request, shape, lambda body, binder: (body, binder.bind(translate(body))))
-        vocabulary = self._tokenizer.vocabulary
+        data = await read_body(request)
+        body, asked = await self._run(len(data), lambda: (body := self._parse(data, shape), translate(body)))
+        bound = await self._bind(asked, len(data))
         logprobs = bound.prompts[0].sampling.logprobs is not None
         # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
-        with Generation(bound, self._fleet, vocabulary) as generation:
-            reply = Reply(generation, form(vocabulary, logprobs), self._model)
+        with Generation(bound, self._fleet) as generation:
+            reply = Reply(generation, form(bound.model.tokenizer.vocabulary, logprobs), self._model)
             if body.stream:
                 return await reply.stream(request, body.stream_options.include_usage)
             return await reply.whole()
 
+    async def _bind(self, request: Request, size: int) -> BoundRequest:
+        """To a model that some replica takes at this very moment, since it may have changed during tokenizing."""
+        sequences, bound = len(request.prompts) * request.choices, None
+        while bound is None or not self._fleet.takes(bound.model, sequences):
+            model = await self._fleet.next_model(sequences)
+            if bound is None or bound.model is not model:
+                bound = await self._run(size, partial(Binder(model).bind, request))
+        return bound
+
     async def _tokenize(self, request: web.Request) -> web.Response:
-        def answer(body: TokenizeBody, binder: Binder) -> Json:
+        def answer(body: TokenizeBody, model: ServedModel) -> Json:
+            binder, vocabulary = Binder(model), model.tokenizer.vocabulary
             if body.prompt is not None and body.messages is None:
                 tokens = binder.tokenize(body.prompt, "prompt", body.add_special_tokens is not False)
             elif body.messages is not None and body.prompt is None:
@@ -77,15 +87,17 @@ class InferenceRoutes:
                 raise invalid("prompt", "Send either prompt or messages.")
             return {
                 "count": len(tokens),
-                "max_model_len": self._fleet.state.max_model_len,
+                "max_model_len": model.max_model_len,
                 "tokens": tokens,
-                "token_strs": list(map(self._tokenizer.vocabulary.label, tokens)) if body.return_token_strs else None,
+                "token_strs": list(map(vocabulary.label, tokens)) if body.return_token_strs else None,
             }
 
         return json_response(await self._read(request, TokenizeBody, answer))
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        text = await self._read(request, DetokenizeBody, lambda body, binder: binder.detokenize(body.tokens, "tokens"))
+        text = await self._read(
+            request, DetokenizeBody, lambda body, model: Binder(model).detokenize(body.tokens, "tokens")
+        )
         return json_response({"prompt": text})
 
     async def _list_models(self, _: web.Request) -> web.Response:
@@ -95,18 +107,19 @@ class InferenceRoutes:
         self._check_model(request.match_info["id"])
         return json_response(self._describe_model())
 
-    async def _read(self, request: web.Request, shape: type[B], use: Callable[[B, Binder], T]) -> T:
-        """Validates a body and passes it to `use`, off the event loop if it is large."""
-        data = await read_body(request)
-        binder = Binder(self._tokenizer, self._fleet.state)
+    async def _read(self, request: web.Request, shape: type[B], use: Callable[[B, ServedModel], T]) -> T:
+        data, model = await read_body(request), self._fleet.model
+        return await self._run(len(data), lambda: use(self._parse(data, shape), model))
 
-        def work() -> T:
-            body = validate(parse_object(data), shape)
-            if body.model:
-                self._check_model(body.model)
-            return use(body, binder)
+    def _parse(self, data: bytes, shape: type[B]) -> B:
+        body = validate(parse_object(data), shape)
+        if body.model:
+            self._check_model(body.model)
+        return body
 
-        if len(data) <= _INLINE_BYTES:
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        """Off the event loop, if it is work on a large body."""
+        if size <= _INLINE_BYTES:
             return work()
         async with self._large_bodies:
             return await asyncio.to_thread(work)

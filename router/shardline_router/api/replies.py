@@ -25,7 +25,7 @@ class Reply:
             object=form.whole_object,
             created=int(time.time()),
             model=model,
-            system_fingerprint=generation.request.version,
+            system_fingerprint=generation.request.model.version,
             choices=[],
         )
 

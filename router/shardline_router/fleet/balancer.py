@@ -1,7 +1,7 @@
 """Chooses a replica for each sequence. It does no I/O and reads no clock, so it can be simulated."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -48,7 +48,7 @@ class Balancer:
     def __init__(self, routing: Routing, *, max_running: int, max_queue: int, cache_tokens: int) -> None:
         self._routing = routing
         self._max_running = max_running
-        self._full_blocks = int(cache_tokens // BLOCK_TOKENS * _FULL_SHARE)
+        self.cache_tokens = cache_tokens  # for each replica
         self._replicas: dict[str, _Replica] = {}
         self._turn = 0
         self.capacity = max_running + max_queue  # sequences for each replica
@@ -65,18 +65,21 @@ class Balancer:
         cached.update(stored)
         cached.difference_update(evicted)
 
-    def room(self) -> int:
+    def room(self, among: Collection[str] | None = None) -> int:
         """How many more sequences the replicas can take."""
-        return sum(self.capacity - replica.sequences for replica in self._replicas.values())
+        return sum(self.capacity - replica.sequences for replica in self._among(among))
 
-    def place(self, hashes: Sequence[bytes], prompt_tokens: int, count: int = 1) -> list[Ticket]:
+    def place(
+        self, hashes: Sequence[bytes], prompt_tokens: int, count: int = 1, among: Collection[str] | None = None
+    ) -> list[Ticket]:
         """Places `count` sequences of one prompt, together if any replica has room. There must be room for all."""
+        replicas = self._among(among)
         tickets: list[Ticket] = []
         while wanted := count - len(tickets):
-            together = min(wanted, self.capacity - min(replica.sequences for replica in self._replicas.values()))
+            together = min(wanted, self.capacity - min(replica.sequences for replica in replicas))
             if together <= 0:
                 raise ValueError(f"no room for {wanted} more sequences")
-            fitting = (replica for replica in self._replicas.values() if replica.sequences + together <= self.capacity)
+            fitting = (replica for replica in replicas if replica.sequences + together <= self.capacity)
             chosen = min(fitting, key=lambda replica: self._preference(replica, hashes, prompt_tokens, together))
             self._turn += 1
             chosen.last_turn = self._turn
@@ -102,6 +105,9 @@ class Balancer:
             if not replica.in_flight[block]:
                 del replica.in_flight[block]
 
+    def _among(self, names: Collection[str] | None) -> Collection[_Replica]:
+        return self._replicas.values() if names is None else [self._replicas[name] for name in names]
+
     def _preference(
         self, replica: _Replica, hashes: Sequence[bytes], prompt_tokens: int, count: int
     ) -> tuple[int, ...]:
@@ -120,5 +126,6 @@ class Balancer:
             + max(0, replica.sequences + count - self._max_running) * _QUEUED_COST
         )
         # Room in the cache matters only to a prompt that has something to store.
-        fill = min(len(replica.cached), self._full_blocks) if len(hashes) > _TRIVIAL_BLOCKS else 0
+        full = int(self.cache_tokens // BLOCK_TOKENS * _FULL_SHARE)
+        fill = min(len(replica.cached), full) if len(hashes) > _TRIVIAL_BLOCKS else 0
         return wait, fill, replica.last_turn

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Protocol, cast
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from shardline_router.errors import ApiError
 from shardline_router.fleet.balancer import Balancer, Ticket
 from shardline_workers import wire
-from shardline_workers.protocol import Cancel, Load, Output, Report, Sampling, Submit
+from shardline_workers.protocol import PAUSED, Cancel, Load, Output, Paused, Report, Sampling, Submit
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +36,10 @@ class Sequence(Struct, eq=False):
 
 
 class Link(asyncio.Protocol):
-    """While it is open, the balancer knows its replica."""
+    """While it is open, the balancer knows its replica. `on_change` is called whenever `epoch` is set."""
 
-    def __init__(self, replica: str, address: wire.Address, balancer: Balancer) -> None:
+    def __init__(self, replica: str, address: wire.Address, balancer: Balancer, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._replica = replica
         self._address = address
         self._balancer = balancer
@@ -47,6 +49,7 @@ class Link(asyncio.Protocol):
         self._next_id = 0
         self.closed = asyncio.Event()
         self.load = Load()
+        self.epoch = PAUSED  # what a new sequence must be bound to
 
     @property
     def is_open(self) -> bool:
@@ -72,11 +75,10 @@ class Link(asyncio.Protocol):
         if transport is None:
             return
         transport.abort()
-        while self._sequences:
-            _, sequence = self._sequences.popitem()
-            self._balancer.release(sequence.ticket)
-            sequence.listener.fail(error)
+        self.epoch = PAUSED
+        self._fail_all(error)
         self._balancer.remove(self._replica)
+        self._on_change()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.closed.is_set():
@@ -117,6 +119,19 @@ class Link(asyncio.Protocol):
             except Exception:
                 logger.exception("Cannot use an output of replica %s", self._replica)
                 sequence.listener.fail(ApiError(500, "internal_error", "The router could not read the model's output."))
+        if report.forced:
+            self._fail_all(_forced_out(self._replica))
+        if report.epoch is not None:
+            self.epoch = report.epoch
+            if report.epoch == PAUSED:
+                self._send(wire.encode(Paused()))
+            self._on_change()
+
+    def _fail_all(self, error: ApiError) -> None:
+        while self._sequences:
+            _, sequence = self._sequences.popitem()
+            self._balancer.release(sequence.ticket)
+            sequence.listener.fail(error)
 
     def _send(self, data: bytes) -> None:
         if self._transport is not None and not self._transport.is_closing():
@@ -125,3 +140,8 @@ class Link(asyncio.Protocol):
 
 def replica_lost(replica: str) -> ApiError:
     return ApiError(503, "replica_lost", f"Replica {replica} was lost before the reply was complete. Send it again.")
+
+
+def _forced_out(replica: str) -> ApiError:
+    message = f"An operator forced a change of replica {replica} before the reply was complete. Send it again."
+    return ApiError(503, "forced_change", message)

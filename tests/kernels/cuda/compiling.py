@@ -158,7 +158,8 @@ def sample(variants, turn):
     for variant in variants:
         constants = variant.constants
         if variant.name == "product" and constants["FORMAT"] != "plain":
-            grid.setdefault((constants["FORMAT"], constants["GROUP"]), {}).setdefault(constants["ROWS"], variant)
+            tiles = grid.setdefault((constants["FORMAT"], constants["GROUP"]), {})
+            tiles.setdefault((constants["ROWS"], constants["OUTPUTS"]), variant)
         else:
             others.append(variant)
     return others + [list(tiles.values())[(i + turn) % len(tiles)] for i, tiles in enumerate(grid.values())]

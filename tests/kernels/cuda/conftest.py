@@ -20,9 +20,21 @@ def poisoned_allocations():
 
 
 @pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """It redoes each int32 operation in 64 bits, for an assertion that it then skips outside debug mode."""
-    if not torch.cuda.is_available():
-        from triton.runtime.interpreter import interpreter_builder as builder
+def mended_interpreter(monkeypatch):
+    if torch.cuda.is_available():
+        return
+    import triton
+    from triton.runtime import interpreter
 
-        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    # It redoes each int32 operation in 64 bits, for an assertion that it then skips outside debug mode.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+
+    if triton.__version__.startswith("3.6."):  # it takes int() of a loop's bound, an array, which numpy 2.4 refuses
+        patch = interpreter._patch_lang_tensor
+
+        def patch_index_too(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)

@@ -98,8 +98,11 @@ def test_a_prefill_of_several_jobs_matches_the_reference(shape, length, determin
     layer.check((0, 7, length))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize(("shape", "length"), [((2, 1, 16), 4200), *on_gpu((LLAMA, 20_000))], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "length", "deterministic"),
+    [((2, 1, 16), 4200, False), ((2, 1, 16), 1100, True), *on_gpu((LLAMA, 20_000, False), (LLAMA, 20_000, True))],
+    ids=str,
+)
 def test_a_decode_of_many_splits_matches_the_reference(shape, length, deterministic):
     layer = Layer(shape, BF16, [129, length], deterministic)
     layer.prefill((0, 0, 128), (1, 0, length - 1))

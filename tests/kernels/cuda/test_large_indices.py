@@ -90,3 +90,12 @@ def test_the_last_outputs_of_a_huge_matrix_are_read(scheme):
         for slab, matrix in zip(slabs, (small, large), strict=True):
             products.dequantize(matrix, len(matrix.data) - 1, slab)
         assert torch.equal(*slabs)
+
+
+@pytest.mark.usefixtures("last_programs_only")
+def test_the_last_row_of_huge_activations_is_multiplied_and_gated():
+    ops, matrix = cuda_ops(F16, deterministic=True), placed(random_weight(3, 256, "plain", F16), F16)
+    x, last = huge(2**23 + 1, 256), random(1, 256).to(DEVICE, F16)
+    x[-1:] = last
+    assert torch.equal(ops.linear(x, matrix)[-1:], ops.linear(last, matrix))
+    assert torch.equal(ops.gated_silu(x)[-1:], ops.gated_silu(last))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shardline_kernels.ops import Backend
 from shardline_workers.models.parts import Parts
 from shardline_workers.saves.held import Held, Slice, linear_slices, norm_slices, own_linears, shared_heads
-from shardline_workers.weights.grid import split, within
+from shardline_workers.weights.formats.grid import split, within
 
 RUN_VALUES = 1 << 17
 UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline_workers.saves.blocks import Cipher
 from shardline_workers.storage.keys import Key
-from shardline_workers.weights.tensorizer_file import import_tensorizer
+from shardline_workers.weights.formats.tensorizer_file import import_tensorizer
 
 SAFETENSORS_TYPES = {
     torch.float32: "F32",

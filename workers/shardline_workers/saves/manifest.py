@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from shardline_workers.errors import SetupError
 from shardline_workers.storage.keys import Key, KeyNeededError
-from shardline_workers.weights.grid import is_tiled
+from shardline_workers.weights.formats.grid import is_tiled
 from shardline_workers.weights.schemes import Precision, Scheme
 
 MANIFEST = "shardline-manifest.json"

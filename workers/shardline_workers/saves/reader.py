@@ -12,9 +12,9 @@ from shardline_workers.saves.blocks import Cipher, VerifiedFile
 from shardline_workers.saves.manifest import Manifest, Piece, StoredTensor
 from shardline_workers.storage.keys import Key
 from shardline_workers.storage.store import Store
-from shardline_workers.weights.checkpoint import Checkpoint, Stored, Tile, as_rows
-from shardline_workers.weights.grid import block_rows, within
-from shardline_workers.weights.tensorizer_file import TensorizerFile
+from shardline_workers.weights.formats.checkpoint import Checkpoint, Stored, Tile, as_rows
+from shardline_workers.weights.formats.grid import block_rows, within
+from shardline_workers.weights.formats.tensorizer_file import TensorizerFile
 
 
 class ShardFile:

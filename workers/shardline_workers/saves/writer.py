@@ -23,7 +23,7 @@ from shardline_workers.spec import Weights
 from shardline_workers.storage.pool import Pool
 from shardline_workers.storage.store import WritableStore
 from shardline_workers.storage.stores import open_writable
-from shardline_workers.weights.grid import block_rows, split, within
+from shardline_workers.weights.formats.grid import block_rows, split, within
 from shardline_workers.weights.loader import OnProgress
 
 FILE_BYTES = 2 << 30  # past this a rank begins another file, which bounds the local copy that goes to S3

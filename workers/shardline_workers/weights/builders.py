@@ -9,7 +9,7 @@ from shardline_kernels.nibbles import Nibbles
 from shardline_kernels.ops import Backend, Matrix, Weight
 from shardline_kernels.quantized import FP8, Quantized
 from shardline_workers.errors import SetupError
-from shardline_workers.weights.checkpoint import precision_groups
+from shardline_workers.weights.formats.checkpoint import precision_groups
 from shardline_workers.weights.schemes import Precision
 
 

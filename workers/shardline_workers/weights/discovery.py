@@ -18,7 +18,7 @@ from shardline_workers.saves.manifest import MANIFEST, MAX_MANIFEST_BYTES, SAVE_
 from shardline_workers.storage.keys import Key, KeyNeededError
 from shardline_workers.storage.location import RANK_FIELD, Location
 from shardline_workers.storage.stamps import Stamps
-from shardline_workers.storage.store import Store
+from shardline_workers.storage.store import MissingError, Store
 from shardline_workers.storage.stores import open_store
 from shardline_workers.weights.hub import HubAccess, Repository
 from shardline_workers.weights.source import (
@@ -105,7 +105,7 @@ def open_save(place: Place, store: Store, key: Key | None) -> OpenedSave | None:
 
 
 def check_no_unfinished_save(store: Store) -> None:
-    if any(map(SAVE_FILE.fullmatch, store.names())):
+    if any(map(SAVE_FILE.fullmatch, _names(store))):
         raise SetupError(
             f"{store.describe()} holds an incomplete save: {MANIFEST} is missing. Save it again, with overwrite."
         )
@@ -162,9 +162,15 @@ def _for_rank(template: str, rank: int) -> str:
     return RANK_FIELD.sub(lambda field: field[0] % rank, template)
 
 
+def _names(store: Store) -> list[str]:
+    with contextlib.suppress(MissingError):  # S3 may allow reads and refuse a listing
+        return store.names()
+    return []
+
+
 def _listed(store: Store, suffix: str) -> list[str]:
     return [
-        name for name in store.names() if name.endswith(suffix) and name[0] != "." and not SAVE_FILE.fullmatch(name)
+        name for name in _names(store) if name.endswith(suffix) and name[0] != "." and not SAVE_FILE.fullmatch(name)
     ]
 
 

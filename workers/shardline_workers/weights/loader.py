@@ -20,7 +20,7 @@ from shardline_workers.saves.manifest import SCALES
 from shardline_workers.spec import Weights
 from shardline_workers.storage.pool import Pool
 from shardline_workers.weights.builders import Builder, Builders
-from shardline_workers.weights.checkpoint import Checkpoint, precision_groups
+from shardline_workers.weights.formats.checkpoint import Checkpoint, precision_groups
 from shardline_workers.weights.opening import open_checkpoint
 from shardline_workers.weights.schemes import Precision
 from shardline_workers.weights.sharding import Axis

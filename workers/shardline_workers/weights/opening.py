@@ -12,14 +12,14 @@ from shardline_workers.saves.reader import saved_checkpoint
 from shardline_workers.storage.file import PlainFile
 from shardline_workers.storage.location import Location
 from shardline_workers.storage.stores import open_store
-from shardline_workers.weights.checkpoint import FLOAT_TYPES, Checkpoint, dummy_checkpoint
+from shardline_workers.weights.formats.checkpoint import FLOAT_TYPES, Checkpoint, dummy_checkpoint
+from shardline_workers.weights.formats.safetensors_file import safetensors_checkpoint
+from shardline_workers.weights.formats.tensorized import tensorized_checkpoint
+from shardline_workers.weights.formats.tensorizer_file import TensorizerFile
 from shardline_workers.weights.hub import OnBytes
-from shardline_workers.weights.safetensors_file import safetensors_checkpoint
 from shardline_workers.weights.schemes import Precision, Scheme
 from shardline_workers.weights.sharding import Axis
 from shardline_workers.weights.source import Dummy, Folder, HubModel, Save, Source, Tensorized
-from shardline_workers.weights.tensorized import tensorized_checkpoint
-from shardline_workers.weights.tensorizer_file import TensorizerFile
 
 DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config already says
 

@@ -19,7 +19,7 @@ from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Linear, Parts
 from shardline_workers.spec import Weights
 from shardline_workers.weights.auto import Harm
-from shardline_workers.weights.checkpoint import Checkpoint
+from shardline_workers.weights.formats.checkpoint import Checkpoint
 from shardline_workers.weights.opening import open_checkpoint
 from shardline_workers.weights.schemes import INT4
 from shardline_workers.weights.sharding import Shard

@@ -12,9 +12,9 @@ from torch import Tensor
 from shardline_workers.errors import SetupError
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.saves.manifest import ITEM_BYTES
-from shardline_workers.weights.checkpoint import FLOAT_TYPES, Checkpoint, Stored, Tile
-from shardline_workers.weights.grid import within
-from shardline_workers.weights.tensorizer_file import Entry, TensorizerFile
+from shardline_workers.weights.formats.checkpoint import FLOAT_TYPES, Checkpoint, Stored, Tile
+from shardline_workers.weights.formats.grid import within
+from shardline_workers.weights.formats.tensorizer_file import Entry, TensorizerFile
 
 # What vLLM and transformers keep in a model beside its weights.
 NOT_WEIGHTS = ("vllm_tensorized_marker", "inv_freq", "cos_sin_cache", "cos_cached", "sin_cached")

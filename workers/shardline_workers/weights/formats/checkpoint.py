@@ -15,7 +15,7 @@ from torch import Tensor
 from shardline_kernels.nibbles import WORD_COLUMNS, Nibbles, from_words
 from shardline_kernels.quantized import Quantized
 from shardline_workers.saves.manifest import SCALES
-from shardline_workers.weights.grid import overlap, split, within
+from shardline_workers.weights.formats.grid import overlap, split, within
 from shardline_workers.weights.schemes import Precision, Scheme
 
 Shapes = dict[str, tuple[int, ...]]

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardline_workers.errors import SetupError, first_line
 from shardline_workers.storage.file import Readable
 from shardline_workers.storage.keys import Key
-from shardline_workers.weights.grid import BLOCK_BYTES
+from shardline_workers.weights.formats.grid import BLOCK_BYTES
 
 INDEX_START = 73  # after the magic, the file's header and the index's length
 MAX_INDEX_BYTES = 64 << 20

@@ -11,8 +11,8 @@ from torch import Tensor
 from shardline_workers.errors import SetupError, first_line
 from shardline_workers.saves.manifest import ITEM_BYTES, Size
 from shardline_workers.storage.file import Readable
-from shardline_workers.weights.checkpoint import Checkpoint, Stored, Tile, as_rows
-from shardline_workers.weights.grid import block_rows
+from shardline_workers.weights.formats.checkpoint import Checkpoint, Stored, Tile, as_rows
+from shardline_workers.weights.formats.grid import block_rows
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -1,0 +1,214 @@
+"""`shardline admin`: a subcommand for each admin route."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+from shardline.client import DEFAULT_URL, Client, OperationError
+from shardline.convert import keygen
+from shardline.flags import JsonObject
+from shardline_router.admin.record import Operation
+
+Decorated = Callable[..., Any]
+
+url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
+admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
+key_file_flag = click.option("--key-file", help="A key from `keygen`: a file or a URI that the server can read.")
+DRAIN_FLAGS = (
+    click.option(
+        "--drain-seconds",
+        type=click.FloatRange(0, 86400),
+        default=120.0,
+        show_default=True,
+        help="How long a replica's running requests may take to end. Past that, the change rolls back.",
+    ),
+    click.option("--force", is_flag=True, help="Past --drain-seconds, end the requests instead."),
+)
+
+
+@click.group()
+@url_flag
+@admin_key_flag
+def admin(url: str, admin_key: str | None) -> None:
+    """Inspect and change a running server."""
+
+
+admin.add_command(keygen)
+
+
+def operation(*flags: Callable[[Decorated], Decorated]) -> Callable[[Decorated], click.Command]:
+    """Makes a subcommand of a function that starts an operation, given a client, and follows that operation."""
+
+    def decorate(start: Decorated) -> click.Command:
+        def command(url: str, admin_key: str | None, as_json: bool, wait: bool, **parameters: Any) -> None:
+            client = _client()
+            _follow(client, start(client, **parameters), as_json, wait)
+
+        json_flag = click.option("--json", "as_json", is_flag=True, help="Print the operation as JSON.")
+        wait_flag = click.option("--wait/--no-wait", default=True, help="--no-wait prints its id and returns.")
+        for flag in reversed((*flags, json_flag, wait_flag, url_flag, admin_key_flag)):
+            command = flag(command)
+        return admin.command(start.__name__.replace("_", "-"), help=start.__doc__)(command)
+
+    return decorate
+
+
+@admin.command()
+@url_flag
+@admin_key_flag
+def status(**_: object) -> None:
+    """Print the replicas and their ranks as JSON."""
+    _print_json(_client().status())
+
+
+@admin.command()
+@click.argument("operation_id", metavar="[ID]", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@url_flag
+@admin_key_flag
+def operations(operation_id: str | None, as_json: bool, **_: object) -> None:
+    """List who changed what, or print one operation as JSON."""
+    if operation_id or as_json:
+        _print_json(_client().operation(operation_id) if operation_id else _client().operations())
+        return
+    for each in _client().operations():
+        what = {name: value for name, value in each.parameters.items() if name not in ("drain_seconds", "force")}
+        who = f"{each.user}@{each.address}" if each.user else each.address
+        click.echo(f"{each.created}  {each.id}  {each.state:7}  {who}  {each.kind} {json.dumps(what) if what else ''}")
+
+
+@operation(
+    click.argument("source"),
+    key_file_flag,
+    click.option("--revision", help="A branch, tag or commit of a hub model."),
+    click.option("--tokenizer", help="Where the tokenizer is, if not with the weights."),
+    click.option("--model-config", help="Where the config is, if not with the weights."),
+    click.option("--hf-overrides", type=JsonObject(), help="JSON that replaces values of the config."),
+    click.option("--load-format", help="auto, safetensors, tensorizer or dummy."),
+    click.option("--readers", type=int, help="Reads that a rank runs at once."),
+    *DRAIN_FLAGS,
+)
+def load(client: Client, source: str, **parameters: Any) -> Operation:
+    """Serve other weights, or another model: a hub id, a folder, a file or a URI."""
+    places = {name: _place(client, parameters.pop(name)) for name in ("tokenizer", "model_config", "key_file")}
+    return client.load(_place(client, source) or source, **places, **parameters, wait=False)
+
+
+@operation(click.argument("scheme"), *DRAIN_FLAGS)
+def quantize(client: Client, scheme: str, **parameters: Any) -> Operation:
+    """Quantize the source's weights anew: none, int8, int4-32, int4-64, int4-128, fp8 or auto."""
+    return client.quantize(scheme, **parameters, wait=False)
+
+
+@operation(click.argument("tp", type=int), *DRAIN_FLAGS)
+def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
+    """Change the number of ranks in each replica."""
+    return client.reshard(tp, **parameters, wait=False)
+
+
+@operation(*DRAIN_FLAGS)
+def rollback(client: Client, **parameters: Any) -> Operation:
+    """Go back to the state before the last load, quantize, reshard or rollback."""
+    return client.rollback(**parameters, wait=False)
+
+
+@operation(
+    click.argument("target"),
+    click.option("--format", type=click.Choice(["safetensors", "tensorizer"], False), default="safetensors"),
+    key_file_flag,
+    click.option("--overwrite", is_flag=True, help="Replace an earlier save."),
+)
+def save(client: Client, target: str, key_file: str | None, **parameters: Any) -> Operation:
+    """Write the weights as they are held, with config and tokenizer, to a folder or to s3://."""
+    target = os.path.abspath(target) if client.is_local and "://" not in target else target  # noqa: PTH100 (no links)
+    return client.save(target, key_file=_place(client, key_file), **parameters, wait=False)
+
+
+@operation(*DRAIN_FLAGS)
+def sleep(client: Client, **parameters: Any) -> Operation:
+    """Stop serving, and free the devices' memory."""
+    return client.sleep(**parameters, wait=False)
+
+
+@operation()
+def wake(client: Client) -> Operation:
+    """Serve again after `sleep`."""
+    return client.wake(wait=False)
+
+
+@operation()
+def flush_cache(client: Client) -> Operation:
+    """Forget every cached prefix."""
+    return client.flush_cache(wait=False)
+
+
+@operation(click.argument("method"))
+def rpc(client: Client, method: str) -> Operation:
+    """Call checksum or memory on every rank."""
+    return client.rpc(method, wait=False)
+
+
+def _client() -> Client:
+    """The flags may stand before or after the subcommand."""
+    context = click.get_current_context()
+
+    def flag(name: str) -> Any:
+        typed_here = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+        return (context if typed_here else context.parent or context).params[name]
+
+    return Client(flag("url"), admin_key=flag("admin_key"))
+
+
+def _place(client: Client, name: str | None) -> str | None:
+    """A path that was typed here means the same to a server on this machine, which has its own current folder."""
+    if name and client.is_local and "://" not in name and (name.startswith(".") or os.path.exists(name.split("%")[0])):  # noqa: PTH110
+        return os.path.abspath(name)  # noqa: PTH100
+    return name
+
+
+def _follow(client: Client, started: Operation, as_json: bool, wait: bool) -> None:
+    from shardline.progress import OperationBar
+
+    if not wait:
+        click.echo(json.dumps(msgspec.to_builtins(started), indent=2) if as_json else started.id)
+        return
+    try:
+        with OperationBar(started.kind) as bar:
+            ended = client.wait(started.id, bar.show)
+    except KeyboardInterrupt:
+        click.echo(f"It goes on in the server. See `shardline admin operations {started.id}`.", err=True)
+        raise
+    except OperationError as error:
+        if as_json:
+            _print_json(error.operation)
+        raise
+    if as_json:
+        _print_json(ended)
+    elif ended.kind == "rpc":
+        _print_json(ended.results)
+    else:
+        click.echo(_summarize(ended))
+
+
+def _summarize(ended: Operation) -> str:
+    summary, line = ended.summary, f"{ended.kind} is done in {ended.seconds:.1f} s."
+    if "target" in summary:
+        line += (
+            f" Wrote {summary['bytes'] / 1e6:,.0f} MB to {summary['target']} at {summary['gb_per_second']:.2f} GB/s."
+        )
+    if "read_bytes" in summary:
+        line += (
+            f" Read {summary['read_bytes'] / 1e6:,.0f} MB at {summary['gb_per_second']:.2f} GB/s;"
+            f" a rank's peak memory was {summary['peak_memory_bytes'] / 1e6:,.0f} MB."
+        )
+    if ended.version != ended.previous_version:
+        line += f" The version is {ended.version}, from {ended.previous_version}."
+    return line
+
+
+def _print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))

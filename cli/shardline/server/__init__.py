@@ -1,0 +1,1 @@
+"""`shardline serve`: the process that joins the router to the cluster."""

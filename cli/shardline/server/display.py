@@ -1,0 +1,80 @@
+"""What `shardline serve` shows of its replicas: bars on a terminal, and plain lines in a log."""
+
+import logging
+from typing import Self
+
+from rich.console import Console
+from rich.progress import TaskID
+
+from shardline.progress import new_bars
+from shardline_cluster.sizing import GIB
+from shardline_cluster.state import ClusterState, RankState, ReplicaState
+
+log = logging.getLogger("shardline")
+
+
+class Display:
+    def __init__(self) -> None:
+        self._bars = new_bars(Console(stderr=True))
+        self._tasks: dict[str, TaskID] = {}
+        self._said: dict[str, str] = {}
+        self._failures: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_bars()
+
+    def show(self, state: ClusterState) -> None:
+        if not any(replica.progress for replica in state.replicas):
+            self._stop_bars()
+        for replica in state.replicas:
+            # A failure is counted rather than watched for, since the restart may already have begun.
+            failures = replica.restarts + (replica.state == "failed")
+            if failures > self._failures.get(replica.id, 0):
+                self._failures[replica.id] = failures
+                log.error("Replica %s failed and will restart: %s", replica.id, replica.error)
+            if replica.state == "ready" and not state.progress:  # during a change it also holds other weights
+                self._show_ready(replica)
+            elif replica.state == "asleep":
+                self._say(replica.id, "is asleep")
+            elif replica.progress:
+                self._show_progress(replica.id, replica.progress.stage, replica.progress.done, replica.progress.total)
+
+    def _show_ready(self, replica: ReplicaState) -> None:
+        if replica.id in self._tasks:
+            self._bars.remove_task(self._tasks.pop(replica.id))
+        megabytes = sum(rank.weight_bytes for rank in replica.ranks) / 1e6
+        ranks = f"TP {replica.tp}, {replica.ranks[0].threads} thread(s) a rank"
+        held = f"{megabytes:,.0f} MB of weights, a KV cache of {replica.kv_cache_tokens} tokens"
+        budgets = "".join(_budget(rank) for rank in replica.ranks)
+        self._say(replica.id, f"is ready: {replica.backend}, {ranks}, {held}, version {replica.version}{budgets}")
+
+    def _show_progress(self, name: str, stage: str, done: int, total: int) -> None:
+        what = f"is {stage} {total / 1e6:,.0f} MB" if stage == "downloading" and total else f"is {stage}"
+        if self._bars.disable:
+            self._say(name, f"{what}: {done * 4 // max(total, 1) * 25}%")
+            return
+        self._said.pop(name, None)
+        self._bars.start()
+        if name not in self._tasks:
+            self._tasks[name] = self._bars.add_task("")
+        self._bars.update(self._tasks[name], description=f"Replica {name} {what}", completed=done, total=total or None)
+
+    def _say(self, name: str, line: str) -> None:
+        if self._said.get(name) != line:
+            self._said[name] = line
+            log.info("Replica %s %s", name, line)
+
+    def _stop_bars(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+
+def _budget(rank: RankState) -> str:
+    if (budget := rank.budget) is None:
+        return ""
+    parts = {"weights": budget.weight_bytes, "KV": budget.kv_bytes, "workspace": budget.workspace_bytes}
+    spent = ", ".join(f"{name} {size / GIB:.2f}" for name, size in parts.items())
+    return f"\n  rank {rank.rank}, {rank.device} on {rank.node}: {spent}, of {budget.total_bytes / GIB:.2f} GiB"

@@ -1,0 +1,38 @@
+"""Takes the server's port before anything slow happens, so that a busy one is reported at once."""
+
+import errno
+import ipaddress
+import socket
+
+from shardline_workers.errors import SetupError
+
+BACKLOG = 4096
+
+
+def listen(host: str, port: int, loopback_only: bool) -> list[socket.socket]:
+    """A socket for each address of `host`, all on one port."""
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--host {host} is not an address or a known name.") from error
+    addresses = dict.fromkeys((family, str(address[0])) for family, _, _, _, address in found)
+    if loopback_only and not all(ipaddress.ip_address(address).is_loopback for _, address in addresses):
+        raise SetupError(f"--host {host} lets other machines in. Set --api-key, or pass --allow-anonymous.")
+
+    sockets: list[socket.socket] = []
+    for family, address in addresses:
+        try:
+            sockets.append(socket.create_server((address, port), family=family, backlog=BACKLOG))
+            port = sockets[0].getsockname()[1]
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise SetupError(f"Port {port} on {host} is already in use. Choose another with --port.") from error
+            reason = error.strerror  # a name may list an address, such as ::1, that the machine lacks
+    if not sockets:
+        raise SetupError(f"Cannot listen on {host}, port {port}: {reason}.")
+    return sockets
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,124 @@
+"""Works out the desired state that an operator's command asks for. It reads sources, and changes nothing."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from shardline.resolve import Model, resolve_model
+from shardline.settings import ServeSettings
+from shardline.specs import replica_spec
+from shardline_cluster.sizing import Node, Share, share_nodes
+from shardline_cluster.state import Desired
+from shardline_router.admin.commands import Load
+from shardline_router.binding import ServedModel
+from shardline_router.text.tokenizer import Tokenizer
+from shardline_workers.errors import SetupError
+from shardline_workers.weights.schemes import parse_scheme
+
+log = logging.getLogger("shardline")
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model  # with the scheme as it was measured, so that a reshard or a rollback keeps it
+    tokenizer: Tokenizer
+    share: Share
+    desired: Desired
+
+    @property
+    def served(self) -> ServedModel:
+        spec = self.desired.spec
+        return ServedModel(
+            epoch=self.desired.epoch,
+            version=spec.version,
+            tokenizer=self.tokenizer,
+            vocab_size=spec.weights.architecture.vocab_size,
+            max_model_len=spec.max_model_len,
+        )
+
+
+class Planner:
+    """`nodes` are as the server found them at its start. Its methods block, and raise SetupError."""
+
+    def __init__(self, settings: ServeSettings, nodes: list[Node], free_gpus: Callable[[], int]) -> None:
+        self._settings = settings
+        self._nodes = nodes
+        self._free_gpus = free_gpus
+        self._epochs = count(1)
+
+    def first(self, model: Model, tokenizer: Tokenizer) -> Plan:
+        settings = self._settings
+        share = share_nodes(self._nodes, settings.replicas, settings.tp, settings.threads, settings.device)
+        return self._fit(settings, model, tokenizer, share)
+
+    def load(self, now: Plan, command: Load) -> Plan:
+        """The flags that described the first model do not describe this one."""
+        weights = now.model.weights
+        settings = replace(
+            self._settings,
+            model=command.source,
+            revision=command.revision,
+            model_config=command.model_config,
+            hf_overrides=command.hf_overrides,
+            load_format=command.load_format,
+            key_file=command.key_file,
+            readers=command.readers or self._settings.readers,
+            quantize="none",
+            tp=weights.tp,
+        )
+        model = resolve_model(settings, command.tokenizer)
+        tokenizer = Tokenizer.load(model.tokenizer_folder, model.end_tokens)
+        if not model.quantized:
+            model = _with_weights(model, scheme=parse_scheme(weights.scheme.name))
+        return self._refit(model, tokenizer, now.share)
+
+    def quantize(self, now: Plan, scheme: str) -> Plan:
+        parsed, weights = parse_scheme(scheme), now.model.weights
+        if now.model.quantized:
+            raise SetupError(
+                f"The source, {weights.source.describe()}, is already quantized to {weights.scheme.name}, and "
+                "quantizing it again would add error. Load the original weights first."
+            )
+        weights.source.check_unchanged()
+        return self._refit(_with_weights(now.model, scheme=parsed), now.tokenizer, now.share)
+
+    def reshard(self, now: Plan, tp: int) -> Plan:
+        now.model.weights.source.check_unchanged()
+        return self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp))
+
+    def again(self, now: Plan, earlier: Plan) -> Plan:
+        earlier.model.weights.source.check_unchanged()
+        self._share(now, earlier.model.weights.tp)
+        return dataclasses.replace(earlier, desired=Desired(next(self._epochs), earlier.desired.spec))
+
+    def _share(self, now: Plan, tp: int) -> Share:
+        replicas, held = self._settings.replicas, now.model.weights.tp
+        if not now.share.gpu:
+            return share_nodes(self._nodes, replicas, tp, self._settings.threads)
+        if (more := replicas * (tp - held)) > (free := self._free_gpus()):
+            raise SetupError(
+                f"TP {tp} needs {more} more GPUs for {replicas} replica(s); the cluster has {free} free. "
+                f"The most that fits is TP {held + free // replicas}."
+            )
+        return dataclasses.replace(now.share, replica_memory_bytes=now.share.replica_memory_bytes * tp // held)
+
+    def _refit(self, model: Model, tokenizer: Tokenizer, share: Share) -> Plan:
+        """A flag cannot be changed while serving, so a --max-model-len that the model lacks gives way."""
+        settings, positions = replace(self._settings, tp=model.weights.tp), model.weights.architecture.max_positions
+        if (settings.max_model_len or 0) > positions:
+            log.info("The context will be the model's %d tokens, not --max-model-len", positions)
+            settings = replace(settings, max_model_len=positions)
+        return self._fit(settings, model, tokenizer, share)
+
+    def _fit(self, settings: ServeSettings, model: Model, tokenizer: Tokenizer, share: Share) -> Plan:
+        spec = replica_spec(settings, model, share)
+        model = _with_weights(model, scheme=spec.weights.scheme)
+        return Plan(model, tokenizer, share, Desired(next(self._epochs), spec))
+
+
+def _with_weights(model: Model, **changes: object) -> Model:
+    return dataclasses.replace(model, weights=replace(model.weights, **changes))

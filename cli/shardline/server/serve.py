@@ -1,0 +1,112 @@
+"""`shardline serve`: pins the model, starts Ray and the replicas, and runs the router until a signal comes."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+import uvloop
+
+from shardline.keys import check_key, generated_key, key_path
+from shardline.resolve import resolve_model
+from shardline.server.display import Display
+from shardline.server.listen import listen, url_of
+from shardline.server.plans import Planner
+from shardline.settings import ServeSettings
+from shardline_cluster.connection import connect
+from shardline_cluster.state import ClusterState
+from shardline_kernels.gpu import count_gpus
+from shardline_router.server import Router, RouterOptions
+from shardline_router.text.tokenizer import Tokenizer
+from shardline_workers.errors import SetupError
+
+log = logging.getLogger("shardline")
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(settings: ServeSettings) -> None:
+    check_key("--api-key", settings.api_key)
+    check_key("--admin-key", settings.admin_key)
+    signals = [
+        number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]
+    _handle(signals, _interrupt)
+    sockets = listen(settings.host, settings.port, loopback_only=not (settings.api_key or settings.allow_anonymous))
+    port = sockets[0].getsockname()[1]
+    model = resolve_model(settings, settings.tokenizer)
+    tokenizer = Tokenizer.load(model.tokenizer_folder, model.end_tokens)
+
+    with contextlib.ExitStack() as stack:
+        admin_key = settings.admin_key or stack.enter_context(generated_key(port))
+        stack.enter_context(connect(settings.ray_address, count_gpus() if settings.device != "cpu" else 0))
+        stack.callback(_handle, signals, signal.SIG_IGN)  # the clean-up that follows must not be cut short
+        _handle(signals, _interrupt)  # Ray has put in its own
+        from shardline.server.operator import ClusterOperator
+        from shardline_cluster.cluster import Cluster
+        from shardline_cluster.nodes import free_gpus, free_nodes
+
+        planner = Planner(settings, free_nodes(with_gpus=settings.device != "cpu"), free_gpus)
+        plan = planner.first(model, tokenizer)
+        spec = plan.desired.spec
+        log.info("Starting %s (%s)", spec.weights.source.describe(), spec.weights.dtype)
+        log.info("Context of %d tokens", spec.max_model_len)
+        if not settings.admin_key:
+            log.info("The admin key is in %s", key_path(port))
+        options = RouterOptions(
+            model_name=settings.served_model_name or settings.model,
+            api_key=settings.api_key,
+            admin_key=admin_key,
+            routing=settings.routing,
+            max_queue=settings.max_queue,
+        )
+        cluster = Cluster(plan.desired, settings.replicas, plan.share.cores, settings.step_timeout)
+        new_router = partial(Router, options, plan.served, operator=ClusterOperator(cluster, planner, plan))
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(_route(options.model_name, new_router, cluster.states(), sockets, signals))
+
+
+async def _route(
+    model_name: str,
+    new_router: Callable[[ClusterState], Router],
+    states: AsyncIterator[ClusterState],
+    sockets: list[socket.socket],
+    signals: list[signal.Signals],
+) -> None:
+    task = asyncio.current_task()
+    assert task
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+    router = new_router(await anext(states))
+    await router.start(sockets)
+    announced = asyncio.create_task(_announce(router, model_name, url_of(sockets[0])))
+    try:
+        with Display() as display:
+            async for state in states:
+                if not announced.done() and (broken := [replica for replica in state.replicas if replica.error]):
+                    raise SetupError(f"Replica {broken[0].id} could not start: {broken[0].error}")
+                display.show(state)
+                router.update(state)
+    finally:
+        announced.cancel()
+        await router.close()
+
+
+async def _announce(router: Router, model_name: str, url: str) -> None:
+    await router.ready()
+    gc.freeze()  # so that a collection does not walk torch and transformers between two tokens
+    log.info("Serving %s at %s", model_name, url)
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _handle(signals: list[signal.Signals], handler: "signal._HANDLER") -> None:
+    for number in signals:
+        signal.signal(number, handler)

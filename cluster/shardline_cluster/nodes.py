@@ -1,0 +1,60 @@
+"""What the cluster's nodes have free. Import it only once `connection.connect` has run."""
+
+import time
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shardline_cluster.replica.placement import gpu_options
+from shardline_cluster.sizing import Node
+from shardline_kernels.gpu import Gpu, describe_gpu
+from shardline_workers.errors import SetupError, first_line
+
+FREE_SECONDS = 10
+PROBE_SECONDS = 180
+
+
+class GpuProbe:
+    """An actor, so that it keeps its GPU from the other probes, and its CUDA context ends with it."""
+
+    def describe(self) -> Gpu:
+        return describe_gpu(str(ray.get_gpu_ids()[0]))
+
+
+def free_nodes(with_gpus: bool) -> list[Node]:
+    """What each node has not reserved for other jobs. A server that has just stopped takes a moment to give way."""
+    deadline = time.monotonic() + FREE_SECONDS
+    wanted = "GPU" if with_gpus and ray.cluster_resources().get("GPU") else "CPU"
+    while True:
+        free = available_resources_per_node()
+        if any(each.get(wanted, 0) >= 1 for each in free.values()) or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    gpus = _describe_gpus({node: int(each.get("GPU", 0)) * with_gpus for node, each in free.items()})
+    return [Node(int(each.get("CPU", 0)), int(each.get("memory", 0)), gpus[node]) for node, each in free.items()]
+
+
+def free_gpus() -> int:
+    return sum(int(each.get("GPU", 0)) for each in available_resources_per_node().values())
+
+
+def _describe_gpus(counts: dict[str, int]) -> dict[str, tuple[Gpu, ...]]:
+    probes: list[tuple[str, Any]] = []
+    for node, count in counts.items():
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        probe = ray.remote(GpuProbe).options(**gpu_options({}), scheduling_strategy=there)
+        probes += [(node, probe.remote()) for _ in range(count)]
+    try:
+        found = ray.get([probe.describe.remote() for _, probe in probes], timeout=PROBE_SECONDS)
+    except GetTimeoutError:
+        raise SetupError(f"Ray's free GPUs did not answer in {PROBE_SECONDS} s. Has another job taken them?") from None
+    except RayError as error:
+        cause = first_line(getattr(error, "cause", error)).rstrip(".")
+        raise SetupError(f"A GPU that Ray lists cannot be used: {cause}. Repair it, or use --device cpu.") from error
+    finally:
+        for _, probe in probes:
+            ray.kill(probe)
+    return {node: tuple(gpu for (on, _), gpu in zip(probes, found, strict=True) if on == node) for node in counts}

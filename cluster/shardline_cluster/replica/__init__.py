@@ -1,0 +1,1 @@
+"""One replica: its place, its rank actors and the calls to them."""

@@ -1,0 +1,107 @@
+"""The supervisor's end of a replica's collective calls. It needs no Ray."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import cast
+
+from shardline_cluster.state import Progress
+from shardline_workers import wire
+from shardline_workers.rpc.messages import Abort, Advance, Answer, Call, Pulse, Reply
+from shardline_workers.rpc.methods import Method
+
+ABORT_SECONDS = 10.0  # how long the other ranks get to stop, once one has failed
+
+OnProgress = Callable[[Progress], None]
+
+
+class CallFailed(Exception):
+    """Its message names the rank and the cause. `replies` has one for each rank that was called."""
+
+    def __init__(self, replies: list[Reply]) -> None:
+        cause = min((reply for reply in replies if reply.error), key=lambda reply: reply.secondary)
+        super().__init__(f"rank {cause.rank}: {cause.error}")
+        self.replies = replies
+
+
+class CallLink(asyncio.Protocol):
+    """A reply carries its call's id, and ids are never used again, so a late one finds no call and is dropped."""
+
+    def __init__(self, address: wire.Address, on_closed: Callable[[], None]) -> None:
+        self._address = address
+        self._on_closed = on_closed
+        self._decoder = wire.Decoder[Answer](Answer)
+        self._ids = count(1)
+        self._calls: dict[int, asyncio.Queue[Reply | Advance]] = {}
+        self._transport: asyncio.Transport | None = None
+        self.lost: dict[int, str] = {}  # ranks that can no longer answer, and why
+        self.pulse: Pulse | None = None  # the last, until a watcher takes it
+
+    async def connect(self) -> None:
+        await asyncio.get_running_loop().create_connection(lambda: self, self._address.host, self._address.port)
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def lose(self, rank: int, cause: str) -> None:
+        self.lost[rank] = cause
+        for call_id, answers in self._calls.items():
+            answers.put_nowait(Reply(call_id, rank, error=cause))
+
+    async def call(
+        self, method: Method, ranks: Iterable[int], seconds: float, on_progress: OnProgress = lambda _: None
+    ) -> list[Reply]:
+        """Every rank's reply, or CallFailed. The deadline is `seconds` after the call's last sign of progress."""
+        call = Call(next(self._ids), tuple(ranks), method)
+        replies = {rank: Reply(call.id, rank, error=self.lost[rank]) for rank in call.ranks if rank in self.lost}
+        if not replies:
+            self._calls[call.id] = asyncio.Queue()
+            self._send(call)
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await self._collect(call, replies, seconds, on_progress)
+            finally:
+                del self._calls[call.id]
+                if len(replies) < len(call.ranks):
+                    self._send(Abort(call.id))
+        failed = any(reply.error for reply in replies.values())
+        silence = "it gave no answer" if failed else f"it gave no answer to {type(method).__name__} in {seconds:g} s"
+        ordered = [replies.get(rank, Reply(call.id, rank, error=silence, secondary=failed)) for rank in call.ranks]
+        if any(reply.error for reply in ordered):
+            raise CallFailed(ordered)
+        return ordered
+
+    async def _collect(self, call: Call, replies: dict[int, Reply], seconds: float, on_progress: OnProgress) -> None:
+        advances: dict[int, Advance] = {}
+        while len(replies) < len(call.ranks):
+            async with asyncio.timeout(seconds):
+                answer = await self._calls[call.id].get()
+            if isinstance(answer, Advance):
+                advances[answer.rank] = answer
+                on_progress(Progress.of_all([Progress(a.stage, a.done, a.total) for a in advances.values()]))
+            elif answer.rank in call.ranks:
+                replies.setdefault(answer.rank, answer)
+                if answer.error:
+                    self._send(Abort(call.id))
+                    seconds = min(seconds, ABORT_SECONDS)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.write(self._address.greeting(wire.SUPERVISOR))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self._on_closed()
+
+    def data_received(self, data: bytes) -> None:
+        for answer in self._decoder.feed(data):
+            if isinstance(answer, Pulse):
+                self.pulse = answer
+            elif answer.id in self._calls:
+                self._calls[answer.id].put_nowait(answer)
+
+    def _send(self, order: Call | Abort) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(wire.encode(order))

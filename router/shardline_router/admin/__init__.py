@@ -1,0 +1,1 @@
+"""The routes that change a running cluster, and the record of what they did."""

@@ -1,0 +1,191 @@
+"""Changing a server's weights while it serves."""
+
+import json
+import shutil
+
+import openai
+import pytest
+
+from serving import Server, alive, shardline, wait_until
+from shardline import OperationError
+from shardline_workers.saves.manifest import MANIFEST
+from stores import s3_server
+from tiny import SMOL, write_servable_model
+from traffic import Traffic, ask, fresh_answers
+
+
+def weight_bytes(server):
+    return sum(rank["weight_bytes"] for replica in server.status()["replicas"] for rank in replica["ranks"])
+
+
+def private_bytes(server):
+    return sum(row["result"]["private_bytes"] for row in server.admin.rpc("memory").results)
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    return write_servable_model(tmp_path_factory.mktemp("other"), hidden_size=96, num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def single(tiny_model):
+    with Server(tiny_model, "--kv-cache-tokens", 4096) as server:
+        yield server
+
+
+@pytest.fixture
+def server(single, tiny_model):
+    """One replica of the tiny model at TP 1, whatever the last test did."""
+    yield single
+    single.admin.wake()
+    single.admin.load(tiny_model)
+    single.admin.quantize("none")
+    single.admin.reshard(1)
+
+
+def change_under_traffic(server, model, other_model, target, saved):
+    """`saved` gives a folder with the save, for a fresh replica to read."""
+    admin, expected = server.admin, fresh_answers(model)
+    with Traffic(server) as traffic:
+
+        def served(operation):
+            assert operation.version == server.status()["version"] == ask(server)[0]
+            wait_until(lambda: traffic.check() or len(traffic.answers[operation.version]) >= 8)
+            return operation.version
+
+        served(admin.flush_cache())
+        served(admin.quantize("int4-32"))
+        admin.save(target)
+        served(admin.load(other_model))
+        from_save = served(admin.load(target))
+        resharded = served(admin.reshard(2))
+        assert [len(replica["ranks"]) for replica in server.status()["replicas"]] in ([2], [2, 2])
+        assert served(admin.rollback()) == from_save != resharded
+
+    expected |= fresh_answers(model, quantize="int4-32") | fresh_answers(other_model, quantize="int4-32")
+    expected |= fresh_answers(saved()) | fresh_answers(saved(), tp=2)
+    assert traffic.answers.keys() == expected.keys()
+    assert len(expected) == 5
+    for version, answers in traffic.answers.items():
+        assert all(logprobs == expected[version][index] for index, logprobs in answers)
+
+
+def test_one_replica_changes_under_traffic_and_no_request_fails(server, tiny_model, other_model, tmp_path):
+    change_under_traffic(server, tiny_model, other_model, tmp_path / "save", lambda: tmp_path / "save")
+
+
+def test_two_replicas_change_under_traffic_through_s3_and_no_request_fails(tiny_model, other_model, tmp_path):
+    with s3_server() as s3, Server(tiny_model, "--replicas", 2, "--kv-cache-tokens", 4096, env=s3.env) as server:
+
+        def download():
+            for key in s3.keys("save"):
+                (tmp_path / key).parent.mkdir(exist_ok=True)
+                (tmp_path / key).write_bytes(s3.client.get_object(Bucket=s3.bucket, Key=key)["Body"].read())
+            return tmp_path / "save"
+
+        change_under_traffic(server, tiny_model, other_model, f"{s3.uri}/save", download)
+        assert s3.env["S3_SECRET_ACCESS_KEY"] not in server.log
+
+
+def test_no_cached_block_outlives_its_version_or_a_flush(server):
+    def cached_twice():
+        return [ask(server)[2] for _ in range(2)]
+
+    server.admin.flush_cache()
+    assert cached_twice() == [0, 48]
+    for change in (lambda: server.admin.quantize("int8"), server.admin.rollback, server.admin.flush_cache):
+        change()
+        assert cached_twice() == [0, 48]
+
+
+def test_quantizing_starts_from_the_source_so_going_back_loses_nothing(server):
+    before, held, checksum = ask(server)[:2], weight_bytes(server), server.admin.rpc("checksum").summary
+    server.admin.quantize("int4-64")
+    assert weight_bytes(server) < held / 2
+    assert server.admin.rpc("checksum").summary != checksum
+    server.admin.quantize("none")
+    assert (ask(server)[:2], weight_bytes(server), server.admin.rpc("checksum").summary) == (before, held, checksum)
+
+
+def test_a_quantized_save_keeps_its_scheme_and_checksum_at_any_tp_size(server, tmp_path):
+    admin, key = server.admin, tmp_path / "key"
+    assert shardline("admin", "keygen", key).returncode == 0
+    admin.quantize("int4-32")
+    admin.reshard(2)
+    checksum = admin.rpc("checksum").summary
+    assert len(admin.save(tmp_path / "save", format="tensorizer", key_file=key).results) == 2
+    admin.quantize("int8")
+    admin.load(tmp_path / "save", key_file=key)
+    assert server.status()["quantize"] == "int4-32"
+    with pytest.raises(OperationError, match="already quantized"):
+        admin.quantize("none")
+    for tp in (3, 1):
+        leaving = server.ranks()[tp:]
+        admin.reshard(tp)
+        assert admin.rpc("checksum").summary == checksum
+        wait_until(lambda leaving=leaving: not any(map(alive, leaving)))
+    assert key.read_text().strip() not in server.log
+
+
+def test_a_sleeping_server_frees_its_weights_refuses_and_wakes_with_a_change(server, other_model):
+    before = ask(server)[:2]
+    server.admin.sleep()
+    assert (server.status()["replicas"][0]["state"], weight_bytes(server), server.health()) == ("asleep", 0, 503)
+    with pytest.raises(openai.InternalServerError, match="asleep"):
+        ask(server)
+    with pytest.raises(OperationError, match="asleep"):
+        server.admin.rpc("checksum")
+    server.admin.wake()
+    assert ask(server)[:2] == before
+
+    server.admin.sleep()
+    server.admin.load(other_model)
+    assert server.health() == 503
+    server.admin.wake()
+    version, logprobs, _ = ask(server)
+    assert logprobs == fresh_answers(other_model)[version][0]
+
+
+def test_a_server_whose_source_is_gone_keeps_its_weights_while_it_sleeps(server, tiny_model, tmp_path):
+    server.admin.load(copy := shutil.copytree(tiny_model, tmp_path / "copy"))
+    before = ask(server)[:2]
+    shutil.rmtree(copy)
+    server.admin.sleep()
+    server.admin.wake()
+    assert ask(server)[:2] == before
+
+
+def test_twenty_swaps_leak_nothing(server):
+    def held():
+        [rank] = server.ranks()
+        return rank.num_fds(), rank.num_threads(), weight_bytes(server)
+
+    server.admin.quantize("int8")
+    for _ in range(4):
+        server.admin.rollback()
+        ask(server)
+    before, memory = held(), private_bytes(server)
+    for _ in range(20):
+        server.admin.rollback()
+        ask(server)
+    wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
+    assert private_bytes(server) - memory < 2 * weight_bytes(server)  # two lost copies, of twenty, would show
+
+
+def test_the_command_line_changes_a_server_and_lists_who_did(server, tmp_path):
+    def admin(*arguments):
+        return shardline("admin", "--url", server.url, *arguments, env=server.env | {"LOGNAME": "ops"}, cwd=tmp_path)
+
+    assert "GB/s; a rank's peak memory" in admin("load", SMOL).stdout
+    assert str(tmp_path / "save") in admin("save", "save").stdout
+    assert (tmp_path / "save" / MANIFEST).exists()
+    refused = admin("save", "save")
+    assert (refused.returncode, "overwrite" in refused.stderr) == (1, True)
+    assert json.loads(admin("load", "save", "--json").stdout)["state"] == "done"
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in "".join(server.admin.chat(question, temperature=0, max_tokens=12))
+    assert json.loads(admin("rpc", "memory").stdout)[0]["result"]["weight_bytes"] == weight_bytes(server)
+    lines = admin("operations").stdout.splitlines()[-5:]
+    assert [line.split()[2:5] for line in lines[:3]] == [
+        [state, "ops@127.0.0.1", kind] for state, kind in [("done", "load"), ("done", "save"), ("failed", "save")]
+    ]

@@ -1,0 +1,105 @@
+"""A router over real sockets, in front of scripted replicas and a scripted operator."""
+
+import asyncio
+import os
+import socket
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import aiohttp
+import openai
+
+from shardline_cluster.state import ReplicaState
+from shardline_router.server import Router, RouterOptions
+from shardline_workers import wire
+from shardline_workers.protocol import Command, Load, Output, Report
+
+OPTIONS = RouterOptions("org/model", "api-secret", "admin-secret", "prefix", max_queue=1)
+
+
+class ScriptedReplica:
+    def __init__(self, name):
+        self.name = name
+        self.commands = asyncio.Queue()
+
+    async def listen(self):
+        self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.address = wire.Address(*self.server.sockets[0].getsockname(), os.urandom(wire.SECRET_BYTES))
+        return self
+
+    def state(self, state="ready"):
+        address = self.address if state in ("ready", "draining", "asleep") else None
+        return ReplicaState(id=self.name, state=state, version="v1", tp=1, address=address)
+
+    def announce(self, epoch, **fields):
+        self.writer.write(wire.encode(Report(Load(), epoch=epoch, **fields)))
+
+    def send(self, *outputs, **load):
+        self.writer.write(wire.encode(Report(Load(**load), list(outputs))))
+
+    async def _serve(self, reader, writer):
+        assert await reader.readexactly(wire.GREETING_BYTES) == self.address.greeting(wire.ROUTER)
+        self.writer, decoder = writer, wire.Decoder(Command)
+        self.announce(1)
+        while data := await reader.read(1 << 16):
+            for command in decoder.feed(data):
+                self.commands.put_nowait(command)
+        writer.close()
+
+
+class ScriptedOperator:
+    """An operation changes to `model`, until the test gives its outcome or its error."""
+
+    def __init__(self):
+        self.commands, self.outcomes, self.model = asyncio.Queue(), asyncio.Queue(), None
+
+    async def perform(self, command, changing):
+        with changing(self.model):
+            self.commands.put_nowait(command)
+            if isinstance(outcome := await self.outcomes.get(), Exception):
+                raise outcome
+            return outcome
+
+
+@asynccontextmanager
+async def serving(model, cluster_state, state):
+    replica, operator = await ScriptedReplica("r0").listen(), ScriptedOperator()
+    router = Router(OPTIONS, model, cluster_state(replicas=(replica.state(state),)), operator)
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    await router.start([listener])
+    if state == "ready":
+        await router.ready()
+    client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=OPTIONS.api_key, max_retries=0)
+    async with replica.server, client, aiohttp.ClientSession(url) as http:
+        try:
+            yield SimpleNamespace(
+                router=router,
+                replica=replica,
+                operator=operator,
+                client=client,
+                http=http,
+                address=listener.getsockname(),
+                publish=lambda *replicas, **changes: router.update(cluster_state(replicas=replicas, **changes)),
+            )
+        finally:
+            await router.close()
+
+
+def ask(rig, **fields):
+    return asyncio.create_task(rig.client.completions.create(model="org/model", prompt="Hello", **fields))
+
+
+async def open_stream(rig, **fields):
+    """A stream whose first token has been read, and its Submit."""
+    pending = ask(rig, stream=True, **fields)
+    submit = await rig.replica.commands.get()
+    rig.replica.send(Output(submit.id, [260], cached_tokens=0))
+    stream = await pending
+    assert (await anext(stream)).choices[0].text == " the"
+    return stream, submit
+
+
+async def status_of(rig, path, key=None):
+    async with rig.http.get(path, headers={"Authorization": f"Bearer {key}"} if key else {}) as response:
+        return response.status

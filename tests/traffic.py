@@ -1,0 +1,77 @@
+"""Requests whose answers show which weights gave them, and what those answers should be."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+from replicas import LocalReplica
+
+# Long enough to be cached, and each has a prefix in common with the next.
+PROMPTS = [list(range(100, 150 + 9 * index)) for index in range(4)]
+TOKENS = 12
+
+
+def ask(server, index=0, stream=False):
+    """The weights version, the answer's logprobs, and how many of the prompt's tokens were cached."""
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = server.client.completions.create(
+        model=server.model,
+        prompt=PROMPTS[index],
+        max_tokens=TOKENS,
+        temperature=0,
+        logprobs=0,
+        extra_body={"ignore_eos": True},
+        **options,
+    )
+    chunks = list(reply) if stream else [reply]
+    [version] = {chunk.system_fingerprint for chunk in chunks}
+    logprobs = [each for chunk in chunks for choice in chunk.choices for each in choice.logprobs.token_logprobs]
+    return version, logprobs, chunks[-1].usage.prompt_tokens_details.cached_tokens
+
+
+def fresh_answers(model, **flags):
+    """{version: each prompt's logprobs}, from ranks that have held nothing else."""
+    replica = LocalReplica(model, **flags)
+    answers = [replica.answer(prompt, max_tokens=TOKENS, temperature=0, logprobs=0) for prompt in PROMPTS]
+    return {replica.spec.version: [[each.chosen for each in answer.logprobs] for answer in answers]}
+
+
+def endless_stream(server, replica="r0"):
+    """A request that runs on that replica until it is closed. The model needs 2^17 positions."""
+    for seed in count():
+        response = server.client.completions.with_raw_response.create(
+            model=server.model, prompt=[seed] * 40, max_tokens=100_000, stream=True, extra_body={"ignore_eos": True}
+        )
+        if response.headers["X-Shardline-Replica"] == replica:
+            return response.parse()
+        response.parse().close()
+    raise AssertionError
+
+
+class Traffic:
+    """Constant requests, for as long as it is entered. Leaving it raises the error of any that failed."""
+
+    def __init__(self, server):
+        self._server, self._ended = server, threading.Event()
+        self.answers = defaultdict(list)  # by version: (the prompt's index, logprobs)
+
+    def __enter__(self):
+        self._pool = ThreadPoolExecutor(len(PROMPTS))
+        self._users = [self._pool.submit(self._use, index) for index in range(len(PROMPTS))]
+        return self
+
+    def __exit__(self, *_):
+        self._ended.set()
+        self._pool.shutdown()
+        self.check()
+
+    def check(self):
+        for user in self._users:
+            if user.done():
+                user.result()
+
+    def _use(self, index):
+        while not self._ended.wait(0.05):  # the pause leaves the cores to the change
+            version, logprobs, _ = ask(self._server, index, stream=index % 2)
+            self.answers[version].append((index, logprobs))

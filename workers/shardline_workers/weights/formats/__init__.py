@@ -1,0 +1,1 @@
+"""Reads slices of tensors out of files, whatever their format."""
