@@ -43,8 +43,11 @@ class Model:
         return self.tokenizer.path
 
 
-def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Model:
-    """Reads the small files. The ranks read the weights."""
+def resolve_model(settings: ModelSettings, tokenizer: str | None = None, replaced: Model | None = None) -> Model:
+    """Reads the small files. The ranks read the weights.
+
+    Weights that come with no config take that of the model that they replace, and its tokenizer likewise.
+    """
     scheme, dummy = parse_scheme(settings.quantize), settings.load_format == "dummy"
     key = None if settings.key_file is None else read_key(settings.key_file)
     sniff = settings.load_format == "tensorizer"
@@ -61,7 +64,9 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Mode
         if settings.model_config:
             files[CONFIG], config_name = _other_config(settings.model_config)
         if CONFIG not in files:
-            raise _no_config(store)
+            if not replaced:
+                raise _no_config(store)
+            files = {name: data for name, data in replaced.files.items() if name not in TOKENIZER_FILES} | files
         source = Dummy() if dummy else save.source if save else pin_weights(place, store, settings.load_format, key)
 
     from shardline_kernels.backends import BACKENDS  # this imports torch, which a wrong name need not wait for
@@ -86,6 +91,14 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None) -> Mode
     if tokenizer:
         theirs, folder = _other_tokenizer(tokenizer)
         files = {name: data for name, data in files.items() if name not in TOKENIZER_FILES} | theirs
+    elif replaced and files.keys().isdisjoint(TOKENIZER_FILES):
+        if config.architecture.vocab_size != replaced.weights.architecture.vocab_size:
+            raise SetupError(
+                f"{source.describe()} has no tokenizer, and its vocabulary of {config.architecture.vocab_size} is not "
+                f"the served model's {replaced.weights.architecture.vocab_size}. Name its tokenizer."
+            )
+        files |= {name: data for name, data in replaced.files.items() if name in TOKENIZER_FILES}
+        folder = replaced.tokenizer
     weights = Weights(
         architecture=config.architecture,
         source=source,
@@ -152,9 +165,9 @@ def _read_config(files: dict[str, bytes], names: dict[str, str], overrides: dict
 
 def _overridden(files: dict[str, bytes], overrides: dict[str, Any]) -> dict[str, bytes]:
     """The config files that the overrides change."""
-    from shardline_workers.models.config import _override
+    from shardline_workers.models.config import apply_overrides
 
-    changed = {CONFIG: _override(parse_json(files[CONFIG], CONFIG), overrides)} if overrides else {}
+    changed = {CONFIG: apply_overrides(parse_json(files[CONFIG], CONFIG), overrides)} if overrides else {}
     if "eos_token_id" in overrides and GENERATION_CONFIG in files:
         generation = parse_json(files[GENERATION_CONFIG], GENERATION_CONFIG)
         changed[GENERATION_CONFIG] = generation | {"eos_token_id": overrides["eos_token_id"]}

@@ -49,9 +49,7 @@ class Move:
             self._on_progress(Progress(f"draining {replica.id}", done, len(self._replicas)))
             await self._while_all_live([self._drain(replica, draining)])
             self._on_progress(Progress(f"swapping {replica.id}", done, len(self._replicas)))
-            if (
-                replica.standby and replica.ranks.whole < replica.standby.spec.weights.tp
-            ):  # one that is joining
+            if replica.standby and replica.ranks.whole < replica.standby.spec.weights.tp:  # one that is joining
                 raise OperationFailed(f"Replica {replica.id}: rank {replica.ranks.whole} died")
             self.swapped.append(replica)
             with blamed(replica):

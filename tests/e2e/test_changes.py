@@ -127,6 +127,17 @@ def test_a_quantized_save_keeps_its_scheme_and_checksum_at_any_tp_size(server, t
     assert key.read_text().strip() not in server.log
 
 
+def test_weights_that_come_alone_take_the_served_config_and_tokenizer(server, tiny_model, other_model, tmp_path):
+    before = ask(server)
+    server.admin.load(shutil.copy(tiny_model / "model.safetensors", tmp_path / "step-100.safetensors"))
+    after = ask(server)
+    assert (after[0] != before[0], after[1]) == (True, before[1])
+    server.admin.save(tmp_path / "save")
+    assert fresh_answers(tmp_path / "save").popitem()[1][0] == before[1]
+    with pytest.raises(OperationError, match="shape"):
+        server.admin.load(shutil.copy(other_model / "model.safetensors", tmp_path / "other.safetensors"))
+
+
 def test_a_sleeping_server_frees_its_weights_refuses_and_wakes_with_a_change(server, other_model):
     before = ask(server)[:2]
     server.admin.sleep()

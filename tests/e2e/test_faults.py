@@ -10,10 +10,10 @@ from resource import RLIMIT_FSIZE
 import openai
 import pytest
 from safetensors.torch import load_file, save_file
-from shardline.convert import keygen
 
 from serving import Server, wait_until
 from shardline import OperationError
+from shardline.convert import keygen
 from shardline_workers.saves.manifest import MANIFEST
 from stores import IMPATIENT, http_server
 from tiny import write_servable_model

@@ -70,7 +70,7 @@ class Planner:
             quantize="none",
             tp=weights.tp,
         )
-        model = resolve_model(settings, command.tokenizer)
+        model = resolve_model(settings, command.tokenizer, now.model)
         tokenizer = Tokenizer.load(model.tokenizer_folder, model.end_tokens)
         if not model.quantized:
             model = _with_weights(model, scheme=parse_scheme(weights.scheme.name))

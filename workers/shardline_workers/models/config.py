@@ -29,7 +29,7 @@ class ModelConfig:
 def read_config(path: Path, generation: Path, overrides: dict[str, Any]) -> ModelConfig:
     """`path` is a config.json. `generation`, if that file exists, adds end tokens unless they are overridden."""
     written = read_json(path)
-    raw = _override(written, overrides)
+    raw = apply_overrides(written, overrides)
     family = _family(raw)
     config = _parse(family, raw, path)
     if unknown := overrides.keys() - written.keys() - _parse(family, {}, path).to_dict().keys() - OTHER_SPELLINGS:
@@ -60,7 +60,7 @@ def read_config(path: Path, generation: Path, overrides: dict[str, Any]) -> Mode
     return ModelConfig(architecture, dtype if dtype in DTYPES else None, tuple(sorted(ends)))
 
 
-def _override(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def apply_overrides(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """An override wins even when it and the file use the spellings of different versions of transformers."""
     raw = dict(written)
     if isinstance(rope := raw.pop("rope_scaling", None) or raw.pop("rope_parameters", None), dict):
