@@ -1,7 +1,9 @@
 """Storage for tests, on loopback: a real S3 server, and an HTTP file server that can be made to fail."""
 
+import atexit
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import re
@@ -39,6 +41,8 @@ class FileServer(ThreadingHTTPServer):
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.outage, self.cut, self.ranges, self.etags, self.only = False, False, True, True, ""
         self.signature = None  # a query that every request must have
+        self.login = None  # the Authorization header that every request must have
+        self.moved_to = self.url  # where /moved/ redirects to
         self.sent = []  # the path, start and end of each body
         self.stalled, self.flowing, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self.flowing.set()
@@ -73,6 +77,10 @@ class _Handler(BaseHTTPRequestHandler):
             server.flowing.wait()
         if faulty and server.trips("outage"):
             return self.reply(503)
+        if url.path.startswith("/moved/"):
+            return self.reply(302, {"Location": server.moved_to + self.path.removeprefix("/moved")})
+        if server.login not in (None, self.headers.get("Authorization", "")):
+            return self.reply(401)
         if server.signature not in (None, url.query):
             return self.reply(403)
         if ".." in file.parts or not file.is_file():
@@ -171,8 +179,7 @@ def s3_server():
         command += ["-master.volumeSizeLimitMB=1024", "-volume.minFreeSpace=0", f"-dir={name}", "-s3.config=s3.json"]
         command += [f"-filer.localSocket={name}/filer.sock", f"-s3.localSocket={name}/s3.sock"]
         command += [f"-{service}={port}" for service, port in zip(services, ports, strict=True)]
-        # It wants 7 volumes unless told, and after the first it refuses writes for 15 s while it waits to make more.
-        environment = {"HOME": name, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        environment = {"HOME": name, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # it makes 7 volumes unless told
         process = subprocess.Popen(command, cwd=name, env=environment, stdout=output, stderr=subprocess.STDOUT)
         try:
             server, deadline = S3Server(ports[0], process, key_id, secret), time.monotonic() + START_SECONDS
@@ -192,6 +199,14 @@ def s3_server():
             for port in ports:  # it makes these for its own calls, whatever it is told
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                     leftover.unlink(missing_ok=True)
+
+
+@functools.cache
+def shared_s3_server():
+    """One for the whole run, since SeaweedFS 4.18 holds writes back for its first 15 s. Use a prefix of your own."""
+    cleanup = contextlib.ExitStack()
+    atexit.register(cleanup.close)
+    return cleanup.enter_context(s3_server())
 
 
 def _free_ports(count):
@@ -217,12 +232,13 @@ def _weed():
             micromamba = shutil.which("micromamba")
             assert micromamba, "The S3 tests need SeaweedFS's `weed` on PATH, or `micromamba` to install it."
             install = [micromamba, "create", "-y", "-q", "-p", prefix, "--override-channels", "-c", "conda-forge"]
-            subprocess.run([*install, "seaweedfs"], check=True)
+            subprocess.run([*install, "seaweedfs>=4.18"], check=True)
     return prefix / "bin/weed"
 
 
-def use_s3(server, monkeypatch):
-    """Points this process at the server, and at nothing else."""
+def use_s3(monkeypatch):
+    """Points this process at the shared server, and at nothing else."""
+    server = shared_s3_server()
     for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
         monkeypatch.delenv(name)
     for name, value in server.env.items():

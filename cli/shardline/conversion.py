@@ -16,7 +16,7 @@ from shardline_workers.saves.manifest import Format
 from shardline_workers.saves.request import Saved, SaveRequest, ShardRecord
 from shardline_workers.saves.target import abandon_save, begin_save, finish_save
 from shardline_workers.spec import Weights
-from shardline_workers.storage.keys import KeyNeededError
+from shardline_workers.storage.keys import KeyNeededError, WrongKeyError
 from shardline_workers.weights.schemes import AUTO
 from shardline_workers.weights.side_files import TOKENIZER_FILES
 
@@ -30,7 +30,10 @@ def resolve_source(settings: ModelSettings, tokenizer: str | None, target_key_fi
     except KeyNeededError as error:
         if target_key_file is None:
             raise SetupError(str(error).replace("--key-file", "--source-key-file")) from None
-    return resolve_model(replace(settings, key_file=target_key_file), tokenizer)
+    try:
+        return resolve_model(replace(settings, key_file=target_key_file), tokenizer)
+    except WrongKeyError as error:
+        raise SetupError(f"{str(error).removesuffix('.')} with --source-key-file.") from None
 
 
 def convert_model(

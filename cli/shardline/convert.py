@@ -54,13 +54,16 @@ def convert(
 
 
 @click.command()
-@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
-def keygen(file: Path | None) -> None:
+@click.argument("file", required=False)
+def keygen(file: str | None) -> None:
     """Make a key for encrypted saves, in a new FILE that only you can read. With no FILE, print it."""
     from shardline_workers.storage.keys import new_key_text, write_new_key
+    from shardline_workers.storage.location import Location
 
     if file is None:
         click.echo(new_key_text(), nl=False)
-    else:
-        write_new_key(file)
+    elif (location := Location.parse(file)).is_local:
+        write_new_key(Path(location.base))
         click.echo(f"Wrote a new key to {file}. Keep a copy: a save cannot be read without its key.")
+    else:
+        raise click.UsageError("A key is written only to a local file, whose mode keeps it private. Upload that file.")

@@ -3,19 +3,13 @@ import pytest
 from saving import Shards
 from shardline_workers.storage import store
 from shardline_workers.storage.keys import write_new_key
-from stores import s3_server, use_s3
+from stores import use_s3
 from tiny import write_model
 
 
-@pytest.fixture(scope="session")
-def seaweed():
-    with s3_server() as server:
-        yield server
-
-
 @pytest.fixture
-def s3(seaweed, monkeypatch):
-    return use_s3(seaweed, monkeypatch)
+def s3(monkeypatch):
+    return use_s3(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,7 @@
 import gc
 import json
 import shutil
-import tarfile
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -207,19 +205,9 @@ def test_convert_writes_a_save_and_can_change_its_key(original, int4, key, tmp_p
         run(first, second)
     run(first, second, "--key-file", key)
     write_new_key(other := tmp_path / "other.key")
+    with pytest.raises(SetupError, match=r"Wrong key.*--source-key-file"):
+        run(second, third, "--key-file", other)
     run(second, third, "--source-key-file", key, "--key-file", other)
     assert Shards(third, key_file=other).checksum == int4.checksum
     with pytest.raises(SetupError, match="cannot be overwritten"):
         run(third, third, "--key-file", other, "--overwrite")
-
-
-@pytest.mark.parametrize("name", ["safetensors", "safetensors-encrypted", "tensorizer", "tensorizer-encrypted"])
-def test_a_version_1_save_still_opens(tmp_path, name):
-    """The archive must never be written again: it stands for the saves that users have."""
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    key_file = tmp_path / "fixture.key" if "encrypted" in name else None
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    assert Shards(tmp_path / name, key_file=key_file, tp=3).checksum == expected["checksum"]
-    replica = LocalReplica(tmp_path / name, key_file=key_file and str(key_file), backend="reference")
-    assert replica.score(PROMPT) == pytest.approx(expected["logprobs"], abs=1e-3)

@@ -1,18 +1,12 @@
 import pytest
 
 from shardline_workers.storage import store
-from stores import s3_server, use_s3
-
-
-@pytest.fixture(scope="session")
-def seaweed():
-    with s3_server() as server:
-        yield server
+from stores import use_s3
 
 
 @pytest.fixture
-def s3(seaweed, monkeypatch):
-    return use_s3(seaweed, monkeypatch)
+def s3(monkeypatch):
+    return use_s3(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,20 @@ def test_what_is_no_key_is_refused_without_being_quoted(tmp_path, content):
     assert HEX[1:20].decode() not in str(raised.value)
 
 
+def test_a_key_in_place_of_its_file_is_not_quoted_and_no_name_is_not_no_key():
+    for text, message in [(HEX, "in place of"), (base64.b64encode(SECRET), "in place of"), (b"", "name is empty")]:
+        with pytest.raises(SetupError, match=message) as raised:
+            read_key(text.decode())
+        assert not text or text.decode() not in str(raised.value)
+
+
+def test_keygen_takes_the_paths_that_a_key_is_read_from_but_no_uri(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    CliRunner().invoke(keygen, ["~/key"])
+    assert read_key("~/key") == read_key(str(tmp_path / "key"))
+    assert "only to a local file" in CliRunner().invoke(keygen, ["http://127.0.0.1/key"]).output
+
+
 def test_a_key_file_may_be_a_uri(tmp_path, s3):
     (tmp_path / "key").write_bytes(HEX)
     with http_server(tmp_path) as web:

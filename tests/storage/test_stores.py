@@ -1,9 +1,11 @@
 """Each kind of storage gives the same bytes, survives passing faults, and names lasting ones without a secret."""
 
+import base64
 import os
 import socket
 import threading
 import traceback
+from urllib.parse import quote
 
 import pytest
 from msgspec.structs import replace
@@ -139,12 +141,33 @@ def test_a_signed_url_works_and_its_secrets_are_never_shown(web, dead_port):
         assert secret not in "".join([*traceback.format_exception(raised.value), repr(location), location.describe()])
 
 
-@pytest.mark.parametrize(
-    "uri", ["ftp://127.0.0.1/x", "http://", "http://[", "s3://", "s3://a:b@c/d", "a\0b", "x" * 9000]
-)
-def test_what_is_no_location_is_refused(uri):
-    with pytest.raises(SetupError, match=r"not supported|must"):
-        Location.parse(uri)
+def test_a_redirect_is_followed_and_a_login_stays_with_its_own_server(web, folder):
+    web.login = "Basic " + base64.b64encode(b"me:p@ss").decode()
+    url = web.url.replace("//", "//me:p%40ss@")
+    with open_store(Location.parse(f"{url}/moved")) as store, http_server(folder) as other:
+        assert read(store, 5, 10) == DATA[5:15]
+        web.moved_to, other.login = other.url, ""
+        assert read(store, 7, 10) == DATA[7:17]
+        assert other.sent == [(f"/{quote(NAME)}", 7, 17)]
+    with open_store(Location.parse(web.url)) as store, pytest.raises(SetupError, match="needs a login"):
+        read(store, 0, 10)
+
+
+def test_what_is_no_location_is_refused():
+    malformed = ["ftp://127.0.0.1/x", "http://", "http://[", "s3://", "s3://a:b@c/d", "a\0b", "x" * 9000]
+    like_a_relative_path = ["s3:/bucket/save", "HTTP:/127.0.0.1/x", "file://host/x", "file://", "file:///a%00b"]
+    for uri in malformed + like_a_relative_path:
+        with pytest.raises(SetupError, match=r"not supported|must"):
+            Location.parse(uri)
+
+
+def test_a_place_is_the_same_however_it_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for path in ("a b", "./a b/", "~/a b//", f"file://{tmp_path}/a%20b", f"file://localhost{tmp_path}/a b/"):
+        assert Location.parse(path).base == f"{tmp_path}/a b"
+    for name in ("a b-%03d.tensors", "a%20b-%03d.tensors", "a%20b-%2503d.tensors?signed#part"):
+        assert Location.parse(f"HTTP://127.0.0.1/m/{name}").split()[1] == "a b-%03d.tensors"
 
 
 def test_a_large_object_goes_up_in_parts_and_a_failed_one_leaves_nothing(s3, monkeypatch):
@@ -205,6 +228,24 @@ def test_without_static_credentials_a_rank_uses_its_own(s3, folder, monkeypatch)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3.env["S3_SECRET_ACCESS_KEY"])
     with open_store(location) as store:
         assert read(store, 0, 10) == DATA[:10]
+
+
+def test_only_amazons_own_endpoints_may_use_the_metadata_service(s3, monkeypatch):
+    """Parsing a URI asks no server."""
+    assert not Location.parse(s3.uri).s3.instance_metadata
+    monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+    amazon = "https://s3.eu-west-1.amazonaws.com"
+    for endpoint in (s3.endpoint, f"{amazon}.example", amazon):
+        monkeypatch.setenv("S3_ENDPOINT_URL", endpoint)
+        assert Location.parse(s3.uri).s3.instance_metadata == (endpoint == amazon)
+
+
+def test_the_s3_variables_come_before_the_aws_ones_and_are_never_mixed(s3, folder, monkeypatch, dead_port):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.setenv(name, "for-another-store")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{dead_port}")
+    with open_store(Location.parse(s3.upload(folder, "both families/a+b") + "/")) as store:
+        assert (store.names(), read(store, 0, 10)) == ([NAME, "empty"], DATA[:10])
 
 
 def test_what_is_wrong_with_s3_is_named(s3, monkeypatch, dead_port):

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shardline_workers.errors import SetupError
-from shardline_workers.storage.keys import Key, KeyNeededError
+from shardline_workers.storage.keys import Key, KeyNeededError, WrongKeyError
 from shardline_workers.weights.formats.grid import is_tiled
 from shardline_workers.weights.schemes import Precision, Scheme
 
@@ -131,7 +131,7 @@ def _check_key(document: dict[str, Any], key: Key | None, what: str) -> None:
     if key and "key_check" not in document:  # or anyone who can write to the store could swap the weights
         raise SetupError(f"A key was given, but the save of {what} is not encrypted. Leave the key file out.")
     if key and document["key_check"] != _key_check(key, document.get("id")):
-        raise SetupError(f"Wrong key: the save of {what} was encrypted with another. Name its key file.")
+        raise WrongKeyError(f"Wrong key: the save of {what} was encrypted with another. Name its key file.")
 
 
 def _digest(document: dict[str, Any], key: Key | None) -> str:

@@ -1,6 +1,7 @@
 """The server's storage settings. They travel with a location, because a rank has its own environment."""
 
 import os
+import re
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ STATIC_VARIABLES = (
     ("S3_ACCESS_KEY_ID", "S3_SECRET_ACCESS_KEY", "S3_SESSION_TOKEN"),
     ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
 )
+AMAZON_ENDPOINT = re.compile(r"https?://[\w.-]+\.(amazonaws\.com(\.cn)?|api\.aws)(:\d+)?(/.*)?", re.IGNORECASE)
 
 
 class Patience(Struct, frozen=True):
@@ -64,6 +66,8 @@ class S3Access(Struct, frozen=True):
         )
         if endpoint and (not endpoint.startswith(("http://", "https://")) or "@" in endpoint or "?" in endpoint):
             raise SetupError("The S3 endpoint (S3_ENDPOINT_URL) must be a plain URL, such as https://HOST:PORT.")
+        # Only Amazon takes an instance's role, so with any other store the metadata service is left alone.
+        at_amazon = not endpoint or AMAZON_ENDPOINT.fullmatch(endpoint) is not None
         credentials = _static_credentials()
         if not credentials and "role_arn" not in profile and "aws_secret_access_key" in profile:
             key_id, secret = profile.get("aws_access_key_id", ""), profile["aws_secret_access_key"]
@@ -76,7 +80,7 @@ class S3Access(Struct, frozen=True):
             config_file=str(Path(session.get_config_variable("config_file")).expanduser()),
             credentials_file=str(Path(session.get_config_variable("credentials_file")).expanduser()),
             ca_bundle=session.get_config_variable("ca_bundle"),
-            instance_metadata=os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true",
+            instance_metadata=at_amazon and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true",
         )
 
 

@@ -149,6 +149,8 @@ class HttpStore(Store):
                         raise MissingError(f"{what} is missing (HTTP {status}).")
                     if status == 403:
                         raise MissingError(f"{what} is missing or forbidden (HTTP 403). Has a signed URL expired?")
+                    if status == 401:
+                        raise SetupError(f"{what} needs a login (HTTP 401). Check the USER:PASSWORD@ in its URL.")
                     if status not in ((200, 206, 416) if span else (200,)):
                         raise SetupError(f"{what} cannot be read: the server answered HTTP {status}.")
                     if span and response.headers.get("Content-Encoding", "identity") != "identity":

@@ -4,6 +4,7 @@ import binascii
 import contextlib
 import hmac
 import os
+import re
 import secrets
 from base64 import b64decode
 from pathlib import Path
@@ -17,11 +18,16 @@ from shardline_workers.storage.stores import open_store
 
 KEY_BYTES = 32
 MAX_FILE_BYTES = 4096
+KEY_TEXT = re.compile(r"[0-9a-fA-F]{64}|[\w+/-]{43}=")
 
 
 class KeyNeededError(SetupError):
     def __init__(self, what: str) -> None:
         super().__init__(f"{what} is encrypted, and no key was given. Name its key file with --key-file.")
+
+
+class WrongKeyError(SetupError):
+    """The checkpoint was encrypted with another key."""
 
 
 class Key(Struct, frozen=True):
@@ -36,11 +42,15 @@ class Key(Struct, frozen=True):
 
 def read_key(key_file: str) -> Key:
     """A path or a URI. It holds 32 bytes: in hexadecimal, in base64, or as they are, which is how vLLM writes them."""
+    if not key_file.strip():
+        raise SetupError("The key file's name is empty. Name a file, or leave it out.")
     folder, name = Location.parse(key_file).split()
     try:
         with open_store(folder) as store:
             data = store.read(name, MAX_FILE_BYTES)
     except MissingError as error:
+        if KEY_TEXT.fullmatch(key_file):  # and so it must not be quoted
+            raise SetupError("A key was given in place of a key file. Put it in a file, and name that.") from None
         raise SetupError(f"The key file {error}") from None
     if len(data) == KEY_BYTES:
         return Key(data)

@@ -13,6 +13,8 @@ from shardline_workers.errors import SetupError
 from shardline_workers.storage.access import Patience, S3Access
 
 RANK_FIELD = re.compile(r"%(0\d)?d")  # where a file's name has its rank
+PADDED_RANK_FIELD = re.compile(r"(%0\dd)")  # in a URL, where any other % begins an escape
+ONE_SLASH = re.compile(r"(s3|https?|file):/(?!/)", re.IGNORECASE)  # what pathlib and its like make of a URI
 BUCKET = re.compile(r"[\w.-]{1,255}")
 MAX_URI_LENGTH = 8192
 
@@ -32,9 +34,11 @@ class Location(Struct, frozen=True):
     def parse(cls, text: str, readers: int = 4) -> "Location":
         if len(text) > MAX_URI_LENGTH or not text.isprintable():
             raise SetupError(f"A path or URI must be at most {MAX_URI_LENGTH} printable characters.")
+        if mistyped := ONE_SLASH.match(text):
+            raise SetupError(f"A URI must begin with {mistyped[0]}/, and this one has a single slash.")
         scheme, separator, rest = text.partition("://")
         if not separator or scheme.lower() == "file":
-            path = os.path.expanduser(unquote(rest) if separator else text)  # noqa: PTH111 (pathlib's may raise)
+            path = _file_path(rest) if separator else os.path.expanduser(text)  # noqa: PTH111 (pathlib's may raise)
             return cls(os.path.abspath(path), readers=readers)  # noqa: PTH100 (a link keeps its own name and folder)
         if scheme.lower() == "s3":
             if not BUCKET.fullmatch(rest.partition("/")[0]) or "?" in rest:
@@ -71,9 +75,18 @@ class Location(Struct, frozen=True):
         if self.base.count("/") == 2:
             return self, ""
         folder, _, name = self.base.rpartition("/")
-        if self.is_http and not re.search(r"%0\dd", name):
-            name = unquote(name)
+        if self.is_http:
+            parts = PADDED_RANK_FIELD.split(name)
+            parts[::2] = map(unquote, parts[::2])
+            name = "".join(parts)
         return replace(self, base=folder), name
+
+
+def _file_path(rest: str) -> str:
+    host, slash, path = rest.partition("/")
+    if host not in ("", "localhost") or not slash or not unquote(path).isprintable():
+        raise SetupError("A file URI must have the form file:///ABSOLUTE/PATH. A plain path will do too.")
+    return unquote(slash + path)
 
 
 def _parse_url(text: str) -> Location:

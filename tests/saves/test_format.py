@@ -1,0 +1,84 @@
+"""Format version 1 is permanent: old saves open, and new ones are as docs/checkpoints.md says."""
+
+import hashlib
+import hmac
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from safetensors.torch import load_file
+
+from replicas import LocalReplica
+from saving import Shards
+from shardline_kernels.quantized import Quantizer
+
+PROMPT = list(range(20))
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """The saves in the archive must never be written again: they stand for those that users have."""
+    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("version-1"), filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["safetensors", "safetensors-encrypted", "tensorizer", "tensorizer-encrypted"])
+def test_a_version_1_save_still_opens(old, name):
+    key_file = old / "fixture.key" if "encrypted" in name else None
+    expected = json.loads((old / "expected.json").read_text())
+    assert Shards(old / name, key_file=key_file, tp=3).checksum == expected["checksum"]
+    replica = LocalReplica(old / name, key_file=key_file and str(key_file), backend="reference")
+    assert replica.score(PROMPT) == pytest.approx(expected["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("scheme", ["none", "auto", "fp8"])
+def test_so_does_one_of_each_other_kind_of_scheme(old, scheme):
+    """That of auto names matrices as the model's code stacks them."""
+    expected = json.loads((old / f"expected-{scheme}.json").read_text())
+    assert Shards(old / scheme, "reference", tp=3).checksum == expected["checksum"]
+
+
+def read_by_the_manual(save, secret):
+    """Each tensor of an encrypted safetensors save, with none of Shardline's code."""
+
+    def derive(purpose):
+        return hmac.digest(secret, b"shardline " + purpose.encode(), "sha256")
+
+    manifest, files = json.loads((save / "shardline-manifest.json").read_text()), {}
+    digest, text = manifest.pop("digest"), json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    assert hmac.digest(derive("manifest"), text.encode(), "sha256").hex() == digest
+    assert derive(f"check {manifest['id']}")[:16].hex() == manifest["key_check"]
+    for name, file in manifest["files"].items():
+        with (save / name).open("rb") as stream:
+            assert all(hashlib.sha256(stream.read(length)).hexdigest() == sha for length, sha in file["blocks"])
+            assert not stream.read()
+        cipher = Cipher(algorithms.AES(derive(f"file {file['salt']}")), modes.CTR(bytes(16)))
+        files[name] = cipher.decryptor().update((save / name).read_bytes())
+    for name, tensor in manifest["tensors"].items():
+        whole = np.zeros((*tensor["shape"], 1)[:2], np.float32)
+        for piece in tensor["pieces"]:
+            part, data = whole[slice(*piece["rows"]), slice(*piece["columns"])], files[piece["file"]]
+            rows, columns = part.shape
+            if tensor["dtype"] == "int4":
+                words = np.frombuffer(data, "i1", rows * -(-columns // 8) * 4, piece["offset"]).reshape(rows, -1, 4)
+                part[:] = np.concatenate([words & 15, words >> 4 & 15], 2).reshape(rows, -1)[:, :columns] - 8
+            else:
+                part[:] = np.frombuffer(data, tensor["dtype"], part.size, piece["offset"]).reshape(part.shape)
+        yield name, whole.reshape(tensor["shape"])
+
+
+def test_a_reader_written_from_the_manual_gets_the_weights(original, key, tmp_path):
+    save = Shards(original, quantize="int4-64", tp=3).save(tmp_path, key_file=key)
+    found = dict(read_by_the_manual(save, bytes.fromhex(key.read_text())))
+    for name, tensor in load_file(original / "model.safetensors").items():
+        weight = found.pop(name)
+        if tensor.ndim == 2:
+            bits, group = (4, 64) if ".layers." in name else (8, 32)
+            weight = weight * found.pop(f"{name}.scales").repeat(group, 1)[:, : weight.shape[1]]
+            tensor = Quantizer()(tensor, bits, group).dequantize()
+        assert np.array_equal(weight, tensor.numpy())
+    assert not found
