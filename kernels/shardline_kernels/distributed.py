@@ -54,7 +54,7 @@ class DistributedGroup:
             open_ = _open_nccl if device.type == "cuda" else _open_gloo
             self._communicator = Communicator(open_(store, self.rank, self._size, self._host, timeout))
             threading.Thread(target=self._watch, args=[self._store, self._communicator], daemon=True).start()
-            self._sum(torch.zeros(1, device=device))  # NCCL connects on first use, which must not be in a capture
+            self._sum(torch.zeros(1, device=device))  # torch starts NCCL at first use, and cannot in a capture
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
@@ -190,6 +190,8 @@ def _announce_abort(board: str, store: c10d.Store | None) -> None:
 def _open_nccl(store: c10d.Store, rank: int, size: int, host: str, timeout: timedelta) -> c10d.Backend:
     if host.startswith("127.") or host in ("::1", "localhost"):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on any other interface first
+    # NCCL would connect each algorithm at the first batch of its size: in a request, and with memory left for KV.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     options = c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return c10d.ProcessGroupNCCL(store, rank, size, options)
