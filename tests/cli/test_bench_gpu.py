@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ABSENT = ["ray", "shardline_kernels.cpu._native", "tensorizer", "boto3", "botocore", "obstore", "openai"]
+ABSENT = ["ray", "shardline_kernels.cpu._native", "tensorizer", "boto3", "botocore", "cryptography", "openai"]
 
 
 def run(tmp_path, absent, *arguments):

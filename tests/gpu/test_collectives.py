@@ -9,8 +9,8 @@ from functools import reduce
 import pytest
 import torch
 
-from shardline_kernels.cuda.device import open_device
 from shardline_kernels.board import Board
+from shardline_kernels.cuda.device import open_device
 from shardline_kernels.distributed import DistributedGroup
 from shardline_kernels.gpu import count_gpus, local_gpu_ids, select_gpu
 

@@ -5,14 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardline_kernels.cuda import draws, layout
+from shardline_kernels.cuda import layout
 from shardline_kernels.cuda.batch import DeviceBatch
 from shardline_kernels.cuda.graphs import GraphedPass
+from shardline_kernels.cuda.kernels import draws
+from shardline_kernels.cuda.kernels.interpreter import mend_interpreter
+from shardline_kernels.cuda.kernels.tiles import Target
 from shardline_kernels.cuda.ops import CudaOps, new_counters
+from shardline_kernels.cuda.rehearsal import covering_batches
 from shardline_kernels.cuda.residence import Residence
 from shardline_kernels.cuda.sampling import DeviceSampler
-from shardline_kernels.cuda.tiles import Target
-from shardline_kernels.cuda.warmup import covering_batches
 from shardline_kernels.distributed import DistributedGroup
 from shardline_kernels.ops import Forward, Limits, Weight
 
@@ -25,6 +27,7 @@ class CudaBackend:
     def __init__(
         self, residence: Residence, dtype: torch.dtype, deterministic: bool, group: DistributedGroup | None = None
     ) -> None:
+        mend_interpreter()
         self.name = "cuda-emulated" if residence.device.emulated else "cuda"
         self._residence, self._dtype, self._deterministic, self._group = residence, dtype, deterministic, group
         self._check = group.check if group else lambda: None
@@ -44,7 +47,7 @@ class CudaBackend:
         """Compiles every kernel and captures every graph. It overwrites block 0."""
         device, target = self._residence.device, Target(self._dtype, self._deterministic, *self._residence.properties)
         recording = GraphedPass(device, partial(self._run, forward, target), limits, self._deterministic, self._check)
-        for batch in covering_batches(device.rehearsed(limits), limits.positions):
+        for batch in covering_batches(device.rehearsed(limits)):
             recording(batch)
         return recording
 

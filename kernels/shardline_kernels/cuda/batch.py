@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline_kernels.ops import BLOCK_TOKENS, Batch, Indices, Limits
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Indices
 
 JOB_TOKENS = 128  # the most queries in one prefill job
 SHORTEST_SPLIT = 128  # keys; splits are multiples of this, and so of every tile of keys
@@ -66,13 +66,6 @@ class Bucket:
         entries = int((batch.positions[batch.starts[1:] - 1] // BLOCK_TOKENS + 1).sum())
         decodes = int((counts == 1).sum())
         return cls(len(batch.tokens), decodes, prefill_jobs, len(batch.logit_rows), entries, deterministic)
-
-    @classmethod
-    def largest(cls, limits: Limits, max_positions: int, deterministic: bool) -> "Bucket":
-        """For sizing buffers: no batch within the limits, of at most `limits.logit_rows` sequences, needs more."""
-        sequences = min(limits.tokens, limits.logit_rows)
-        entries = sequences * _ceil(max_positions, BLOCK_TOKENS) + limits.tokens
-        return cls(limits.tokens, sequences, limits.tokens, limits.logit_rows, entries, deterministic)
 
     @property
     def spare_jobs(self) -> int:

@@ -5,21 +5,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardline_kernels.cuda import attention, products, rotary, rowwise
-from shardline_kernels.cuda.batch import Bucket, DeviceBatch
+from shardline_kernels.cuda.batch import DeviceBatch
+from shardline_kernels.cuda.kernels import attention, products, rotary, rowwise
+from shardline_kernels.cuda.kernels.tiles import MOST_SPLIT_TILES, Target
 from shardline_kernels.cuda.layout import DeviceMatrix
-from shardline_kernels.cuda.tiles import MOST_SPLIT_TILES, Target
 from shardline_kernels.group import Group
 
 
 def new_counters(device: torch.device | str) -> Tensor:
     """Where split products count their finished parts. Kernels leave them at zero, so one set serves a stream."""
     return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-
-
-def workspace_bytes(target: Target, bucket: Bucket, heads: int, head_dim: int, quantized: bool) -> int:
-    """The most that one op takes from torch's allocator beside its result, and frees before the next op."""
-    return max(products.workspace_bytes(target, quantized), attention.workspace_bytes(bucket, heads, head_dim))
 
 
 class CudaOps:

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from shardline_kernels.cuda import draws
 from shardline_kernels.cuda.device import Arrays, Device, upload
+from shardline_kernels.cuda.kernels import draws
 from shardline_kernels.sampling import Choice, Penalties, Query, Sampled, Scores
 
 COLDEST = 1e-37  # a GPU may take a smaller float32 for 0, and divide by it

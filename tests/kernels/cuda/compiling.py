@@ -21,18 +21,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from shardline_kernels.cuda import draws
 from shardline_kernels.cuda.batch import Bucket, DeviceBatch
+from shardline_kernels.cuda.kernels import draws
+from shardline_kernels.cuda.kernels.tiles import Target
 from shardline_kernels.cuda.layout import new_cache, pack
 from shardline_kernels.cuda.ops import CudaOps, new_counters
-from shardline_kernels.cuda.tiles import Target
-from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.cuda.rehearsal import covering_batches
 from shardline_kernels.ops import Batch, Limits
 from shardline_kernels.quantized import Quantized
 
 GPUS = {80: (108, 166_912), 86: (84, 101_376), 90: (132, 232_448)}  # processors, and a block's shared memory
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCABULARY, POSITIONS = 4096, 32, 8, 128, 14336, 128_256, 131_072
-LIMITS = Limits(8192, 256)
+LIMITS = Limits(4096, 256, POSITIONS)
 SCHEMES = {
     "int4-32": (torch.int8, 4, 32),
     "int4-64": (torch.int8, 4, 64),
@@ -60,7 +60,7 @@ def matrix(outputs, inputs, scheme, dtype):
 
 def buckets(target):
     """The warm-up's buckets, and then others that requests could bring."""
-    yield from (("warm-up", Bucket.around(b, target.deterministic)) for b in covering_batches(LIMITS, POSITIONS))
+    yield from (("warm-up", Bucket.around(b, target.deterministic)) for b in covering_batches(LIMITS))
     for rows in (1, 8, 16, 32, 48, 256):
         yield "serving", Bucket.decode(rows, POSITIONS, target.deterministic)
     for rows, logit_rows in [(3, 0), (255, 17), (1000, 1), (8192, 256)]:

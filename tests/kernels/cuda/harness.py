@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from shardline_kernels.cuda.batch import Bucket, DeviceBatch, fill
+from shardline_kernels.cuda.kernels.tiles import Target
 from shardline_kernels.cuda.layout import pack
 from shardline_kernels.cuda.ops import CudaOps, new_counters
-from shardline_kernels.cuda.tiles import Target
 from shardline_kernels.ops import Batch
 from shardline_kernels.quantized import Quantized
 

@@ -112,7 +112,7 @@ def test_a_decode_of_many_splits_matches_the_reference(shape, length, determinis
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 1, 24), BF16), ((1, 1, 16), F32), *on_gpu((LLAMA, BF16))], ids=str)
 def test_deterministic_prefill_and_decode_agree_to_the_bit(monkeypatch, shape, dtype):
     split = FIXED_SPLIT if ON_GPU else 128
-    for module in ("batch", "attention"):
+    for module in ("batch", "kernels.attention"):
         monkeypatch.setattr(f"shardline_kernels.cuda.{module}.FIXED_SPLIT", split)
     first, length = 2 * split - 6, 2 * split + 9
     layer = Layer(shape, dtype, [length, 20], deterministic=True)

@@ -4,7 +4,7 @@ import torch
 
 from batches import make_batch
 from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, MERGE_FIELDS, Bucket, DeviceBatch, Jobs, fill
-from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.cuda.rehearsal import covering_batches, largest_batch
 from shardline_kernels.ops import BLOCK_TOKENS, Batch, Limits
 
 POSITIONS = 131_072
@@ -71,10 +71,12 @@ def test_a_batch_that_does_not_fit_is_refused(batch):
         filled(batch, Bucket.decode(2, 64, False))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize(("limits", "positions"), [(Limits(8192, 256), POSITIONS), (Limits(300, 1), 4)], ids=str)
-def test_the_largest_bucket_bounds_every_buffer(limits, positions, deterministic):
-    batches = [*covering_batches(limits, positions), decodes([positions] * limits.logit_rows)]
-    for batch in batches:
-        assert batch.positions.max() < positions
-        assert Bucket.around(batch, deterministic).size <= Bucket.largest(limits, positions, deterministic).size
+@pytest.mark.parametrize("limits", [Limits(8192, 256, POSITIONS), Limits(300, 1, 4), Limits(50, 8, 21)], ids=str)
+def test_rehearsals_reach_the_limits_and_keep_within_them(limits):
+    largest = largest_batch(limits)
+    reached = len(largest.tokens), len(largest.logit_rows), largest.positions.max() + 1
+    assert reached == (limits.tokens, limits.logit_rows, limits.positions)
+    for batch in (*covering_batches(limits), largest):
+        view, _ = filled(batch, Bucket.around(batch, False))
+        assert len(view.tokens) <= limits.tokens and len(view.logit_rows) <= limits.logit_rows
+        assert view.positions.max() < limits.positions and view.slots.max() < BLOCK_TOKENS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardline_kernels.cuda.codes import assembly
+from shardline_kernels.cuda.kernels.codes import assembly
 
 FIELDS = [("int4", 0), ("int4", 1), ("int4", 2), ("int4", 3), ("int8", 0), ("int8", 1), ("fp8", 0), ("fp8", 1)]
 

@@ -34,7 +34,7 @@ def test_every_kernel_compiles_into_code_that_fits_and_streams(gpu):
     assert [variant for variant in variants if variant["late"]] == [], "a request would wait for the compiler"
 
     compiled = [variant for variant in variants if "shared" in variant]
-    sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.rglob("*.py"))
     defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
     assert {variant["kernel"] for variant in compiled} == {name for name in defined if f"{name}[" in sources}
     for variant in compiled:

@@ -10,7 +10,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from batches import make_batch, random
-from shardline_kernels.cuda import products
+from shardline_kernels.cuda.kernels import products
 from shardline_kernels.cuda.layout import new_cache
 from shardline_kernels.ops import Batch
 from tests.kernels.cuda.harness import DEVICE, ON_GPU, cuda_ops, placed, random_weight

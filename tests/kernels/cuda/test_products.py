@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.cuda import products, tiles
-from shardline_kernels.cuda.tiles import FUSED_ROWS
+from shardline_kernels.cuda.kernels import products, tiles
+from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS
 from shardline_kernels.ops import Batch
 from shardline_kernels.reference import PlainMatrix, ReferenceOps
 from tests.kernels.cuda.harness import (

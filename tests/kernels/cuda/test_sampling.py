@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.cuda import draws
 from shardline_kernels.cuda.device import CudaDevice, EmulatedDevice
+from shardline_kernels.cuda.kernels import draws
 from shardline_kernels.cuda.sampling import DeviceSampler
 from shardline_kernels.reference import ReferenceBackend
 from shardline_kernels.sampling import Choice, Draw, Penalties, Query, drawn

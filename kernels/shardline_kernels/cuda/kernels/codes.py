@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from shardline_kernels.cuda import layout
-from shardline_kernels.cuda.precision import INTERPRETED, narrow
+from shardline_kernels.cuda.kernels.precision import INTERPRETED, narrow
 
 # A kernel can read only globals of this type.
 PANEL, RUN, STRIP = tl.constexpr(layout.PANEL), tl.constexpr(layout.RUN), tl.constexpr(layout.STRIP)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.cuda.precision import narrow
+from shardline_kernels.cuda.kernels.precision import narrow
 
 
 def store_kv(qkv: Tensor, rope: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:

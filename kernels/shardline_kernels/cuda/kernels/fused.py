@@ -12,8 +12,8 @@ finishes a tile last adds them up, so a split costs no second launch and no atom
 import triton
 import triton.language as tl
 
-from shardline_kernels.cuda.codes import PANEL, RUN, STRIP, panel_sizes, to_operand, to_scale
-from shardline_kernels.cuda.precision import dot, narrow
+from shardline_kernels.cuda.kernels.codes import PANEL, RUN, STRIP, panel_sizes, to_operand, to_scale
+from shardline_kernels.cuda.kernels.precision import dot, narrow
 
 BAND = tl.constexpr(16)  # tiles of rows that cross the matrix together, and so share it in L2
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.cuda.codes import PANEL, RUN, panel_sizes, to_float32, to_scale
+from shardline_kernels.cuda.kernels.codes import PANEL, RUN, panel_sizes, to_float32, to_scale
+from shardline_kernels.cuda.kernels.precision import narrow
 from shardline_kernels.cuda.layout import DeviceMatrix
-from shardline_kernels.cuda.precision import narrow
 
 SPAN = 1024  # columns in a program: 16 bytes for each thread of four warps
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 LONGEST_SPAN = 8192  # columns read at a time
+REGISTERS = 128  # all that each thread of 16 warps can have; given no budget, ptxas spills
 
 
 def summarize(logits: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def draw(logits: Tensor, integers: Tensor, reals: Tensor, tokens: Tensor) -> Non
     reals is float32 [draws, 4]: temperature, top_p, min_p, and the least logit that top_k keeps.
     """
     span, warps = _tile(logits.shape[1])
-    _draw[(len(integers),)](logits, integers, reals, tokens, logits.shape[1], span, num_warps=warps)
+    _draw[(len(integers),)](logits, integers, reals, tokens, logits.shape[1], span, num_warps=warps, maxnreg=REGISTERS)
 
 
 def feed(tokens: Tensor, drawn: Tensor) -> None:

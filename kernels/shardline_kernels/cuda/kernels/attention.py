@@ -17,24 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, MERGE_FIELDS, Bucket, DeviceBatch
-from shardline_kernels.cuda.precision import dot, narrow
-from shardline_kernels.cuda.tiles import Target, attention_tile
+from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, MERGE_FIELDS, DeviceBatch
+from shardline_kernels.cuda.kernels.precision import dot, narrow
+from shardline_kernels.cuda.kernels.tiles import Target, attention_tile
 
 LOWEST = tl.constexpr(-1e30)  # the largest of no scores; -inf would make NaN when subtracted from itself
-
-
-def workspace_bytes(bucket: Bucket, heads: int, head_dim: int) -> int:
-    return 4 * math.prod(_partials_shape(bucket.decodes + bucket.spare_jobs, heads, head_dim))
-
-
-def _partials_shape(jobs: int, heads: int, head_dim: int) -> tuple[int, int, int]:
-    """The last axis is the weighted values, the largest score, the sum of weights, and padding to 16 bytes."""
-    return max(jobs, 1), heads, _width(head_dim) + 4
-
-
-def _width(head_dim: int) -> int:
-    return max(1 << (head_dim - 1).bit_length(), 16)
 
 
 def attend(q: Tensor, cache: Tensor, scale: float, batch: DeviceBatch, target: Target) -> Tensor:
@@ -42,9 +29,10 @@ def attend(q: Tensor, cache: Tensor, scale: float, batch: DeviceBatch, target: T
     if not out.numel():
         return out
     _, kv_heads, _, block_tokens, head_dim = cache.shape
-    heads, width = q.shape[1] // head_dim, _width(head_dim)
+    heads, width = q.shape[1] // head_dim, max(triton.next_power_of_2(head_dim), 16)
     group = heads // kv_heads
-    partials = q.new_empty(_partials_shape(len(batch.decode_jobs) // JOB_FIELDS, heads, head_dim), dtype=torch.float32)
+    # The last axis is the weighted values, the largest score, the sum of weights, and padding to 16 bytes.
+    partials = q.new_empty(max(len(batch.decode_jobs) // JOB_FIELDS, 1), heads, width + 4, dtype=torch.float32)
     for jobs, queries in ((batch.prefill_jobs, JOB_TOKENS), (batch.decode_jobs, 1)):
         if len(jobs):
             tile = attention_tile(target, width, cache.dtype, decode=queries == 1)

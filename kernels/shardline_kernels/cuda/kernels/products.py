@@ -10,19 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.cuda import fused, layout
-from shardline_kernels.cuda.codes import PANEL, RUN, STRIP, panel_sizes, to_operand, to_scale
+from shardline_kernels.cuda import layout
+from shardline_kernels.cuda.kernels import fused
+from shardline_kernels.cuda.kernels.codes import PANEL, RUN, STRIP, panel_sizes, to_operand, to_scale
+from shardline_kernels.cuda.kernels.precision import narrow
+from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS, Target, plan_product
 from shardline_kernels.cuda.layout import DeviceMatrix
-from shardline_kernels.cuda.precision import narrow
-from shardline_kernels.cuda.tiles import FUSED_ROWS, PARTIAL_BYTES, Target, plan_product
 
 SLAB_BYTES = 128 << 20  # large, so that each call to cuBLAS fills the GPU several times over
-
-
-def workspace_bytes(target: Target, quantized: bool) -> int:
-    if target.deterministic:
-        return PARTIAL_BYTES
-    return max(PARTIAL_BYTES, SLAB_BYTES) if quantized else 0
 
 
 def multiply(x: Tensor, matrix: DeviceMatrix, dtype: torch.dtype, target: Target, counters: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The Triton kernels, their launchers and their launch settings."""
