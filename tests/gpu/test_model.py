@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from replicas import LocalReplica, ProcessReplica, make_spec
+from shardline_kernels.cuda.batch import SHORTEST_SPLIT
 from shardline_kernels.gpu import count_gpus
 from shardline_kernels.ops import Batch
 from shardline_workers.errors import SetupError
@@ -61,6 +62,13 @@ def assert_same(answers, expected):
 def test_it_generates_the_references_tokens(model, gpu, flags):
     with ProcessReplica(spec := make_spec(model, gpu=gpu, **LIMITS | flags)) as replica:
         assert_same(run_requests(replica), run_requests(reference_for(spec)))
+
+
+def test_so_does_a_context_whose_keys_are_split_inside_a_graph(model, gpu):
+    prompt = [(5 * i * i + 1) % 301 for i in range(900 if ON_GPU else SHORTEST_SPLIT)]
+    with ProcessReplica(spec := make_spec(model, gpu=gpu, max_running=2, step_tokens=300)) as replica:
+        ours, theirs = (each.answer(prompt, max_tokens=LENGTH, logprobs=2) for each in (replica, reference_for(spec)))
+    assert_same([ours], [theirs])
 
 
 def test_so_do_as_many_ranks_as_there_are_gpus(model, gpu):

@@ -1,6 +1,6 @@
 """Compiles what serving Llama-3-8B launches, for GPUs that need not be here, and prints a line of JSON per variant.
 
-    python -m tests.kernels.cuda.compiling [--all] [--gpu 90] [--dump FOLDER]
+    python -m tests.kernels.cuda.compiling [--gpu 90] [--dump FOLDER]
 
 The real ops run on meta tensors, so Triton specializes each launch as it would in service. It must run in a process
 without TRITON_INTERPRET. To add a kernel, add a generator that launches it to WORKLOADS.
@@ -152,19 +152,6 @@ def capture(gpu, workloads):
     return list(variants.values())
 
 
-def sample(variants, turn):
-    """Every variant but the quantized products, which are slow to compile. Of those, every format and every tile."""
-    grid, others = {}, []
-    for variant in variants:
-        constants = variant.constants
-        if variant.name == "product" and constants["FORMAT"] != "plain":
-            tiles = grid.setdefault((constants["FORMAT"], constants["GROUP"]), {})
-            tiles.setdefault((constants["ROWS"], constants["OUTPUTS"]), variant)
-        else:
-            others.append(variant)
-    return others + [list(tiles.values())[(i + turn) % len(tiles)] for i, tiles in enumerate(grid.values())]
-
-
 def disassemble(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
@@ -189,22 +176,19 @@ def describe(kernel):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="compile every tile of every format")
     parser.add_argument("--gpu", type=int, choices=GPUS, action="append")
     parser.add_argument("--dump", type=Path, help="a folder for each variant's IR, PTX and SASS")
     options = parser.parse_args()
+    if options.dump:
+        options.dump.mkdir(parents=True, exist_ok=True)
     for gpu in options.gpu or GPUS:
-        variants = capture(gpu, WORKLOADS.values())
-        chosen = variants if options.all else sample(variants, turn=sorted(GPUS, reverse=True).index(gpu))
-        for index, variant in enumerate(variants):
+        for index, variant in enumerate(capture(gpu, WORKLOADS.values())):
             line = {"gpu": gpu, "kernel": variant.name, "late": variant.late, "constants": variant.constants}
-            if variant in chosen:
-                kernel = variant.compile()
-                line |= describe(kernel)
-                for suffix in ("ttgir", "ptx", "sass") if options.dump else ():
-                    text = disassemble(kernel, "-sass") if suffix == "sass" else kernel.asm[suffix]
-                    (options.dump / f"{gpu}-{index}-{variant.name}.{suffix}").write_text(text)
-            print(json.dumps(line), flush=True)
+            kernel = variant.compile()
+            for suffix in ("ttgir", "ptx", "sass") if options.dump else ():
+                text = disassemble(kernel, "-sass") if suffix == "sass" else kernel.asm[suffix]
+                (options.dump / f"{gpu}-{index}-{variant.name}.{suffix}").write_text(text)
+            print(json.dumps(line | describe(kernel)), flush=True)
 
 
 if __name__ == "__main__":

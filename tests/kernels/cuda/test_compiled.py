@@ -1,7 +1,4 @@
-"""What the compiler makes of the launches that serving Llama-3-8B brings. No GPU is needed.
-
-SHARDLINE_COMPILE_ALL=1 compiles every tile of every quantized format for every GPU, which takes minutes.
-"""
+"""What the compiler makes of every launch that serving Llama-3-8B brings. No GPU is needed."""
 
 import json
 import os
@@ -23,7 +20,7 @@ def test_every_kernel_compiles_into_code_that_fits_and_streams(gpu):
     environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "SHARDLINE_EMULATED_GPUS")}
     command = [sys.executable, "-m", "tests.kernels.cuda.compiling", "--gpu", str(gpu)]
     result = subprocess.run(
-        command + ["--all"] * bool(os.environ.get("SHARDLINE_COMPILE_ALL")),
+        command,
         env=environment | {"TRITON_DISABLE_LINE_INFO": "1"},
         cwd=Path(__file__).parents[3],
         capture_output=True,
@@ -33,11 +30,10 @@ def test_every_kernel_compiles_into_code_that_fits_and_streams(gpu):
     variants = [json.loads(line) for line in result.stdout.splitlines()]
     assert [variant for variant in variants if variant["late"]] == [], "a request would wait for the compiler"
 
-    compiled = [variant for variant in variants if "shared" in variant]
     sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.rglob("*.py"))
     defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
-    assert {variant["kernel"] for variant in compiled} == {name for name in defined if f"{name}[" in sources}
-    for variant in compiled:
+    assert {variant["kernel"] for variant in variants} == {name for name in defined if f"{name}[" in sources}
+    for variant in variants:
         assert variant["shared"] <= GPUS[gpu][1], variant
         assert variant["stack"] == 0, variant
         if variant["kernel"] in ("product", "_attend"):
