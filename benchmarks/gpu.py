@@ -15,7 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("cli", "router", "cluster", "workers", "kernels")
 PACKAGES = (
-    "torch triton transformers safetensors numpy msgspec click rich psutil matplotlib aiohttp pytest pytest_timeout"
+    *("torch", "triton", "transformers", "safetensors", "numpy", "msgspec", "msgpack", "click", "rich", "psutil"),
+    *("matplotlib", "aiohttp", "pytest", "pytest_timeout"),
 )
 
 
@@ -25,7 +26,7 @@ def main() -> int:
     parser.add_argument("-k", default="", help="run only the checks that match, as in pytest")
     parser.add_argument("--quantize", default="none,int4-128", help="the schemes to time")
     options = parser.parse_args()
-    if missing := [name.replace("_", "-") for name in PACKAGES.split() if not find_spec(name)]:
+    if missing := [name.replace("_", "-") for name in PACKAGES if not find_spec(name)]:
         sys.exit(advice(missing))
 
     paths = [str(ROOT / folder) for folder in FOLDERS]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 ABSENT = ["ray", "shardline_kernels.cpu._native", "tensorizer", "boto3", "botocore", "cryptography", "openai"]
+ABSENT += ["requests", "urllib3", "sentencepiece", "uvloop"]
 
 
 def run(tmp_path, absent, *arguments):
