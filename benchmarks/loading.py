@@ -1,6 +1,8 @@
 """Times the load of a local save against reading and hashing its files, and measures the memory that it takes.
 
 Each load is in a new process, the measurements alternate, and the files are in the page cache for all of them.
+A virtual machine may hand freed memory back to its host, and then pays dearly to touch it again. So each run times a
+load after a pause, and another at once, into the memory that the first has just freed.
 """
 
 import hashlib
@@ -17,13 +19,11 @@ from typing import NamedTuple, TypeVar
 
 import click
 import psutil
-import torch
 
 from shardline.conversion import convert_model
 from shardline.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.backends import available_backends, open_backend
-from shardline_kernels.cpu.layout import Arena
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.parts import Parts
 from shardline_workers.spec import Weights
@@ -33,11 +33,13 @@ from shardline_workers.weights.sharding import Shard
 Result = TypeVar("Result")
 
 READ_BYTES = 8 << 20
+PAUSE_SECONDS = 10
 
 
 class Load(NamedTuple):
     seconds: float
     cores: float  # that it kept busy
+    kernel_seconds: float  # over all of its threads
     growth: float  # of private memory at its peak, over the shard's bytes
 
 
@@ -58,14 +60,6 @@ def read_and_hash(save: Path, threads: int) -> float:
     return time.perf_counter() - began
 
 
-def touch(size: int) -> float:
-    """What the machine charges for new memory, which a load needs and a read into one buffer does not."""
-    memory = Arena().take((size,), torch.uint8).numpy()
-    began = time.perf_counter()
-    memory[::4096] = 1
-    return time.perf_counter() - began
-
-
 def load(weights: Weights) -> Load:
     """As rank 0 does, after its imports."""
     backend, parts = open_backend(available_backends()[0], 1, False), Parts(Shard(weights.architecture), None, 1)
@@ -82,11 +76,12 @@ def load(weights: Weights) -> Load:
 
     samples = [private()]
     threading.Thread(target=watch, daemon=True).start()
-    began, used = time.perf_counter(), time.process_time()
+    began, before = time.perf_counter(), process.cpu_times()
     held = load_weights(weights, parts, backend, 1, lambda *_: None)
-    seconds, used = time.perf_counter() - began, time.process_time() - used
+    seconds, after = time.perf_counter() - began, process.cpu_times()
     done.set()
-    return Load(seconds, used / seconds, (max(*samples, private()) - samples[0]) / held)
+    user, kernel = after.user - before.user, after.system - before.system
+    return Load(seconds, (user + kernel) / seconds, kernel, (max(*samples, private()) - samples[0]) / held)
 
 
 def write_save(model: str, scheme: str, save: Path) -> None:
@@ -115,18 +110,21 @@ def main(model: str, schemes: list[str], runs: int, saves: Path | None) -> None:
             size, threads = sum(path.stat().st_size for path in save.iterdir()), weights.source.concurrency
             columns: dict[str, list[float]] = defaultdict(list)
             for _ in range(runs):
+                resume = time.monotonic() + PAUSE_SECONDS
                 read_and_hash(save, threads)  # fills the page cache
-                alone, together, loaded = read_and_hash(save, 1), read_and_hash(save, threads), apart(load, weights)
-                row = {
-                    "Load, s": loaded.seconds,
-                    "Cores that it kept busy": loaded.cores,
-                    "Read and hash on one thread, s": alone,
-                    "Load / one thread": loaded.seconds / alone,
-                    f"Read and hash on {threads} threads, s": together,
-                    f"Load / {threads} threads": loaded.seconds / together,
-                    "Touching as much new memory on one thread, s": apart(touch, size),
-                    "Growth of private memory / shard": loaded.growth,
-                }
+                alone, together = read_and_hash(save, 1), read_and_hash(save, threads)
+                row = {"Read and hash on one thread, s": alone, f"Read and hash on {threads} threads, s": together}
+                time.sleep(max(0, resume - time.monotonic()))
+                for when in ("After a pause", "At once"):
+                    loaded = apart(load, weights)
+                    row |= {
+                        f"{when}: load, s": loaded.seconds,
+                        f"{when}: load / one thread": loaded.seconds / alone,
+                        f"{when}: load / {threads} threads": loaded.seconds / together,
+                        f"{when}: cores kept busy": loaded.cores,
+                        f"{when}: time in the kernel, s": loaded.kernel_seconds,
+                        f"{when}: growth of memory / shard": loaded.growth,
+                    }
                 for name, value in row.items():
                     columns[name].append(value)
             click.echo(f"{model}, {scheme}: {size / 1e9:.2f} GB")
