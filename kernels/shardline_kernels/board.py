@@ -6,7 +6,7 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
-from torch.distributed import FileStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 ONE_MACHINE = "127.0.0.1"
 

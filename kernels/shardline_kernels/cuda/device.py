@@ -75,7 +75,7 @@ class CudaDevice:
 
     def activate(self) -> Properties:
         torch.cuda.set_device(self.place)
-        found = torch.cuda.get_device_properties(self.place)
+        found: Any = torch.cuda.get_device_properties(self.place)  # its stub lacks the last field
         return Properties((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
 
     def memory(self) -> tuple[int, int]:

@@ -10,6 +10,8 @@ state starts afresh every FIXED_SPLIT keys, and states are merged one by one by 
 that a row cannot see leaves its state exactly as it was, so the row's neighbours do not matter.
 """
 
+# mypy: allow-untyped-decorators
+
 import math
 
 import torch

@@ -6,6 +6,8 @@ and scaled by the difference between the exponents' biases, which also serves sm
 NaN codes are not used: a NaN is carried by its group's scale.
 """
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

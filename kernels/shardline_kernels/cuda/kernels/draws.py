@@ -5,6 +5,8 @@ If they do not, it and all that is lighter are out, and the rest race again with
 the winner among the kept tokens, and each round halves the mass on average.
 """
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -9,6 +9,8 @@ result. In the second case programs leave their sums in `partials` [tiles, segme
 finishes a tile last adds them up, so a split costs no second launch and no atomic touches a float.
 """
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

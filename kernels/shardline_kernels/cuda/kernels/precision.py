@@ -4,6 +4,8 @@ The interpreter holds bfloat16 as raw integers, so its arithmetic on them is wro
 Its float32 products come from a BLAS that, unlike a tensor core, sums differently in different places of a tile.
 """
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

@@ -5,6 +5,8 @@ beyond that, a slab of outputs at a time is dequantized and given to cuBLAS. cuB
 number of rows, so when deterministic, everything goes to fused.py.
 """
 
+# mypy: allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

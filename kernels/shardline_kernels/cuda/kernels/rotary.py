@@ -5,6 +5,8 @@ later token a weight of zero, and zero times NaN is NaN. A NaN among a head's va
 then spoils the score, which the causal mask replaces for earlier tokens and keeps for the rest.
 """
 
+# mypy: allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

@@ -3,6 +3,8 @@
 The only sum is RMSNorm's: one program reduces a row, in an order that the row's width fixes.
 """
 
+# mypy: allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl
