@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: setup serve bench test test-gpu lint
+.PHONY: setup serve bench test test-gpu chaos simulate lint
 
 setup: $(INSTALLED)
 
@@ -17,6 +17,12 @@ bench: setup
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+chaos: setup
+	@exec $(BIN)/python tests/chaos.py $(ARGS)
+
+simulate: setup
+	@PYTHONPATH=. exec $(BIN)/python tests/simulator.py $(ARGS)
 
 # It installs nothing. It uses .venv if `make setup` has made one, unless PYTHON is given.
 test-gpu:

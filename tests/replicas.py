@@ -1,8 +1,8 @@
 """A whole replica in this process, with a thread for each rank, stepped by the test."""
 
+import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -42,11 +42,12 @@ def make_spec(model, threads=1, gpu=None, **flags):
 
 
 class LocalReplica:
-    def __init__(self, model, spec=None, **flags):
+    def __init__(self, model, spec=None, spans=False, **flags):
         self.spec = spec or make_spec(model, **flags)
         tp = self.spec.weights.tp
-        with closing(Meeting(self.spec, "127.0.0.1")) as meeting:
-            groups = [open_group(self.spec, rank, meeting.place, "127.0.0.1") for rank in range(tp)]
+        meeting = Meeting(self.spec, "127.0.0.1", spans)
+        weakref.finalize(self, meeting.close)
+        groups = [open_group(self.spec, rank, meeting.place, "127.0.0.1") for rank in range(tp)]
         self.runners = [Runner(self.spec, group) for group in groups]
         self._threads = ThreadPoolExecutor(tp)
         list(self._threads.map(Runner.start, self.runners))
@@ -61,6 +62,13 @@ class LocalReplica:
     def submit(self, prompt, cache_salt="", **sampling):
         self.engine.handle(Submit(number := next(self._ids), list(prompt), Sampling(**sampling), cache_salt))
         return self.answers[number]
+
+    def resume(self, prompt, answer, **sampling):
+        """Goes on with an answer that another replica began."""
+        self.answers[number := next(self._ids)] = answer
+        scored = len(answer.prompt_logprobs)
+        self.engine.handle(Submit(number, list(prompt), Sampling(**sampling), "", list(answer.tokens), scored))
+        self.finish()
 
     def step(self):
         self.report = self.engine.step()

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import aiohttp
 import openai
+from msgspec.structs import replace
 
 from shardline_cluster.state import ReplicaState
 from shardline_router.server import Router, RouterOptions
@@ -21,6 +22,10 @@ class ScriptedReplica:
     def __init__(self, name):
         self.name = name
         self.commands = asyncio.Queue()
+        self.epoch = 1  # which a new link is told
+
+    async def take(self, count):
+        return [await self.commands.get() for _ in range(count)]
 
     async def listen(self):
         self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -40,7 +45,7 @@ class ScriptedReplica:
     async def _serve(self, reader, writer):
         assert await reader.readexactly(wire.GREETING_BYTES) == self.address.greeting(wire.ROUTER)
         self.writer, decoder = writer, wire.Decoder(Command)
-        self.announce(1)
+        self.announce(self.epoch)
         while data := await reader.read(1 << 16):
             for command in decoder.feed(data):
                 self.commands.put_nowait(command)
@@ -54,7 +59,7 @@ class ScriptedOperator:
         self.commands, self.outcomes, self.model = asyncio.Queue(), asyncio.Queue(), None
 
     async def perform(self, command, changing):
-        with changing(self.model):
+        with changing(self.model) as self.stranded:
             self.commands.put_nowait(command)
             if isinstance(outcome := await self.outcomes.get(), Exception):
                 raise outcome
@@ -62,9 +67,9 @@ class ScriptedOperator:
 
 
 @asynccontextmanager
-async def serving(model, cluster_state, state):
+async def serving(model, cluster_state, state, **options):
     replica, operator = await ScriptedReplica("r0").listen(), ScriptedOperator()
-    router = Router(OPTIONS, model, cluster_state(replicas=(replica.state(state),)), operator)
+    router = Router(replace(OPTIONS, **options), model, cluster_state(replicas=(replica.state(state),)), operator)
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     await router.start([listener])
@@ -98,6 +103,21 @@ async def open_stream(rig, **fields):
     stream = await pending
     assert (await anext(stream)).choices[0].text == " the"
     return stream, submit
+
+
+async def status(rig):
+    async with rig.http.get("/admin/status", headers={"Authorization": f"Bearer {OPTIONS.admin_key}"}) as response:
+        return await response.json()
+
+
+async def join(rig, name="r1"):
+    """Another replica, once it takes sequences."""
+    replica = await ScriptedReplica(name).listen()
+    rig.publish(rig.replica.state(), replica.state())
+    while not (await status(rig))["replicas"][1]["linked"] or not hasattr(replica, "writer"):
+        pass
+    await status(rig)  # its first report has been sent, and is read before this is answered
+    return replica
 
 
 async def status_of(rig, path, key=None):

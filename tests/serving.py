@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,6 +70,9 @@ class Server:
         self.key_file = Path(self.wait_for_log(r"admin key is in (\S+)")[1])
         self.admin_key = self.key_file.read_text()
         self.admin = Client(self.url, admin_key=self.admin_key)
+        self.connect_client()
+
+    def connect_client(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
 
     @property
@@ -107,7 +111,7 @@ class Server:
     def __exit__(self, *_):
         if self.process.poll() is None:
             family = self.family()
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
             with contextlib.suppress(psutil.TimeoutExpired):
                 self.process.wait(20)
             for process in filter(alive, family):

@@ -3,9 +3,11 @@
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count
 
 from replicas import LocalReplica
+from serving import wait_until
 
 # Long enough to be cached, and each has a prefix in common with the next.
 PROMPTS = [list(range(100, 150 + 9 * index)) for index in range(4)]
@@ -75,3 +77,57 @@ class Traffic:
         while not self._ended.wait(0.05):  # the pause leaves the cores to the change
             version, logprobs, _ = ask(self._server, index, stream=index % 2)
             self.answers[version].append((index, logprobs))
+
+
+class Reader:
+    """Reads an endless, seeded stream of two choices on a thread of its own. The model needs 2^17 positions."""
+
+    def __init__(self, server, seed):
+        extras = {"ignore_eos": True, "repetition_penalty": 1.1}
+        options = {"n": 2, "logprobs": 2, "frequency_penalty": 0.2, "stop": [" the end of all"], "extra_body": extras}
+        self._stream = server.client.completions.create(
+            model=server.model, prompt=[100 + seed] * 40, seed=seed, max_tokens=30_000, stream=True, **options
+        )
+        self._choices, self._ended, self._pool = ([], []), threading.Event(), ThreadPoolExecutor(1)
+        self._reading = self._pool.submit(self._read)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._ended.set()
+        self._pool.shutdown(wait=False)
+
+    def __len__(self):
+        if self._reading.done():
+            self._reading.result()
+        return min(map(len, self._choices))
+
+    def first(self, tokens):
+        wait_until(lambda: len(self) >= tokens, 240)
+        return [choice[:tokens] for choice in self._choices]
+
+    def _read(self):
+        with self._stream:
+            for chunk in self._stream:
+                [choice] = chunk.choices
+                self._choices[choice.index].append((chunk.system_fingerprint, choice.text, choice.logprobs))
+                if self._ended.is_set():
+                    return
+
+
+def outlive(server, harm, streams=4):
+    """Checks that streams which are open during `harm` fail over, and go on as undisturbed ones do."""
+    with ExitStack() as stack:
+        readers = [stack.enter_context(Reader(server, seed)) for seed in range(streams)]
+        for reader in readers:
+            reader.first(4)
+        before = server.status()["failovers"]
+        harm()
+        wait_until(lambda: server.status()["failovers"] > before)
+        tokens = min(map(len, readers)) + 40
+        disturbed = [reader.first(tokens) for reader in readers]
+    for seed, answer in enumerate(disturbed):
+        with Reader(server, seed) as reader:
+            assert reader.first(tokens) == answer
+    wait_until(lambda: not server.status()["open_requests"])

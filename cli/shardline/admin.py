@@ -77,7 +77,7 @@ def operations(operation_id: str | None, as_json: bool, **_: object) -> None:
         return
     for each in _client().operations():
         what = {name: value for name, value in each.parameters.items() if name not in ("drain_seconds", "force")}
-        who = f"{each.user}@{each.address}" if each.user else each.address
+        who = "@".join(filter(None, [each.user, each.address]))
         click.echo(f"{each.created}  {each.id}  {each.state:7}  {who}  {each.kind} {json.dumps(what) if what else ''}")
 
 
@@ -94,8 +94,8 @@ def operations(operation_id: str | None, as_json: bool, **_: object) -> None:
 )
 def load(client: Client, source: str, **parameters: Any) -> Operation:
     """Serve other weights, or another model: a hub id, a folder, a file or a URI."""
-    places = {name: _place(client, parameters.pop(name)) for name in ("tokenizer", "model_config", "key_file")}
-    return client.load(_place(client, source) or source, **places, **parameters, wait=False)
+    parameters |= {name: _place(client, parameters[name]) for name in ("tokenizer", "model_config", "key_file")}
+    return client.load(_place(client, source) or source, **parameters, wait=False)
 
 
 @operation(click.argument("scheme"), *DRAIN_FLAGS)
@@ -108,6 +108,21 @@ def quantize(client: Client, scheme: str, **parameters: Any) -> Operation:
 def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
     """Change the number of ranks in each replica."""
     return client.reshard(tp, **parameters, wait=False)
+
+
+@operation(
+    click.argument("replicas"),
+    click.option(
+        "--drain-seconds",
+        type=click.FloatRange(0, 86400),
+        default=120.0,
+        show_default=True,
+        help="How long a replica may take to find a place, or to drain. Past that, its requests move to the others.",
+    ),
+)
+def scale(client: Client, replicas: str, **parameters: Any) -> Operation:
+    """Set the number of replicas, or a range MIN:MAX for autoscaling."""
+    return client.scale(replicas, **parameters, wait=False)
 
 
 @operation(*DRAIN_FLAGS)
@@ -205,6 +220,8 @@ def _summarize(ended: Operation) -> str:
             f" Read {summary['read_bytes'] / 1e6:,.0f} MB at {summary['gb_per_second']:.2f} GB/s;"
             f" a rank's peak memory was {summary['peak_memory_bytes'] / 1e6:,.0f} MB."
         )
+    if "replicas" in summary:
+        line += f" There are {summary['replicas']} replica(s)."
     if ended.version != ended.previous_version:
         line += f" The version is {ended.version}, from {ended.previous_version}."
     return line

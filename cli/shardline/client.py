@@ -94,6 +94,10 @@ class Client:
     def reshard(self, tp: int, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
         return self._start("reshard", wait, tp=tp, **draining)
 
+    def scale(self, replicas: int | str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        """A number, or a range such as "1:4", which turns autoscaling on."""
+        return self._start("scale", wait, replicas=replicas, **draining)
+
     def rollback(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
         return self._start("rollback", wait, **draining)
 

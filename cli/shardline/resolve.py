@@ -87,7 +87,7 @@ def resolve_model(settings: ModelSettings, tokenizer: str | None = None, replace
                 f"{source.describe()} is already quantized to {manifest.scheme.name}, so it cannot be quantized to "
                 f"{scheme.name}. Leave --quantize out, or load an unquantized source."
             )
-        scheme, dtype = manifest.scheme, manifest.dtype
+        scheme = manifest.scheme
     if tokenizer:
         theirs, folder = _other_tokenizer(tokenizer)
         files = {name: data for name, data in files.items() if name not in TOKENIZER_FILES} | theirs

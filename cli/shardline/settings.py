@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from shardline_workers.errors import without_secrets
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -14,6 +16,7 @@ def about(description: str, *, alias: str = "", env: str = "", default: str = ""
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Count = Annotated[int, Meta(ge=1, le=4096)]
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
@@ -71,17 +74,32 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         bool, about("On a GPU, give a request the same bits whatever shares its batch. A CPU always does.")
     ] = False
 
+    @property
+    def public_model(self) -> str:
+        """Without a URL's password or signature."""
+        return without_secrets(self.model)
+
 
 class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
     served_model_name: Annotated[str | None, about("The model's name in the API.", default="MODEL")] = None
     step_timeout: Annotated[
         Annotated[float, Meta(gt=0, le=86400)] | None,
-        about("The seconds after which a step counts as hung.", default="60 on a GPU, 600 on a CPU"),
+        about(
+            "The seconds after which a step counts as hung, however busy its ranks.",
+            default="60 on a GPU, 600 on a CPU",
+        ),
     ] = None
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
-    replicas: Annotated[Count, about("Copies of the model behind the router.")] = 1
+    replicas: Annotated[str, about("Copies of the model behind the router. MIN:MAX scales them with the load.")] = "1"
+    scale_down_seconds: Annotated[Seconds, about("How long fewer replicas must have been enough before some go.")] = (
+        60.0
+    )
+    failover_seconds: Annotated[
+        Seconds, about("How long a request waits for a replica when none is up. 0 turns failover off.")
+    ] = 300.0
+    shutdown_seconds: Annotated[Seconds, about("How long open requests may take to end after SIGTERM.")] = 120.0
     ray_address: Annotated[str | None, about("A Ray cluster to join: HOST:PORT or auto.", default="embedded")] = None
     max_queue: Annotated[Annotated[int, Meta(ge=0)], about("Sequences that may wait for each replica.")] = 1024
     routing: Annotated[Literal["prefix", "least-loaded", "round-robin"], about("How a replica is chosen.")] = "prefix"
@@ -92,4 +110,4 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     allow_anonymous: Annotated[bool, about("Allow listening beyond loopback with no API key.")] = False
 
     def __repr__(self) -> str:
-        return f"ServeSettings({self.model!r})"  # without the keys
+        return f"ServeSettings({self.public_model!r})"  # without the keys

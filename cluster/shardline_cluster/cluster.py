@@ -10,8 +10,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardline_cluster.move import RankResults
-from shardline_cluster.replica.placement import Needs
-from shardline_cluster.state import ClusterState, Desired, Draining, OperationFailed
+from shardline_cluster.replica.placement import TOKEN_CORES, Needs
+from shardline_cluster.sizing import Share
+from shardline_cluster.state import ClusterState, Desired, Draining, OperationFailed, Replicas
 from shardline_cluster.supervisor import Supervisor
 from shardline_workers.errors import SetupError, first_line
 from shardline_workers.rpc.methods import WriteShard
@@ -26,14 +27,18 @@ class Cluster:
     An operation returns, or raises OperationFailed, only once `states` has yielded what it led to.
     """
 
-    def __init__(self, desired: Desired, replicas: int, cores_per_rank: float, step_seconds: float | None) -> None:
+    state: ClusterState  # the last that `states` yielded
+
+    def __init__(self, desired: Desired, limits: Replicas, share: Share | None, step_seconds: float | None) -> None:
+        """With no `share`, as on a private Ray, the replicas reserve no cores."""
         gpus = desired.spec.weights.device != "cpu"
         environment = {name: value for name, value in os.environ.items() if name.startswith(PASSED_TO_GPU_RANKS)}
         step_seconds = step_seconds or (GPU_STEP_SECONDS if gpus else CPU_STEP_SECONDS)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor_class = ray.remote(Supervisor).options(num_cpus=0, scheduling_strategy=here)
-        needs = Needs((cores_per_rank,) * desired.spec.weights.tp, gpus, environment)
-        self._supervisor: Any = actor_class.remote(desired, replicas, needs, step_seconds)
+        cores, spans = (share.cores, share.spans) if share else (TOKEN_CORES, False)
+        needs = Needs((cores,) * desired.spec.weights.tp, gpus, environment, spans)
+        self._supervisor: Any = actor_class.remote(desired, limits, needs, step_seconds)
         self._seen = -1
         self._advanced = asyncio.Event()
 
@@ -44,7 +49,7 @@ class Cluster:
             watching = asyncio.ensure_future(self._supervisor.watch.remote(self._seen))
             try:
                 done, _ = await asyncio.wait([running, watching], return_when=asyncio.FIRST_COMPLETED)
-                revision, state = done.pop().result()
+                revision, self.state = done.pop().result()
             except BaseException as error:
                 running.cancel()
                 watching.cancel()
@@ -53,7 +58,7 @@ class Cluster:
                         f"The supervisor was lost: {first_line(getattr(error, 'cause', error))}"
                     ) from error
                 raise
-            yield state
+            yield self.state
             self._seen = revision
             self._advanced.set()
             self._advanced = asyncio.Event()
@@ -66,6 +71,12 @@ class Cluster:
 
     async def wake(self, draining: Draining) -> RankResults:
         return await self._operate(self._supervisor.wake.remote(draining))
+
+    async def visit(self, desired: Desired, draining: Draining) -> RankResults:
+        return await self._operate(self._supervisor.visit.remote(desired, draining))
+
+    async def scale(self, count: int, limits: Replicas, desired: Desired, seconds: float, wait: bool) -> RankResults:
+        return await self._operate(self._supervisor.scale.remote(count, limits, desired, seconds, wait))
 
     async def flush_cache(self) -> RankResults:
         return await self._operate(self._supervisor.flush_cache.remote())

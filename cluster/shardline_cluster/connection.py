@@ -7,11 +7,13 @@ import os
 import secrets
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -74,15 +76,32 @@ def temporary_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def _embedded(gpus: int) -> Iterator[None]:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that Ray's orphans stay ours to find
-    earlier = set(psutil.Process().children(recursive=True))
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # keeps other local users out
-    with temporary_folder() as folder, patch.dict(os.environ, token):
+    with temporary_folder() as folder, patch.dict(os.environ, token), _sweeper(folder) as sweeper:
+        # In a process group of their own, Ray's processes miss a signal to ours, and can serve while the router drains.
+        in_its_group = partialmethod(subprocess.Popen.__init__, process_group=sweeper.pid)
+        earlier = set(psutil.Process().children(recursive=True))
         try:
-            with patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE):
+            with (
+                patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE),
+                patch.object(subprocess.Popen, "__init__", in_its_group),
+            ):
                 _start_embedded(earlier, gpus)
             yield
         finally:
             _stop_embedded(earlier)
+
+
+def _sweeper(folder: str) -> subprocess.Popen[bytes]:
+    """Leads a new process group. When its pipe closes, however this process ends, it ends the group and the folder."""
+    script = 'read line; rm -rf -- "$0"; kill -s KILL 0'
+    return subprocess.Popen(
+        ["/bin/sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        process_group=0,
+    )
 
 
 def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:

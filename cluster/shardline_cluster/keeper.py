@@ -22,21 +22,26 @@ class Keeper:
         settled: Callable[[], Awaitable[tuple[Desired, bool]]],
         on_change: Callable[[], None],
     ) -> None:
-        self._name = name
+        self.name = name
         self._new_life = new_life
         self._settled = settled
         self._on_change = on_change
         self._progress: Progress | None = None
-        self._error: str | None = None
         self._failed = False
         self._restarts = 0
         self._backoff = 0.0
+        self.error: str | None = None  # why it last failed
+        self.patience: float | None = None  # how long it waits for room, the first time
         self.replica: Replica | None = None  # while its rank 0 runs
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.replica and self.replica.accepting and not self.replica.ranks.failure.done())
 
     async def run(self) -> None:
         """Does not return."""
         while True:
-            began, replica = time.monotonic(), self._new_life(self._name)
+            began, replica = time.monotonic(), self._new_life(self.name)
             try:
                 await self._live(replica)
             except FAULTS as fault:
@@ -50,20 +55,21 @@ class Keeper:
 
     def describe(self, desired: Desired, asleep: bool) -> ReplicaState:
         state = ReplicaState(
-            id=self._name,
+            id=self.name,
             state="failed" if self._failed else "starting",
             version=desired.spec.version,
             tp=desired.spec.weights.tp,
             progress=self._progress,
-            error=self._error,
+            error=self.error,
             restarts=self._restarts,
         )
         return self.replica.describe(state, asleep) if self.replica else state
 
     async def _live(self, replica: Replica) -> None:
         desired, _ = await self._settled()
-        await replica.ranks.grow(desired.spec.weights.tp)
-        self.replica = replica
+        self._note(Progress("waiting for a place"))
+        await replica.ranks.grow(desired.spec.weights.tp, self.patience)
+        self.replica, self.patience, self._progress = replica, None, None
         self._on_change()
         # Ranks whose source cannot be read stay up, so that an operator can load another into them.
         while cause := await replica.ranks.unless_failed(self._fill(replica)):
@@ -90,7 +96,7 @@ class Keeper:
             return None
 
     async def _rest(self, cause: str) -> None:
-        self._failed, self._error, self._progress = True, cause, None
+        self._failed, self.error, self._progress = True, cause, None
         self._on_change()
         await asyncio.sleep(self._backoff)
         self._backoff = min(2 * self._backoff + 0.5, LONGEST_BACKOFF_SECONDS)

@@ -138,7 +138,7 @@ def blamed(replica: Replica) -> Iterator[None]:
         yield
     except FAULTS as fault:
         replies = fault.replies if isinstance(fault, CallFailed) else []
-        results = [{"replica": replica.id, "rank": reply.rank, "error": reply.error} for reply in replies]
+        results: RankResults = [{"replica": replica.id, "rank": reply.rank, "error": reply.error} for reply in replies]
         raise OperationFailed(f"Replica {replica.id}: {fault}", results=results) from fault
 
 

@@ -31,6 +31,7 @@ class Share:
     spin: bool
     replica_memory_bytes: int  # of the host
     gpu: Gpu | None = None  # the least of the ranks' GPUs, or None on the CPU
+    spans: bool = False  # a replica's cores are on several nodes
 
 
 def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu") -> Share:
@@ -81,16 +82,30 @@ def _reservable(cores: float) -> float:
 
 
 def _share_cores(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
-    """The largest equal share with which every replica fits on one node."""
-    shares = {_reservable(node.cores / (tp * count)) for node in nodes for count in range(1, replicas + 1)}
+    """A replica stays on one node, unless its ranks would have to share cores there and need not on several."""
+    wanted, packed, spread = threads or 1, _equal_share(nodes, replicas, tp), _equal_share(nodes, replicas * tp, 1)
+    spans = packed[0] < wanted <= spread[0]
+    cores, memory = (spread[0], spread[1] * tp) if spans else packed
+    threads = threads or max(1, int(cores))
+    return Share(min(cores, threads), threads, threads <= cores, memory, spans=spans)
+
+
+def _equal_share(nodes: list[Node], groups: int, ranks: int) -> tuple[float, int]:
+    """The most cores for a rank with which every group of ranks fits on one node, and then a group's memory."""
+    shares = {_reservable(node.cores / (ranks * count)) for node in nodes for count in range(1, groups + 1)}
 
     def capacity(node: Node, cores: float) -> int:
-        return min(replicas, int(node.cores / (cores * tp) + 1e-9))
+        return min(groups, int(node.cores / (cores * ranks) + 1e-9))
 
-    cores = max(share for share in shares if sum(capacity(node, share) for node in nodes) >= replicas)
-    memory = min(node.memory_bytes // count for node in nodes if (count := capacity(node, cores)))
+    cores = max(share for share in shares if share and sum(capacity(node, share) for node in nodes) >= groups)
+    return cores, min(node.memory_bytes // count for node in nodes if (count := capacity(node, cores)))
+
+
+def reshare(share: Share, reserved: int, tp: int, threads: int | None) -> Share:
+    """For `tp` ranks on the cores that a replica reserved for `reserved` ranks, each with `share`."""
+    cores = share.cores / math.ceil(tp / reserved) if share.spans else share.cores * reserved / tp
     threads = threads or max(1, int(cores))
-    return Share(min(cores, threads), threads, spin=threads <= cores, replica_memory_bytes=memory)
+    return replace(share, threads=threads, spin=threads <= cores)
 
 
 def spare_weight_bytes(weights: Weights, memory_bytes: int, kv_tokens: int | None) -> int:

@@ -1,7 +1,8 @@
 """What the supervisor is asked for, and what it publishes. Importing it imports neither Ray nor torch."""
 
+import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -21,6 +22,27 @@ class Draining(Struct, frozen=True):
 
     seconds: float
     force: bool
+
+
+MAX_REPLICAS = 4096
+
+
+class Replicas(NamedTuple):
+    """How many replicas there may be."""
+
+    least: int
+    most: int
+
+    @classmethod
+    def parse(cls, text: str | int) -> "Replicas":
+        """Raises ValueError."""
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", str(text))
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_REPLICAS:
+            raise ValueError(f"it must be a number from 1 to {MAX_REPLICAS}, or a range of them such as 1:4")
+        return cls(int(match[1]), int(match[2] or match[1]))
+
+    def clamp(self, count: int) -> int:
+        return max(self.least, min(count, self.most))
 
 
 class RankState(Struct, frozen=True):
@@ -56,6 +78,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     backend: str = ""
     kv_cache_tokens: int = 0
     ranks: tuple[RankState, ...] = ()
+    nodes: int = 0  # that its ranks are on
     address: Address | None = None  # set once rank 0 listens; a restart brings a new one
     progress: Progress | None = None  # set while starting
     error: str | None = None  # why it last failed
@@ -72,6 +95,8 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int  # for each replica
     max_running: int  # for each replica
     replicas: tuple[ReplicaState, ...]
+    min_replicas: int = 1
+    max_replicas: int = 1  # autoscaling is on if this is more
     asleep: bool = False
     progress: Progress | None = None  # of the operation under way
 

@@ -2,43 +2,50 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 from shardline_cluster.keeper import Keeper
 from shardline_cluster.move import FAULTS, Move, RankResults, blamed
 from shardline_cluster.replica.life import WORK_SECONDS, Replica
-from shardline_cluster.replica.placement import CorePlacement, GpuPlacement, Needs
+from shardline_cluster.replica.placement import PLACEMENT_SECONDS, CorePlacement, GpuPlacement, Needs
 from shardline_cluster.replica.ranks import Ranks
-from shardline_cluster.state import ClusterState, Desired, Draining, OperationFailed, Progress
+from shardline_cluster.roster import Roster
+from shardline_cluster.state import ClusterState, Desired, Draining, OperationFailed, Progress, Replicas
 from shardline_workers.rpc import methods
+
+RESTART_SECONDS = 60
+ASLEEP = "The server is asleep. Wake it first."
 
 
 class Supervisor:
     """An operation raises OperationFailed, or has happened on every replica."""
 
-    def __init__(self, desired: Desired, replicas: int, needs: Needs, step_seconds: float) -> None:
+    def __init__(self, desired: Desired, limits: Replicas, needs: Needs, step_seconds: float) -> None:
         self._desired = desired
+        self._limits = limits
         self._asleep = False
         self._needs = needs
         self._step_seconds = step_seconds
-        self._keepers = [Keeper(f"r{i}", self._new_life, self._settled, self._publish) for i in range(replicas)]
+        self._roster = Roster(lambda name: Keeper(name, self._new_life, self._settled, self._publish))
         self._placing, self._operating = asyncio.Lock(), asyncio.Lock()
         self._certain = asyncio.Event()  # clear while the desired state may be about to change
         self._certain.set()
         self._progress: Progress | None = None
-        self._revision = 0
+        self._revision = -1  # until it runs
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
         """Does not return."""
-        await asyncio.gather(*(keeper.run() for keeper in self._keepers))
+        for keeper in self._roster.add(self._limits.least):
+            keeper.patience = PLACEMENT_SECONDS
+        self._publish()
+        await self._roster.watch()
 
     async def watch(self, seen: int) -> tuple[int, ClusterState]:
         """Waits for a revision after `seen`."""
         while self._revision <= seen:
             await self._changed.wait()
-        spec, replicas = self._desired.spec, [keeper.describe(self._desired, self._asleep) for keeper in self._keepers]
+        spec, replicas = self._desired.spec, [keeper.describe(self._desired, self._asleep) for keeper in self._roster]
         measured = [each.kv_cache_tokens for each in replicas if each.version == spec.version and each.kv_cache_tokens]
         return self._revision, ClusterState(
             epoch=self._desired.epoch,
@@ -50,6 +57,8 @@ class Supervisor:
             kv_cache_tokens=min(measured, default=spec.kv_cache_tokens),
             max_running=spec.max_running,
             replicas=tuple(replicas),
+            min_replicas=self._limits.least,
+            max_replicas=self._limits.most,
             asleep=self._asleep,
             progress=self._progress,
         )
@@ -70,6 +79,46 @@ class Supervisor:
         async with self._operation() as replicas:
             return await self._move(replicas, self._desired, False, draining) if self._asleep else []
 
+    async def visit(self, desired: Desired, draining: Draining) -> RankResults:
+        """Has one replica serve other weights for the streams that wait for them, and come back."""
+        with contextlib.suppress(TimeoutError):  # one that has just restarted has nothing to drain
+            await asyncio.wait_for(self._until(lambda: len(self._roster.live()) == len(self._roster)), RESTART_SECONDS)
+        async with self._operation() as replicas:
+            replica = max(replicas, key=lambda replica: replica.born)
+            move = Move([replica], desired, self._note)
+            try:
+                await move.prepare()
+                await move.commit(draining)
+            finally:
+                await move.undo()
+                await self._settle(replica, False)
+        return []
+
+    async def scale(self, count: int, limits: Replicas, desired: Desired, seconds: float, wait: bool) -> RankResults:
+        """`desired` has each rank's new share of the cores. `seconds` is for a replica to drain, or to find a place.
+
+        Without `wait`, new replicas are left to start when they can.
+        """
+        async with self._operating, contextlib.AsyncExitStack() as stack:
+            stack.callback(self._note, None)
+            if self._asleep:
+                raise OperationFailed(ASLEEP, conflict=True)
+            before = self._desired
+            leaving = self._roster.spare(max(0, len(self._roster) - count))
+            self._note(Progress("draining") if leaving else None)
+            await asyncio.gather(*(self._retire(keeper, seconds) for keeper in leaving))
+            await self._tune(desired)
+            joining = self._roster.add(count - len(self._roster))
+            try:
+                if wait:
+                    await self._await_ready(joining, seconds)
+            except OperationFailed:
+                await asyncio.gather(*(self._retire(keeper, seconds) for keeper in joining))
+                await self._tune(before)
+                raise
+            self._limits = limits
+        return []
+
     async def flush_cache(self) -> RankResults:
         async with self._operation() as replicas:
             return await self._each(replicas, methods.FlushCache())
@@ -80,7 +129,7 @@ class Supervisor:
 
     async def memory(self) -> RankResults:
         """Goes beside any other operation."""
-        return await self._each(self._live(), methods.Memory())
+        return await self._each(self._roster.live(), methods.Memory())
 
     async def write_shards(self, write: methods.WriteShard) -> RankResults:
         async with self._operation() as replicas:
@@ -93,10 +142,10 @@ class Supervisor:
             stack.callback(self._note, None)
             self._note(Progress("waiting for replicas"))
             held: list[Replica] = []
-            while waiting := [replica for replica in self._live() if replica not in held]:
+            while waiting := [replica for replica in self._roster.live() if replica not in held]:
                 await stack.enter_async_context(waiting[0].lock)
                 held.append(waiting[0])
-            if not (replicas := self._live()):
+            if not (replicas := self._roster.live()):
                 raise OperationFailed("No replica is running. Try again when one has started.", conflict=True)
             yield replicas
 
@@ -127,6 +176,37 @@ class Supervisor:
         except FAULTS as fault:
             replica.ranks.fail(f"it could not free its spare weights: {fault}")
 
+    async def _retire(self, keeper: Keeper, seconds: float) -> None:
+        """What still runs on it after `seconds` fails over."""
+        if keeper.serves and keeper.replica:
+            with contextlib.suppress(*FAULTS):
+                await keeper.replica.drain(seconds, force=False)
+        await self._roster.remove(keeper)
+
+    async def _tune(self, desired: Desired) -> None:
+        if desired == self._desired:
+            return
+        self._desired = desired
+        for replica in self._roster.live():
+            async with replica.lock:
+                try:
+                    await replica.tune(desired)
+                except FAULTS as fault:
+                    replica.ranks.fail(f"it could not take its new share of the cores: {fault}")
+
+    async def _await_ready(self, keepers: list[Keeper], placement_seconds: float) -> None:
+        for keeper in keepers:
+            keeper.patience = max(placement_seconds, 1)
+        self._note(Progress("starting replicas"))
+        await self._until(lambda: any(each.error for each in keepers) or all(each.serves for each in keepers))
+        for keeper in keepers:
+            if keeper.error:
+                raise OperationFailed(f"Replica {keeper.name} could not start: {keeper.error}")
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
     async def _each(self, replicas: list[Replica], method: methods.Method) -> RankResults:
         """Calls every rank. If some fail, the error still carries the others' results."""
 
@@ -149,19 +229,17 @@ class Supervisor:
             raise OperationFailed(failure.message, results=rows)
         return rows
 
-    def _live(self) -> list[Replica]:
-        return [
-            keeper.replica for keeper in self._keepers if keeper.replica and not keeper.replica.ranks.failure.done()
-        ]
-
     def _serving(self, replicas: list[Replica]) -> list[Replica]:
         if serving := [replica for replica in replicas if replica.current]:
             return serving
-        message = "The server is asleep. Wake it first." if self._asleep else "No replica has loaded its weights."
-        raise OperationFailed(message, conflict=True)
+        raise OperationFailed(ASLEEP if self._asleep else "No replica has loaded its weights.", conflict=True)
 
     def _new_life(self, name: str) -> Replica:
-        placement: Any = GpuPlacement(self._needs, self._placing) if self._needs.gpus else CorePlacement(self._needs)
+        def needed() -> bool:
+            return not self._roster.live() and next(iter(self._roster)).name == name
+
+        needs = self._needs
+        placement = GpuPlacement(needs, self._placing) if needs.gpus else CorePlacement(needs, needed)
         return Replica(name, Ranks(placement, self._step_seconds), self._step_seconds, self._publish)
 
     async def _settled(self) -> tuple[Desired, bool]:

@@ -11,11 +11,11 @@ size_t Group::bytes(int size) { return (size + 1) * sizeof(Counter) + 2 * size *
 Group::Group(uint8_t* memory, int rank, int size, double timeout_seconds, bool spin)
     : rank(rank),
       size(size),
+      spin(spin),
       aborted_(reinterpret_cast<Counter*>(memory)),
       arrivals_(aborted_ + 1),
       slots_(reinterpret_cast<float*>(arrivals_ + size)),
-      timeout_(timeout_seconds),
-      spin_(spin) {}
+      timeout_(timeout_seconds) {}
 
 void Group::abort() { aborted_->increment(); }
 
@@ -27,7 +27,7 @@ void Group::exchange(const float* x, size_t count) {
   arrivals_[rank].wake();
   auto start = Clock::now();
   for (int peer = 0; peer < size; peer++) {
-    for (bool spin = spin_; !arrivals_[peer].wait(round_, spin, &POLL); spin = false) {
+    for (bool first = true; !arrivals_[peer].wait(round_, spin && first, &POLL); first = false) {
       if (aborted_->value()) throw PeerLost("the replica was aborted while waiting for rank " + std::to_string(peer));
       if (Clock::now() - start < timeout_) continue;
       abort();

@@ -32,7 +32,10 @@ class Group {
   // Makes every wait, now or later and on any rank, throw PeerLost.
   void abort();
 
+  uint32_t rounds() const { return arrivals_[rank].value(); }
+
   const int rank, size;
+  bool spin;
 
  private:
   static constexpr size_t SLOT = 32768;  // floats; small enough to stay in the cache
@@ -44,7 +47,6 @@ class Group {
   float* slots_;
   uint32_t round_ = 0;
   std::chrono::duration<double> timeout_;
-  bool spin_;
 };
 
 }  // namespace shardline

@@ -2,6 +2,7 @@
 // A Program keeps raw pointers: the Python side keeps their owners alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -102,6 +103,9 @@ void bind_processor(nb::module_& m) {
   nb::class_<Processor>(m, "Processor")
       .def(nb::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a, "spin"_a)
       .def(
+          "resize", [](Processor& self, int threads, bool spin) { self.team.resize(threads, spin); }, "threads"_a,
+          "spin"_a, Unlocked())
+      .def(
           "sample",
           [](Processor& self, Array<const float, 2> logits,
              std::vector<std::tuple<float, int, double, float, uint64_t>> draws) {
@@ -174,7 +178,9 @@ void bind_group(nb::module_& m) {
             self.gather(x.data(), x.shape(0), widths, out.data());
           },
           "x"_a.noconvert(), "widths"_a, "out"_a.noconvert(), Unlocked())
-      .def("abort", &Group::abort);
+      .def("abort", &Group::abort)
+      .def_prop_ro("rounds", &Group::rounds)
+      .def_rw("spin", &Group::spin);
 }
 
 void bind_program(nb::module_& m) {
@@ -203,6 +209,8 @@ void bind_program(nb::module_& m) {
       .def("select", &Program::select)
       .def("all_reduce", &Program::all_reduce, nb::keep_alive<1, 2>())
       .def("gather", &Program::gather, nb::keep_alive<1, 2>())
+      .def("collective",
+           [](Program& self, Rows x, std::function<void(int)> body) { self.call("all_reduce", x, std::move(body)); })
       .def(
           "run",
           [](Program& self, Indices tokens, Indices positions, Indices starts, Array<const int32_t, 2> tables,

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace shardline {
 namespace {
@@ -79,11 +80,11 @@ void Program::linear(Rows x, const Matrix& matrix, Rows out) {
   prepared_.resize(std::max<size_t>(prepared_.size(), ceil_div((x.capacity + TILE_ROWS) * row_bytes, sizeof(Line)) + 1));
   each_row("prepare", x, [=, this](int row) { kernels_.prepare(matrix, x[row], row, prepared_[0].bytes); });
 
-  std::vector<int> edges = strip_edges(ceil_div(matrix.rows, STRIP), team_.threads());
-  int runs = edges.size() - 1;
-  auto tasks = [=, this] { return ceil_div(count(x), band_rows(count(x), row_bytes)) * runs; };
-  stages_.push_back({"linear", tasks, [=, this](int task) {
-                       int band = band_rows(count(x), row_bytes), row = task / runs * band;
+  int strips = ceil_div(matrix.rows, STRIP);
+  std::vector<int>& edges = edges_[strips] = strip_edges(strips, team_.threads());
+  auto tasks = [=, this, &edges] { return ceil_div(count(x), band_rows(count(x), row_bytes)) * int(edges.size() - 1); };
+  stages_.push_back({"linear", tasks, [=, this, &edges](int task) {
+                       int runs = edges.size() - 1, band = band_rows(count(x), row_bytes), row = task / runs * band;
                        kernels_.multiply(matrix, prepared_[0].bytes + row * row_bytes, std::min(band, count(x) - row),
                                          edges[task % runs], edges[task % runs + 1], out[row]);
                      }});
@@ -197,6 +198,11 @@ void Program::gather(Group& group, Rows x, std::vector<int> widths, Rows out) {
                      [=, this, &group](int) { group.gather(x.data, count(x), widths, out.data); }});
 }
 
+void Program::call(const char* op, Rows x, std::function<void(int)> body) {
+  use({x});
+  stages_.push_back({op, [] { return 1; }, [=, this](int) { body(count(x)); }});
+}
+
 void Program::check(const Batch& b) const {
   int tokens = b.tokens.size();
   require(tokens <= max_tokens_, "the batch has more tokens than were recorded");
@@ -219,6 +225,8 @@ void Program::check(const Batch& b) const {
 void Program::run(const Batch& batch) {
   check(batch);
   batch_ = batch;
+  if (std::exchange(threads_, team_.threads()) != team_.threads())
+    for (auto& [strips, edges] : edges_) edges = strip_edges(strips, threads_);
   plan_attention();
   team_.run(stages_, seconds_.empty() ? nullptr : seconds_.data());
 }

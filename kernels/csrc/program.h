@@ -39,6 +39,7 @@ class Program {
   void select(Rows x, Rows out);
   void all_reduce(Group& group, Rows x);
   void gather(Group& group, Rows x, std::vector<int> widths, Rows out);
+  void call(const char* op, Rows x, std::function<void(int rows)> body);  // on one thread, with the rows that x has
 
   void run(const Batch& batch);
 
@@ -74,6 +75,9 @@ class Program {
     uint8_t bytes[64];
   };
   std::vector<Line> prepared_;  // the activations of the product that is running
+
+  int threads_ = 0;
+  std::map<int, std::vector<int>> edges_;  // for that many threads, where a product of so many strips is cut
 
   int heads_ = 0, kv_heads_ = 0;  // the most that any attention op has
   int heads_per_kv_ = 1;

@@ -2,15 +2,24 @@
 
 namespace shardline {
 
-Team::Team(int threads, bool spin) : spin_(spin) {
-  for (int i = 1; i < threads; i++) workers_.emplace_back([this] { serve(); });
+Team::Team(int threads, bool spin) { resize(threads, spin); }
+
+Team::~Team() { dismiss(); }
+
+void Team::resize(int threads, bool spin) {
+  std::lock_guard lock(running_);
+  dismiss();
+  spin_ = spin;
+  for (int i = 1; i < threads; i++) workers_.emplace_back([this, seen = runs_.value()] { serve(seen); });
 }
 
-Team::~Team() {
+void Team::dismiss() {
   stopping_ = true;
   runs_.increment();
   runs_.wake();
   for (auto& worker : workers_) worker.join();
+  workers_.clear();
+  stopping_ = false;
 }
 
 void Team::run(const std::vector<Stage>& stages, double* seconds) {
@@ -44,8 +53,8 @@ void Team::parallel_for(int tasks, std::function<void(int)> run) {
   this->run({{"", [=] { return tasks; }, std::move(run)}});
 }
 
-void Team::serve() {
-  for (uint32_t seen = 0;;) {
+void Team::serve(uint32_t seen) {
+  for (;;) {
     runs_.wait(seen + 1, spin_);
     seen = runs_.value();
     if (stopping_) return;

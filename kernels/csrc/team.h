@@ -26,6 +26,7 @@ class Team {
   ~Team();
 
   int threads() const { return workers_.size() + 1; }
+  void resize(int threads, bool spin);
 
   // Runs the stages with the caller as one of the threads. The first exception skips what is left, and is rethrown.
   // If `seconds` is given, each stage's wall time is added to its element.
@@ -33,10 +34,11 @@ class Team {
   void parallel_for(int tasks, std::function<void(int)> run);
 
  private:
-  void serve();
+  void dismiss();
+  void serve(uint32_t runs_seen);
   void work();
 
-  bool spin_;
+  bool spin_ = false;
   std::vector<std::thread> workers_;
   std::mutex running_;
 

@@ -36,7 +36,7 @@ class DistributedGroup:
     def __init__(
         self, board: str, rank: int, size: int, host: str, deterministic: bool, timeout: float = PEER_TIMEOUT_SECONDS
     ) -> None:
-        self.rank = rank
+        self.rank, self.rounds = rank, 0
         self._board, self._size, self._host = board, size, host
         self._deterministic, self._timeout = deterministic, timeout
         self._aborted = threading.Event()
@@ -134,6 +134,7 @@ class DistributedGroup:
         backend = self._communicator.backend if self._communicator else None
         self.check()
         assert backend is not None, "the group has not been joined"
+        self.rounds += 1
         options.asyncOp = False  # NCCL then uses the current stream, and returns no work to wait for
         with _as_connection_error():
             if (work := getattr(backend, collective)(*tensors, options)) is not None:

@@ -13,6 +13,10 @@ class Group(Protocol):
 
     rank: int
 
+    @property
+    def rounds(self) -> int:
+        """Rises with each collective that this rank enters, so the rank that the others await has the least."""
+
     def all_reduce(self, x: Tensor) -> None:
         """Sums x over the ranks, in place."""
 

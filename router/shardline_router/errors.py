@@ -18,6 +18,14 @@ def invalid(param: str | None, message: str, code: str = "invalid_value") -> Api
     return ApiError(400, code, message, param)
 
 
+def overloaded(reason: str) -> ApiError:
+    return ApiError(429, "overloaded", f"The server is full: {reason}. Try again shortly.")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down.")
+
+
 def quote(value: object) -> str:
     """A client's value, short and printable enough to repeat in a message."""
     return reprlib.repr(value) if not isinstance(value, str) else repr(shorten(value))

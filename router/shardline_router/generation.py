@@ -8,6 +8,7 @@ from msgspec import Struct
 from shardline_router.binding import BoundRequest
 from shardline_router.errors import ApiError
 from shardline_router.fleet.fleet import Fleet
+from shardline_router.limits import MAX_UNREAD_TOKENS
 from shardline_router.transcript import Delta, Transcript
 from shardline_workers.protocol import Output
 
@@ -30,14 +31,19 @@ class Generation:
         self._deltas: list[Delta] = []
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
-        self._sequences = fleet.submit(request, self)
-        self.replica = self._sequences[0].ticket.replica
+        self._dispatcher = fleet.dispatcher
+        self._flight = fleet.submit(request, self)
+
+    @property
+    def replica(self) -> str:
+        return self._flight.replica
 
     def __enter__(self) -> "Generation":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cancel()
+        self._dispatcher.end(self._flight)
+        del self._flight.listener  # so that all is freed now, and not at the next collection
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
         """Yields all the deltas that are ready, each time that some are. Raises ApiError if any sequence fails."""
@@ -79,13 +85,12 @@ class Generation:
             self._changed.set()
         if transcript.finished:
             self._unfinished -= 1
-            self._sequences[index].cancel()
+            self._dispatcher.end(self._flight, index)
+        if len(self._deltas) > MAX_UNREAD_TOKENS:
+            message = f"The client fell {MAX_UNREAD_TOKENS} tokens behind the stream. Read faster, or do not stream."
+            self.fail(ApiError(408, "slow_reader", message))
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
-        self._cancel()
+        self._dispatcher.end(self._flight)
         self._changed.set()
-
-    def _cancel(self) -> None:
-        for sequence in self._sequences:
-            sequence.cancel()

@@ -19,6 +19,13 @@ MAX_CHARACTERS_PER_TOKEN = 32
 # Counting tokens is how a client learns that a text is too long, so that may pass the context, up to this.
 MAX_COUNTED_CHARACTERS = 1 << 20
 
+BODY_SECONDS = 120  # for a body to arrive
+MAX_HELD_BODY_BYTES = 256 << 20  # of all the bodies that are being read or wait to be tokenized
+SMALL_BODY_BYTES = 64 << 10  # those up to this size do not count
+SPARE_REQUESTS = 256  # that may be open, beyond twice the sequences that the replicas hold
+MAX_UNREAD_TOKENS = 1 << 16  # that a stream's client may fall behind by
+UNREAD_SECONDS = 300  # for which a client may read nothing of what is sent to it
+
 MAX_ADMIN_BODY_BYTES = 64 << 10
 MAX_OPEN_OPERATIONS = 32  # running and queued
 KEPT_OPERATIONS = 256  # that have ended

@@ -1,5 +1,6 @@
 """The router: an HTTP server in front of the replicas."""
 
+import asyncio
 import logging
 import socket
 
@@ -8,8 +9,10 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
 from shardline_cluster.state import ClusterState
+from shardline_router.admin.autoscaling import autoscale
 from shardline_router.admin.operations import Operations, Operator
 from shardline_router.admin.routes import AdminRoutes
+from shardline_router.api.door import Door
 from shardline_router.api.inference import InferenceRoutes
 from shardline_router.api.keys import require_keys
 from shardline_router.api.responses import shape_errors
@@ -17,6 +20,7 @@ from shardline_router.api.status import StatusRoutes
 from shardline_router.binding import ServedModel
 from shardline_router.fleet.balancer import Routing
 from shardline_router.fleet.fleet import Fleet
+from shardline_router.limits import SPARE_REQUESTS, UNREAD_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +34,8 @@ class RouterOptions(Struct, frozen=True):
     admin_key: str
     routing: Routing
     max_queue: int  # sequences for each replica, beyond those that run
+    failover_seconds: float = 300.0
+    scale_down_seconds: float = 60.0
 
     def __repr__(self) -> str:
         return f"RouterOptions(model_name={self.model_name!r}, routing={self.routing!r}, max_queue={self.max_queue})"
@@ -39,16 +45,19 @@ class Router:
     """Its methods are called on the event loop that it serves on."""
 
     def __init__(self, options: RouterOptions, model: ServedModel, state: ClusterState, operator: Operator) -> None:
-        self._fleet = Fleet(model, state, options.routing, options.max_queue)
-        self._operations = Operations(operator, self._fleet)
+        self._options = options
+        fleet = self._fleet = Fleet(model, state, options.routing, options.max_queue, options.failover_seconds)
+        door = self._door = Door(lambda: 2 * fleet.capacity + SPARE_REQUESTS)
+        self._operations = Operations(operator, fleet)
         self._app = web.Application(middlewares=[shape_errors, require_keys(options.api_key, options.admin_key)])
-        self._app.add_routes(InferenceRoutes(options.model_name, self._fleet).routes())
-        self._app.add_routes(StatusRoutes(options.model_name, options.routing, options.max_queue, self._fleet).routes())
+        self._app.add_routes(InferenceRoutes(options.model_name, fleet, door).routes())
+        self._app.add_routes(StatusRoutes(options.model_name, options.routing, options.max_queue, fleet, door).routes())
         self._app.add_routes(AdminRoutes(self._operations).routes())
         self._runner: web.AppRunner | None = None
+        self._autoscaling: asyncio.Task[None] | None = None
 
     def update(self, state: ClusterState) -> None:
-        """Links to the replicas that are up, and fails the requests of those that no longer are."""
+        """Links to the replicas that are up, and moves the requests of those that no longer are."""
         self._fleet.update(state)
 
     async def start(self, sockets: list[socket.socket]) -> None:
@@ -64,15 +73,35 @@ class Router:
             logger=logger,
         )
         await self._runner.setup()
+        self._autoscaling = asyncio.create_task(
+            autoscale(self._fleet, self._operations, self._options.scale_down_seconds)
+        )
         for listener in sockets:
+            # Its connections inherit this, so the kernel ends one whose client has stopped reading.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
             await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
 
     async def ready(self) -> None:
         """Returns once every replica is linked and ready. Until then, inference and /health answer 503."""
         await self._fleet.started.wait()
 
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits that long for the open ones to end, or until no replica is left for them."""
+        if self._door.inside:
+            logger.info(
+                "Waiting up to %g s for %d open request(s). Signal again to end them", seconds, self._door.inside
+            )
+        ends = [asyncio.create_task(self._door.close()), asyncio.create_task(self._fleet.until_none_up())]
+        try:
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for end in ends:
+                end.cancel()
+
     async def close(self) -> None:
         """Ends open requests with an error and stops listening, within about a second."""
+        if self._autoscaling:
+            self._autoscaling.cancel()
         await self._fleet.close()
         await self._operations.close()
         runner, self._runner = self._runner, None

@@ -9,7 +9,6 @@ from ray.cluster_utils import Cluster
 
 from serving import wait_until
 from shardline_cluster.nodes import free_gpus
-from shardline_cluster.replica import placement
 from shardline_cluster.replica.placement import GpuPlacement, Needs
 from shardline_workers.errors import SetupError
 
@@ -28,7 +27,7 @@ async def main():
         return GpuPlacement(Needs((), True, {"NCCL_DEBUG": "WARN"}), turn)
 
     async def start(name, where, count):
-        actors = await where.start(count)
+        actors = await where.start(range(count), 60)
         seen[name] = await asyncio.gather(*(actor.__ray_call__.remote(look) for actor in actors))
         return actors
 
@@ -43,9 +42,8 @@ async def main():
     grown = await start("grown", second, 1)
     end(grown, then_free=3)
     await start("spread", replica(), 3)
-    placement.PLACEMENT_SECONDS, placement.ONE_NODE_SECONDS = 0.5, 0.1
     try:
-        await replica().start(6)
+        await replica().start(range(6), 0.5)
     except SetupError as error:
         seen["refusal"] = str(error)
     seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]

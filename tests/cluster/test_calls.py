@@ -138,7 +138,7 @@ def test_after_a_forced_drain_what_the_router_sent_before_it_knew_never_runs(ran
     router.link.send(Paused())
     router.link.send(Submit(3, PROMPT, ENDLESS))
     router.until(lambda report: report.forced)
-    assert router.until(lambda report: report.outputs).load == Load(running=1)
+    assert router.until(lambda report: report.outputs).load.running == 1
     assert {output.id for output in next(router.reports).outputs} == {3}
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from replicas import make_spec
-from shardline_cluster.sizing import GIB, Node, share_nodes, size_cache
+from shardline_cluster.sizing import GIB, Node, reshare, share_nodes, size_cache
 from shardline_workers.errors import SetupError
 from tiny import SMOL
 
@@ -16,12 +16,25 @@ from tiny import SMOL
         ([2], 1, 3, None, (0.5, 1, False)),
         ([2], 3, 2, None, (0.3333, 1, False)),
         ([0, 8, 4], 3, 2, None, (2, 2, True)),
-        ([1, 1], 1, 2, None, (0.5, 1, False)),
+        ([1, 1], 2, 2, None, (0.5, 1, False)),
+        ([4, 4], 1, 2, None, (2, 2, True)),
     ],
 )
 def test_cores_are_shared_out_so_that_each_replica_fits_one_node(cores, replicas, tp, threads, expected):
     share = share_nodes([Node(count, 8 * GIB) for count in cores], replicas, tp, threads)
-    assert (share.cores, share.threads, share.spin) == expected
+    assert (share.cores, share.threads, share.spin, share.spans) == (*expected, False)
+
+
+@pytest.mark.parametrize(("cores", "threads", "expected"), [([1, 1], None, 1), ([4, 4], 4, 4), ([0, 2, 3], 2, 2)])
+def test_a_replica_spans_nodes_only_to_give_each_rank_its_threads(cores, threads, expected):
+    share = share_nodes([Node(count, 8 * GIB) for count in cores], 1, 2, threads)
+    assert (share.cores, share.threads, share.spans, share.replica_memory_bytes) == (expected, expected, True, 16 * GIB)
+
+
+def test_a_reshard_shares_out_the_cores_that_were_reserved():
+    packed, spanning = share_nodes([Node(8, GIB)], 1, 2, None), share_nodes([Node(4, GIB)] * 2, 1, 2, 4)
+    assert [reshare(packed, 2, tp, None).threads for tp in (1, 3, 4, 16)] == [8, 2, 2, 1]
+    assert [reshare(spanning, 2, tp, None).threads for tp in (1, 3, 4)] == [4, 2, 2]
 
 
 def test_replicas_on_one_node_share_its_memory():

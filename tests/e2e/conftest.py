@@ -10,6 +10,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    """For streams that never end."""
+    return write_servable_model(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 17)
+
+
+@pytest.fixture(scope="session")
 def server():
     flags = ["--dtype", "float32", "--max-model-len", 2048, "--kv-cache-tokens", 8192]
     with Server(SMOL, *flags, api_key="an-api-key") as running:

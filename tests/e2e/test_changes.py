@@ -9,7 +9,7 @@ import pytest
 from serving import Server, alive, shardline, wait_until
 from shardline import OperationError
 from shardline_workers.saves.manifest import MANIFEST
-from stores import s3_server
+from stores import shared_s3_server
 from tiny import SMOL, write_servable_model
 from traffic import Traffic, ask, fresh_answers
 
@@ -75,15 +75,16 @@ def test_one_replica_changes_under_traffic_and_no_request_fails(server, tiny_mod
 
 
 def test_two_replicas_change_under_traffic_through_s3_and_no_request_fails(tiny_model, other_model, tmp_path):
-    with s3_server() as s3, Server(tiny_model, "--replicas", 2, "--kv-cache-tokens", 4096, env=s3.env) as server:
+    s3 = shared_s3_server()
+    with Server(tiny_model, "--replicas", 2, "--kv-cache-tokens", 4096, env=s3.env) as server:
 
         def download():
-            for key in s3.keys("save"):
+            for key in s3.keys("changes"):
                 (tmp_path / key).parent.mkdir(exist_ok=True)
                 (tmp_path / key).write_bytes(s3.client.get_object(Bucket=s3.bucket, Key=key)["Body"].read())
-            return tmp_path / "save"
+            return tmp_path / "changes"
 
-        change_under_traffic(server, tiny_model, other_model, f"{s3.uri}/save", download)
+        change_under_traffic(server, tiny_model, other_model, f"{s3.uri}/changes", download)
         assert s3.env["S3_SECRET_ACCESS_KEY"] not in server.log
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-import signal
+import threading
 from resource import RLIMIT_FSIZE
 
 import openai
@@ -16,15 +16,14 @@ from shardline import OperationError
 from shardline.convert import keygen
 from shardline_workers.saves.manifest import MANIFEST
 from stores import IMPATIENT, http_server
-from tiny import write_servable_model
-from traffic import Traffic, ask, endless_stream, fresh_answers
+from traffic import Reader, Traffic, ask, endless_stream, fresh_answers
 
 PATIENT = IMPATIENT | {"SHARDLINE_STORAGE_TIMEOUT": "120"}  # a stall lasts until the test ends it
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_servable_model(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 17)
+def model(long_model):
+    return long_model
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +73,20 @@ def flip_a_bit(folder):
 def from_the_future(folder):
     manifest = json.loads((folder / MANIFEST).read_text())
     (folder / MANIFEST).write_text(json.dumps(manifest | {"format_version": 7}))
+
+
+def stall_reads(files):
+    """Of the weights themselves. The one-byte reads that pin a source still pass."""
+
+    class Stalling(files.RequestHandlerClass):
+        def do_GET(self):
+            if self.path.endswith(".safetensors") and self.headers["Range"] != "bytes=0-0":
+                stalled.set()
+                released.wait()
+            super().do_GET()
+
+    stalled, released, files.RequestHandlerClass = threading.Event(), threading.Event(), Stalling
+    return stalled, released
 
 
 def stage_of(server, operation):
@@ -142,13 +155,12 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(server, model):
 
 def test_an_outage_in_the_middle_of_a_load_fails_it(server, save):
     with http_server(save) as files, Traffic(server):
-        files.only = ".safetensors"
-        files.stall()
+        stalled, released = stall_reads(files)
         loading = server.admin.load(files.url, wait=False)
-        files.stalled.wait()
+        wait_until(stalled.is_set)
         files.outage = True
-        files.release()
-        with pytest.raises(OperationError, match="503"):
+        released.set()
+        with pytest.raises(OperationError, match=r"rank 0: .*503"):
             server.admin.wait(loading.id)
 
 
@@ -162,17 +174,13 @@ def test_a_source_that_has_changed_is_not_quantized(server, model, tmp_path):
 
 def test_a_rank_that_dies_in_prepare_fails_the_change(server, save):
     with http_server(save) as files:
-        server.admin.load(files.url)
-        files.only = ".safetensors"
-        files.stall()
-        quantizing = server.admin.quantize("int8", wait=False)
-        wait_until(lambda: stage_of(server, quantizing) == "loading" and files.stalled.is_set())
+        stalled, released = stall_reads(files)
+        loading = server.admin.load(files.url, wait=False)
+        wait_until(stalled.is_set)
         server.ranks(1)[0].kill()
         with pytest.raises(OperationError, match="Replica r1: rank 0 died"):
-            server.admin.wait(quantizing.id)
-        files.release()
-        server.wait_until_ready()
-        server.admin.rollback()
+            server.admin.wait(loading.id)
+        released.set()
 
 
 def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server):
@@ -188,15 +196,25 @@ def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["committed", "uncommitted"])
-def test_a_rank_that_dies_between_two_commits_rolls_both_back(server, victim):
+def test_a_rank_that_dies_between_two_commits_rolls_both_back_and_no_stream_is_lost(server, victim):
     old = server.status()["version"]
     with endless_stream(server, "r1"):
         quantizing = server.admin.quantize("int8", wait=False)
         wait_until(lambda: [each["state"] for each in server.status()["replicas"]] == ["ready", "draining"])
         assert ask(server)[0] == server.status()["replicas"][0]["version"] != old == server.status()["version"]
-        server.ranks(victim)[0].kill()
+        with Reader(server, 0) as on_new_weights:
+            on_new_weights.first(4)
+            before = server.status()["failovers"]
+            server.ranks(victim)[0].kill()
+            wait_until(lambda: server.status()["failovers"] > before)
+            answer = on_new_weights.first(len(on_new_weights) + 200)
         with pytest.raises(OperationError, match=f"Replica r{victim}: rank 0 died"):
             server.admin.wait(quantizing.id)
+        wait_until(lambda: sum(each["running"] for each in server.status()["replicas"]) == 1)
+    server.admin.quantize("int8")
+    with Reader(server, 0) as undisturbed:
+        assert undisturbed.first(len(answer[0])) == answer
+    server.admin.rollback()
 
 
 def test_past_its_deadline_a_drain_rolls_back_unless_it_is_forced(server):
@@ -228,15 +246,3 @@ def test_a_replica_whose_source_is_gone_takes_another(server, model, tmp_path):
     server.ranks(0)[0].kill()
     server.wait_for_log(f"Replica r0 failed and will restart: rank 0: .*{copy}")
     server.admin.load(model)
-
-
-def test_a_step_that_overruns_ends_its_replica(tiny_model):
-    with Server(tiny_model, "--tp", 2, "--step-timeout", 8) as server:
-        before = ask(server)[:2]
-        for victim, cause in [(1, r"a step ran for over 8 s"), (0, "rank 0 was silent")]:
-            server.ranks()[victim].send_signal(signal.SIGSTOP)
-            with pytest.raises(openai.InternalServerError, match="r0 was lost"):
-                ask(server)
-            server.wait_for_log(f"Replica r0 failed and will restart: {cause}")
-            server.wait_until_ready()
-            assert ask(server)[:2] == before

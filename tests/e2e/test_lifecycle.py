@@ -1,22 +1,22 @@
-"""Ranks that die, signals, and what a server leaves behind."""
+"""Signals, and what a server leaves behind."""
 
+import contextlib
 import ipaddress
 import os
 import re
 import shutil
 import signal
-import time
 from pathlib import Path
 
-import openai
+import psutil
 import pytest
 
 from serving import SHARDLINE, Server, alive, wait_until
 
 
-def open_stream(server):
+def open_stream(server, max_tokens=30_000):
     stream = server.client.completions.create(
-        model=server.model, prompt="Hi", n=32, max_tokens=1000, stream=True, extra_body={"ignore_eos": True}
+        model=server.model, prompt="Hi", n=2, max_tokens=max_tokens, stream=True, extra_body={"ignore_eos": True}
     )
     next(stream)
     return stream
@@ -26,46 +26,43 @@ def ask(server):
     return server.client.completions.create(model=server.model, prompt="Hi", temperature=0).choices[0].text
 
 
-def test_a_dead_rank_ends_its_requests_and_the_replica_returns(tiny_model):
-    with Server(tiny_model, "--tp", 2) as server:
-        before = ask(server)
-        for victim in (1, 0):
-            ranks = server.ranks()
-            stream = open_stream(server)
-            ranks[victim].kill()
-            killed = time.monotonic()
-            with pytest.raises(openai.APIError, match="r0"):
-                list(stream)
-            assert time.monotonic() - killed < 10
-            server.wait_for_log(f"Replica r0 failed and will restart: rank {victim} died")
-            wait_until(lambda ranks=ranks: not any(map(alive, ranks)) and server.health() == 200)
-            assert ask(server) == before
+def terminate_twice(server):
+    """The first, though it goes to the whole group, lets an open stream end. The second does not wait for the other."""
+    with open_stream(server, max_tokens=200) as stream:
+        os.killpg(server.process.pid, signal.SIGTERM)
+        wait_until(lambda: server.health() == 503)
+        assert sum(chunk.choices[0].finish_reason == "length" for chunk in stream) == 2
+    assert server.status()["replicas"][0]["running"]
+    server.process.terminate()
+
+
+def terminate_all(server):
+    for process in server.family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
 
 
 @pytest.mark.parametrize(
-    ("stop", "seconds"),
+    "stop",
     [
-        pytest.param(lambda pid: os.killpg(pid, signal.SIGINT), 5, id="ctrl-c"),
-        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), 5, id="sigterm"),
-        pytest.param(lambda pid: os.killpg(pid, signal.SIGTERM), 5, id="sigterm-to-the-group"),
-        pytest.param(lambda pid: os.kill(pid, signal.SIGKILL), 90, id="sigkill"),
+        pytest.param(lambda server: os.killpg(server.process.pid, signal.SIGINT), id="ctrl-c"),
+        pytest.param(terminate_twice, id="sigterm"),
+        pytest.param(terminate_all, id="sigterm-to-every-process"),
+        pytest.param(lambda server: server.process.kill(), id="sigkill"),
     ],
 )
-def test_nothing_is_left_behind(tiny_model, stop, seconds):
+def test_nothing_is_left_behind(long_model, stop):
     shared_memory = set(Path("/dev/shm").iterdir())
-    with Server(tiny_model, "--tp", 2) as server, open_stream(server):
+    with Server(long_model, "--tp", 2) as server, open_stream(server):
         family = server.family()
         [ray_folder] = {process.environ().get("RAY_TMPDIR") for process in server.process.children()} - {None}
-        stop(server.process.pid)
-        wait_until(lambda: not any(map(alive, family)), seconds)
+        stop(server)
+        wait_until(lambda: not any(map(alive, family)), 5)
         assert set(Path("/dev/shm").iterdir()) <= shared_memory
         assert "Traceback" not in server.log
-        if server.process.wait() == -signal.SIGKILL:
-            shutil.rmtree(ray_folder)
-        else:
-            assert server.process.wait() == 0
-            assert not server.key_file.exists()
-            assert not Path(ray_folder).exists()
+        assert not Path(ray_folder).exists()
+        if server.process.wait() != -signal.SIGKILL:
+            assert (server.process.wait(), server.key_file.exists()) == (0, False)
 
 
 def test_a_signal_while_ray_is_starting_leaves_nothing_behind(tiny_model):

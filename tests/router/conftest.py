@@ -91,8 +91,8 @@ def served(byte_level):
 def run(served, cluster_state):
     """Runs a scenario against a router with one replica."""
 
-    async def main(scenario, state):
-        async with asyncio.timeout(60), serving(served(), cluster_state, state) as rig:
+    async def main(scenario, state, options):
+        async with asyncio.timeout(60), serving(served(), cluster_state, state, **options) as rig:
             await scenario(rig)
 
-    return lambda scenario, state="ready": asyncio.run(main(scenario, state))
+    return lambda scenario, state="ready", **options: asyncio.run(main(scenario, state, options))

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from rig import OPTIONS, ScriptedReplica, ask, open_stream, status_of
+from shardline.settings import ServeSettings
 from shardline_cluster.state import OperationFailed, Progress
 from shardline_router.admin.operations import Outcome
 from shardline_router.limits import MAX_OPEN_OPERATIONS
@@ -154,6 +155,7 @@ def test_waiting_gives_the_cause_and_the_next_operation_still_runs(run, failure,
         ("load", {"source": "a" * 70000}, "65536"),
         ("load", [], "JSON object"),
         ("reshard", {"tp": 0}, "tp"),
+        *[("scale", {"replicas": value}, "replicas") for value in (0, -1, 1.5, True, 10**30, "3:2", "0:2", "1:", "²")],
         ("reshard", {"tp": "2"}, "tp"),
         ("save", {"target": "a", "format": "pickle"}, "format"),
         ("rpc", {"method": "__init__"}, "checksum or memory"),
@@ -180,6 +182,11 @@ def test_only_the_admin_key_starts_an_operation_and_only_so_many(run):
         assert statuses == [202] * MAX_OPEN_OPERATIONS + [429]
 
     run(scenario)
+
+
+def test_a_urls_secrets_stay_out_of_the_models_name():
+    settings = ServeSettings(model="https://me:hunter2@example.test/model?X-Amz-Signature=hunter3")
+    assert (settings.public_model, "hunter" in repr(settings)) == ("https://example.test/model", False)
 
 
 def test_a_urls_secrets_stay_out_of_the_record_and_the_log(run, caplog):

@@ -1,10 +1,12 @@
 from collections import Counter
+from itertools import takewhile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_router.fleet.balancer import Balancer
+from shardline_router.fleet.index import PrefixIndex
 from shardline_workers.hashing import BLOCK_TOKENS, block_hashes
 
 
@@ -86,8 +88,8 @@ def test_unrelated_prompts_spread_evenly_one_at_a_time(preamble, blocks):
     assert sorted(counts.values()) == [10, 10, 10]
 
 
-def test_a_tie_goes_to_the_emptiest_cache():
-    balancer = fleet()
+def test_a_document_goes_to_the_cache_with_the_least_churn():
+    balancer = fleet(cache_tokens=100 * BLOCK_TOKENS)
     balancer.observe("r0", hashes(document(1)), [])
     balancer.observe("r2", hashes(document(2)), [])
     assert serve(balancer, document(3)) == "r1"
@@ -97,12 +99,29 @@ def test_full_caches_take_turns_though_one_holds_a_block_less():
     balancer = fleet(replicas=2, cache_tokens=100 * BLOCK_TOKENS)
     balancer.observe("r0", hashes(document(1, 100)), [])
     balancer.observe("r1", hashes(document(2, 99)), [])
-    chosen = []
-    for number in range(3, 7):
-        [ticket] = place(balancer, document(number))
-        balancer.release(ticket)
-        chosen.append(ticket.replica)
-    assert chosen == ["r0", "r1", "r0", "r1"]
+    assert Counter(serve(balancer, document(number, 8)) for number in range(3, 13)) == {"r0": 5, "r1": 5}
+
+
+def test_documents_behind_one_long_system_prompt_come_to_use_every_cache():
+    balancer = fleet(cache_tokens=8192)
+    chosen = [serve(balancer, document(0, 64) + document(number, 16)) for number in range(1, 121)]
+    assert min(Counter(chosen[-60:]).values()) >= 15 and len(set(chosen[-60:])) == 3
+
+
+def test_a_templates_preamble_of_a_few_blocks_spreads_but_a_short_conversation_stays():
+    balancer = fleet()
+    assert set(Counter([serve(balancer, [*document(0, 3), number]) for number in range(60)][-30:]).values()) == {10}
+    assert len({serve(balancer, document(1, turns)) for turns in range(2, 20)}) == 1
+
+
+def test_questions_about_one_document_stay_with_it_while_the_caches_have_room():
+    balancer = fleet(cache_tokens=100_000)
+    assert len({serve(balancer, document(0, 16) + document(number, 2)) for number in range(1, 30)}) == 1
+
+
+def test_sequences_that_fail_over_may_overfill_a_replica_which_then_has_no_room():
+    balancer = fleet(replicas=1, max_running=1, max_queue=1)
+    assert (len(place(balancer, document(1), 5)), balancer.room()) == (5, 0)
 
 
 def test_choices_stay_together_where_they_fit_and_split_where_they_do_not():
@@ -152,3 +171,36 @@ def test_no_replica_passes_its_capacity_and_released_load_leaves_no_trace(routin
     for ticket in held:
         balancer.release(ticket)
     assert place(balancer, document(0))[0].prefill_tokens == len(document(0))
+    assert len(balancer.index) == len(hashes(document(0)))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["store", "evict", "expect", "cease", "clear"]), st.integers(0, 10), st.integers(0, 5)
+        ),
+        max_size=60,
+    )
+)
+def test_the_index_is_exact_and_holds_only_what_the_replicas_do(steps):
+    index, blocks = PrefixIndex(), hashes(document(1, 6))
+    cached, expected = [set() for _ in range(11)], [[] for _ in range(11)]
+    for action, slot, depth in steps:
+        if action == "store":
+            index.observe(slot, blocks[: depth + 1], [])
+            cached[slot].update(blocks[: depth + 1])
+        elif action == "evict":
+            index.observe(slot, [], [blocks[depth]])
+            cached[slot].discard(blocks[depth])
+        elif action == "expect":
+            index.expect(slot, blocks[:depth])
+            expected[slot].append(blocks[:depth])
+        elif action == "cease" and expected[slot]:
+            index.cease_expecting(slot, expected[slot].pop(0))
+        elif action == "clear":
+            index.clear(slot)
+            cached[slot], expected[slot] = set(), []
+        held = [own.union(*prompts) for own, prompts in zip(cached, expected, strict=True)]
+        assert index.matches(blocks, 11).tolist() == [len(list(takewhile(own.__contains__, blocks))) for own in held]
+        assert len(index) == len(set().union(*held))

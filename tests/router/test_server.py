@@ -8,7 +8,7 @@ import os
 import openai
 import pytest
 
-from rig import OPTIONS, ScriptedReplica, ask, open_stream, status_of
+from rig import OPTIONS, ScriptedReplica, ask, open_stream, status, status_of
 from shardline_workers import wire
 from shardline_workers.protocol import Cancel, Logprobs, Output
 
@@ -32,7 +32,7 @@ def test_only_live_answers_until_every_replica_is_linked(run):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_replica_lost_before_the_first_byte_gives_a_503(run, stream):
+def test_without_failover_a_replica_lost_before_the_first_byte_gives_a_503(run, stream):
     async def scenario(rig):
         pending = ask(rig, stream=stream)
         submit = await rig.replica.commands.get()
@@ -42,11 +42,11 @@ def test_a_replica_lost_before_the_first_byte_gives_a_503(run, stream):
             await pending
         assert (caught.value.status_code, caught.value.code) == (503, "replica_lost")
 
-    run(scenario)
+    run(scenario, failover_seconds=0)
 
 
 @pytest.mark.parametrize("cause", ["socket", "state", "address", "garbage", "shutdown"])
-def test_a_stream_that_loses_its_replica_raises_in_the_client(run, cause):
+def test_without_failover_a_stream_that_loses_its_replica_raises_in_the_client(run, cause):
     async def scenario(rig):
         stream, _ = await open_stream(rig)
         match cause:
@@ -64,7 +64,7 @@ def test_a_stream_that_loses_its_replica_raises_in_the_client(run, cause):
         with pytest.raises(openai.APIError, match="shutting down" if cause == "shutdown" else "r0 was lost"):
             await anext(stream)
 
-    run(scenario)
+    run(scenario, failover_seconds=0)
 
 
 def test_a_dropped_link_is_made_again_with_its_load_forgotten(run):
@@ -80,7 +80,7 @@ def test_a_dropped_link_is_made_again_with_its_load_forgotten(run):
         stream, _ = await open_stream(rig, n=3)
         await stream.close()
 
-    run(scenario)
+    run(scenario, failover_seconds=0)
 
 
 def test_a_stop_string_cancels_the_sequence_and_later_tokens_are_not_counted(run):
@@ -130,12 +130,12 @@ def test_a_failed_choice_ends_its_request_and_no_other(run):
 
 def test_a_full_server_answers_429_until_a_sequence_ends(run):
     async def scenario(rig):
+        with pytest.raises(openai.BadRequestError, match="at most 3"):
+            await ask(rig, n=4)
         held = [await open_stream(rig) for _ in range(3)]
         with pytest.raises(openai.RateLimitError) as caught:
             await ask(rig)
         assert caught.value.response.headers["Retry-After"] == "1"
-        with pytest.raises(openai.BadRequestError, match="at most 3"):
-            await ask(rig, n=4)
         stream, submit = held[0]
         rig.replica.send(Output(submit.id, [260], finish="length"))
         await anext(stream)
@@ -174,8 +174,7 @@ def test_status_shows_the_reported_load_and_no_address(run):
         stream, submit = await open_stream(rig)
         rig.replica.send(Output(submit.id, [260]), running=1, waiting=2, preemptions=3)
         await anext(stream)
-        async with rig.http.get("/admin/status", headers={"Authorization": f"Bearer {OPTIONS.admin_key}"}) as response:
-            [replica] = (await response.json())["replicas"]
+        [replica] = (await status(rig))["replicas"]
         assert (replica["running"], replica["waiting"], replica["preemptions"], replica["linked"]) == (1, 2, 3, True)
         assert "address" not in replica
 

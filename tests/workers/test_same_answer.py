@@ -79,3 +79,27 @@ def test_a_scored_prompt_is_the_same_in_chunks_and_agrees_with_decoding(model):
     whole = tokens(200, 0) + answer.tokens
     assert replica.score(whole)[199:] == [entry.chosen for entry in answer.logprobs]
     assert LocalReplica(model, quantize="int8", step_tokens=7).score(whole) == replica.score(whole)
+
+
+def test_an_answer_goes_on_from_any_step_on_another_replica(model):
+    first, second = LocalReplica(model, step_tokens=16), LocalReplica(model, threads=2)
+    prompt, sampling = tokens(40, 0), SEEDED | {"max_tokens": 6, "score_prompt": True, "min_tokens": 4}
+    expected = first.answer(prompt, **sampling)
+    for steps in range(8):
+        first.restart()
+        answer = first.submit(prompt, **sampling)
+        for _ in range(steps):
+            first.step()
+        second.resume(prompt, answer, **sampling)
+        assert answer == expected
+
+
+def test_ranks_on_several_nodes_and_another_share_of_the_cores_change_no_bit(model):
+    prompt, sampling = tokens(70, 0), SEEDED | {"max_tokens": 8, "score_prompt": True}
+    together = LocalReplica(model, tp=3)
+    expected = together.answer(prompt, **sampling)
+    assert LocalReplica(model, tp=3, spans=True, step_tokens=32).answer(prompt, **sampling) == expected
+    for threads in (3, 1):
+        for runner in together.runners:
+            runner.tune(threads, spin=False)
+        assert together.answer(prompt, **sampling) == expected

@@ -51,20 +51,24 @@ class Front:
             self._engine.reset()
 
     def resume(self, epoch: int) -> None:
+        """The router hears of it even if a pause follows at once."""
         self._epoch = epoch
+        self.send(Report(self._engine.load if self._engine else Load()))
 
     def flush_cache(self) -> None:
         if self._engine:
             self._engine.flush_cache()
-        self.step()
+        self.send(self.step())
 
     def install(self, engine: Engine | None) -> None:
         """The router hears that the old engine's blocks are gone."""
         self.flush_cache()
         self._engine = engine
 
-    def step(self) -> None:
-        report = self._engine.step() if self._engine else Report(Load())
+    def step(self) -> Report:
+        return self._engine.step() if self._engine else Report(Load())
+
+    def send(self, report: Report) -> None:
         report.forced, self._forced = self._forced, False
         if self.router is None:
             return

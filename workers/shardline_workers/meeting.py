@@ -10,19 +10,23 @@ from shardline_workers.spec import ReplicaSpec
 if TYPE_CHECKING:  # a GPU needs no C++ extension
     from shardline_kernels.cpu.group import SharedMemory
 
+SHARED = "shared:"  # begins the place of a group that reduces through shared memory
+
 
 class Meeting:
     """Rank 0 opens one for each group, and keeps it for as long as the group lives. `host` is its node's address."""
 
-    def __init__(self, spec: ReplicaSpec, host: str) -> None:
+    def __init__(self, spec: ReplicaSpec, host: str, spans: bool = False) -> None:
         self._point: Board | SharedMemory | None = None
-        if spec.weights.tp > 1 and spec.weights.device == "cuda":
+        self.place = ""
+        if spec.weights.tp > 1 and (spans or spec.weights.device == "cuda"):
             self._point = Board(host)
+            self.place = self._point.path
         elif spec.weights.tp > 1:
             from shardline_kernels.cpu import group
 
             self._point = group.SharedMemory(spec.weights.tp)
-        self.place = self._point.path if self._point else ""
+            self.place = SHARED + self._point.path
 
     def close(self) -> None:
         if self._point:
@@ -33,8 +37,8 @@ def open_group(spec: ReplicaSpec, rank: int, place: str, host: str) -> Group | N
     """None at TP 1. It waits for no other rank and takes no device. `host` is this rank's node's address."""
     if (tp := spec.weights.tp) == 1:
         return None
-    if spec.weights.device == "cuda":
-        return DistributedGroup(place, rank, tp, host, spec.deterministic)
+    if not place.startswith(SHARED):
+        return DistributedGroup(place, rank, tp, host, spec.deterministic or spec.weights.device == "cpu")
     from shardline_kernels.cpu.group import SharedGroup
 
-    return SharedGroup(place, rank, tp, spec.spin)
+    return SharedGroup(place.removeprefix(SHARED), rank, tp, spec.spin)

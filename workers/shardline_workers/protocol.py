@@ -35,10 +35,14 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Submit(Struct, frozen=True, tag=True):
+    """Starts a sequence, or goes on with one from where another replica left it."""
+
     id: int  # names the sequence on this link
     prompt: list[int]
     sampling: Sampling
     cache_salt: str = ""
+    generated: list[int] = []  # its answer so far
+    scored: int = 0  # how many of its prompt's logprobs are known
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -67,6 +71,7 @@ class Load(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     preemptions: int = 0
+    kv_use: float = 0.0  # the share of the cache that sequences hold; the rest is free or can be evicted
 
 
 class Report(Struct, omit_defaults=True):

@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -25,7 +25,7 @@ from shardline_workers.rpc.messages import PULSE_SECONDS, Abort, Answer, Call, O
 from shardline_workers.saves.checksum import checksum
 from shardline_workers.saves.writer import write_shard
 from shardline_workers.shards import Shards
-from shardline_workers.spec import ReplicaSpec
+from shardline_workers.vitals import others_are_working
 from shardline_workers.wire import ROUTER, SUPERVISOR, Address
 
 WELCOME = b""  # tells a follower that calls will now reach it
@@ -35,6 +35,8 @@ class Rank(ABC):
     """It starts with no weights. `host` is its node's address."""
 
     def __init__(self, rank: int, host: str) -> None:
+        self._rank = rank
+        self._step_began: float | None = None
         self._shards = Shards(rank, host)
         self._executor = Executor(rank, self._answer)
 
@@ -51,6 +53,25 @@ class Rank(ABC):
     @abstractmethod
     def _answer(self, answer: Answer) -> None: ...
 
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._step_began = time.monotonic()
+        yield
+        self._step_began = None
+
+    def _start_pulse(self, link: Link) -> None:
+        def pulse() -> None:
+            with contextlib.suppress(OSError):
+                while True:
+                    began, runner = self._step_began, self._shards.current
+                    seconds = 0.0 if began is None else time.monotonic() - began
+                    rounds = runner.group.rounds if runner and runner.group else 0
+                    link.send(Pulse(self._rank, seconds, rounds, seconds > PULSE_SECONDS and others_are_working()))
+                    del runner  # or a discarded shard would stay in memory
+                    time.sleep(PULSE_SECONDS)
+
+        threading.Thread(target=pulse, daemon=True).start()
+
     def _execute(self, order: Order) -> None:
         run, spawn = partial(self._executor.run, order.id), partial(self._executor.spawn, order.id)
         match order if isinstance(order, Abort) else order.method:
@@ -62,6 +83,8 @@ class Rank(ABC):
                 run(self._swap)
             case methods.Discard():
                 run(self._discard)
+            case methods.Tune() as tune:
+                run(partial(self._shards.tune, tune))
             case methods.WriteShard() as write:
                 spawn(partial(self._write_shard, write))
             case methods.Checksum():
@@ -93,12 +116,14 @@ class Follower(Rank):
         self._messages = self._leader.messages(bytes | Order, self._spins)
         if next(self._messages, None) != WELCOME:
             raise ConnectionError("rank 0 did not let it in")
+        self._start_pulse(self._leader)
 
     def _serve(self) -> None:
         with contextlib.closing(self._leader):
             for message in self._messages:
                 if isinstance(message, bytes):
-                    self._shards.require_current().forward(Batch.from_bytes(message))
+                    with self._stepping():
+                        self._shards.require_current().forward(Batch.from_bytes(message))
                 else:
                     self._execute(message)
         raise ConnectionError("lost its link to rank 0")
@@ -120,7 +145,6 @@ class Leader(Rank):
         self._supervisor: Link | None = None
         self._meetings: list[Meeting | None] = [None, None]  # of the current shard's group, and of the standby's
         self._drains: list[int] = []  # calls that wait for the last sequence to end
-        self._step_began: float | None = None
         self._listener = Listener(host, self._read)
         self.address = self._listener.address
 
@@ -133,9 +157,9 @@ class Leader(Rank):
         try:
             while True:
                 self._empty_inbox()
-                self._step_began = time.monotonic()
-                self._front.step()
-                self._step_began = None
+                with self._stepping():
+                    report = self._front.step()
+                self._front.send(report)
                 while self._drains and self._front.drained:
                     self._executor.run(self._drains.pop(), lambda: None)
         finally:
@@ -173,8 +197,8 @@ class Leader(Rank):
     def _lead(self, call: Call) -> None:
         run = partial(self._executor.run, call.id)
         match call.method:
-            case methods.Meet(spec):
-                run(partial(self._meet, spec))
+            case methods.Meet() as meet:
+                run(partial(self._meet, meet))
             case methods.Drain(force):
                 self._front.pause(force)
                 self._drains.append(call.id)
@@ -182,12 +206,13 @@ class Leader(Rank):
                 self._drains.clear()
                 run(partial(self._front.resume, epoch))
             case methods.FlushCache():
-                run(self._front.flush_cache)
+                with self._stepping():
+                    run(self._front.flush_cache)
             case _:
                 self._execute(call)
 
-    def _meet(self, spec: ReplicaSpec) -> str:
-        meeting = self._meetings[1] = Meeting(spec, self._host)
+    def _meet(self, meet: methods.Meet) -> str:
+        meeting = self._meetings[1] = Meeting(meet.spec, self._host, meet.spans)
         return meeting.place
 
     def _swap(self) -> methods.Holding:
@@ -221,16 +246,9 @@ class Leader(Rank):
 
     def _read_supervisor(self, link: Link) -> None:
         self._supervisor = link
-        threading.Thread(target=self._pulse, args=[link], daemon=True).start()
+        self._start_pulse(link)
         for order in link.messages(Order):
             self._inbox.put(partial(self._relay, order))
-
-    def _pulse(self, link: Link) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                began = self._step_began
-                link.send(Pulse(0.0 if began is None else time.monotonic() - began))
-                time.sleep(PULSE_SECONDS)
 
     def _read_router(self, link: Link) -> None:
         def if_current(action: Callable[[], None]) -> None:

@@ -58,16 +58,29 @@ class Runner:
 
     def start(self) -> None:
         """Takes the device, and runs a test step. All ranks call it together, and may again after `stop`."""
-        # Its idle threads would spin on the cores that the kernels need.
-        torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
+        self._limit_torch()
         with self._explaining_memory():
             if self._gpu:
                 self._take(self._gpu)
+            elif self._peers:
+                self._peers.join(torch.device("cpu"))
             self._record(self.spec.blocks, self._limits)
             finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.parts.shard.rank > 0
         if not (self._peers.least(int(finite)) if self._peers else finite):
             advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
             raise SetupError(f"The model's logits in a test step were not finite. Its weights are corrupt{advice}.")
+
+    def tune(self, threads: int, spin: bool) -> None:
+        """Between two steps, on a CPU."""
+        from shardline_kernels.cpu.backend import CpuBackend  # a GPU needs no C++ extension
+        from shardline_kernels.cpu.group import SharedGroup
+
+        self.spec = replace(self.spec, threads=threads, spin=spin)
+        self._limit_torch()
+        if isinstance(self.backend, CpuBackend):
+            self.backend.resize(threads, spin)
+        if isinstance(self.group, SharedGroup):
+            self.group.native.spin = spin
 
     def stop(self) -> None:
         """Frees the KV cache and gives the device up. The weights wait in host memory."""
@@ -80,6 +93,10 @@ class Runner:
     @property
     def _limits(self) -> Limits:
         return Limits(self.spec.step_tokens, self.spec.logit_rows, self.spec.max_model_len, graph_sizes(self.spec))
+
+    def _limit_torch(self) -> None:
+        """Its idle threads would spin on the cores that the kernels need."""
+        torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
 
     def _open_backend(self) -> Backend:
         spec = self.spec

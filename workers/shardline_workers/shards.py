@@ -7,7 +7,7 @@ from shardline_workers import memory
 from shardline_workers.errors import SetupError
 from shardline_workers.meeting import open_group
 from shardline_workers.rpc.executor import Job
-from shardline_workers.rpc.methods import Holding, MemoryUse, Stage, Staged
+from shardline_workers.rpc.methods import Holding, MemoryUse, Stage, Staged, Tune
 from shardline_workers.runner import Runner
 
 
@@ -65,6 +65,10 @@ class Shards:
                 self._standby.close()
             self._standby = None
         memory.give_back()
+        return self.holding()
+
+    def tune(self, order: Tune) -> Holding:
+        self.require_current().tune(order.threads, order.spin)
         return self.holding()
 
     def abort(self) -> None:

@@ -12,6 +12,11 @@ from shardline_cluster.state import ClusterState, RankState, ReplicaState
 
 log = logging.getLogger("shardline")
 
+_SPANNING = (
+    "\n  Warning: it spans {} nodes. Every layer of every step crosses the network twice, which is much slower than "
+    "one node, and is not authenticated. Prefer a --tp that fits one node, and more replicas"
+)
+
 
 class Display:
     def __init__(self) -> None:
@@ -29,10 +34,12 @@ class Display:
     def show(self, state: ClusterState) -> None:
         if not any(replica.progress for replica in state.replicas):
             self._stop_bars()
+        for name in self._failures.keys() - {replica.id for replica in state.replicas}:
+            self._forget(name)
         for replica in state.replicas:
             # A failure is counted rather than watched for, since the restart may already have begun.
             failures = replica.restarts + (replica.state == "failed")
-            if failures > self._failures.get(replica.id, 0):
+            if failures > self._failures.setdefault(replica.id, 0):
                 self._failures[replica.id] = failures
                 log.error("Replica %s failed and will restart: %s", replica.id, replica.error)
             if replica.state == "ready" and not state.progress:  # during a change it also holds other weights
@@ -42,6 +49,12 @@ class Display:
             elif replica.progress:
                 self._show_progress(replica.id, replica.progress.stage, replica.progress.done, replica.progress.total)
 
+    def _forget(self, name: str) -> None:
+        self._say(name, "is removed")
+        del self._failures[name], self._said[name]
+        if name in self._tasks:
+            self._bars.remove_task(self._tasks.pop(name))
+
     def _show_ready(self, replica: ReplicaState) -> None:
         if replica.id in self._tasks:
             self._bars.remove_task(self._tasks.pop(replica.id))
@@ -49,12 +62,15 @@ class Display:
         ranks = f"TP {replica.tp}, {replica.ranks[0].threads} thread(s) a rank"
         held = f"{megabytes:,.0f} MB of weights, a KV cache of {replica.kv_cache_tokens} tokens"
         budgets = "".join(_budget(rank) for rank in replica.ranks)
-        self._say(replica.id, f"is ready: {replica.backend}, {ranks}, {held}, version {replica.version}{budgets}")
+        spans = _SPANNING.format(replica.nodes) if replica.nodes > 1 else ""
+        self._say(
+            replica.id, f"is ready: {replica.backend}, {ranks}, {held}, version {replica.version}{budgets}{spans}"
+        )
 
     def _show_progress(self, name: str, stage: str, done: int, total: int) -> None:
         what = f"is {stage} {total / 1e6:,.0f} MB" if stage == "downloading" and total else f"is {stage}"
         if self._bars.disable:
-            self._say(name, f"{what}: {done * 4 // max(total, 1) * 25}%")
+            self._say(name, f"{what}: {done * 4 // total * 25}%" if total else what)
             return
         self._said.pop(name, None)
         self._bars.start()

@@ -1,7 +1,9 @@
 """Takes the server's port before anything slow happens, so that a busy one is reported at once."""
 
+import contextlib
 import errno
 import ipaddress
+import resource
 import socket
 
 from shardline_workers.errors import SetupError
@@ -19,6 +21,9 @@ def listen(host: str, port: int, loopback_only: bool) -> list[socket.socket]:
     if loopback_only and not all(ipaddress.ip_address(address).is_loopback for _, address in addresses):
         raise SetupError(f"--host {host} lets other machines in. Set --api-key, or pass --allow-anonymous.")
 
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # the usual 1,024 are fewer than a replica's queue
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sockets: list[socket.socket] = []
     for family, address in addresses:
         try:

@@ -12,7 +12,7 @@ import msgspec
 
 from shardline.server.plans import Plan, Planner
 from shardline_cluster.cluster import Cluster
-from shardline_cluster.state import Draining, OperationFailed
+from shardline_cluster.state import Desired, Draining, OperationFailed, Replicas
 from shardline_router.admin import commands
 from shardline_router.admin.operations import Changing, Outcome
 from shardline_workers.errors import SetupError
@@ -23,6 +23,8 @@ from shardline_workers.saves.target import abandon_save, begin_save, finish_save
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+RESCUES = 4  # the replica that rescues them may be lost too
 
 
 class ClusterOperator:
@@ -52,11 +54,45 @@ class ClusterOperator:
             case commands.Wake():
                 with changing(None):
                     return _loaded(await self._cluster.wake(draining))
-        plan = await _off_loop(self._make_plan, command)
-        with changing(plan.served):
-            results = await self._cluster.change(plan.desired, draining)
-        self._before, self._plan = self._plan, plan
+            case commands.Scale():
+                return await self._scale(Replicas.parse(command.replicas), draining, changing)
+            case commands.Autoscale():
+                limits = Replicas(self._cluster.state.min_replicas, self._cluster.state.max_replicas)
+                await self._cluster.scale(command.replicas, limits, self._plan.desired, draining.seconds, wait=False)
+                return Outcome(summary={"replicas": command.replicas})
+        before = self._plan
+        outcome = await self._change(await _off_loop(self._make_plan, command), draining, changing)
+        self._before = before
+        return outcome
+
+    async def _change(self, plan: Plan, draining: Draining, changing: Changing) -> Outcome:
+        both = {each.desired.epoch: each.desired for each in (self._plan, plan)}
+        with changing(plan.served) as stranded:
+            try:
+                results = await self._cluster.change(plan.desired, draining)
+            except OperationFailed:
+                await self._rescue(stranded, both, draining)
+                raise
+            self._plan = plan
+            await self._rescue(stranded, both, draining)
         return _loaded(results)
+
+    async def _rescue(self, stranded: Callable[[], set[int]], known: dict[int, Desired], draining: Draining) -> None:
+        """A stream can go on only with the weights that it began on, and the last replica with them may be lost."""
+        for _ in range(RESCUES):
+            if not (epochs := stranded() & known.keys()) or self._cluster.state.asleep:
+                return
+            with contextlib.suppress(OperationFailed):
+                await self._cluster.visit(known[min(epochs)], Draining(max(draining.seconds, 1), force=False))
+
+    async def _scale(self, limits: Replicas, draining: Draining, changing: Changing) -> Outcome:
+        plan = await _off_loop(self._planner.scale, self._plan, limits)
+        if plan.desired.epoch != self._plan.desired.epoch:
+            await self._change(plan, draining, changing)
+        count = limits.clamp(len(self._cluster.state.replicas))
+        await self._cluster.scale(count, limits, plan.desired, draining.seconds, wait=True)
+        self._plan = plan
+        return Outcome(summary={"replicas": count})
 
     def _make_plan(self, command: commands.Command) -> Plan:
         match command:
@@ -65,9 +101,9 @@ class ClusterOperator:
             case commands.Quantize():
                 return self._planner.quantize(self._plan, command.scheme)
             case commands.Reshard():
-                return self._planner.reshard(self._plan, command.tp)
+                return self._planner.reshard(self._plan, command.tp, self._cluster.state)
             case commands.Rollback() if self._before:
-                return self._planner.again(self._plan, self._before)
+                return self._planner.again(self._plan, self._before, self._cluster.state)
         raise OperationFailed("Nothing has changed since the server started, so there is nothing to roll back.", True)
 
     def _source_stands(self) -> bool:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from shardline.resolve import Model, resolve_model
 from shardline.settings import ServeSettings
 from shardline.specs import replica_spec
-from shardline_cluster.sizing import Node, Share, share_nodes
-from shardline_cluster.state import Desired
+from shardline_cluster.sizing import Node, Share, reshare, share_nodes, size_cache
+from shardline_cluster.state import ClusterState, Desired, Replicas
 from shardline_router.admin.commands import Load
 from shardline_router.binding import ServedModel
 from shardline_router.text.tokenizer import Tokenizer
@@ -44,16 +44,20 @@ class Plan:
 class Planner:
     """`nodes` are as the server found them at its start. Its methods block, and raise SetupError."""
 
-    def __init__(self, settings: ServeSettings, nodes: list[Node], free_gpus: Callable[[], int]) -> None:
+    def __init__(
+        self, settings: ServeSettings, limits: Replicas, nodes: list[Node], free_gpus: Callable[[], int]
+    ) -> None:
         self._settings = settings
         self._nodes = nodes
         self._free_gpus = free_gpus
         self._epochs = count(1)
+        # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
+        self.private = settings.ray_address is None
+        sharers = limits.most if self.private else limits.least
+        self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device)
 
     def first(self, model: Model, tokenizer: Tokenizer) -> Plan:
-        settings = self._settings
-        share = share_nodes(self._nodes, settings.replicas, settings.tp, settings.threads, settings.device)
-        return self._fit(settings, model, tokenizer, share)
+        return self._fit(self._settings, model, tokenizer, self._first_share)
 
     def load(self, now: Plan, command: Load) -> Plan:
         """The flags that described the first model do not describe this one."""
@@ -86,19 +90,41 @@ class Planner:
         weights.source.check_unchanged()
         return self._refit(_with_weights(now.model, scheme=parsed), now.tokenizer, now.share)
 
-    def reshard(self, now: Plan, tp: int) -> Plan:
+    def reshard(self, now: Plan, tp: int, state: ClusterState) -> Plan:
         now.model.weights.source.check_unchanged()
-        return self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp))
+        return self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp, state))
 
-    def again(self, now: Plan, earlier: Plan) -> Plan:
+    def again(self, now: Plan, earlier: Plan, state: ClusterState) -> Plan:
         earlier.model.weights.source.check_unchanged()
-        self._share(now, earlier.model.weights.tp)
-        return dataclasses.replace(earlier, desired=Desired(next(self._epochs), earlier.desired.spec))
+        plan = dataclasses.replace(earlier, desired=Desired(next(self._epochs), earlier.desired.spec))
+        return self._with_share(plan, self._share(now, earlier.model.weights.tp, state))
 
-    def _share(self, now: Plan, tp: int) -> Share:
-        replicas, held = self._settings.replicas, now.model.weights.tp
+    def scale(self, now: Plan, limits: Replicas) -> Plan:
+        if not self.private:
+            return now
+        weights = now.desired.spec.weights
+        share = share_nodes(self._nodes, limits.most, weights.tp, self._settings.threads, weights.device)
+        return self._with_share(now, share)
+
+    def _with_share(self, plan: Plan, share: Share) -> Plan:
+        """It keeps its epoch, unless its KV cache has to shrink."""
+        spec = plan.desired.spec
+        if share.gpu:
+            return plan
+        try:
+            size_cache(spec.weights, share.replica_memory_bytes, spec.kv_cache_tokens, None)
+        except SetupError:
+            settings = replace(self._settings, tp=spec.weights.tp, max_model_len=spec.max_model_len)
+            return self._fit(settings, plan.model, plan.tokenizer, share)
+        desired = Desired(plan.desired.epoch, replace(spec, threads=share.threads, spin=share.spin))
+        return dataclasses.replace(plan, share=share, desired=desired)
+
+    def _share(self, now: Plan, tp: int, state: ClusterState) -> Share:
+        replicas, held, threads = len(state.replicas), now.model.weights.tp, self._settings.threads
+        if not now.share.gpu and self.private:
+            return share_nodes(self._nodes, state.max_replicas, tp, threads)
         if not now.share.gpu:
-            return share_nodes(self._nodes, replicas, tp, self._settings.threads)
+            return reshare(self._first_share, self._settings.tp, tp, threads)
         if (more := replicas * (tp - held)) > (free := self._free_gpus()):
             raise SetupError(
                 f"TP {tp} needs {more} more GPUs for {replicas} replica(s); the cluster has {free} free. "

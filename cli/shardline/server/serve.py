@@ -18,7 +18,7 @@ from shardline.server.listen import listen, url_of
 from shardline.server.plans import Planner
 from shardline.settings import ServeSettings
 from shardline_cluster.connection import connect
-from shardline_cluster.state import ClusterState
+from shardline_cluster.state import ClusterState, Replicas
 from shardline_kernels.gpu import count_gpus
 from shardline_router.server import Router, RouterOptions
 from shardline_router.text.tokenizer import Tokenizer
@@ -32,6 +32,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def serve(settings: ServeSettings) -> None:
     check_key("--api-key", settings.api_key)
     check_key("--admin-key", settings.admin_key)
+    try:
+        limits = Replicas.parse(settings.replicas)
+    except ValueError as error:
+        raise SetupError(f"--replicas {settings.replicas} is not valid: {error}.") from None
     signals = [
         number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     ]
@@ -50,7 +54,7 @@ def serve(settings: ServeSettings) -> None:
         from shardline_cluster.cluster import Cluster
         from shardline_cluster.nodes import free_gpus, free_nodes
 
-        planner = Planner(settings, free_nodes(with_gpus=settings.device != "cpu"), free_gpus)
+        planner = Planner(settings, limits, free_nodes(with_gpus=settings.device != "cpu"), free_gpus)
         plan = planner.first(model, tokenizer)
         spec = plan.desired.spec
         log.info("Starting %s (%s)", spec.weights.source.describe(), spec.weights.dtype)
@@ -58,33 +62,45 @@ def serve(settings: ServeSettings) -> None:
         if not settings.admin_key:
             log.info("The admin key is in %s", key_path(port))
         options = RouterOptions(
-            model_name=settings.served_model_name or settings.model,
+            model_name=settings.served_model_name or settings.public_model,
             api_key=settings.api_key,
             admin_key=admin_key,
             routing=settings.routing,
             max_queue=settings.max_queue,
+            failover_seconds=settings.failover_seconds,
+            scale_down_seconds=settings.scale_down_seconds,
         )
-        cluster = Cluster(plan.desired, settings.replicas, plan.share.cores, settings.step_timeout)
+        cluster = Cluster(plan.desired, limits, None if planner.private else plan.share, settings.step_timeout)
         new_router = partial(Router, options, plan.served, operator=ClusterOperator(cluster, planner, plan))
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(_route(options.model_name, new_router, cluster.states(), sockets, signals))
+            uvloop.run(_route(settings, new_router, cluster.states(), sockets, signals))
 
 
 async def _route(
-    model_name: str,
+    settings: ServeSettings,
     new_router: Callable[[ClusterState], Router],
     states: AsyncIterator[ClusterState],
     sockets: list[socket.socket],
     signals: list[signal.Signals],
 ) -> None:
-    task = asyncio.current_task()
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task
     for number in signals:
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        loop.add_signal_handler(number, task.cancel)
 
     router = new_router(await anext(states))
     await router.start(sockets)
-    announced = asyncio.create_task(_announce(router, model_name, url_of(sockets[0])))
+    announced = asyncio.create_task(
+        _announce(router, settings.served_model_name or settings.public_model, url_of(sockets[0]))
+    )
+    draining: list[asyncio.Task[None]] = []
+
+    def drain() -> None:
+        loop.add_signal_handler(signal.SIGTERM, task.cancel)
+        draining.append(asyncio.create_task(router.drain(settings.shutdown_seconds)))
+        draining[0].add_done_callback(lambda drained: drained.cancelled() or task.cancel())
+
+    loop.add_signal_handler(signal.SIGTERM, drain)
     try:
         with Display() as display:
             async for state in states:
@@ -92,8 +108,12 @@ async def _route(
                     raise SetupError(f"Replica {broken[0].id} could not start: {broken[0].error}")
                 display.show(state)
                 router.update(state)
+    except SetupError:
+        if not draining:  # or else the signal went to Ray's processes too
+            raise
     finally:
-        announced.cancel()
+        for each in (announced, *draining):
+            each.cancel()
         await router.close()
 
 

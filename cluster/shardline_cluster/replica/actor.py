@@ -1,10 +1,10 @@
 """The Ray actor around one rank. Only its own process imports torch."""
 
 import gc
-import os
 
 import ray
 
+from shardline_cluster.replica.process import Process
 from shardline_kernels.gpu import select_gpu
 from shardline_workers.wire import Address
 
@@ -12,21 +12,21 @@ from shardline_workers.wire import Address
 class RankActor:
     """The supervisor calls `open`, then `run`. All else travels through rank 0's link."""
 
-    def open(self, rank: int, leader: Address | None) -> tuple[int, str, Address]:
-        """Returns its process id, its node's address, and where rank 0 listens."""
+    def open(self, rank: int, leader: Address | None) -> tuple[Process, Address]:
+        """Returns its process, and where rank 0 listens."""
         from shardline_workers.rank import Follower, Leader
 
         for gpu in ray.get_gpu_ids():
             select_gpu(str(gpu))
-        node: str = ray.util.get_node_ip_address()
+        process = Process.current()
         self._rank: Follower | Leader
         if leader:
-            self._rank = Follower(rank, node, leader)
+            self._rank = Follower(rank, process.node, leader)
         else:
-            self._rank = Leader(node)
+            self._rank = Leader(process.node)
             leader = self._rank.address
         gc.freeze()  # so that a collection does not walk torch between two steps
-        return os.getpid(), node, leader
+        return process, leader
 
     def prepare(self) -> None:
         """Lets all ranks pay for their imports at once."""

@@ -36,7 +36,7 @@ class CallLink(asyncio.Protocol):
         self._calls: dict[int, asyncio.Queue[Reply | Advance]] = {}
         self._transport: asyncio.Transport | None = None
         self.lost: dict[int, str] = {}  # ranks that can no longer answer, and why
-        self.pulse: Pulse | None = None  # the last, until a watcher takes it
+        self.pulses: dict[int, Pulse] = {}  # each rank's last, until a watcher takes them
 
     async def connect(self) -> None:
         await asyncio.get_running_loop().create_connection(lambda: self, self._address.host, self._address.port)
@@ -98,7 +98,7 @@ class CallLink(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for answer in self._decoder.feed(data):
             if isinstance(answer, Pulse):
-                self.pulse = answer
+                self.pulses[answer.rank] = answer
             elif answer.id in self._calls:
                 self._calls[answer.id].put_nowait(answer)
 

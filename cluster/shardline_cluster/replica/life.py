@@ -1,6 +1,7 @@
 """One life of a replica: which weights its ranks hold, and the steps that change that."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Replica:
     def __init__(self, name: str, ranks: Ranks, step_seconds: float, on_change: Callable[[], None]) -> None:
         self.id = name
         self.ranks = ranks
+        self.born = time.monotonic()
         self.lock = asyncio.Lock()
         self.current: Desired | None = None
         self.standby: Desired | None = None
@@ -39,7 +41,8 @@ class Replica:
         if self.standby:
             await self.discard()
         await self.ranks.grow(tp)
-        [place] = await self.call(methods.Meet(spec), [0])
+        spans = len({process.node_id for process in self.ranks.processes[:tp]}) > 1
+        [place] = await self.call(methods.Meet(spec, spans), [0])
         results = await self.ranks.call(methods.Stage(spec, place, direct), range(tp), WORK_SECONDS, on_progress)
         staged = msgspec.convert(results, list[Staged])
         self.standby = desired
@@ -73,6 +76,12 @@ class Replica:
             self.accepting = self.has_served = True
             self._on_change()
 
+    async def tune(self, desired: Desired) -> None:
+        """`desired` differs from what it serves only in its share of the cores."""
+        if self.current and self.current != desired:
+            self.current, order = desired, methods.Tune(desired.spec.threads, desired.spec.spin)
+            self._note(msgspec.convert(await self.call(order, range(_tp(desired))), list[Holding]))
+
     async def discard(self) -> None:
         self.standby = None
         self._note(msgspec.convert(await self._call_all(methods.Discard(), self._quick_seconds), list[Holding]))
@@ -94,7 +103,8 @@ class Replica:
             RankState(rank, process.pid, process.node, held.device, held.threads, held.weight_bytes, held.budget)
             for rank, (process, held) in enumerate(zip(self.ranks.processes, holdings, strict=True))
         )
-        state = replace(base, ranks=ranks, address=self.ranks.address)
+        nodes = len({process.node_id for process in self.ranks.processes})
+        state = replace(base, ranks=ranks, nodes=nodes, address=self.ranks.address)
         if self.current is None:
             sleeps = base.state != "failed" and (asleep or self.has_served)
             return replace(state, state="asleep") if sleeps else state

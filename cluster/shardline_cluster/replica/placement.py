@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -15,6 +16,8 @@ from shardline_workers.errors import SetupError
 
 PLACEMENT_SECONDS = 60
 ONE_NODE_SECONDS = 5  # how long a replica waits for GPUs on one node before it takes them on several
+CROWDING_SECONDS = 5  # how long the only replica waits for cores of its own before it shares others'
+TOKEN_CORES = 0.001  # reserves nothing, and still keeps a rank off the nodes that offer no CPU
 
 
 class Needs(Struct, frozen=True):
@@ -23,6 +26,7 @@ class Needs(Struct, frozen=True):
     cores: tuple[float, ...]  # in the parts that Ray can reserve: whole numbers, or fractions of one
     gpus: bool = False
     environment: dict[str, str] = {}  # of a rank with a GPU
+    spans: bool = False  # its cores may be on several nodes
 
 
 def gpu_options(environment: dict[str, str]) -> dict[str, Any]:
@@ -32,25 +36,41 @@ def gpu_options(environment: dict[str, str]) -> dict[str, Any]:
 
 
 class CorePlacement:
-    """The ranks reduce through shared memory, so they share a node. They share its cores at every TP size too."""
+    """The ranks share the replica's cores at every TP size. A group that is pending makes Ray's autoscaler add a node.
 
-    def __init__(self, needs: Needs) -> None:
-        self._cores = sum(needs.cores)
-        self._group = placement_group([{"CPU": cores} for cores in needs.cores], strategy="STRICT_PACK")
+    While `needed()`, as when no other replica serves, it will crowd a node rather than wait for one.
+    """
 
-    async def start(self, count: int) -> list[Any]:
-        if not await _ready(self._group, PLACEMENT_SECONDS):
-            raise SetupError(
-                f"no node had {self._cores:g} free CPUs within {PLACEMENT_SECONDS} s. "
-                "Free some, or ask for fewer with --threads."
-            )
-        actor = ray.remote(RankActor).options(
-            num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(self._group)
-        )
-        return [actor.remote() for _ in range(count)]
+    def __init__(self, needs: Needs, needed: Callable[[], bool]) -> None:
+        self._needs = needs
+        self._needed = needed
+        self._group: PlacementGroup | None = None
+
+    async def start(self, ranks: range, seconds: float | None) -> list[Any]:
+        group = self._group or await self._reserve(seconds)
+        places = [PlacementGroupSchedulingStrategy(group, rank % len(self._needs.cores)) for rank in ranks]
+        return [ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=place).remote() for place in places]
 
     def release(self) -> None:
-        remove_placement_group(self._group)
+        if self._group:
+            remove_placement_group(self._group)
+
+    async def _reserve(self, seconds: float | None) -> PlacementGroup:
+        cores, spans, began = self._needs.cores, self._needs.spans, time.monotonic()
+        strategy, crowding = "PACK" if spans else "STRICT_PACK", False
+        group: PlacementGroup = placement_group([{"CPU": each} for each in cores], strategy)
+        self._group = group
+        while not await _ready(group, CROWDING_SECONDS):
+            if seconds is not None and time.monotonic() - began > seconds:
+                raise SetupError(
+                    f"{'the cluster did not have' if spans else 'no node had'} {sum(cores):g} free CPUs within "
+                    f"{seconds:g} s. Free some, or ask for fewer with --threads."
+                )
+            if not crowding and self._needed():
+                self.release()
+                bundles, crowding = [{"CPU": TOKEN_CORES}] * len(cores), True
+                group = self._group = placement_group(bundles, "SPREAD" if spans else "STRICT_PACK")
+        return group
 
 
 class GpuPlacement:
@@ -65,45 +85,60 @@ class GpuPlacement:
         self._turn = turn
         self._home: str | None = None  # rank 0's node
 
-    async def start(self, count: int) -> list[Any]:
-        async with self._turn:
-            nodes = await self._find(count)
-            self._home = self._home or nodes[0]
-            actors = [
-                ray.remote(RankActor)
-                .options(**self._options, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-                .remote()
-                for node in nodes
-            ]
+    async def start(self, ranks: range, seconds: float | None) -> list[Any]:
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                await asyncio.wait_for(
-                    asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors)), PLACEMENT_SECONDS
-                )
-            except BaseException as error:
-                for actor in actors:
-                    ray.kill(actor)
-                if isinstance(error, TimeoutError):
-                    raise SetupError("another job took the GPUs that were found for it.") from None
-                raise
-            return actors
+                async with asyncio.timeout(seconds):
+                    await stack.enter_async_context(self._turn)
+                    nodes = await self._find(len(ranks))
+            except TimeoutError:
+                message = f"the cluster did not have {len(ranks)} free GPUs within {seconds:g} s. Free or add some."
+                raise SetupError(message) from None
+            return await self._hand_over(nodes)
 
     def release(self) -> None:
         """The actors hold the GPUs, and free them as they end."""
 
+    async def _hand_over(self, nodes: list[str]) -> list[Any]:
+        self._home = self._home or nodes[0]
+        actors: list[Any] = [
+            ray.remote(RankActor)
+            .options(**self._options, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+            .remote()
+            for node in nodes
+        ]
+        try:
+            await asyncio.wait_for(
+                asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors)), PLACEMENT_SECONDS
+            )
+        except BaseException as error:
+            for actor in actors:
+                ray.kill(actor)
+            if isinstance(error, TimeoutError):
+                raise SetupError("another job took the GPUs that were found for it.") from None
+            raise
+        return actors
+
     async def _find(self, count: int) -> list[str]:
         """A node for each of `count` more ranks: rank 0's if it has room, else any one node, else the fewest."""
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU", 0) >= count]
-        attempts: list[tuple[float, dict[str, Any]]] = []
+        attempts: list[dict[str, Any]] = []
         if any(node["NodeID"] == self._home for node in nodes):
-            beside = [{"ray.io/node-id": self._home}] * count
-            attempts.append((ONE_NODE_SECONDS, {"bundle_label_selector": beside}))
+            attempts.append({"bundle_label_selector": [{"ray.io/node-id": self._home}] * count})
         if nodes:
-            attempts.append((ONE_NODE_SECONDS, {"strategy": "STRICT_PACK"}))
-        for seconds, options in [*attempts, (PLACEMENT_SECONDS, {"strategy": "PACK"})]:
+            attempts.append({"strategy": "STRICT_PACK"})
+        for options in attempts:
             with _gpu_group(count, options) as group:
-                if await _ready(group, seconds):
-                    return sorted(placement_group_table(group)["bundles_to_node_id"].values())
-        raise SetupError(f"the cluster did not have {count} free GPUs within {PLACEMENT_SECONDS} s. Free or add some.")
+                if await _ready(group, ONE_NODE_SECONDS):
+                    return _nodes_of(group)
+        with _gpu_group(count, {"strategy": "PACK"}) as group:  # while it is pending, Ray's autoscaler adds nodes
+            while not await _ready(group, ONE_NODE_SECONDS):
+                pass
+            return _nodes_of(group)
+
+
+def _nodes_of(group: PlacementGroup) -> list[str]:
+    return sorted(placement_group_table(group)["bundles_to_node_id"].values())
 
 
 @contextlib.contextmanager
@@ -116,5 +151,10 @@ def _gpu_group(count: int, options: dict[str, Any]) -> Iterator[PlacementGroup]:
 
 
 async def _ready(group: PlacementGroup, seconds: float) -> bool:
-    """`group.ready()` would start a worker process to say so."""
-    return await asyncio.to_thread(group.wait, seconds)
+    """`group.ready()` would start a worker process to say so, and `group.wait` would hold a thread for each replica."""
+    deadline, pause = time.monotonic() + seconds, 0.005
+    while placement_group_table(group).get("state") != "CREATED":
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(pause := min(2 * pause, 0.5))
+    return True

@@ -9,7 +9,9 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from shardline_cluster.replica.calls import CallLink, OnProgress
-from shardline_cluster.replica.placement import CorePlacement, GpuPlacement
+from shardline_cluster.replica.placement import PLACEMENT_SECONDS, CorePlacement, GpuPlacement
+from shardline_cluster.replica.process import Process
+from shardline_cluster.replica.watchdog import Stall, Watchdog
 from shardline_workers.errors import SetupError, first_line
 from shardline_workers.rpc.messages import PULSE_SECONDS
 from shardline_workers.rpc.methods import Method
@@ -19,7 +21,6 @@ T = TypeVar("T")
 
 BLAME_SECONDS = 0.5  # a dead rank's peers notice before Ray does
 OPEN_SECONDS = 300
-SILENCE_SECONDS = 60
 
 
 class ReplicaFailed(Exception):
@@ -27,10 +28,9 @@ class ReplicaFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Process:
+class _Rank:
     actor: Any
-    pid: int
-    node: str
+    process: Process
     watcher: asyncio.Task[None]
 
 
@@ -43,43 +43,48 @@ class Ranks:
         self._errors: dict[int, BaseException] = {}
         self._link: CallLink | None = None
         self._watchdog: asyncio.Task[None] | None = None
-        self.processes: list[Process] = []
+        self._ranks: list[_Rank] = []
+        self._killings: set[asyncio.Task[None]] = set()
         self.address: Address | None = None
         self.vital = 1
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     @property
+    def processes(self) -> list[Process]:
+        return [rank.process for rank in self._ranks]
+
+    @property
     def whole(self) -> int:
         """How many ranks, from rank 0 on, are alive."""
-        return min(self._errors, default=len(self.processes))
+        return min(self._errors, default=len(self._ranks))
 
-    async def grow(self, count: int) -> None:
-        """Raises SetupError, or ReplicaFailed, if there cannot be `count` ranks."""
+    async def grow(self, count: int, seconds: float | None = PLACEMENT_SECONDS) -> None:
+        """Raises SetupError, or ReplicaFailed, if there cannot be `count` ranks. It waits `seconds` for room."""
         self.shrink(self.whole)
-        if count <= len(self.processes):
+        if count <= len(self._ranks):
             return
         actors = []
         try:
-            actors = await self._placement.start(count - len(self.processes))
+            actors = await self._placement.start(range(len(self._ranks), count), seconds)
             for actor in actors[1:]:
                 actor.prepare.remote()
             while actors:
                 await self.unless_failed(asyncio.wait_for(self._open(actors[0]), OPEN_SECONDS))
                 del actors[0]
         except (RayError, OSError) as error:
-            raise SetupError(f"rank {len(self.processes)} could not start: {_cause(error)}") from error
+            raise SetupError(f"rank {len(self._ranks)} could not start: {_cause(error)}") from error
         finally:
             for actor in actors:
                 ray.kill(actor)
 
     def shrink(self, count: int) -> None:
-        while len(self.processes) > count:
-            process = self.processes.pop()
-            process.watcher.cancel()
-            ray.kill(process.actor)
-            self._errors.pop(len(self.processes), None)
+        while len(self._ranks) > count:
+            rank = self._ranks.pop()
+            rank.watcher.cancel()
+            ray.kill(rank.actor)
+            self._errors.pop(len(self._ranks), None)
             if self._link:
-                self._link.lost.pop(len(self.processes), None)
+                self._link.lost.pop(len(self._ranks), None)
 
     async def call(
         self, method: Method, ranks: Iterable[int], seconds: float, on_progress: OnProgress = lambda _: None
@@ -116,14 +121,14 @@ class Ranks:
         self._placement.release()
 
     async def _open(self, actor: Any) -> None:
-        rank = len(self.processes)
-        pid, node, self.address = await actor.open.remote(rank, self.address)
+        rank = len(self._ranks)
+        process, self.address = await actor.open.remote(rank, self.address)
         if rank == 0:
             assert self.address
             self._link = CallLink(self.address, self._blame_soon)
             await self._link.connect()
-            self._watchdog = asyncio.create_task(self._watch_steps(self._link))
-        self.processes.append(Process(actor, pid, node, asyncio.create_task(self._watch(rank, actor))))
+            self._watchdog = asyncio.create_task(self._watch_pulses(self._link))
+        self._ranks.append(_Rank(actor, process, asyncio.create_task(self._watch(rank, actor))))
 
     async def _watch(self, rank: int, actor: Any) -> None:
         try:
@@ -146,16 +151,34 @@ class Ranks:
         rank, error = min(self._errors.items(), key=lambda item: isinstance(item[1], ConnectionError))
         self.fail(f"rank {rank} died" if isinstance(error, RayActorError) else f"rank {rank}: {_cause(error)}")
 
-    async def _watch_steps(self, link: CallLink) -> None:
+    async def _watch_pulses(self, link: CallLink) -> None:
         """Nothing else times a step: torch's watchdog does not see the collectives inside a CUDA graph."""
-        silent, limit = 0.0, min(self._step_seconds, SILENCE_SECONDS) + PULSE_SECONDS
-        while silent <= limit:
+        watchdog = Watchdog(self._step_seconds, isinstance(self._placement, GpuPlacement))
+        while not self.failure.done():
             await asyncio.sleep(PULSE_SECONDS)
-            pulse, link.pulse = link.pulse, None
-            silent = 0.0 if pulse else silent + PULSE_SECONDS  # in ticks, so that a pause of our own does not count
-            if pulse and pulse.step_seconds > self._step_seconds:
-                self.fail(f"a step ran for over {self._step_seconds:g} s (--step-timeout)")
-        self.fail(f"rank 0 was silent for {silent:g} s")
+            pulses, link.pulses = link.pulses, {}
+            if stall := watchdog.tick(pulses, self.whole, self.vital) or await self._examine(watchdog, link):
+                self._end_stalled(stall, link)
+
+    async def _examine(self, watchdog: Watchdog, link: CallLink) -> Stall | None:
+        silent = {rank: self._ranks[rank] for rank in watchdog.silent}
+        found = await asyncio.gather(*(each.process.examine() for each in silent.values()))
+        for (rank, each), vitals in zip(silent.items(), found, strict=True):
+            if each in self._ranks and rank not in link.pulses and (stall := watchdog.judge(rank, vitals)):
+                return stall
+        return None
+
+    def _end_stalled(self, stall: Stall, link: CallLink) -> None:
+        if stall.rank >= self.whole:  # it has died meanwhile
+            return
+        killing = asyncio.create_task(self._ranks[stall.rank].process.kill())
+        self._killings.add(killing)
+        killing.add_done_callback(self._killings.discard)
+        if stall.rank < self.vital:
+            self.fail(f"rank {stall.rank} {stall.cause}")
+        else:
+            self._errors[stall.rank] = TimeoutError()
+            link.lose(stall.rank, f"it {stall.cause}")
 
 
 def _cause(error: BaseException) -> str:

@@ -17,6 +17,9 @@ class CpuBackend:
         self._processor = _native.Processor(instruction_set, threads, spin)
         self._weights, self._caches = layout.Arena(), layout.Arena()
 
+    def resize(self, threads: int, spin: bool) -> None:
+        self._processor.resize(threads, spin)
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> layout.PackedMatrix:
         return layout.pack(weight, bias, self._weights)
 

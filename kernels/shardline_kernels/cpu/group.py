@@ -35,6 +35,10 @@ class SharedGroup:
         self.rank = rank
         self.native = _native.Group(memory, rank, size, timeout, spin)
 
+    @property
+    def rounds(self) -> int:
+        return self.native.rounds
+
     def all_reduce(self, x: Tensor) -> None:
         self.native.all_reduce(x.numpy())
 

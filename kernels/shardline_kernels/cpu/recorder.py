@@ -25,6 +25,7 @@ class Recorder:
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, bool], list[NDArray[np.float32]]] = defaultdict(list)
         self._selected: set[int] = set()  # the id of each live tensor that has a row for each logit row
+        self._buffers: dict[int, NDArray[np.float32]] = {}  # by the id of the tensor that last had each
         self._held: list[object] = []  # whatever the program points into
 
     def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
@@ -71,13 +72,23 @@ class Recorder:
         return out
 
     def all_reduce(self, x: Tensor, group: Group) -> None:
-        assert isinstance(group, SharedGroup)
-        self._program.all_reduce(group.native, self._rows(x))
+        if isinstance(group, SharedGroup):
+            self._program.all_reduce(group.native, self._rows(x))
+        else:
+            buffer = self._alias(x)
+            self._program.collective(self._rows(x), lambda rows: group.all_reduce(buffer[:rows]))
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
-        assert isinstance(group, SharedGroup)
         out = self._like(x, sum(widths) if group.rank == 0 else 0)
-        self._program.gather(group.native, self._rows(x), widths, self._rows(out))
+        if isinstance(group, SharedGroup):
+            self._program.gather(group.native, self._rows(x), widths, self._rows(out))
+            return out
+        part, whole = self._alias(x), self._alias(out)
+
+        def gather(rows: int) -> None:
+            whole[:rows] = group.gather(part[:rows], widths)[:, : whole.shape[1]]
+
+        self._program.collective(self._rows(x), gather)
         return out
 
     def is_selected(self, x: Tensor) -> bool:
@@ -85,6 +96,10 @@ class Recorder:
 
     def _rows(self, x: Tensor) -> _native.Rows:
         return _native.Rows(x.numpy(), self.is_selected(x))
+
+    def _alias(self, x: Tensor) -> Tensor:
+        """The same memory, without keeping x alive, and so its buffer from being used again."""
+        return torch.from_numpy(self._buffers[id(x)])
 
     def _like(self, x: Tensor, width: int) -> Tensor:
         return self._new(width, self.is_selected(x))
@@ -94,6 +109,7 @@ class Recorder:
         rows = self._limits.logit_rows if selected else self._limits.tokens
         buffer = spare.pop() if spare else self._arena.take((rows, width), torch.float32).numpy()
         out = torch.from_numpy(buffer)
+        self._buffers[id(out)] = buffer
         weakref.finalize(out, spare.append, buffer)
         if selected:
             self._selected.add(id(out))

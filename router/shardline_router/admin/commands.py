@@ -41,6 +41,22 @@ class Reshard(Command, frozen=True, kw_only=True):
     tp: Annotated[int, Meta(ge=1, le=4096)]
 
 
+class Scale(Command, frozen=True, kw_only=True):
+    route = "scale"
+
+    replicas: int | Annotated[str, Meta(max_length=32)]  # a range turns autoscaling on, and a number turns it off
+
+
+class Autoscale(Command, frozen=True, kw_only=True):
+    """It has no route: the router gives it to itself. The last two are its reasons, for the record."""
+
+    route = "autoscale"
+
+    replicas: int
+    queue_seconds: float
+    kv_use: float
+
+
 class Rollback(Command, frozen=True, kw_only=True):
     route = "rollback"
 
@@ -73,5 +89,5 @@ class Rpc(Command, frozen=True, kw_only=True):
     args: dict[str, Any] | list[Any] = field(default_factory=dict)
 
 
-COMMANDS = (Load, Quantize, Reshard, Rollback, Save, Sleep, Wake, FlushCache, Rpc)
+COMMANDS = (Load, Quantize, Reshard, Scale, Rollback, Save, Sleep, Wake, FlushCache, Rpc)
 RPC_METHODS = ("checksum", "memory")

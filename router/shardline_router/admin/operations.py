@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import secrets
 import time
 from collections.abc import Callable
@@ -22,12 +21,9 @@ from shardline_router.binding import ServedModel
 from shardline_router.errors import ApiError, quote
 from shardline_router.fleet.fleet import Fleet
 from shardline_router.limits import KEPT_OPERATIONS, MAX_OPEN_OPERATIONS
-from shardline_workers.errors import SetupError
+from shardline_workers.errors import SetupError, without_secrets
 
 logger = logging.getLogger(__name__)
-
-# A URL's password and its query, which is where a signed one keeps its signature.
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?\S*=[^\s\"']*")
 
 
 class Outcome(Struct, frozen=True):
@@ -35,7 +31,7 @@ class Outcome(Struct, frozen=True):
     summary: dict[str, Any] = {}
 
 
-Changing = Callable[[ServedModel | None], AbstractContextManager[None]]
+Changing = Callable[[ServedModel | None], AbstractContextManager[Callable[[], set[int]]]]  # `Fleet.changing`
 
 
 class Operator(Protocol):
@@ -51,6 +47,10 @@ class Operations:
         self._record: dict[str, Operation] = {}
         self._open: dict[str, asyncio.Task[int]] = {}
         self._changing: Operation | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
 
     def begin(self, command: Command, user: str | None, address: str | None) -> tuple[Operation, asyncio.Task[int]]:
         """The task gives the HTTP status that the operation has earned."""
@@ -106,7 +106,7 @@ class Operations:
         began, status = time.monotonic(), 200
         operation.progress, operation.previous_version = Stage("checking"), self._fleet.state.version
         changes = {name: value for name, value in operation.parameters.items() if name not in Command.__struct_fields__}
-        who = f"{operation.user!r} at {operation.address}" if operation.user else operation.address
+        who = " at ".join(filter(None, [operation.user and repr(operation.user), operation.address]))
         logger.info("%s: %s asks for %s%s", operation.id, who, operation.kind, f" {changes!r}" if changes else "")
         try:
             outcome = await self._operator.perform(command, self._fleet.changing)
@@ -136,4 +136,4 @@ def _explain(failure: Exception) -> ApiError:
 
 
 def _scrub(value: Any) -> Any:
-    return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
+    return without_secrets(value) if isinstance(value, str) else value

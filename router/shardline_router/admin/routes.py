@@ -5,7 +5,8 @@ from functools import partial
 
 from aiohttp import web
 
-from shardline_router.admin.commands import COMMANDS, RPC_METHODS, Command, Rpc
+from shardline_cluster.state import Replicas
+from shardline_router.admin.commands import COMMANDS, RPC_METHODS, Command, Rpc, Scale
 from shardline_router.admin.operations import Operations
 from shardline_router.admin.record import USER_HEADER
 from shardline_router.api.body import parse_object, read_body
@@ -58,4 +59,9 @@ def _parse(body: bytes, shape: type[Command]) -> Command:
         raise invalid("method", f"No method {quote(command.method)} is registered. Use {' or '.join(RPC_METHODS)}.")
     if isinstance(command, Rpc) and command.args:
         raise invalid("args", f"{command.method} takes no args; got {quote(command.args)}.")
+    if isinstance(command, Scale):
+        try:
+            Replicas.parse(command.replicas)
+        except ValueError as error:
+            raise invalid("replicas", f"Invalid replicas: {error}; got {quote(command.replicas)}.") from None
     return command

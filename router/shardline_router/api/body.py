@@ -1,7 +1,9 @@
 """Reads a request's body as a JSON object, whatever its content type says."""
 
+import asyncio
 import json
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,23 +11,29 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from shardline_router.errors import ApiError, invalid, quote
-from shardline_router.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING
+from shardline_router.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING
 
 
-async def read_body(request: web.Request) -> bytes:
+async def read_body(request: web.Request, on_size: Callable[[int], None] = lambda _: None) -> bytes:
     """The body's bytes, decompressed. No more than the limit is ever held, on either side of that."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large(f"has {request.content_length} bytes")
     body = bytearray()
     try:
-        async for chunk in request.content.iter_any():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise _too_large(f"has at least {len(body)} bytes")
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.content.iter_any():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise _too_large(f"has at least {len(body)} bytes")
+                on_size(len(body))
     except (web.RequestPayloadError, HttpProcessingError):
         raise _malformed("was cut short or wrongly framed") from None
+    except TimeoutError:
+        raise ApiError(408, "body_timeout", f"The request's body did not arrive within {BODY_SECONDS} s.") from None
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    return bytes(body) if encoding in ("", "identity") else _decompress(body, encoding)
+    data = bytes(body) if encoding in ("", "identity") else _decompress(body, encoding)
+    on_size(len(data))
+    return data
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from shardline_router.api.body import parse_object, read_body
+from shardline_router.api.door import Door
 from shardline_router.api.formats import ChatFormat, CompletionFormat, Format, Json
 from shardline_router.api.replies import Reply
 from shardline_router.api.responses import json_response
@@ -29,7 +30,8 @@ _INLINE_BYTES = 4096  # a body this small is read in about a millisecond, which 
 
 
 class InferenceRoutes:
-    def __init__(self, model: str, fleet: Fleet) -> None:
+    def __init__(self, model: str, fleet: Fleet, door: Door) -> None:
+        self._door = door
         self._model = model
         self._fleet = fleet
         self._created = int(time.time())
@@ -54,17 +56,20 @@ class InferenceRoutes:
     async def _generate(
         self, request: web.Request, shape: type[G], translate: Callable[[G], Request], form: type[Format]
     ) -> web.StreamResponse:
-        self._fleet.check_serving()
-        data = await read_body(request)
-        body, asked = await self._run(len(data), lambda: (body := self._parse(data, shape), translate(body)))
-        bound = await self._bind(asked, len(data))
-        logprobs = bound.prompts[0].sampling.logprobs is not None
-        # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
-        with Generation(bound, self._fleet) as generation:
-            reply = Reply(generation, form(bound.model.tokenizer.vocabulary, logprobs), self._model)
-            if body.stream:
-                return await reply.stream(request, body.stream_options.include_usage)
-            return await reply.whole()
+        with self._door.entered():
+            self._fleet.check_room()
+            with self._door.holding_body() as on_size:
+                data = await read_body(request, on_size)
+                body, asked = await self._run(len(data), lambda: (body := self._parse(data, shape), translate(body)))
+                bound = await self._bind(asked, len(data))
+            streams, include_usage = body.stream, body.stream_options.include_usage
+            data = b""
+            del body, asked
+            logprobs = bound.prompts[0].sampling.logprobs is not None
+            # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
+            with Generation(bound, self._fleet) as generation:
+                reply = Reply(generation, form(bound.model.tokenizer.vocabulary, logprobs), self._model)
+                return await (reply.stream(request, include_usage) if streams else reply.whole(request))
 
     async def _bind(self, request: Request, size: int) -> BoundRequest:
         """To a model that some replica takes at this very moment, since it may have changed during tokenizing."""
@@ -108,8 +113,9 @@ class InferenceRoutes:
         return json_response(self._describe_model())
 
     async def _read(self, request: web.Request, shape: type[B], use: Callable[[B, ServedModel], T]) -> T:
-        data, model = await read_body(request), self._fleet.model
-        return await self._run(len(data), lambda: use(self._parse(data, shape), model))
+        with self._door.entered(), self._door.holding_body() as on_size:
+            data, model = await read_body(request, on_size), self._fleet.model
+            return await self._run(len(data), lambda: use(self._parse(data, shape), model))
 
     def _parse(self, data: bytes, shape: type[B]) -> B:
         body = validate(parse_object(data), shape)

@@ -29,10 +29,14 @@ class Reply:
             choices=[],
         )
 
-    async def whole(self) -> web.Response:
+    async def whole(self, request: web.Request) -> web.Response:
         self._envelope.choices = [self._form.whole(choice) for choice in await self._generation.whole_choices()]
         self._envelope.usage = usage_json(self._generation.usage())
-        return json_response(self._envelope, headers={REPLICA_HEADER: self._generation.replica})
+        response = json_response(self._envelope, headers={REPLICA_HEADER: self._generation.replica})
+        with suppress(ConnectionError):  # sent here, so that the request counts as open until it has been read
+            await response.prepare(request)
+            await response.write_eof()
+        return response
 
     async def stream(self, request: web.Request, include_usage: bool) -> web.StreamResponse:
         self._envelope.object = self._form.chunk_object

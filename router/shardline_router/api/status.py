@@ -5,6 +5,7 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from shardline_cluster.state import ReplicaState
+from shardline_router.api.door import Door
 from shardline_router.api.responses import json_response
 from shardline_router.fleet.balancer import Routing
 from shardline_router.fleet.fleet import Fleet
@@ -16,6 +17,7 @@ class StatusRoutes(msgspec.Struct, frozen=True):
     routing: Routing
     max_queue: int
     fleet: Fleet
+    door: Door
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/live", self._live), web.get("/health", self._health), web.get("/admin/status", self._status)]
@@ -24,13 +26,16 @@ class StatusRoutes(msgspec.Struct, frozen=True):
         return json_response({"status": "ok"})
 
     async def _health(self, _: web.Request) -> web.Response:
-        self.fleet.check_serving()
+        self.door.check_open()
+        self.fleet.check_healthy()
         return json_response({"status": "ok"})
 
     async def _status(self, _: web.Request) -> web.Response:
         state = self.fleet.state
         settings = {"model": self.model, "routing": self.routing, "max_queue": self.max_queue}
-        return json_response(settings | asdict(state) | {"replicas": [self._describe(each) for each in state.replicas]})
+        counts = {"open_requests": self.door.inside, "failovers": self.fleet.dispatcher.failovers}
+        replicas = {"replicas": [self._describe(each) for each in state.replicas]}
+        return json_response(settings | counts | asdict(state) | replicas)
 
     def _describe(self, replica: ReplicaState) -> dict[str, object]:
         fields = asdict(replica)

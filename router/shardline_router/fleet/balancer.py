@@ -1,24 +1,33 @@
 """Chooses a replica for each sequence. It does no I/O and reads no clock, so it can be simulated."""
 
-from collections import Counter
+import math
 from collections.abc import Collection, Iterable, Sequence
+from itertools import count
 from typing import Literal
 
-from msgspec import Struct, field
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
 
+from shardline_router.fleet.index import PrefixIndex
 from shardline_workers.hashing import BLOCK_TOKENS
 
 Routing = Literal["prefix", "least-loaded", "round-robin"]
+Slots = NDArray[np.int64]
 
 # Expected waits are measured in tokens of prefill.
-_UNCACHED_COST = 2  # a token that is not cached must be computed, and evicts one that must be computed again
+_UNCACHED_COST = 2  # a token that is not cached must be computed, and holds up those behind it
 _RUNNING_COST = 64  # each sequence on a replica takes a share of its every step
 _QUEUED_COST = 256  # and each one past `max_running` must wait for another to end
+_MOST_CHURN = 2.0
 # A match this short is a chat template's preamble. Following it would send every conversation to one replica.
 _TRIVIAL_BLOCKS = 1
 _TRIVIAL_SHARE = 1 / 8
-# A cache in use hovers just under its size, where a few blocks more or less mean nothing.
-_FULL_SHARE = 0.9
+# One this short may be a preamble too, or a conversation's first turn. Only a preamble is followed again and again.
+_SHORT_BLOCKS = 4
+_SHORT_REGRET = 32
+
+_STATE = np.dtype([("sequences", "i8"), ("prefill_tokens", "i8"), ("last_turn", "i8"), ("stored", "f8")])
 
 
 class Ticket(Struct, eq=False):
@@ -29,103 +38,111 @@ class Ticket(Struct, eq=False):
     prefill_tokens: int  # expected, and not yet computed
 
 
-class _Replica(Struct):
-    id: str
-    cached: set[bytes] = field(default_factory=set)
-    in_flight: Counter[bytes] = field(default_factory=Counter)  # blocks of unfinished prompts: cached soon, if not yet
-    sequences: int = 0
-    prefill_tokens: int = 0
-    last_turn: int = 0
-
-    def matched_blocks(self, hashes: Sequence[bytes]) -> int:
-        for count, block in enumerate(hashes):
-            if block not in self.cached and block not in self.in_flight:
-                return count
-        return len(hashes)
-
-
 class Balancer:
+    """A cache's *churn* is how many times over it has lately been filled. It is the price of evicting a token there.
+
+    Following a prefix to a cache with more churn than another's adds to that prefix's *regret*, which counts against
+    the cost of copying it. So a system prompt spreads, even with no load, once staying has cost what a copy would.
+    """
+
     def __init__(self, routing: Routing, *, max_running: int, max_queue: int, cache_tokens: int) -> None:
         self._routing = routing
         self._max_running = max_running
         self.cache_tokens = cache_tokens  # for each replica
-        self._replicas: dict[str, _Replica] = {}
-        self._turn = 0
         self.capacity = max_running + max_queue  # sequences for each replica
+        self.index = PrefixIndex()
+        self._slots: dict[str, int] = {}
+        self._names: dict[int, str] = {}
+        self._state = np.zeros(8, _STATE)
+        self._turn = 0
+        self._undecayed = 0  # tokens stored since churn last decayed
 
     def add(self, replica: str) -> None:
-        self._replicas[replica] = _Replica(replica)
+        slot = self._slots[replica] = next(slot for slot in count() if slot not in self._names)
+        self._names[slot] = replica
+        if slot == len(self._state):
+            self._state = np.concatenate([self._state, np.zeros_like(self._state)])
+        self._state[slot] = 0
 
     def remove(self, replica: str) -> None:
         """Forgets a replica, whose tickets must have been released."""
-        del self._replicas[replica]
+        del self._names[slot := self._slots.pop(replica)]
+        self.index.clear(slot)
 
-    def observe(self, replica: str, stored: Iterable[bytes], evicted: Iterable[bytes]) -> None:
-        cached = self._replicas[replica].cached
-        cached.update(stored)
-        cached.difference_update(evicted)
+    def observe(self, replica: str, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
+        self.index.observe(slot := self._slots[replica], stored, evicted)
+        self._state["stored"][slot] += len(stored) * BLOCK_TOKENS
+        self._undecayed += len(stored) * BLOCK_TOKENS
+        if (fills := self._undecayed / (self.cache_tokens * len(self._slots))) > 1 / 16:
+            self._state["stored"] *= math.exp(-fills)
+            self._undecayed = 0
 
     def room(self, among: Collection[str] | None = None) -> int:
         """How many more sequences the replicas can take."""
-        return sum(self.capacity - replica.sequences for replica in self._among(among))
+        return int(np.maximum(self.capacity - self._state["sequences"][self._among(among)], 0).sum())
 
     def place(
         self, hashes: Sequence[bytes], prompt_tokens: int, count: int = 1, among: Collection[str] | None = None
     ) -> list[Ticket]:
-        """Places `count` sequences of one prompt, together if any replica has room. There must be room for all."""
-        replicas = self._among(among)
+        """Places `count` sequences of one prompt, together if any replica has room. With none, it overfills one."""
+        slots, sequences = self._among(among), self._state["sequences"]
         tickets: list[Ticket] = []
         while wanted := count - len(tickets):
-            together = min(wanted, self.capacity - min(replica.sequences for replica in replicas))
-            if together <= 0:
-                raise ValueError(f"no room for {wanted} more sequences")
-            fitting = (replica for replica in replicas if replica.sequences + together <= self.capacity)
-            chosen = min(fitting, key=lambda replica: self._preference(replica, hashes, prompt_tokens, together))
-            self._turn += 1
-            chosen.last_turn = self._turn
+            room = self.capacity - sequences[slots]
+            together = min(wanted, int(room.max())) if room.max() > 0 else wanted
+            fitting = slots[room >= together] if room.max() > 0 else slots
+            matched = self.index.matches(hashes, len(self._state))
+            slot = self._choose(fitting, matched[fitting], hashes, prompt_tokens, together)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
-            uncached = prompt_tokens - chosen.matched_blocks(hashes) * BLOCK_TOKENS
-            tickets.append(Ticket(chosen.id, hashes, uncached))
-            tickets += [Ticket(chosen.id, (), 0) for _ in range(together - 1)]
-            chosen.in_flight.update(hashes)
-            chosen.prefill_tokens += uncached
-            chosen.sequences += together
+            uncached = prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
+            tickets.append(Ticket(self._names[slot], hashes, uncached))
+            tickets += [Ticket(self._names[slot], (), 0) for _ in range(together - 1)]
+            self.index.expect(slot, hashes)
+            self._state["last_turn"][slot] = self._turn = self._turn + 1
+            self._state["prefill_tokens"][slot] += uncached
+            sequences[slot] += together
         return tickets
 
     def prefilled(self, ticket: Ticket) -> None:
-        self._replicas[ticket.replica].prefill_tokens -= ticket.prefill_tokens
+        self._state["prefill_tokens"][self._slots[ticket.replica]] -= ticket.prefill_tokens
         ticket.prefill_tokens = 0
 
     def release(self, ticket: Ticket) -> None:
         self.prefilled(ticket)
-        replica = self._replicas[ticket.replica]
-        replica.sequences -= 1
-        for block in ticket.hashes:
-            replica.in_flight[block] -= 1
-            if not replica.in_flight[block]:
-                del replica.in_flight[block]
+        self._state["sequences"][slot := self._slots[ticket.replica]] -= 1
+        self.index.cease_expecting(slot, ticket.hashes)
 
-    def _among(self, names: Collection[str] | None) -> Collection[_Replica]:
-        return self._replicas.values() if names is None else [self._replicas[name] for name in names]
+    def _among(self, names: Collection[str] | None) -> Slots:
+        return np.fromiter(self._names if names is None else map(self._slots.__getitem__, names), np.int64)
 
-    def _preference(
-        self, replica: _Replica, hashes: Sequence[bytes], prompt_tokens: int, count: int
-    ) -> tuple[int, ...]:
-        """The least is chosen."""
-        if self._routing == "round-robin":
-            return (replica.last_turn,)
-        if self._routing == "least-loaded":
-            return replica.sequences, replica.last_turn
-        matched = replica.matched_blocks(hashes)
-        if matched <= max(_TRIVIAL_BLOCKS, len(hashes) * _TRIVIAL_SHARE):
-            matched = 0
+    def _choose(self, slots: Slots, matched: Slots, hashes: Sequence[bytes], prompt_tokens: int, count: int) -> int:
+        """Of `slots`, which hold `matched` blocks of the prompt. Equals take turns."""
+        state = self._state[slots]
+        if self._routing != "prefix":
+            load = state["sequences"] * (self._routing == "least-loaded")
+            return int(slots[_least(load, state["last_turn"])])
+
+        matched = np.where(matched > max(_TRIVIAL_BLOCKS, len(hashes) * _TRIVIAL_SHARE), matched, 0)
+        uncached, longest = prompt_tokens - matched * BLOCK_TOKENS, int(matched.max())
+        churn = np.minimum(state["stored"] / self.cache_tokens, _MOST_CHURN)
+        eviction = uncached * (churn - churn.min())
         wait = (
-            (prompt_tokens - matched * BLOCK_TOKENS) * _UNCACHED_COST
-            + replica.prefill_tokens
-            + replica.sequences * _RUNNING_COST
-            + max(0, replica.sequences + count - self._max_running) * _QUEUED_COST
+            uncached * _UNCACHED_COST
+            + eviction // _RUNNING_COST * _RUNNING_COST  # so that short prompts still take turns
+            + state["prefill_tokens"]
+            + state["sequences"] * _RUNNING_COST
+            + np.maximum(state["sequences"] + count - self._max_running, 0) * _QUEUED_COST
         )
-        # Room in the cache matters only to a prompt that has something to store.
-        full = int(self.cache_tokens // BLOCK_TOKENS * _FULL_SHARE)
-        fill = min(len(replica.cached), full) if len(hashes) > _TRIVIAL_BLOCKS else 0
-        return wait, fill, replica.last_turn
+        if not longest:
+            return int(slots[_least(wait, state["last_turn"])])
+        regrets, prefix, lacking = self.index.notes, hashes[longest - 1], matched < longest
+        regret = regrets.pop(prefix, 0.0)
+        chosen = _least(wait - regret * lacking, state["last_turn"])
+        if not lacking[chosen] and lacking.any():
+            regrets[prefix] = regret + eviction[chosen] + _SHORT_REGRET * (longest <= _SHORT_BLOCKS)
+        return int(slots[chosen])
+
+
+def _least(costs: NDArray[np.float64], turns: Slots) -> int:
+    equals = np.flatnonzero(costs == costs.min())
+    return int(equals[turns[equals].argmin()])

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from shardline_cluster.state import ClusterState
 from shardline_router.binding import BoundRequest, ServedModel
-from shardline_router.errors import ApiError, invalid
+from shardline_router.errors import ApiError, invalid, overloaded, shutting_down
+from shardline_router.fleet.autoscaler import Reading
 from shardline_router.fleet.balancer import Balancer, Routing
-from shardline_router.fleet.link import Link, Listener, Sequence, replica_lost
-from shardline_workers.hashing import block_hashes, root_hash
+from shardline_router.fleet.dispatch import Dispatcher, replica_lost
+from shardline_router.fleet.flight import Flight, Listener
+from shardline_router.fleet.link import Link
 from shardline_workers.protocol import PAUSED, Load
 from shardline_workers.wire import Address
 
@@ -33,12 +35,18 @@ class _Follower(Struct):
 
 
 class Fleet:
-    def __init__(self, model: ServedModel, state: ClusterState, routing: Routing, max_queue: int) -> None:
+    """`patience` is how long a request waits for a replica when there is none. With 0, nothing fails over."""
+
+    def __init__(
+        self, model: ServedModel, state: ClusterState, routing: Routing, max_queue: int, patience: float
+    ) -> None:
         self.state = state
         self.started = asyncio.Event()  # set once every replica has taken sequences at the same time
         self._balancer = Balancer(
             routing, max_running=state.max_running, max_queue=max_queue, cache_tokens=state.kv_cache_tokens
         )
+        self.dispatcher = Dispatcher(self._balancer, patience, self._notify)
+        self._patience = patience
         self._followers: dict[str, _Follower] = {}
         self._links: dict[str, Link] = {}
         self._models = {model.epoch: model}
@@ -52,15 +60,25 @@ class Fleet:
         """That of the desired state."""
         return self._models[self.state.epoch]
 
+    @property
+    def capacity(self) -> int:
+        """The most sequences, running and queued."""
+        return self._balancer.capacity * len(self.state.replicas)
+
     @contextlib.contextmanager
-    def changing(self, model: ServedModel | None = None) -> Iterator[None]:
-        """For as long as replicas are drained in turn, maybe to come back with `model`."""
+    def changing(self, model: ServedModel | None = None) -> Iterator[Callable[[], set[int]]]:
+        """For as long as replicas are drained in turn, maybe to come back with `model`.
+
+        Gives a function that names the epochs which no replica will serve again, though streams wait for them.
+        """
         self._models |= {model.epoch: model} if model else {}
         self._changing = True
         try:
-            yield
+            yield lambda: {flight.epoch for flight in self._stranded()}
         finally:
             self._models, self._changing = {self.state.epoch: self.model}, False
+            for flight in self._stranded():
+                flight.listener.fail(replica_lost("Its replica was lost, and no other serves those weights now"))
             self._notify()
 
     def update(self, state: ClusterState) -> None:
@@ -71,7 +89,7 @@ class Fleet:
         wanted = {each.id: each.address for each in state.replicas if each.address}
         for replica, follower in list(self._followers.items()):
             if wanted.get(replica) != follower.address:
-                self._drop(replica, replica_lost(replica))
+                self._drop(replica)
         for replica, address in wanted.items():
             if replica not in self._followers:
                 self._followers[replica] = _Follower(address, asyncio.create_task(self._follow(replica, address)))
@@ -80,8 +98,9 @@ class Fleet:
     async def close(self) -> None:
         self._closed = True
         tasks = [follower.task for follower in self._followers.values()]
+        self.dispatcher.fail_all(shutting_down())
         for replica in list(self._followers):
-            self._drop(replica, _shutting_down())
+            self._drop(replica)
         self._notify()
         await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -90,29 +109,50 @@ class Fleet:
         link = self._links.get(replica)
         return link.load if link and link.is_open else None
 
-    def check_serving(self) -> None:
-        if self._closed:
-            raise _shutting_down()
-        if not self.started.is_set():
-            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
-        if self.state.asleep:
-            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
-        if all(self.load(each.id) is None for each in self.state.replicas if each.state in ("ready", "draining")):
+    def reading(self) -> Reading:
+        links = [link for link in self._links.values() if link.epoch != PAUSED]
+        running = sum(link.load.running for link in links)
+        return Reading(
+            replicas=len(self.state.replicas),
+            serving=len(links),
+            running=running,
+            waiting=max(0, sum(len(link.ids) for link in links) - running),
+            queue_seconds=sum(link.queue_seconds for link in links) / max(1, len(links)),
+            kv_use=sum(link.load.kv_use for link in links),
+        )
+
+    def check_healthy(self) -> None:
+        self._check_awake()
+        if not self._any_up():
             raise ApiError(503, "no_replica", "No replica is ready. Try again when /health answers 200.")
 
+    async def until_none_up(self) -> None:
+        while self._any_up():
+            await self._changed.wait()
+
+    def check_room(self) -> None:
+        """Refuses a request before its body is read, if not even one sequence could start or wait."""
+        self._check_awake()
+        if self.takes(self.model, 1) and not self._balancer.room(self._taking(self.state.epoch)):
+            raise overloaded(f"each replica holds {self._balancer.capacity} sequences, running and queued")
+
     async def next_model(self, sequences: int) -> ServedModel:
-        """What to bind a request to. While a change leaves too little room for it, it waits."""
+        """What to bind a request to. It waits while a change leaves too little room, or no replica is up."""
+        deadline = time.monotonic() + self._patience
         while True:
-            self.check_serving()
+            self._check_awake()
             taking = {epoch: replicas for epoch in self._models if (replicas := self._taking(epoch))}
             # The emptiest replicas decide, so that the load stays even while the fleet is partly changed.
-            ranked = sorted(
-                taking, key=lambda epoch: (-self._balancer.room(taking[epoch]) / len(taking[epoch]), -epoch)
-            )
-            for epoch in ranked:
+            for epoch in sorted(taking, key=self._emptiness, reverse=True) if len(taking) > 1 else taking:
                 if self.takes(self._models[epoch], sequences):
                     return self._models[epoch]
-            await self._wait()
+            if self._any_up():
+                deadline = time.monotonic() + self._patience
+                await self._wait(_RECHECK_SECONDS if taking else None)
+            elif (left := deadline - time.monotonic()) > 0:
+                await self._wait(left)
+            else:
+                self.check_healthy()
 
     def takes(self, model: ServedModel, sequences: int) -> bool:
         """Whether `submit` would now start that many sequences, or refuse them as it would with no change."""
@@ -120,63 +160,62 @@ class Fleet:
         whole = not self._changing or len(replicas) == len(self.state.replicas)
         return bool(replicas) and (whole or sequences <= self._balancer.room(replicas))
 
-    def submit(self, request: BoundRequest, listener: Listener) -> list[Sequence]:
-        """Starts all of a request's sequences, each prompt's choices in turn, or raises and starts none."""
-        replicas = self._taking(request.model.epoch)
-        self._admit(len(request.prompts) * request.choices, replicas)
-        root = root_hash(request.model.version, request.cache_salt)
-        sequences: list[Sequence] = []
-        for prompt in request.prompts:
-            # A prompt that is scored is computed whole, so no replica's cache is better than another's.
-            hashes = [] if prompt.sampling.score_prompt else block_hashes(root, prompt.tokens)
-            for choice, ticket in enumerate(
-                self._balancer.place(hashes, len(prompt.tokens), request.choices, replicas)
-            ):
-                sampling = replace(prompt.sampling, choice=choice)
-                sequence = self._links[ticket.replica].submit(
-                    prompt.tokens, sampling, request.cache_salt, ticket=ticket, listener=listener, index=len(sequences)
-                )
-                sequences.append(sequence)
-        return sequences
+    def submit(self, request: BoundRequest, listener: Listener) -> Flight:
+        """Starts all of a request's sequences, or raises and starts none. The caller must end the flight."""
+        self._admit(len(request.prompts) * request.choices, self._taking(request.model.epoch))
+        flight = Flight(request, listener)
+        self.dispatcher.start(flight)
+        return flight
+
+    def _check_awake(self) -> None:
+        if self._closed:
+            raise shutting_down()
+        if not self.started.is_set():
+            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
+        if self.state.asleep:
+            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
+
+    def _any_up(self) -> bool:
+        return any(self.load(each.id) for each in self.state.replicas if each.state in ("ready", "draining"))
 
     def _taking(self, epoch: int) -> list[str]:
-        return [replica for replica, link in self._links.items() if link.epoch == epoch]
+        return self.dispatcher.taking.get(epoch, [])
 
-    async def _wait(self) -> None:
-        if self._waiting >= (limit := self._balancer.capacity * len(self.state.replicas)):
-            raise ApiError(
-                429, "overloaded", f"The server is full: {limit} requests wait for a change to end. Try again shortly."
-            )
+    def _emptiness(self, epoch: int) -> tuple[float, int]:
+        return self._balancer.room(self._taking(epoch)) / len(self._taking(epoch)), epoch
+
+    def _stranded(self) -> list[Flight]:
+        return [flight for flight in self.dispatcher.parked if flight.epoch != self.state.epoch or self.state.asleep]
+
+    async def _wait(self, seconds: float | None) -> None:
+        if self._waiting >= self.capacity:
+            raise overloaded(f"{self.capacity} requests wait for a change to end, or for a replica to start")
         self._waiting += 1
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RECHECK_SECONDS if any(map(self._taking, self._models)) else None):
+                async with asyncio.timeout(seconds):
                     await self._changed.wait()
         finally:
             self._waiting -= 1
 
     def _admit(self, count: int, replicas: list[str]) -> None:
-        room, each = self._balancer.room(replicas), self._balancer.capacity
-        if count <= room:
+        if count <= (room := self._balancer.room(replicas)):
             return
-        limit = each * len(self.state.replicas)
-        if count > limit:
+        if count > self.capacity:
             raise invalid(
                 "n",
-                f"The request needs {count} sequences (prompts times n); the server holds at most {limit}, "
+                f"The request needs {count} sequences (prompts times n); the server holds at most {self.capacity}, "
                 "running and queued. Split the request.",
             )
-        raise ApiError(
-            429,
-            "overloaded",
-            f"The server is full: each replica holds {each} sequences, running and queued. "
-            f"There is room for {room} and the request needs {count}. Try again shortly.",
+        raise overloaded(
+            f"each replica holds {self._balancer.capacity} sequences, running and queued. "
+            f"There is room for {room} and the request needs {count}"
         )
 
     async def _follow(self, replica: str, address: Address) -> None:
         failures = 0
         while True:
-            link = self._links[replica] = Link(replica, address, self._balancer, self._notify)
+            link = self._links[replica] = Link(replica, address, self._balancer, self.dispatcher)
             try:
                 await _connect(link, address)
             except OSError as error:
@@ -185,19 +224,20 @@ class Fleet:
                     logger.warning(
                         "Cannot reach replica %s at %r; is a firewall in the way? %r", replica, address, error
                     )
-                link.close(replica_lost(replica))
+                link.close()
             await link.closed.wait()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    def _drop(self, replica: str, error: ApiError) -> None:
+    def _drop(self, replica: str) -> None:
         self._followers.pop(replica).task.cancel()
         if link := self._links.pop(replica, None):
-            link.close(error)
+            link.close()
 
     def _notify(self) -> None:
-        links = [self._links.get(each.id) if each.state == "ready" else None for each in self.state.replicas]
-        if links and all(link and link.epoch != PAUSED for link in links):
-            self.started.set()
+        if not self.started.is_set():
+            links = [self._links.get(each.id) if each.state == "ready" else None for each in self.state.replicas]
+            if links and all(link and link.epoch != PAUSED for link in links):
+                self.started.set()
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -205,7 +245,3 @@ class Fleet:
 async def _connect(link: Link, address: Address) -> None:
     async with asyncio.timeout(_CONNECT_SECONDS):
         await asyncio.get_running_loop().create_connection(lambda: link, address.host, address.port)
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "shutting_down", "The server is shutting down.")

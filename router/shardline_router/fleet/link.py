@@ -2,51 +2,50 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import socket
+import time
 from typing import Protocol, cast
 
 from msgspec import Struct
 
 from shardline_router.errors import ApiError
 from shardline_router.fleet.balancer import Balancer, Ticket
+from shardline_router.fleet.flight import Sequence
 from shardline_workers import wire
-from shardline_workers.protocol import PAUSED, Cancel, Load, Output, Paused, Report, Sampling, Submit
+from shardline_workers.protocol import PAUSED, Cancel, Load, Output, Paused, Report, Submit
 
 logger = logging.getLogger(__name__)
 
-
-class Listener(Protocol):
-    """Hears of a request's sequences, until each finishes or is cancelled."""
-
-    def receive(self, index: int, output: Output) -> None: ...
-
-    def fail(self, error: ApiError) -> None: ...
+_DEAD_SECONDS = 20  # of no answer from the other end's kernel
 
 
-class Sequence(Struct, eq=False):
-    link: "Link"
-    id: int  # on the link
-    index: int  # in its request
-    listener: Listener
+class Owner(Protocol):
+    def on_epoch(self, link: "Link") -> None: ...
+
+    def on_report(self, link: "Link") -> None: ...
+
+    def on_lost(self, link: "Link", sequences: list[Sequence]) -> None: ...
+
+
+class _Running(Struct):
+    sequence: Sequence
     ticket: Ticket
-
-    def cancel(self) -> None:
-        """Does nothing to a sequence that has ended."""
-        self.link.cancel(self.id)
+    queued: float | None  # since when, until its first output
 
 
 class Link(asyncio.Protocol):
-    """While it is open, the balancer knows its replica. `on_change` is called whenever `epoch` is set."""
+    """While it is open, the balancer knows its replica. A new link's first report lists the whole cache."""
 
-    def __init__(self, replica: str, address: wire.Address, balancer: Balancer, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
-        self._replica = replica
+    def __init__(self, replica: str, address: wire.Address, balancer: Balancer, owner: Owner) -> None:
+        self.replica = replica
         self._address = address
         self._balancer = balancer
+        self._owner = owner
         self._transport: asyncio.Transport | None = None
         self._decoder = wire.Decoder[Report](Report)
-        self._sequences: dict[int, Sequence] = {}
+        self._running: dict[int, _Running] = {}
         self._next_id = 0
+        self.ids: dict[Sequence, int] = {}  # the oldest first
         self.closed = asyncio.Event()
         self.load = Load()
         self.epoch = PAUSED  # what a new sequence must be bound to
@@ -55,93 +54,103 @@ class Link(asyncio.Protocol):
     def is_open(self) -> bool:
         return self._transport is not None
 
-    def submit(
-        self, prompt: list[int], sampling: Sampling, cache_salt: str, *, ticket: Ticket, listener: Listener, index: int
-    ) -> Sequence:
-        self._next_id += 1
-        sequence = self._sequences[self._next_id] = Sequence(self, self._next_id, index, listener, ticket)
-        self._send(wire.encode(Submit(sequence.id, prompt, sampling, cache_salt)))
-        return sequence
+    @property
+    def queue_seconds(self) -> float:
+        """The longest wait of a sequence that has yet to run."""
+        now = time.monotonic()
+        return now - next((each.queued for each in self._running.values() if each.queued), now)
 
-    def cancel(self, sequence_id: int) -> None:
-        if sequence := self._sequences.pop(sequence_id, None):
-            self._balancer.release(sequence.ticket)
-            self._send(wire.encode(Cancel(sequence_id)))
+    def submit(self, sequence: Sequence, ticket: Ticket) -> None:
+        number = self.ids[sequence] = self._next_id = self._next_id + 1
+        self._running[number] = _Running(sequence, ticket, time.monotonic())
+        flight = sequence.flight
+        if sequence.index == 0 and not sequence.generated:
+            flight.replica = self.replica
+        self._send(
+            Submit(number, sequence.prompt, sequence.sampling, flight.cache_salt, sequence.generated, sequence.scored)
+        )
 
-    def close(self, error: ApiError) -> None:
-        """Ends the link, and fails its sequences with `error`."""
+    def recall(self, sequence: Sequence) -> None:
+        """Frees it on the replica. What it has yet to hear of it is ignored."""
+        if number := self.ids.get(sequence):
+            self._release(number)
+            self._send(Cancel(number))
+
+    def close(self) -> None:
         self.closed.set()
         transport, self._transport = self._transport, None
         if transport is None:
             return
         transport.abort()
         self.epoch = PAUSED
-        self._fail_all(error)
-        self._balancer.remove(self._replica)
-        self._on_change()
+        sequences = [self._release(number) for number in list(self._running)]
+        self._balancer.remove(self.replica)
+        self._owner.on_lost(self, sequences)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.closed.is_set():
             transport.close()
             return
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, option, _DEAD_SECONDS // 4)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_SECONDS * 1000)
         self._transport = cast(asyncio.Transport, transport)
-        self._send(self._address.greeting(wire.ROUTER))
-        self._balancer.add(self._replica)
+        self._transport.write(self._address.greeting(wire.ROUTER))
+        self._balancer.add(self.replica)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.is_open:
-            logger.info("The link to replica %s closed with %d sequences open", self._replica, len(self._sequences))
-        self.close(replica_lost(self._replica))
+        self.close()
 
     def data_received(self, data: bytes) -> None:
         try:
             for report in self._decoder.feed(data):
                 self._apply(report)
         except Exception:
-            logger.exception("Cannot follow the reports of replica %s", self._replica)
-            self.close(replica_lost(self._replica))
+            logger.exception("Cannot follow the reports of replica %s", self.replica)
+            self.close()
 
     def _apply(self, report: Report) -> None:
         self.load = report.load
         if report.stored or report.evicted:
-            self._balancer.observe(self._replica, report.stored, report.evicted)
+            self._balancer.observe(self.replica, report.stored, report.evicted)
         for output in report.outputs:
-            sequence = self._sequences.get(output.id)
-            if sequence is None:
-                continue
-            if output.finish is not None:
-                del self._sequences[output.id]
-                self._balancer.release(sequence.ticket)
-            elif sequence.ticket.prefill_tokens and output.tokens:
-                self._balancer.prefilled(sequence.ticket)
-            try:
-                sequence.listener.receive(sequence.index, output)
-            except Exception:
-                logger.exception("Cannot use an output of replica %s", self._replica)
-                sequence.listener.fail(ApiError(500, "internal_error", "The router could not read the model's output."))
-        if report.forced:
-            self._fail_all(_forced_out(self._replica))
+            if running := self._running.get(output.id):
+                self._deliver(running, output)
         if report.epoch is not None:
             self.epoch = report.epoch
-            if report.epoch == PAUSED:
-                self._send(wire.encode(Paused()))
-            self._on_change()
+        if report.forced:
+            message = f"An operator forced a change of replica {self.replica} before the reply was complete."
+            for flight in {sequence.flight for sequence in self.ids}:
+                flight.listener.fail(ApiError(503, "forced_change", f"{message} Send it again."))
+        if report.epoch == PAUSED:
+            self._send(Paused())
+        if report.epoch is not None:
+            self._owner.on_epoch(self)
+        self._owner.on_report(self)
 
-    def _fail_all(self, error: ApiError) -> None:
-        while self._sequences:
-            _, sequence = self._sequences.popitem()
-            self._balancer.release(sequence.ticket)
-            sequence.listener.fail(error)
+    def _deliver(self, running: _Running, output: Output) -> None:
+        sequence, running.queued = running.sequence, None
+        sequence.record(output)
+        if output.finish is not None:
+            self._release(output.id)
+            del sequence.flight.unfinished[sequence.index]
+        elif running.ticket.prefill_tokens and output.tokens:
+            self._balancer.prefilled(running.ticket)
+        try:
+            sequence.flight.listener.receive(sequence.index, output)
+        except Exception:
+            logger.exception("Cannot use an output of replica %s", self.replica)
+            error = ApiError(500, "internal_error", "The router could not read the model's output.")
+            sequence.flight.listener.fail(error)
 
-    def _send(self, data: bytes) -> None:
+    def _release(self, number: int) -> Sequence:
+        running = self._running.pop(number)
+        del self.ids[running.sequence]
+        self._balancer.release(running.ticket)
+        return running.sequence
+
+    def _send(self, command: Submit | Cancel | Paused) -> None:
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
-
-
-def replica_lost(replica: str) -> ApiError:
-    return ApiError(503, "replica_lost", f"Replica {replica} was lost before the reply was complete. Send it again.")
-
-
-def _forced_out(replica: str) -> ApiError:
-    message = f"An operator forced a change of replica {replica} before the reply was complete. Send it again."
-    return ApiError(503, "forced_change", message)
+            self._transport.write(wire.encode(command))

@@ -19,6 +19,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def held_share(self) -> float:
+        return 1 - self.free / len(self._holders)
+
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         found = []

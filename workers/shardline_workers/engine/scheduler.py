@@ -49,14 +49,16 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), self._preemptions)
+        return Load(len(self._running), len(self._waiting), self._preemptions, self._pool.held_share)
 
     @property
     def idle(self) -> bool:
         return not self._running and not self._waiting
 
     def add(self, sequence: Sequence) -> None:
+        """One that has begun its answer elsewhere has queued once already, so it goes first."""
         self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=not sequence.generated)
 
     def remove(self, sequence_id: int) -> None:
         """Ends a sequence, running or waiting. Its full blocks stay cached."""

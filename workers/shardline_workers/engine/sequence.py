@@ -12,7 +12,7 @@ class Sequence:
     def __init__(self, request: Submit, version: str) -> None:
         self.id = request.id
         self.sampling = request.sampling
-        self.tokens = array("i", request.prompt)
+        self.tokens = array("i", request.prompt + request.generated)
         self.prompt_length = len(request.prompt)
         self.unseen = array("i")  # stand-ins for the tokens that follow, drawn in steps whose results are not in yet
         self.blocks = array("i")
@@ -20,7 +20,8 @@ class Sequence:
         self.computed = 0  # tokens whose KV is in `blocks`, or is planned to be
         self.started = False
         # The first position whose logits are still wanted. The logits at a position judge the token after it.
-        self.next_logit = 0 if self.sampling.score_prompt else self.prompt_length - 1
+        scoring = self.sampling.score_prompt and not request.generated
+        self.next_logit = request.scored if scoring else len(self.tokens) - 1
         self._root = root_hash(version, request.cache_salt)
         self._hashes: list[bytes] = []
 

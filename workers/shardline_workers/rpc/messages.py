@@ -40,9 +40,12 @@ class Advance(Struct, frozen=True, tag=True):
 
 
 class Pulse(Struct, frozen=True, tag=True):
-    """Rank 0 sends these from a thread of its own, so they go on when a step hangs."""
+    """Each rank sends these from a thread of its own, so they go on when a step hangs."""
 
-    step_seconds: float  # how long the step under way has run
+    rank: int
+    step_seconds: float = 0.0  # how long its step under way has run
+    rounds: int = 0  # as `Group.rounds`
+    working: bool = False  # during a step, whether any of its threads has a core or is waiting for one
 
 
 Order = Call | Abort

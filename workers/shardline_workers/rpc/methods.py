@@ -14,6 +14,7 @@ class Meet(_Method, frozen=True):
     """Rank 0 opens a meeting for the group of the next `Stage`. Returns its place."""
 
     spec: ReplicaSpec
+    spans: bool = False  # the ranks are on several nodes
 
 
 class Stage(_Method, frozen=True):
@@ -44,6 +45,13 @@ class Discard(_Method, frozen=True):
     """Frees the standby. Returns `Holding`."""
 
 
+class Tune(_Method, frozen=True):
+    """Gives the current shard another share of the cores, which changes no answer. Returns `Holding`."""
+
+    threads: int
+    spin: bool
+
+
 class FlushCache(_Method, frozen=True):
     """Rank 0 forgets every cached prefix."""
 
@@ -62,7 +70,7 @@ class Memory(_Method, frozen=True):
     """Returns `MemoryUse`."""
 
 
-Method = Meet | Stage | Drain | Swap | Resume | Discard | FlushCache | WriteShard | Checksum | Memory
+Method = Meet | Stage | Drain | Swap | Resume | Discard | Tune | FlushCache | WriteShard | Checksum | Memory
 
 
 class Holding(Struct, frozen=True):

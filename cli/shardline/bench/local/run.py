@@ -31,7 +31,7 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     spec = fit(settings, model, workloads, node)
     if profile and spec.weights.device == "cuda":
         raise SetupError("--profile times the CPU's ops. On a GPU, run the benchmark under nsys, or use --device cpu.")
-    log.info("Loading %s", settings.model)
+    log.info("Loading %s", settings.public_model)
     if not isinstance(source := spec.weights.source, Dummy):
         source.fetch(lambda *_: None)  # so that a download is no part of the load time
 
@@ -42,7 +42,7 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     ceilings = replica_ceilings(spec, int(node.cores))
 
     for measured in measurements:
-        outputs.add(summarize(run.label, settings.model, replica, ceilings, measured))
+        outputs.add(summarize(run.label, settings.public_model, replica, ceilings, measured))
     results, profiles = outputs.results, [Profile.of(measured) for measured in measurements if profile]
     tables = [table(results, ceilings), *(each.table() for each in profiles)]
     outputs.show(tables, panels(results), {"results": results, "ceilings": ceilings, "profiles": profiles})

@@ -1,0 +1,57 @@
+"""A rank's process, as its node's kernel sees it. Ray cannot tell why an actor is silent, and asks before it kills."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
+import ray
+from msgspec import Struct
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shardline_workers.vitals import Vitals, examine
+
+T = TypeVar("T")
+
+NODE_SECONDS = 5  # for another node to answer
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    created: float  # tells it from a later process with its id
+    node: str  # its address
+    node_id: str
+
+    @classmethod
+    def current(cls) -> "Process":
+        process, node_id = psutil.Process(), ray.get_runtime_context().get_node_id()
+        return cls(process.pid, process.create_time(), ray.util.get_node_ip_address(), node_id)
+
+    async def examine(self) -> Vitals | None:
+        """None if its node gives no answer."""
+        return await self._on_its_node(_examine)
+
+    async def kill(self) -> None:
+        await self._on_its_node(_kill)
+
+    async def _on_its_node(self, work: Callable[["Process"], T]) -> T | None:
+        if self.node_id == ray.get_runtime_context().get_node_id():
+            return await asyncio.to_thread(work, self)
+        there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
+        task = ray.remote(work).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(self)
+        with contextlib.suppress(RayError, TimeoutError):
+            result: T = await asyncio.wait_for(task, NODE_SECONDS)
+            return result
+        return None
+
+
+def _examine(process: Process) -> Vitals:
+    return examine(process.pid)
+
+
+def _kill(process: Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        if (found := psutil.Process(process.pid)).create_time() == process.created:
+            found.kill()

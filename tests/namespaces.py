@@ -1,0 +1,89 @@
+"""A Ray cluster whose nodes are network namespaces on one bridge, with no route out. It needs root and iproute2."""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from shardline_cluster.connection import QUIET_WHEN_IDLE, private_environment, temporary_folder
+
+AVAILABLE = os.geteuid() == 0 and bool(shutil.which("ip"))
+CLONE_NEWNET = 0x40000000
+HEAD = "10.77.0.1:6379"
+# Ray gives a silent node about a minute.
+IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+class Network:
+    """While it is entered, this thread and all that it starts are on the head's node, which offers no CPU."""
+
+    def __enter__(self):
+        self._prefix, self._nodes = f"shardline-{secrets.token_hex(3)}-", []
+        with contextlib.ExitStack() as self._stack:
+            self._folder = Path(self._stack.enter_context(temporary_folder()))
+            self.env = private_environment(self._folder) | QUIET_WHEN_IDLE | IMPATIENT
+            self.env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "token"}
+            self.env |= {"RAY_AUTH_TOKEN": secrets.token_hex()}
+            self._head = self._add_namespace("head")
+            ip("-n", self._head, "link", "add", "bridge0", "up", "type", "bridge")
+            ip("-n", self._head, "address", "add", "10.77.0.1/24", "dev", "bridge0")
+            self._stack.callback(_enter, self._stack.enter_context(Path("/proc/thread-self/ns/net").open()))
+            with Path("/run/netns", self._head).open() as namespace:
+                _enter(namespace)
+            self._start_ray(
+                "head", "--head", "--port=6379", "--include-dashboard=false", "--num-cpus=0"
+            ).check_returncode()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def address(self, node):
+        return f"10.77.0.{self._nodes.index(node) + 1}"
+
+    def join(self, node, cores=1):
+        namespace = self._add_namespace(node)
+        ip("-n", self._head, "link", "add", "name", node, "type", "veth", "peer", "name", "eth0", "netns", namespace)
+        ip("-n", self._head, "link", "set", "dev", node, "master", "bridge0", "up")
+        ip("-n", namespace, "address", "add", f"{self.address(node)}/24", "dev", "eth0")
+        ip("-n", namespace, "link", "set", "eth0", "up")
+        self._start_ray(node, f"--address={HEAD}", f"--num-cpus={cores}").check_returncode()
+
+    def cut(self, node):
+        """Its packets vanish, and nobody is told."""
+        ip("-n", self._head, "link", "set", "dev", node, "nomaster")
+
+    def kill(self, node):
+        """Only what was started here can be in its namespace."""
+        while pids := set(map(int, ip("netns", "pids", self._prefix + node).split())) - {os.getpid()}:
+            for pid in pids:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    psutil.Process(pid).kill()
+
+    def _add_namespace(self, node):
+        ip("netns", "add", namespace := self._prefix + node)
+        self._stack.callback(ip, "netns", "delete", namespace)
+        self._stack.callback(self.kill, node)
+        self._nodes.append(node)
+        ip("-n", namespace, "link", "set", "lo", "up")
+        return namespace
+
+    def _start_ray(self, node, *flags):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={self.address(node)}"]
+        command += ["--object-store-memory=83886080", "--disable-usage-stats", *flags]
+        return subprocess.run(["ip", "netns", "exec", self._prefix + node, *command], env=os.environ | self.env)
+
+
+def _enter(namespace):
+    assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
