@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
@@ -16,7 +17,7 @@ bench: setup
 	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 chaos: setup
 	@exec $(BIN)/python tests/chaos.py $(ARGS)

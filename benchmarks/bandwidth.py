@@ -14,7 +14,7 @@ from benchmarks.servers import VOCAB_SIZE, start_shardline
 from shardline.bench.prompts import random_tokens
 from shardline.bench.report.table import Table, number
 from shardline.bench.workloads import WORKLOADS, Workload
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.cpu.ceilings import measure_ceilings
 

@@ -16,7 +16,7 @@ from shardline.bench.local.replica import LocalReplica
 from shardline.bench.local.results import summarize
 from shardline.bench.local.run import measure
 from shardline.bench.workloads import Workload
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.cuda.ceilings import measure_gpu_ceilings

@@ -20,8 +20,8 @@ from typing import NamedTuple, TypeVar
 import click
 import psutil
 
-from shardline.conversion import convert_model
-from shardline.resolve import resolve_model
+from shardline.model.conversion import convert_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.backends import available_backends, open_backend
 from shardline_workers.models.families import FAMILIES

@@ -62,7 +62,7 @@ async def load(server: Server, seconds: float, rate: float | None) -> tuple[floa
     speed, outcomes = tokens / WORKLOAD.output_len / (seconds * 2 / 3), Counter(reply.outcome for reply in replies)
     refusals = [reply.ended - reply.sent for reply in replies if reply.outcome == "refused"]
     counts = [outcomes.pop("completed", 0), outcomes.pop("refused", 0), outcomes.total()]
-    quickness = number(percentile(refusals, 99) * 1e3) if refusals else ""
+    quickness = number(percentile([1e3 * each for each in refusals], 99))
     return speed, [number(speed), *map(str, counts), quickness, " ".join(memory)]
 
 

@@ -19,7 +19,7 @@ from shardline.bench.local.fit import fit, this_node
 from shardline.bench.local.replica import LocalReplica
 from shardline.bench.report.table import Table
 from shardline.bench.workloads import Workload
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_workers.engine.engine import Engine
 from shardline_workers.errors import SetupError

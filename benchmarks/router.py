@@ -22,7 +22,7 @@ from benchmarks.script import machine, model_flag, run_script
 from benchmarks.servers import HOST
 from shardline.bench.report.table import Table, number
 from shardline.bench.summary import percentile
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.server.listen import listen
 from shardline.settings import ModelSettings
 from shardline_cluster.state import ClusterState, ReplicaState
@@ -61,10 +61,12 @@ class StandIn(asyncio.Protocol):
     def __init__(self) -> None:
         self._decoder, self._greeting = wire.Decoder[Command](Command), wire.GREETING_BYTES
         self.running: list[int] = []
+        self.linked = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.write(wire.encode(Report(Load(), epoch=1)))
+        self.linked.set()
 
     def data_received(self, data: bytes) -> None:
         data, self._greeting = data[self._greeting :], max(0, self._greeting - len(data))
@@ -104,7 +106,7 @@ class Reader(asyncio.Protocol):
 def route(model: str, listener: socket.socket, address: wire.Address, core: int) -> None:
     os.sched_setaffinity(0, {core})
     pinned = resolve_model(ModelSettings(model=model))
-    sizes = {"epoch": 1, "vocab_size": pinned.weights.architecture.vocab_size, "max_model_len": CONTEXT}
+    sizes: dict[str, Any] = {"epoch": 1, "vocab_size": pinned.weights.architecture.vocab_size, "max_model_len": CONTEXT}
     served = ServedModel(version="v", tokenizer=Tokenizer.load(pinned.tokenizer_folder, []), **sizes)
     replicas = (ReplicaState(id="r0", state="ready", version="v", tp=1, address=address),)
     state = ClusterState(
@@ -120,15 +122,14 @@ def route(model: str, listener: socket.socket, address: wire.Address, core: int)
 
 async def measure(model: str, rate: int, seconds: int) -> list[list[str]]:
     loop, replica, cores = asyncio.get_running_loop(), StandIn(), sorted(os.sched_getaffinity(0))
-    linked = asyncio.Event()
-    server = await loop.create_server(lambda: linked.set() or replica, HOST, 0)
+    server = await loop.create_server(lambda: replica, HOST, 0)
     address = wire.Address(HOST, server.sockets[0].getsockname()[1], secrets.token_bytes(wire.SECRET_BYTES))
     [listener] = listen(HOST, 0, loopback_only=True)
     child = multiprocessing.get_context("spawn").Process(target=route, args=(model, listener, address, cores[0]))
     child.start()
     try:
         os.sched_setaffinity(0, cores[1:] or cores)
-        await linked.wait()
+        await replica.linked.wait()
         await asyncio.sleep(0.5)
         readers = [(await loop.create_connection(Reader, *listener.getsockname()))[1] for _ in range(STREAMS)]
         rows = await first_tokens(readers[0])
@@ -144,16 +145,16 @@ async def measure(model: str, rate: int, seconds: int) -> list[list[str]]:
 
 async def first_tokens(reader: Reader) -> list[list[str]]:
     rows = []
-    for title, path, body in [
-        ("a chat of 100 words", "chat/completions", {"messages": [{"role": "user", "content": "word " * 100}]}),
-        ("4,096 token ids", "completions", {"prompt": list(range(PROMPT_TOKENS))}),
-        ("a text of 4,096 tokens", "completions", {"prompt": " word" * PROMPT_TOKENS}),
+    for title, path, key, value in [
+        ("a chat of 100 words", "chat/completions", "messages", [{"role": "user", "content": "word " * 100}]),
+        ("4,096 token ids", "completions", "prompt", list(range(PROMPT_TOKENS))),
+        ("a text of 4,096 tokens", "completions", "prompt", " word" * PROMPT_TOKENS),
     ]:
         times = []
         for _ in range(SAMPLES):
             await asyncio.sleep(0.002)
             began = time.perf_counter()
-            reader.ask(path, body | {"max_tokens": 1})
+            reader.ask(path, {"max_tokens": 1, key: value})
             await reader.heard.wait()
             times.append(time.perf_counter() - began)
         rows.append([f"Request to first token, {title}", _milliseconds(times)])
@@ -174,7 +175,8 @@ async def relay(replica: StandIn, readers: list[Reader], router: psutil.Process,
 
 
 def _milliseconds(seconds: list[float]) -> str:
-    return f"{number(percentile(seconds, 50) * 1e3)} ms; p99 {number(percentile(seconds, 99) * 1e3)}"
+    median, worst = (number(percentile([1e3 * each for each in seconds], share)) for share in (50, 99))
+    return f"{median} ms; p99 {worst}"
 
 
 @click.command(help=__doc__)

@@ -20,7 +20,7 @@ from serving import Server, alive, wait_until
 from shardline import OperationError
 from tiny import write_servable_model
 
-USERS, PROMPTS, TOKENS = 4, 6, 96
+USERS, PROMPTS, TOKENS = 8, 6, 96
 SCHEMES = ("none", "int8", "int4-32")
 GROWTH_BYTES = 256 << 20  # the router keeps the last state's tokenizer too, and its allocator does not give all back
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from shardline.bench.local import replica as bench
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
+from shardline.model.specs import replica_spec
 from shardline.settings import ModelSettings
-from shardline.specs import replica_spec
 from shardline_cluster.sizing import Share
 from shardline_workers.engine.engine import Engine
 from shardline_workers.meeting import Meeting, open_group

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.backends import available_backends, open_backend
 from shardline_workers.models.families import FAMILIES

@@ -40,7 +40,7 @@ def convert(
     **flags: Any,
 ) -> None:
     """Write SOURCE, any model that `serve` takes, as a save at TARGET, a folder or an s3:// URI."""
-    from shardline.conversion import convert_model, resolve_source
+    from shardline.model.conversion import convert_model, resolve_source
 
     model = resolve_source(ModelSettings(model=source, key_file=source_key_file, **flags), tokenizer, key_file)
     began = time.monotonic()

@@ -35,6 +35,8 @@ QUIET_WHEN_IDLE = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
 }
+# Each would be a process, which ray.init has no option to leave out: an autoscaler, a dashboard and a relay of logs.
+UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 @contextlib.contextmanager
@@ -112,11 +114,19 @@ def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:
         "include_dashboard": False,
         "object_store_memory": OBJECT_STORE_BYTES,
     }
-    try:
-        _init("local", options)
-    except SetupError:
-        _stop_embedded(earlier)
-        _init("local", options)
+    from ray._private.node import Node
+
+    left_out: dict[str, Any] = dict.fromkeys(UNUSED_SERVICES, _nothing)
+    with patch.multiple(Node, create=True, **left_out):
+        try:
+            _init("local", options)
+        except SetupError:
+            _stop_embedded(earlier)
+            _init("local", options)
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
 
 
 def _stop_embedded(earlier: set[psutil.Process]) -> None:
@@ -133,6 +143,8 @@ def _stop_embedded(earlier: set[psutil.Process]) -> None:
 def _init(address: str, options: dict[str, Any]) -> None:
     import ray
 
+    # Ray prints a paragraph for each actor that is killed, and blames memory. The supervisor names the real cause.
+    vars(ray._private.worker)["print_to_stdstream"] = _nothing
     # Ray puts the current folder on its workers' import path, where a model's folder could supply code.
     try:
         with contextlib.chdir(Path(__file__).parent):

@@ -31,6 +31,7 @@ class Keeper:
         self._restarts = 0
         self._backoff = 0.0
         self.error: str | None = None  # why it last failed
+        self.leaving = False
         self.patience: float | None = None  # how long it waits for room, the first time
         self.replica: Replica | None = None  # while its rank 0 runs
 
@@ -62,6 +63,7 @@ class Keeper:
             progress=self._progress,
             error=self.error,
             restarts=self._restarts,
+            leaving=self.leaving,
         )
         return self.replica.describe(state, asleep) if self.replica else state
 

@@ -47,33 +47,30 @@ class Move:
         """One replica at a time, so that the others serve. Each keeps its old weights, as its standby."""
         for done, replica in enumerate(self._replicas):
             self._on_progress(Progress(f"draining {replica.id}", done, len(self._replicas)))
-            await self._while_all_live([self._drain(replica, draining)])
+            waiting = [each for each in self._replicas if each not in self.swapped]
+            await self._while_all_live([self._drain(replica, draining)], whole=waiting)
             self._on_progress(Progress(f"swapping {replica.id}", done, len(self._replicas)))
-            if replica.standby and replica.ranks.whole < replica.standby.spec.weights.tp:  # one that is joining
-                raise OperationFailed(f"Replica {replica.id}: rank {replica.ranks.whole} died")
             self.swapped.append(replica)
             with blamed(replica):
                 await replica.swap()
                 await replica.resume()
-        self.check_alive()
+        _check(self._replicas, ())
 
-    async def undo(self) -> None:
-        """Requests that began on the new weights finish on them. A replica that cannot go back is restarted."""
+    async def undo(self, draining: Draining) -> None:
+        """Requests that began on the new weights finish on them, however long that takes, unless it is forced.
+
+        A replica that cannot go back is restarted.
+        """
         self._on_progress(Progress("rolling back"))
         for replica in sorted(self._replicas, key=lambda replica: replica.accepting):  # those out of service first
             try:
                 if replica in self.swapped:
-                    while not await replica.drain(3600, force=False):
+                    while not await replica.drain(draining.seconds, draining.force):
                         pass
                     await replica.swap()
                 await replica.resume()
             except FAULTS as fault:
                 replica.ranks.fail(f"it could not roll back: {fault}")
-
-    def check_alive(self) -> None:
-        for replica in self._replicas:
-            if replica.ranks.failure.done():
-                raise OperationFailed(f"Replica {replica.id}: {replica.ranks.failure.result()}")
 
     async def _check_memory(self, replicas: Sequence[Replica], target: Desired) -> None:
         needed: Counter[str] = Counter()
@@ -116,14 +113,17 @@ class Move:
                     conflict=True,
                 )
 
-    async def _while_all_live(self, work: Sequence[Awaitable[T]]) -> list[T]:
-        """Runs all at once. The first error ends the rest, and so does the failure of any replica."""
+    async def _while_all_live(self, work: Sequence[Awaitable[T]], whole: Sequence[Replica] = ()) -> list[T]:
+        """Runs all at once. The first error ends the rest. So does the failure of any replica, or the death of a rank
+        that is joining one of `whole`.
+        """
         tasks = [asyncio.ensure_future(each) for each in work]
         together = asyncio.gather(*tasks)
         ends: list[asyncio.Future[Any]] = [together, *(replica.ranks.failure for replica in self._replicas)]
+        ends += [replica.ranks.casualty for replica in whole if replica.standby]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            self.check_alive()
+            _check(self._replicas, whole)
             return together.result()
         finally:
             for task in tasks:
@@ -140,6 +140,14 @@ def blamed(replica: Replica) -> Iterator[None]:
         replies = fault.replies if isinstance(fault, CallFailed) else []
         results: RankResults = [{"replica": replica.id, "rank": reply.rank, "error": reply.error} for reply in replies]
         raise OperationFailed(f"Replica {replica.id}: {fault}", results=results) from fault
+
+
+def _check(replicas: Sequence[Replica], whole: Sequence[Replica]) -> None:
+    for replica in replicas:
+        if replica.ranks.failure.done():
+            raise OperationFailed(f"Replica {replica.id}: {replica.ranks.failure.result()}")
+        if replica in whole and replica.standby and replica.ranks.casualty.done():
+            raise OperationFailed(f"Replica {replica.id}: {replica.ranks.casualty.result()}")
 
 
 def _describe(replica: str, rank: int, staged: Staged) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     progress: Progress | None = None  # set while starting
     error: str | None = None  # why it last failed
     restarts: int = 0
+    leaving: bool = False  # it is draining to be removed
 
 
 class ClusterState(Struct, frozen=True, kw_only=True):

@@ -81,8 +81,7 @@ class Supervisor:
 
     async def visit(self, desired: Desired, draining: Draining) -> RankResults:
         """Has one replica serve other weights for the streams that wait for them, and come back."""
-        with contextlib.suppress(TimeoutError):  # one that has just restarted has nothing to drain
-            await asyncio.wait_for(self._until(lambda: len(self._roster.live()) == len(self._roster)), RESTART_SECONDS)
+        await self._await_restarts(len(self._roster))  # one that has just restarted has nothing to drain
         async with self._operation() as replicas:
             replica = max(replicas, key=lambda replica: replica.born)
             move = Move([replica], desired, self._note)
@@ -90,7 +89,7 @@ class Supervisor:
                 await move.prepare()
                 await move.commit(draining)
             finally:
-                await move.undo()
+                await move.undo(draining)
                 await self._settle(replica, False)
         return []
 
@@ -141,6 +140,7 @@ class Supervisor:
         async with self._operating, contextlib.AsyncExitStack() as stack:
             stack.callback(self._note, None)
             self._note(Progress("waiting for replicas"))
+            await self._await_restarts(1)
             held: list[Replica] = []
             while waiting := [replica for replica in self._roster.live() if replica not in held]:
                 await stack.enter_async_context(waiting[0].lock)
@@ -164,7 +164,7 @@ class Supervisor:
         except Exception:
             self._certain.set()  # a replica that has died need not wait for the others to roll back
             keep_weights = not move.swapped  # a shard that has failed to start may be of no more use
-            await move.undo()
+            await move.undo(draining)
             raise
         finally:
             self._certain.set()
@@ -178,6 +178,7 @@ class Supervisor:
 
     async def _retire(self, keeper: Keeper, seconds: float) -> None:
         """What still runs on it after `seconds` fails over."""
+        keeper.leaving = True
         if keeper.serves and keeper.replica:
             with contextlib.suppress(*FAULTS):
                 await keeper.replica.drain(seconds, force=False)
@@ -202,6 +203,10 @@ class Supervisor:
         for keeper in keepers:
             if keeper.error:
                 raise OperationFailed(f"Replica {keeper.name} could not start: {keeper.error}")
+
+    async def _await_restarts(self, live: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._until(lambda: len(self._roster.live()) >= live), RESTART_SECONDS)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

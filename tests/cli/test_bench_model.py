@@ -13,7 +13,7 @@ from shardline.bench.local.replica import LocalReplica
 from shardline.bench.local.roofline import Roofline
 from shardline.bench.local.timing import time_workload
 from shardline.bench.workloads import Workload
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_cluster.sizing import GIB, Node
 from shardline_kernels.ceilings import Ceilings

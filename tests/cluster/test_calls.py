@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from replicas import LocalReplica, make_spec
 from shardline_cluster.replica.calls import CallFailed, CallLink
-from shardline_workers import shards
-from shardline_workers.links import Link
 from shardline_workers.protocol import PAUSED, Load, Paused, Report, Sampling, Submit
-from shardline_workers.rank import Follower, Leader
+from shardline_workers.rank import shards
+from shardline_workers.rank.links import Link
+from shardline_workers.rank.roles import Follower, Leader
 from shardline_workers.rpc import methods
 from shardline_workers.rpc.messages import Answer, Call, Pulse
 from shardline_workers.wire import ROUTER, SUPERVISOR

@@ -10,8 +10,8 @@ import pytest
 
 from serving import wait_until
 from shardline_cluster.replica.watchdog import IDLE_SECONDS, SILENT_SECONDS, Watchdog
+from shardline_workers.rank.vitals import examine
 from shardline_workers.rpc.messages import Pulse
-from shardline_workers.vitals import examine
 
 
 def first_stall(pulses, seconds, on_gpus=False, ranks=2):

@@ -135,7 +135,7 @@ def test_weights_that_come_alone_take_the_served_config_and_tokenizer(server, ti
     assert (after[0] != before[0], after[1]) == (True, before[1])
     server.admin.save(tmp_path / "save")
     assert fresh_answers(tmp_path / "save").popitem()[1][0] == before[1]
-    with pytest.raises(OperationError, match="shape"):
+    with pytest.raises(OperationError, match="its config has no place for"):
         server.admin.load(shutil.copy(other_model / "model.safetensors", tmp_path / "other.safetensors"))
 
 
@@ -163,6 +163,8 @@ def test_a_server_whose_source_is_gone_keeps_its_weights_while_it_sleeps(server,
     before = ask(server)[:2]
     shutil.rmtree(copy)
     server.admin.sleep()
+    with pytest.raises(OperationError, match="only copy"):
+        server.admin.load(tiny_model)
     server.admin.wake()
     assert ask(server)[:2] == before
 

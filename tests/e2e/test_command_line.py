@@ -25,6 +25,7 @@ def assert_one_line(result, *words):
         (["--hf-overrides", "{"], ["--hf-overrides", "JSON"]),
         (["--device", "cuda"], ["--device cuda", "GPU"]),
         (["--replcas", "2"], ["--replcas", "--replicas"]),
+        (["--replicas", "3:2"], ["--replicas 3:2", "range"]),
         (["--host", "0.0.0.0"], ["--api-key", "--allow-anonymous"]),
         (["--api-key", ""], ["--api-key", "empty"]),
         (["--revision", "v2"], ["--revision", "folder"]),

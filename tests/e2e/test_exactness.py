@@ -39,12 +39,14 @@ def test_tp_1_matches_transformers(server, expected):
     assert server.status()["replicas"][0]["backend"].startswith("cpu-")
 
 
-@pytest.mark.parametrize("tp", [2, 3, 4])
-def test_sharded_ranks_match_transformers_and_share_the_weights(server, expected, tp):
-    with Server(SMOL, "--dtype", "float32", "--tp", tp) as sharded:
-        check_against_transformers(sharded, expected)
-        assert len({rank["pid"] for rank in sharded.status()["replicas"][0]["ranks"]}) == tp
-        assert max(weight_bytes(sharded)) <= 1.12 / tp * weight_bytes(server)[0]
+def test_sharded_ranks_match_transformers_and_share_the_weights(server, expected):
+    with Server(SMOL, "--dtype", "float32", "--tp", 2) as sharded:
+        for tp in (2, 3, 4):
+            if tp > 2:
+                sharded.admin.reshard(tp)
+            check_against_transformers(sharded, expected)
+            assert len({rank["pid"] for rank in sharded.status()["replicas"][0]["ranks"]}) == tp
+            assert max(weight_bytes(sharded)) <= 1.12 / tp * weight_bytes(server)[0]
 
 
 def test_the_same_answer_alone_cached_and_in_a_crowd_that_overflows_the_cache():

@@ -189,9 +189,9 @@ def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server):
         resharding = server.admin.reshard(2, wait=False)
         wait_until(lambda: stage_of(server, resharding) == "draining r0")
         server.ranks(1)[1].kill()
+        with pytest.raises(OperationError, match="Replica r1: rank 1: it died"):
+            server.admin.wait(resharding.id)
         next(stream)
-    with pytest.raises(OperationError, match="Replica r1: rank 1 died"):
-        server.admin.wait(resharding.id)
     assert [server.ranks(replica) for replica in (0, 1)] == leaders
 
 

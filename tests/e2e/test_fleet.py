@@ -53,7 +53,7 @@ def test_a_replica_drains_before_it_is_removed_and_past_the_deadline_its_streams
         assert server.admin.operation(scaling.id).seconds > 2
 
     outlive(server, remove)
-    assert replicas(server) == ["r0"]
+    assert (replicas(server), "raylet" in server.log) == (["r0"], False)
     wait_until(lambda: not any(map(alive, leaving)))
 
 
@@ -63,6 +63,7 @@ def test_streams_wait_for_the_only_replica_while_health_fails(server):
     def kill():
         server.ranks()[0].kill()
         wait_until(lambda: server.health() == 503)
+        server.admin.flush_cache()  # it waits for the restart too
 
     outlive(server, kill, streams=2)
 

@@ -58,7 +58,7 @@ def test_nothing_is_left_behind(long_model, stop):
         [ray_folder] = {process.environ().get("RAY_TMPDIR") for process in server.process.children()} - {None}
         stop(server)
         wait_until(lambda: not any(map(alive, family)), 5)
-        assert set(Path("/dev/shm").iterdir()) <= shared_memory
+        wait_until(lambda: set(Path("/dev/shm").iterdir()) <= shared_memory)  # another test may have a file there
         assert "Traceback" not in server.log
         assert not Path(ray_folder).exists()
         if server.process.wait() != -signal.SIGKILL:

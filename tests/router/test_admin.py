@@ -10,7 +10,7 @@ from rig import OPTIONS, ScriptedReplica, ask, open_stream, status_of
 from shardline.settings import ServeSettings
 from shardline_cluster.state import OperationFailed, Progress
 from shardline_router.admin.operations import Outcome
-from shardline_router.limits import MAX_OPEN_OPERATIONS
+from shardline_router.limits import KEPT_OPERATIONS, MAX_OPEN_OPERATIONS
 from shardline_workers.errors import SetupError
 from shardline_workers.protocol import PAUSED, Output, Paused
 
@@ -180,6 +180,19 @@ def test_only_the_admin_key_starts_an_operation_and_only_so_many(run):
         assert (await post(rig, "sleep", None, {"Authorization": f"Bearer {OPTIONS.api_key}"}))[0] == 401
         statuses = [(await post(rig, "sleep"))[0] for _ in range(MAX_OPEN_OPERATIONS + 1)]
         assert statuses == [202] * MAX_OPEN_OPERATIONS + [429]
+
+    run(scenario)
+
+
+def test_polling_does_not_push_a_change_out_of_the_record(run):
+    async def scenario(rig):
+        for _ in range(KEPT_OPERATIONS + 3):
+            rig.operator.outcomes.put_nowait(Outcome())
+        _, change = await post(rig, "wake?wait=1")
+        for _ in range(KEPT_OPERATIONS + 2):
+            await post(rig, "rpc?wait=1", {"method": "memory"})
+        record = (await get(rig, "operations"))["operations"]
+        assert (record[0]["id"], len(record)) == (change["id"], 1 + KEPT_OPERATIONS)
 
     run(scenario)
 

@@ -36,6 +36,11 @@ def test_a_burst_of_two_seconds_adds_nothing():
     assert set(history(([100] * 2 + [1] * 8) * 30)) == {1}
 
 
+def test_refusals_add_a_replica_though_the_queue_is_too_short_to_show_a_wait():
+    autoscaler = Autoscaler(max_running=4, calm_seconds=60)
+    assert [autoscaler.decide(now, Reading(1, 1, 4, 0, 0, 0.1, refusals=now + 1)) for now in range(4)] == [1, 1, 1, 2]
+
+
 def test_a_cache_that_is_nearly_full_adds_a_replica_though_nothing_waits():
     assert changes(history([8] * 300, kv_each=0.12)) == [1]
 

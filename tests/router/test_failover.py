@@ -4,11 +4,12 @@ import asyncio
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from rig import OPTIONS, ask, join, open_stream, status, status_of
 from shardline_router.admin.operations import Outcome
 from shardline_router.fleet.dispatch import TRIAL_TOKENS
-from shardline_workers.protocol import PAUSED, Cancel, Logprobs, Output, Submit
+from shardline_workers.protocol import PAUSED, Cancel, Logprobs, Output, Paused, Submit
 
 THE, CAT = 260, 2644
 
@@ -134,6 +135,59 @@ def test_a_suspect_that_is_closed_gives_its_replica_back(run):
         await stream.close()
         assert isinstance(await rig.replica.commands.get(), Cancel)
         await open_stream(rig)
+
+    run(scenario)
+
+
+def test_the_last_replica_to_pause_takes_every_suspect_before_it_does(run):
+    async def scenario(rig):
+        _held = [await open_stream(rig, seed=seed) for seed in range(3)]
+        for sequences in (3, 1):
+            await crash(rig.replica, sequences)
+        rig.replica.announce(PAUSED)
+        *submits, paused = await rig.replica.take(3)
+        assert ([each.sampling.seed for each in submits], paused) == ([1, 2], Paused())
+
+    run(scenario)
+
+
+def test_requests_far_back_in_the_queue_are_not_suspected_and_waiting_for_trials_has_no_limit(run, caplog):
+    async def scenario(rig):
+        pending = [ask(rig) for _ in range(6)]
+        await rig.replica.take(6)
+        await crash(rig.replica, 6)
+        [alone] = await crash(rig.replica, 1)
+        await asyncio.wait(pending, timeout=1.5)  # past their patience
+        rig.replica.send(Output(alone.id, [THE], finish="length"))
+        rig.replica.send(Output((await rig.replica.commands.get()).id, [THE], finish="length"))
+        rig.replica.send(*(Output(each.id, [THE], finish="length") for each in await rig.replica.take(4)))
+        assert len(await asyncio.gather(*pending)) == 6
+        assert caplog.text.count("tried alone") == 2  # max_running
+
+    run(scenario, max_queue=8, failover_seconds=1)
+
+
+def test_a_suspects_choices_take_turns_at_their_trial(run):
+    async def scenario(rig):
+        _pending = ask(rig, n=2)
+        await rig.replica.take(2)
+        await crash(rig.replica, 2)
+        first, second = await crash(rig.replica, 2)
+        rig.replica.send(Output(first.id, [THE] * TRIAL_TOKENS))
+        assert await rig.replica.commands.get() == Cancel(first.id)
+        rig.replica.send(Output(second.id, [THE] * TRIAL_TOKENS))
+        assert (await rig.replica.commands.get()).sampling.choice == 0
+
+    run(scenario)
+
+
+def test_a_replica_that_is_removed_has_not_crashed(run, caplog):
+    async def scenario(rig):
+        _held = await open_stream(rig)
+        await crash(rig.replica, 1)
+        rig.publish(replace(rig.replica.state("draining"), leaving=True))
+        await crash(rig.replica, 1)
+        assert "tried alone" not in caplog.text
 
     run(scenario)
 

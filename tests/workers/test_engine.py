@@ -78,7 +78,7 @@ def test_cancelling_frees_a_running_and_a_waiting_sequence(model):
     replica = LocalReplica(model, max_running=1)
     running, waiting = replica.submit(PROMPT, max_tokens=50), replica.submit(PROMPT, max_tokens=50)
     replica.step()
-    assert replica.report.load == Load(1, 1, 0)
+    assert replica.report.load == Load(1, 1, 0, kv_use=3 / 64)
     for number in (0, 1, 12345):
         replica.engine.handle(Cancel(number))
     replica.step()

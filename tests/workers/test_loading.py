@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from replicas import LocalReplica, make_spec
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_workers.errors import SetupError
 from tiny import Oracle, write_model

@@ -60,6 +60,12 @@ class ClusterOperator:
                 limits = Replicas(self._cluster.state.min_replicas, self._cluster.state.max_replicas)
                 await self._cluster.scale(command.replicas, limits, self._plan.desired, draining.seconds, wait=False)
                 return Outcome(summary={"replicas": command.replicas})
+        if self._cluster.state.asleep and not await _off_loop(self._source_stands):
+            raise OperationFailed(
+                "The server is asleep, and holds the only copy of its weights, since their source has changed or gone. "
+                "A change that failed would lose them. Wake it first.",
+                conflict=True,
+            )
         before = self._plan
         outcome = await self._change(await _off_loop(self._make_plan, command), draining, changing)
         self._before = before

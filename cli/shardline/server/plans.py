@@ -8,9 +8,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from shardline.resolve import Model, resolve_model
+from shardline.model.resolve import Model, resolve_model
+from shardline.model.specs import replica_spec
 from shardline.settings import ServeSettings
-from shardline.specs import replica_spec
 from shardline_cluster.sizing import Node, Share, reshare, share_nodes, size_cache
 from shardline_cluster.state import ClusterState, Desired, Replicas
 from shardline_router.admin.commands import Load

@@ -12,12 +12,13 @@ from functools import partial
 import uvloop
 
 from shardline.keys import check_key, generated_key, key_path
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.server.display import Display
 from shardline.server.listen import listen, url_of
 from shardline.server.plans import Planner
 from shardline.settings import ServeSettings
 from shardline_cluster.connection import connect
+from shardline_cluster.sizing import check_lengths
 from shardline_cluster.state import ClusterState, Replicas
 from shardline_kernels.gpu import count_gpus
 from shardline_router.server import Router, RouterOptions
@@ -43,6 +44,7 @@ def serve(settings: ServeSettings) -> None:
     sockets = listen(settings.host, settings.port, loopback_only=not (settings.api_key or settings.allow_anonymous))
     port = sockets[0].getsockname()[1]
     model = resolve_model(settings, settings.tokenizer)
+    check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)  # need not wait for Ray
     tokenizer = Tokenizer.load(model.tokenizer_folder, model.end_tokens)
 
     with contextlib.ExitStack() as stack:

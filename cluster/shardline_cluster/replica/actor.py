@@ -14,7 +14,8 @@ class RankActor:
 
     def open(self, rank: int, leader: Address | None) -> tuple[Process, Address]:
         """Returns its process, and where rank 0 listens."""
-        from shardline_workers.rank import Follower, Leader
+        self.prepare()
+        from shardline_workers.rank.roles import Follower, Leader
 
         for gpu in ray.get_gpu_ids():
             select_gpu(str(gpu))
@@ -25,12 +26,15 @@ class RankActor:
         else:
             self._rank = Leader(process.node)
             leader = self._rank.address
-        gc.freeze()  # so that a collection does not walk torch between two steps
         return process, leader
 
     def prepare(self) -> None:
         """Lets all ranks pay for their imports at once."""
-        import shardline_workers.rank  # noqa: F401
+        gc.disable()
+        import shardline_workers.rank.roles  # noqa: F401
+
+        gc.freeze()  # so that a collection does not walk torch between two steps
+        gc.enable()
 
     def run(self) -> None:
         """The long call. Its end tells the supervisor that the rank has failed."""

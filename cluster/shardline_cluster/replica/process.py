@@ -11,7 +11,7 @@ from msgspec import Struct
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardline_workers.vitals import Vitals, examine
+from shardline_workers.rank.vitals import Vitals, examine
 
 T = TypeVar("T")
 

@@ -48,6 +48,7 @@ class Ranks:
         self.address: Address | None = None
         self.vital = 1
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.casualty: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # of a rank that is not vital
 
     @property
     def processes(self) -> list[Process]:
@@ -85,6 +86,8 @@ class Ranks:
             self._errors.pop(len(self._ranks), None)
             if self._link:
                 self._link.lost.pop(len(self._ranks), None)
+        if self.casualty.done() and not self._errors:
+            self.casualty = asyncio.get_running_loop().create_future()
 
     async def call(
         self, method: Method, ranks: Iterable[int], seconds: float, on_progress: OnProgress = lambda _: None
@@ -137,8 +140,14 @@ class Ranks:
             self._errors[rank] = error
             if rank < self.vital:
                 self._blame_soon()
-            elif self._link:
-                self._link.lose(rank, _cause(error))
+            else:
+                self._lose(rank, _cause(error))
+
+    def _lose(self, rank: int, cause: str) -> None:
+        if self._link:
+            self._link.lose(rank, cause)
+        if not self.casualty.done():
+            self.casualty.set_result(f"rank {rank}: {cause}")
 
     def _blame_soon(self) -> None:
         asyncio.get_running_loop().call_later(BLAME_SECONDS, self._blame)
@@ -158,7 +167,7 @@ class Ranks:
             await asyncio.sleep(PULSE_SECONDS)
             pulses, link.pulses = link.pulses, {}
             if stall := watchdog.tick(pulses, self.whole, self.vital) or await self._examine(watchdog, link):
-                self._end_stalled(stall, link)
+                self._end_stalled(stall)
 
     async def _examine(self, watchdog: Watchdog, link: CallLink) -> Stall | None:
         silent = {rank: self._ranks[rank] for rank in watchdog.silent}
@@ -168,7 +177,7 @@ class Ranks:
                 return stall
         return None
 
-    def _end_stalled(self, stall: Stall, link: CallLink) -> None:
+    def _end_stalled(self, stall: Stall) -> None:
         if stall.rank >= self.whole:  # it has died meanwhile
             return
         killing = asyncio.create_task(self._ranks[stall.rank].process.kill())
@@ -178,7 +187,7 @@ class Ranks:
             self.fail(f"rank {stall.rank} {stall.cause}")
         else:
             self._errors[stall.rank] = TimeoutError()
-            link.lose(stall.rank, f"it {stall.cause}")
+            self._lose(stall.rank, f"it {stall.cause}")
 
 
 def _cause(error: BaseException) -> str:

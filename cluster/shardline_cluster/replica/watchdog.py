@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from shardline_workers.rank.vitals import Vitals
 from shardline_workers.rpc.messages import PULSE_SECONDS, Pulse
-from shardline_workers.vitals import Vitals
 
 SILENT_SECONDS = 6  # after which a rank is examined
 IDLE_SECONDS = 10  # of a step in which nothing moves and no thread wants a core

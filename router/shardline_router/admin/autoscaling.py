@@ -28,5 +28,6 @@ async def autoscale(fleet: Fleet, operations: Operations, calm_seconds: float) -
                 replicas=wanted,
                 queue_seconds=round(reading.queue_seconds, 1),
                 kv_use=round(reading.kv_use / max(1, reading.serving), 2),
+                refusals=reading.refusals,
             )
             operations.begin(command, "autoscaler", None)

@@ -48,13 +48,14 @@ class Scale(Command, frozen=True, kw_only=True):
 
 
 class Autoscale(Command, frozen=True, kw_only=True):
-    """It has no route: the router gives it to itself. The last two are its reasons, for the record."""
+    """It has no route: the router gives it to itself. The last three are its reasons, for the record."""
 
     route = "autoscale"
 
     replicas: int
     queue_seconds: float
     kv_use: float
+    refusals: int
 
 
 class Rollback(Command, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
@@ -46,6 +47,8 @@ class Operations:
         self._turn = asyncio.Lock()
         self._record: dict[str, Operation] = {}
         self._open: dict[str, asyncio.Task[int]] = {}
+        self._ended_changes: deque[str] = deque()
+        self._ended_calls: deque[str] = deque()  # apart, so that polling does not push the changes out of the record
         self._changing: Operation | None = None
 
     @property
@@ -67,8 +70,6 @@ class Operations:
             progress=Stage("queued"),
         )
         self._record[operation.id] = operation
-        for ended in [each for each in self._record if each not in self._open][:-KEPT_OPERATIONS]:
-            del self._record[ended]
         task = self._open[operation.id] = asyncio.create_task(self._run(operation, command))
         return operation, task
 
@@ -101,6 +102,10 @@ class Operations:
                 return await self._perform(operation, command)
         finally:
             del self._open[operation.id]
+            ended = self._ended_calls if isinstance(command, Rpc) else self._ended_changes
+            ended.append(operation.id)
+            if len(ended) > KEPT_OPERATIONS:
+                del self._record[ended.popleft()]
 
     async def _perform(self, operation: Operation, command: Command) -> int:
         began, status = time.monotonic(), 200

@@ -33,7 +33,12 @@ class StatusRoutes(msgspec.Struct, frozen=True):
     async def _status(self, _: web.Request) -> web.Response:
         state = self.fleet.state
         settings = {"model": self.model, "routing": self.routing, "max_queue": self.max_queue}
-        counts = {"open_requests": self.door.inside, "failovers": self.fleet.dispatcher.failovers}
+        fleet = self.fleet
+        counts = {
+            "open_requests": self.door.inside,
+            "failovers": fleet.dispatcher.failovers,
+            "refusals": fleet.refusals,
+        }
         replicas = {"replicas": [self._describe(each) for each in state.replicas]}
         return json_response(settings | counts | asdict(state) | replicas)
 

@@ -13,14 +13,13 @@ LONGEST_CALM = 8  # times the usual wait before a step down
 
 
 class Reading(NamedTuple):
-    """The last four are of the replicas that serve."""
-
     replicas: int
-    serving: int
+    serving: int  # the next four are of these
     running: int
     waiting: int
     queue_seconds: float  # the mean of each one's longest wait
     kv_use: float  # the sum of their shares
+    refusals: int = 0  # so far
 
 
 class Autoscaler:
@@ -32,11 +31,14 @@ class Autoscaler:
         self._pressed_since: float | None = None
         self._needs: deque[tuple[float, int]] = deque()  # when, and how many replicas would have done
         self._last_down = -math.inf
+        self._refusals = 0
 
     def decide(self, now: float, reading: Reading) -> int:
         """The caller keeps it within its limits. It is called about once a second."""
         replicas, serving = reading.replicas, reading.serving
-        pressed = serving > 0 and (reading.queue_seconds > QUEUE_SECONDS or reading.kv_use > KV_SHARE * serving)
+        refusing, self._refusals = reading.refusals > self._refusals, reading.refusals  # a short queue hides its wait
+        full = reading.queue_seconds > QUEUE_SECONDS or reading.kv_use > KV_SHARE * serving
+        pressed = serving > 0 and (refusing or full)
         if pressed:
             self._knee = max(1.0, reading.running / serving)
         if not pressed or serving < replicas or self._pressed_since is None:  # one that is starting may be enough

@@ -47,7 +47,7 @@ class Balancer:
 
     def __init__(self, routing: Routing, *, max_running: int, max_queue: int, cache_tokens: int) -> None:
         self._routing = routing
-        self._max_running = max_running
+        self.max_running = max_running
         self.cache_tokens = cache_tokens  # for each replica
         self.capacity = max_running + max_queue  # sequences for each replica
         self.index = PrefixIndex()
@@ -131,7 +131,7 @@ class Balancer:
             + eviction // _RUNNING_COST * _RUNNING_COST  # so that short prompts still take turns
             + state["prefill_tokens"]
             + state["sequences"] * _RUNNING_COST
-            + np.maximum(state["sequences"] + count - self._max_running, 0) * _QUEUED_COST
+            + np.maximum(state["sequences"] + count - self.max_running, 0) * _QUEUED_COST
         )
         if not longest:
             return int(slots[_least(wait, state["last_turn"])])

@@ -17,7 +17,7 @@ from shardline_workers.protocol import PAUSED
 logger = logging.getLogger(__name__)
 
 SUSPECT_CRASHES = 2
-TRIAL_TOKENS = 16  # an answer is the same on every try, so these take it well past the step of the crash
+TRIAL_TOKENS = 4  # an answer is the same on every try, and no step that crashed was further on than this
 
 
 class _Trial(Struct):
@@ -27,13 +27,12 @@ class _Trial(Struct):
     link: Link
     goals: dict[int, int]
 
-    @property
-    def passed(self) -> bool:
-        return all(len(each.generated) >= self.goals[index] for index, each in self.flight.unfinished.items())
+    def cleared(self) -> list[Sequence]:
+        return [each for index, each in self.flight.unfinished.items() if len(each.generated) >= self.goals[index]]
 
 
 class Dispatcher:
-    """A sequence that is on no link is *parked*, for at most `patience` seconds, until one takes its epoch."""
+    """A sequence that is on no link is *parked*. It fails once no link has had its epoch for `patience` seconds."""
 
     def __init__(self, balancer: Balancer, patience: float, on_change: Callable[[], None]) -> None:
         self._balancer = balancer
@@ -69,6 +68,14 @@ class Dispatcher:
         for flight in {*self._parked, *(sequence.flight for sequence in self._homes)}:
             flight.listener.fail(error)
 
+    def before_pause(self, link: Link) -> None:
+        """The last link with an epoch takes all that is parked for it, suspected or not, since it may never return."""
+        if not set(self.taking.get(link.epoch, ())) - {link.replica}:
+            if self._trial and self._trial.link is link:
+                self._trial = None
+            for flight in [flight for flight in self._parked if flight.epoch == link.epoch]:
+                self._resume(flight, [link.replica])
+
     def on_epoch(self, link: Link) -> None:
         self._links[link.replica] = link
         self._review()
@@ -76,24 +83,31 @@ class Dispatcher:
             self._share_queues(link)
 
     def on_report(self, link: Link) -> None:
-        if self._trial and self._trial.link is link and self._trial.passed:
-            self._trial.flight.crashes, self._trial = 0, None
+        if (trial := self._trial) is None or trial.link is not link:
+            return
+        if len(cleared := trial.cleared()) == len(trial.flight.unfinished):
+            trial.flight.crashes, self._trial = 0, None
             self._review()
+            return
+        for sequence in cleared:  # it has more than the replica runs at once, and the others need their turn
+            self._recall(sequence)
+            self._park(trial.flight)
 
     def on_lost(self, link: Link, sequences: list[Sequence]) -> None:
         if self._links.get(link.replica) is link:
             del self._links[link.replica]
         for sequence in sequences:
             del self._homes[sequence]
-        culprit = None
+        tried = None
         if self._trial and self._trial.link is link:
-            culprit, self._trial = self._trial.flight, None
+            tried, self._trial = self._trial.flight, None
         flights = dict.fromkeys(sequence.flight for sequence in sequences)
+        present = set() if link.leaving else {sequence.flight for sequence in self._maybe_running(sequences)}
         if flights:
-            logger.warning("Replica %s was lost with %d request(s) open", link.replica, len(flights))
+            logger.warning("Replica %s has gone with %d request(s) open", link.replica, len(flights))
         for flight in flights:
-            flight.crashes += 1
-            if flight is culprit:
+            flight.crashes += flight in present
+            if flight is tried and flight in present:
                 flight.listener.fail(_crashes_replicas(link.replica))
             elif not self._patience:
                 flight.listener.fail(replica_lost(f"Replica {link.replica} was lost"))
@@ -101,6 +115,11 @@ class Dispatcher:
                 self.failovers += 1
                 self._park(flight)
         self._review()
+
+    def _maybe_running(self, sequences: list[Sequence]) -> list[Sequence]:
+        """A replica takes the oldest first, so one far back in its queue had no part in its last step."""
+        started = [sequence for sequence in sequences if sequence.started]
+        return started + [sequence for sequence in sequences if not sequence.started][: self._balancer.max_running]
 
     def _review(self) -> None:
         """Works out who takes what, and finds a place for whatever is parked."""
@@ -110,10 +129,12 @@ class Dispatcher:
             self._try_alone(suspect)
         for flight in list(self._parked):
             if flight.crashes < SUSPECT_CRASHES and flight.epoch in self.taking:
-                self._unpark(flight)
-                homeless = [sequence for sequence in flight.unfinished.values() if sequence not in self._homes]
-                self._place(homeless, self.taking[flight.epoch])
+                self._resume(flight, self.taking[flight.epoch])
         self._on_change()
+
+    def _resume(self, flight: Flight, among: Collection[str]) -> None:
+        self._unpark(flight)
+        self._place([sequence for sequence in flight.unfinished.values() if sequence not in self._homes], among)
 
     def _list_takers(self) -> None:
         taking = defaultdict(list)
@@ -128,8 +149,7 @@ class Dispatcher:
         for sequence in [*link.ids, *flight.unfinished.values()]:
             self._recall(sequence)
             self._park(sequence.flight)
-        self._unpark(flight)
-        self._place(flight.unfinished.values(), [link.replica])
+        self._resume(flight, [link.replica])
         goals = {index: len(each.generated) + TRIAL_TOKENS for index, each in flight.unfinished.items()}
         self._trial = _Trial(flight, link, goals)
         self._list_takers()
@@ -160,8 +180,14 @@ class Dispatcher:
 
     def _park(self, flight: Flight) -> None:
         if flight not in self._parked:
-            error = replica_lost(f"Its replica was lost, and no other took the request within {self._patience:g} s")
-            self._parked[flight] = asyncio.get_running_loop().call_later(self._patience, flight.listener.fail, error)
+            self._parked[flight] = asyncio.get_running_loop().call_later(self._patience, self._give_up, flight)
+
+    def _give_up(self, flight: Flight) -> None:
+        if any(link.epoch == flight.epoch for link in self._links.values()):  # it is only waiting for trials to end
+            self._parked[flight] = asyncio.get_running_loop().call_later(self._patience, self._give_up, flight)
+        else:
+            what = f"Its replica was lost, and no other took the request within {self._patience:g} s"
+            flight.listener.fail(replica_lost(what))
 
     def _unpark(self, flight: Flight) -> None:
         if timer := self._parked.pop(flight, None):

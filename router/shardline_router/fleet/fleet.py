@@ -52,6 +52,7 @@ class Fleet:
         self._models = {model.epoch: model}
         self._changing = False
         self._waiting = 0  # requests
+        self.refusals = 0  # for want of room on the replicas
         self._changed = asyncio.Event()
         self._closed = False
 
@@ -86,6 +87,9 @@ class Fleet:
             return
         self.state = state
         self._balancer.cache_tokens = state.kv_cache_tokens
+        for each in state.replicas:
+            if each.leaving and each.id in self._links:
+                self._links[each.id].leaving = True
         wanted = {each.id: each.address for each in state.replicas if each.address}
         for replica, follower in list(self._followers.items()):
             if wanted.get(replica) != follower.address:
@@ -119,6 +123,7 @@ class Fleet:
             waiting=max(0, sum(len(link.ids) for link in links) - running),
             queue_seconds=sum(link.queue_seconds for link in links) / max(1, len(links)),
             kv_use=sum(link.load.kv_use for link in links),
+            refusals=self.refusals,
         )
 
     def check_healthy(self) -> None:
@@ -134,6 +139,7 @@ class Fleet:
         """Refuses a request before its body is read, if not even one sequence could start or wait."""
         self._check_awake()
         if self.takes(self.model, 1) and not self._balancer.room(self._taking(self.state.epoch)):
+            self.refusals += 1
             raise overloaded(f"each replica holds {self._balancer.capacity} sequences, running and queued")
 
     async def next_model(self, sequences: int) -> ServedModel:
@@ -207,6 +213,7 @@ class Fleet:
                 f"The request needs {count} sequences (prompts times n); the server holds at most {self.capacity}, "
                 "running and queued. Split the request.",
             )
+        self.refusals += 1
         raise overloaded(
             f"each replica holds {self._balancer.capacity} sequences, running and queued. "
             f"There is room for {room} and the request needs {count}"

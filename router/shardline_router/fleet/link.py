@@ -20,6 +20,9 @@ _DEAD_SECONDS = 20  # of no answer from the other end's kernel
 
 
 class Owner(Protocol):
+    def before_pause(self, link: "Link") -> None:
+        """The last moment at which it takes sequences for its epoch."""
+
     def on_epoch(self, link: "Link") -> None: ...
 
     def on_report(self, link: "Link") -> None: ...
@@ -49,6 +52,7 @@ class Link(asyncio.Protocol):
         self.closed = asyncio.Event()
         self.load = Load()
         self.epoch = PAUSED  # what a new sequence must be bound to
+        self.leaving = False  # its replica is being removed, so its end is no crash
 
     @property
     def is_open(self) -> bool:
@@ -118,6 +122,8 @@ class Link(asyncio.Protocol):
         for output in report.outputs:
             if running := self._running.get(output.id):
                 self._deliver(running, output)
+        if report.epoch == PAUSED != self.epoch:
+            self._owner.before_pause(self)
         if report.epoch is not None:
             self.epoch = report.epoch
         if report.forced:

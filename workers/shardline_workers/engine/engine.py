@@ -14,7 +14,7 @@ from shardline_workers.engine.pace import Pace
 from shardline_workers.engine.sampler import StepSampling
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
-from shardline_workers.protocol import Cancel, Load, Output, Report, Submit
+from shardline_workers.protocol import Cancel, Output, Report, Submit
 from shardline_workers.spec import ReplicaSpec
 
 
@@ -50,10 +50,6 @@ class Engine:
         """Steps that have been launched and not yet reported."""
         return int(self._in_flight is not None)
 
-    @property
-    def load(self) -> Load:
-        return self._scheduler.load
-
     def handle(self, command: Submit | Cancel) -> None:
         if isinstance(command, Cancel):
             self._scheduler.remove(command.id)
@@ -72,9 +68,10 @@ class Engine:
         step = self._launch()
         if self._sampler.overlaps:
             step, self._in_flight = self._in_flight, step
-        outputs = self._finish(step) if step else []
-        stored, evicted = self._pool.take_changes()
-        return Report(self.load, outputs, stored, evicted)
+        return self.report(self._finish(step) if step else [])
+
+    def report(self, outputs: list[Output]) -> Report:
+        return Report(self._scheduler.load, outputs, *self._pool.take_changes())
 
     def _launch(self) -> Step | None:
         if not (chunks := self._scheduler.plan()):

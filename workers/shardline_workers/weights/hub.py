@@ -15,10 +15,6 @@ PARALLEL_DOWNLOADS = 4
 LISTING_SECONDS = 20
 
 
-class NoSuchFileError(SetupError):
-    """The repository is there, and lacks the file."""
-
-
 class HubAccess(Struct, frozen=True):
     """The server's hub settings. They travel with the model, because a rank on another node has its own environment."""
 
@@ -52,7 +48,7 @@ class Repository(Struct, frozen=True):
 
         try:
             path = cls(repo_id, revision or "main", access, (file,)).require(file)
-        except NoSuchFileError:
+        except SetupError:  # a mirror does not say whether it lacks the file or the model
             if not (other := cls(repo_id, revision or "main", access).download(instead)):
                 raise
             path = other
@@ -133,7 +129,7 @@ class Repository(Struct, frozen=True):
         if isinstance(error, errors.RevisionNotFoundError):
             return SetupError(f"{self.id} has no revision {self.commit!r}.")
         if isinstance(error, errors.EntryNotFoundError):
-            return NoSuchFileError(f"{self.id} has no {file}.")
+            return SetupError(f"{self.id} has no {file}.")
         if status in (401, 403, 404):
             return SetupError(
                 f"{self.id} is not a folder, and {hub} has no such model at revision {self.commit} (HTTP {status}). "

@@ -7,9 +7,9 @@ import psutil
 from msgspec import structs
 
 from shardline.bench.workloads import Workload
-from shardline.resolve import Model
+from shardline.model.resolve import Model
+from shardline.model.specs import device_defaults, replica_spec
 from shardline.settings import ModelSettings
-from shardline.specs import device_defaults, replica_spec
 from shardline_cluster.sizing import GIB, Node, fixed_bytes, share_nodes
 from shardline_kernels.gpu import describe_gpu, local_gpu_ids
 from shardline_workers.errors import SetupError

@@ -18,8 +18,8 @@ from shardline_kernels.gpu import local_gpu_ids, select_gpu
 from shardline_kernels.group import Group
 from shardline_kernels.ops import Batch
 from shardline_workers.errors import SetupError
-from shardline_workers.links import spin_until_readable
 from shardline_workers.meeting import Meeting, open_group
+from shardline_workers.rank.links import spin_until_readable
 from shardline_workers.runner import Runner
 from shardline_workers.spec import ReplicaSpec
 

@@ -11,7 +11,7 @@ from shardline.bench.local.timing import time_workload
 from shardline.bench.report.outputs import Outputs
 from shardline.bench.settings import RunSettings
 from shardline.bench.workloads import Workload
-from shardline.resolve import resolve_model
+from shardline.model.resolve import resolve_model
 from shardline.settings import ModelSettings
 from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.cuda.ceilings import measure_gpu_ceilings

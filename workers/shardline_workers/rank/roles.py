@@ -15,17 +15,17 @@ from torch import Tensor
 
 from shardline_kernels.ops import Batch
 from shardline_workers.engine.engine import Engine
-from shardline_workers.front import Front
-from shardline_workers.links import Link, Listener
 from shardline_workers.meeting import Meeting
 from shardline_workers.protocol import Command
+from shardline_workers.rank.front import Front
+from shardline_workers.rank.links import Link, Listener
+from shardline_workers.rank.shards import Shards
+from shardline_workers.rank.vitals import others_are_working
 from shardline_workers.rpc import methods
 from shardline_workers.rpc.executor import Executor, Job
 from shardline_workers.rpc.messages import PULSE_SECONDS, Abort, Answer, Call, Order, Pulse
 from shardline_workers.saves.checksum import checksum
 from shardline_workers.saves.writer import write_shard
-from shardline_workers.shards import Shards
-from shardline_workers.vitals import others_are_working
 from shardline_workers.wire import ROUTER, SUPERVISOR, Address
 
 WELCOME = b""  # tells a follower that calls will now reach it
@@ -206,8 +206,7 @@ class Leader(Rank):
                 self._drains.clear()
                 run(partial(self._front.resume, epoch))
             case methods.FlushCache():
-                with self._stepping():
-                    run(self._front.flush_cache)
+                run(self._front.flush_cache)
             case _:
                 self._execute(call)
 

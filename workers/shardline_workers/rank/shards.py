@@ -3,9 +3,9 @@
 import threading
 import time
 
-from shardline_workers import memory
 from shardline_workers.errors import SetupError
 from shardline_workers.meeting import open_group
+from shardline_workers.rank import memory
 from shardline_workers.rpc.executor import Job
 from shardline_workers.rpc.methods import Holding, MemoryUse, Stage, Staged, Tune
 from shardline_workers.runner import Runner

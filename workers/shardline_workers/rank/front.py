@@ -3,8 +3,8 @@
 import contextlib
 
 from shardline_workers.engine.engine import Engine
-from shardline_workers.links import Link
 from shardline_workers.protocol import PAUSED, Command, Load, Paused, Report
+from shardline_workers.rank.links import Link
 
 
 class Front:
@@ -53,12 +53,12 @@ class Front:
     def resume(self, epoch: int) -> None:
         """The router hears of it even if a pause follows at once."""
         self._epoch = epoch
-        self.send(Report(self._engine.load if self._engine else Load()))
+        self._send_news()
 
     def flush_cache(self) -> None:
         if self._engine:
             self._engine.flush_cache()
-        self.send(self.step())
+        self._send_news()
 
     def install(self, engine: Engine | None) -> None:
         """The router hears that the old engine's blocks are gone."""
@@ -79,3 +79,6 @@ class Front:
             self._void = self._unanswered
         with contextlib.suppress(OSError):  # its reader sees the same and says so
             self.router.send(report)
+
+    def _send_news(self) -> None:
+        self.send(self._engine.report([]) if self._engine else Report(Load()))

@@ -7,8 +7,8 @@ import psutil
 from msgspec.structs import replace
 from rich.console import Console
 
+from shardline.model.resolve import Model, resolve_model
 from shardline.progress import new_bars
-from shardline.resolve import Model, resolve_model
 from shardline.settings import ModelSettings
 from shardline_cluster.sizing import Share
 from shardline_workers.errors import SetupError
@@ -51,7 +51,7 @@ def convert_model(
         if not model.files.keys() & TOKENIZER_FILES:
             log.warning("The source has no tokenizer, so serving the save will need --tokenizer")
         if weights.scheme is AUTO:
-            from shardline.calibrate import calibrate
+            from shardline.model.calibrate import calibrate
 
             share = Share(threads, threads, False, memory * weights.tp)
             weights = calibrate(weights, model.tokenizer_folder, share, "auto", None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardline.resolve import Model
+from shardline.model.resolve import Model
 from shardline.settings import ModelSettings
 from shardline_cluster.gpu_sizing import GpuRoom
 from shardline_cluster.sizing import Share, size_cache
@@ -51,7 +51,7 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
         return room.size_cache(weights, *asked) if room else size_cache(weights, share.replica_memory_bytes, *asked)
 
     if weights.scheme is AUTO:
-        from shardline.calibrate import calibrate
+        from shardline.model.calibrate import calibrate
 
         size()  # what cannot fit at its smallest is refused before minutes of measuring
         kv_tokens = settings.kv_cache_tokens or settings.max_model_len
