@@ -4,6 +4,7 @@ The router has the first core to itself, and the clients and the stand-in take t
 """
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import secrets
@@ -22,6 +23,7 @@ from benchmarks.script import machine, model_flag, run_script
 from benchmarks.servers import HOST
 from shardline.bench.report.table import Table, number
 from shardline.bench.summary import percentile
+from shardline.main import GC_THRESHOLD
 from shardline.model.resolve import resolve_model
 from shardline.server.listen import listen
 from shardline.settings import ModelSettings
@@ -115,6 +117,8 @@ def route(model: str, listener: socket.socket, address: wire.Address, core: int)
 
     async def serve() -> None:
         await Router(RouterOptions(model, None, "-", "prefix", 1024), served, state, cast(Any, None)).start([listener])
+        gc.set_threshold(GC_THRESHOLD)  # as `shardline serve` does
+        gc.freeze()
         await asyncio.Event().wait()
 
     uvloop.run(serve())

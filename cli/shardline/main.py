@@ -19,7 +19,8 @@ from shardline.settings import DEFAULT_MODEL, ServeSettings
 from shardline_workers.errors import SetupError
 
 INTERRUPTED = 130
-IMPORTING_GC_THRESHOLD = 20_000  # at the usual 700, collecting takes a fifth of the time to import torch
+# At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
+GC_THRESHOLD = 20_000
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -69,7 +70,7 @@ class CurrentStderr(logging.Handler):
 
 def main() -> None:
     """An error that the user can fix is one line and a non-zero exit."""
-    gc.set_threshold(IMPORTING_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[CurrentStderr()])
     for name in ("shardline", "shardline_router"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -10,6 +10,7 @@ from shardline_cluster.replica.life import Replica
 from shardline_cluster.state import Desired, Progress, ReplicaState
 
 LONGEST_BACKOFF_SECONDS = 60.0  # a replica that lived this long is restarted at once
+HANDOVER_SECONDS = 2.0  # a restart leaves the cores this long to the replicas that recompute its streams
 
 
 class Keeper:
@@ -20,11 +21,13 @@ class Keeper:
         name: str,
         new_life: Callable[[str], Replica],
         settled: Callable[[], Awaitable[tuple[Desired, bool]]],
+        others_serve: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
         self.name = name
         self._new_life = new_life
         self._settled = settled
+        self._others_serve = others_serve
         self._on_change = on_change
         self._progress: Progress | None = None
         self._failed = False
@@ -52,7 +55,7 @@ class Keeper:
                 replica.ranks.end()
             if time.monotonic() - began > LONGEST_BACKOFF_SECONDS:
                 self._backoff = 0.0
-            await self._rest(cause)
+            await self._rest(cause, HANDOVER_SECONDS * self._others_serve())
 
     def describe(self, desired: Desired, asleep: bool) -> ReplicaState:
         state = ReplicaState(
@@ -97,10 +100,10 @@ class Keeper:
             self._progress = None
             return None
 
-    async def _rest(self, cause: str) -> None:
+    async def _rest(self, cause: str, least_seconds: float = 0) -> None:
         self._failed, self.error, self._progress = True, cause, None
         self._on_change()
-        await asyncio.sleep(self._backoff)
+        await asyncio.sleep(max(self._backoff, least_seconds))
         self._backoff = min(2 * self._backoff + 0.5, LONGEST_BACKOFF_SECONDS)
         self._failed, self._restarts = False, self._restarts + 1
         self._on_change()

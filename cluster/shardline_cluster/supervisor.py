@@ -26,7 +26,7 @@ class Supervisor:
         self._asleep = False
         self._needs = needs
         self._step_seconds = step_seconds
-        self._roster = Roster(lambda name: Keeper(name, self._new_life, self._settled, self._publish))
+        self._roster = Roster(lambda name: Keeper(name, self._new_life, self._settled, self._any_serves, self._publish))
         self._placing, self._operating = asyncio.Lock(), asyncio.Lock()
         self._certain = asyncio.Event()  # clear while the desired state may be about to change
         self._certain.set()
@@ -246,6 +246,9 @@ class Supervisor:
         needs = self._needs
         placement = GpuPlacement(needs, self._placing) if needs.gpus else CorePlacement(needs, needed)
         return Replica(name, Ranks(placement, self._step_seconds), self._step_seconds, self._publish)
+
+    def _any_serves(self) -> bool:
+        return any(keeper.serves for keeper in self._roster)
 
     async def _settled(self) -> tuple[Desired, bool]:
         while not self._certain.is_set():

@@ -43,7 +43,9 @@ def parse_object(body: bytes) -> dict[str, Any]:
     """
     try:
         text = body.decode(json.detect_encoding(body))
-        _check_containers(text)
+        brackets = text.count("[") + text.count("{")
+        if brackets > MAX_CONTAINERS:
+            _check_containers(text)
         value = json.loads(text)
     except UnicodeDecodeError as error:
         raise _malformed(f"is not valid {error.encoding.upper()} at byte {error.start}. Send it as UTF-8") from None
@@ -55,7 +57,8 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise _too_deep() from None
     if not isinstance(value, dict):
         raise _malformed(f"must be a JSON object; got {quote(value)}")
-    _check_nesting(value)
+    if brackets >= MAX_NESTING:
+        _check_nesting(value)
     _check_surrogates(value)
     return value
 
@@ -77,8 +80,6 @@ def _decompress(body: bytearray, encoding: str) -> bytes:
 
 def _check_containers(text: str) -> None:
     """Building millions of arrays would hold the GIL, and so every stream, for seconds."""
-    if text.count("[") + text.count("{") <= MAX_CONTAINERS:
-        return
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     if (count := outside_strings.count("[") + outside_strings.count("{")) > MAX_CONTAINERS:
         raise _malformed(

@@ -26,7 +26,9 @@ B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=GenerationBody)
 T = TypeVar("T")
 
-_INLINE_BYTES = 4096  # a body this small is read in about a millisecond, which no stream will notice
+# Work that takes about a millisecond, which no stream will notice, is done on the event loop. A thread would double it.
+_INLINE_TEXT_BYTES = 4096
+_INLINE_JSON_BYTES = 32 << 10
 
 
 class InferenceRoutes:
@@ -60,7 +62,8 @@ class InferenceRoutes:
             self._fleet.check_room()
             with self._door.holding_body() as on_size:
                 data = await read_body(request, on_size)
-                body, asked = await self._run(len(data), lambda: (body := self._parse(data, shape), translate(body)))
+                small = len(data) <= _INLINE_JSON_BYTES
+                body, asked = await self._run(small, lambda: (body := self._parse(data, shape), translate(body)))
                 bound = await self._bind(asked, len(data))
             streams, include_usage = body.stream, body.stream_options.include_usage
             data = b""
@@ -74,10 +77,12 @@ class InferenceRoutes:
     async def _bind(self, request: Request, size: int) -> BoundRequest:
         """To a model that some replica takes at this very moment, since it may have changed during tokenizing."""
         sequences, bound = len(request.prompts) * request.choices, None
+        only_ids = not request.echo and all(isinstance(prompt, list) for prompt in request.prompts)
+        small = size <= (_INLINE_JSON_BYTES if only_ids else _INLINE_TEXT_BYTES)
         while bound is None or not self._fleet.takes(bound.model, sequences):
             model = await self._fleet.next_model(sequences)
             if bound is None or bound.model is not model:
-                bound = await self._run(size, partial(Binder(model).bind, request))
+                bound = await self._run(small, partial(Binder(model).bind, request))
         return bound
 
     async def _tokenize(self, request: web.Request) -> web.Response:
@@ -115,7 +120,7 @@ class InferenceRoutes:
     async def _read(self, request: web.Request, shape: type[B], use: Callable[[B, ServedModel], T]) -> T:
         with self._door.entered(), self._door.holding_body() as on_size:
             data, model = await read_body(request, on_size), self._fleet.model
-            return await self._run(len(data), lambda: use(self._parse(data, shape), model))
+            return await self._run(len(data) <= _INLINE_TEXT_BYTES, lambda: use(self._parse(data, shape), model))
 
     def _parse(self, data: bytes, shape: type[B]) -> B:
         body = validate(parse_object(data), shape)
@@ -123,9 +128,9 @@ class InferenceRoutes:
             self._check_model(body.model)
         return body
 
-    async def _run(self, size: int, work: Callable[[], T]) -> T:
+    async def _run(self, small: bool, work: Callable[[], T]) -> T:
         """Off the event loop, if it is work on a large body."""
-        if size <= _INLINE_BYTES:
+        if small:
             return work()
         async with self._large_bodies:
             return await asyncio.to_thread(work)
