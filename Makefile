@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: setup serve bench test test-gpu chaos simulate lint
+.PHONY: setup serve bench test pytest test-gpu chaos simulate lint
 
 setup: $(INSTALLED)
 
@@ -16,7 +16,9 @@ bench: setup
 	@exec $(BIN)/python -m benchmarks.compare --model $(MODEL) \
 	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: setup
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 chaos: setup
