@@ -11,7 +11,7 @@ import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
-from serving import Server, wait_until
+from serving import Server, alive, wait_until
 from shardline import OperationError
 from shardline.convert import keygen
 from shardline_workers.saves.manifest import MANIFEST
@@ -181,6 +181,18 @@ def test_a_rank_that_dies_in_prepare_fails_the_change(server, save):
         with pytest.raises(OperationError, match="Replica r1: rank 0 died"):
             server.admin.wait(loading.id)
         released.set()
+
+
+def test_a_change_that_comes_before_a_death_has_been_judged_names_it_or_goes_on_without(server):
+    [rank] = server.ranks(1)
+    rank.kill()
+    wait_until(lambda: not alive(rank))
+    try:
+        server.admin.quantize("int8")
+    except OperationError as error:
+        assert str(error) == "Replica r1: rank 0 died"
+    else:
+        server.admin.rollback()
 
 
 def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server):

@@ -56,8 +56,8 @@ class Ranks:
 
     @property
     def whole(self) -> int:
-        """How many ranks, from rank 0 on, are alive."""
-        return min(self._errors, default=len(self._ranks))
+        """How many ranks, from rank 0 on, to call. A dead one that is vital counts, so that the call fails with it."""
+        return min((rank for rank in self._errors if rank >= self.vital), default=len(self._ranks))
 
     async def grow(self, count: int, seconds: float | None = PLACEMENT_SECONDS) -> None:
         """Raises SetupError, or ReplicaFailed, if there cannot be `count` ranks. It waits `seconds` for room."""
