@@ -22,7 +22,7 @@ pytest: setup
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 chaos: setup
-	@exec $(BIN)/python tests/chaos.py $(ARGS)
+	@exec $(BIN)/python -W ignore:deprecated tests/chaos.py $(ARGS)
 
 simulate: setup
 	@PYTHONPATH=. exec $(BIN)/python tests/simulator.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Single-stream bfloat16 decode through HTTP, as a share of the memory bandwidth, with transformers beside it."""
+"""Single-stream decode through HTTP, as a share of the memory bandwidth. In bfloat16, transformers is beside it."""
 
 import statistics
 import time
@@ -44,12 +44,13 @@ def generate_speed(model: Any, workload: Workload) -> float:
     return (length - 1) / (clock.times[-1] - clock.times[1])
 
 
-def bytes_per_token(model: str, workload: Workload) -> float:
+def bytes_per_token(model: str, scheme: str, workload: Workload) -> float:
     """The matrices, the output head, and the KV at the answer's mean depth."""
-    weights = resolve_model(ModelSettings(model=model, dtype="bfloat16")).weights
+    weights = resolve_model(ModelSettings(model=model, dtype="bfloat16", quantize=scheme)).weights
     sizes = weights.architecture
-    matrices = sizes.layers * sizes.layer_weights + sizes.vocab_size * sizes.hidden
-    return 2 * matrices + weights.kv_bytes_per_token * (workload.prompt_len + workload.output_len / 2)
+    layers, head = (each.bytes_per_weight if each else 2 for each in (weights.scheme.layers, weights.scheme.vocabulary))
+    matrices = sizes.layers * sizes.layer_weights * layers + sizes.vocab_size * sizes.hidden * head
+    return matrices + weights.kv_bytes_per_token * (workload.prompt_len + workload.output_len / 2)
 
 
 @click.command(help=__doc__)
@@ -57,29 +58,32 @@ def bytes_per_token(model: str, workload: Workload) -> float:
 @rounds_flag
 @serve_args_flag
 @click.option("--output-len", type=click.IntRange(2), default=SINGLE.output_len, show_default=True)
-def bandwidth(model: str, rounds: int, serve_args: list[str], output_len: int) -> None:
+@click.option("--quantize", default="none", show_default=True, help="Any scheme but auto.")
+def bandwidth(model: str, rounds: int, serve_args: list[str], output_len: int, quantize: str) -> None:
     workload = Workload(1, SINGLE.input_len, output_len)
-    token_bytes = bytes_per_token(model, workload)
+    token_bytes = bytes_per_token(model, quantize, workload)
     torch.set_num_threads(cores())
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-    generate_speed(reference, workload.shortened())
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16) if quantize == "none" else None
+    if reference:
+        generate_speed(reference, workload.shortened())
 
     figures = []
-    with start_shardline(model, ["--dtype", "bfloat16", *serve_args]) as server:
+    with start_shardline(model, ["--dtype", "bfloat16", "--quantize", quantize, *serve_args]) as server:
         server.measure(workload.shortened())
         for _ in range(rounds):
             read = measure_ceilings("auto", cores()).bytes_per_second
-            ours, theirs = server.measure(workload).decode or 0, generate_speed(reference, workload)
-            log.info("%.1f GB/s; Shardline %.1f and transformers %.1f tokens/s", read / 1e9, ours, theirs)
-            share = 100 * token_bytes / read
-            figures.append([read / 1e9, ours, ours * share, theirs, theirs * share, ours / theirs])
+            ours, share = server.measure(workload).decode or 0, 100 * token_bytes / read
+            log.info("%.1f GB/s; Shardline %.1f tokens/s", read / 1e9, ours)
+            figures.append([read / 1e9, ours, ours * share])
+            if reference:
+                figures[-1] += [theirs := generate_speed(reference, workload), theirs * share, ours / theirs]
 
     rows = [[f"round {index}", *map(number, row)] for index, row in enumerate(figures, 1)]
     rows.append(["median", *(number(statistics.median(column)) for column in zip(*figures, strict=True))])
     share_header = "% of\nbandwidth"
     headers = ["", "bandwidth\nGB/s", "Shardline\ntok/s", share_header, "transformers\ntok/s", share_header, "ratio"]
     title = f"{model}, {workload.title}, on {machine()}; a token reads {token_bytes / 1e6:,.0f} MB"
-    Table(title, headers, rows).print()
+    Table(title, headers[: len(rows[0])], rows).print()
 
 
 if __name__ == "__main__":
