@@ -28,10 +28,12 @@ struct Weights {
     return load<T>(data + n / PER_PANEL * panel_bytes + line * line_bytes + n % PER_PANEL * sizeof(T));
   }
   // Asks for the line that each panel's stream will soon reach. A single row is done with a line almost at once, and
-  // asking far ahead would only crowd the core's few outstanding loads.
+  // asking far ahead would only crowd the core's few outstanding loads. On Zen 4 it is quicker still to stop at L2.
   template <int R, int N>
   INLINE void fetch(int line) const {
-    UNROLL for (int p = 0; p < N / PER_PANEL; p++) __builtin_prefetch(data + p * panel_bytes + line * LINE + (R == 1 ? 512 : 2048));
+    constexpr bool TO_L2 = R == 1 && LANES == 16;  // AVX-512
+    constexpr int AHEAD = TO_L2 ? 1024 : R == 1 ? 512 : 2048;
+    UNROLL for (int p = 0; p < N / PER_PANEL; p++) __builtin_prefetch(data + p * panel_bytes + line * LINE + AHEAD, 0, TO_L2 ? 2 : 3);
   }
   INLINE Floats scale(int n) const { return load_floats(scales + n / PER_PANEL * panel_scales + n % PER_PANEL * LANES); }
 };
