@@ -61,8 +61,10 @@ def test_streams_wait_for_the_only_replica_while_health_fails(server):
     server.admin.scale(1)
 
     def kill():
+        restarts = server.status()["replicas"][0]["restarts"]
         server.ranks()[0].kill()
         wait_until(lambda: server.health() == 503)
+        wait_until(lambda: server.status()["replicas"][0]["restarts"] > restarts)
         server.admin.flush_cache()  # it waits for the restart too
 
     outlive(server, kill, streams=2)
