@@ -16,7 +16,7 @@ from random import Random
 import click
 import psutil
 
-from serving import Server, alive, wait_until
+from serving import Server, alive, command_of, wait_until
 from shardline import OperationError
 from tiny import write_servable_model
 
@@ -120,18 +120,12 @@ def holdings(server):
     server.connect_client()
     status = server.status()
     return {
-        "ranks": sum("RankActor" in " ".join(_command(process)) for process in filter(alive, server.family())),
+        "ranks": sum("RankActor" in command_of(process.pid) for process in filter(alive, server.family())),
         "requests": status["open_requests"],
         "sequences": sum(replica["running"] + replica["waiting"] + replica["kv_use"] for replica in status["replicas"]),
         "weight bytes": sum(rank["weight_bytes"] for replica in status["replicas"] for rank in replica["ranks"]),
         "router files": server.process.num_fds() // 16,  # Ray's channels come and go
     }
-
-
-def _command(process):
-    with contextlib.suppress(psutil.Error):
-        return process.cmdline()
-    return []
 
 
 def run(server, seed, seconds, least_events=1, other_model=None):

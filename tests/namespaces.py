@@ -64,9 +64,12 @@ class Network:
         """Its packets vanish, and nobody is told."""
         ip("-n", self._head, "link", "set", "dev", node, "nomaster")
 
-    def kill(self, node):
+    def pids(self, node):
         """Only what was started here can be in its namespace."""
-        while pids := set(map(int, ip("netns", "pids", self._prefix + node).split())) - {os.getpid()}:
+        return set(map(int, ip("netns", "pids", self._prefix + node).split())) - {os.getpid()}
+
+    def kill(self, node):
+        while pids := self.pids(node):
             for pid in pids:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     psutil.Process(pid).kill()

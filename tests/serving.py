@@ -36,6 +36,12 @@ def alive(process):
         return False
 
 
+def command_of(pid):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(psutil.Process(pid).cmdline())
+    return ""
+
+
 def shardline(*arguments, env=None, **options):
     command = [SHARDLINE, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240, **options)

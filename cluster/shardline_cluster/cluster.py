@@ -34,7 +34,8 @@ class Cluster:
         gpus = desired.spec.weights.device != "cpu"
         environment = {name: value for name, value in os.environ.items() if name.startswith(PASSED_TO_GPU_RANKS)}
         step_seconds = step_seconds or (GPU_STEP_SECONDS if gpus else CPU_STEP_SECONDS)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Ray puts an actor that reserves nothing on a random node, which may be lost, unless its affinity is hard.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor_class = ray.remote(Supervisor).options(num_cpus=0, scheduling_strategy=here)
         cores, spans = (share.cores, share.spans) if share else (TOKEN_CORES, False)
         needs = Needs((cores,) * desired.spec.weights.tp, gpus, environment, spans)

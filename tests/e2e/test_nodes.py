@@ -3,7 +3,7 @@
 import pytest
 
 import namespaces
-from serving import Server
+from serving import Server, command_of
 from shardline import OperationError
 from traffic import ask, fresh_answers, outlive
 
@@ -19,6 +19,7 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(lo
         flags = ["--ray-address", namespaces.HEAD, "--tp", 2, "--kv-cache-tokens", 1 << 15]
         with Server(long_model, *flags, env=network.env) as server:
             assert nodes(0) == [network.address("a"), network.address("b")]
+            assert any("Supervisor" in command_of(pid) for pid in network.pids("head"))
             server.wait_for_log("Warning: it spans 2 nodes")
             version, logprobs, _ = ask(server)
             assert logprobs == fresh_answers(long_model, tp=2)[version][0]
