@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -18,14 +19,11 @@ Decorated = Callable[..., Any]
 url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
 admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
 key_file_flag = click.option("--key-file", help="A key from `keygen`: a file or a URI that the server can read.")
+drain_seconds_flag = partial(
+    click.option, "--drain-seconds", type=click.FloatRange(0, 86400), default=120.0, show_default=True
+)
 DRAIN_FLAGS = (
-    click.option(
-        "--drain-seconds",
-        type=click.FloatRange(0, 86400),
-        default=120.0,
-        show_default=True,
-        help="How long a replica's running requests may take to end. Past that, the change rolls back.",
-    ),
+    drain_seconds_flag(help="How long a replica's running requests may take to end. Past that, the change rolls back."),
     click.option("--force", is_flag=True, help="Past --drain-seconds, end the requests instead."),
 )
 
@@ -112,12 +110,8 @@ def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
 
 @operation(
     click.argument("replicas"),
-    click.option(
-        "--drain-seconds",
-        type=click.FloatRange(0, 86400),
-        default=120.0,
-        show_default=True,
-        help="How long a replica may take to find a place, or to drain. Past that, its requests move to the others.",
+    drain_seconds_flag(
+        help="How long a replica may take to find a place, or to drain. Past that, its requests move to the others."
     ),
 )
 def scale(client: Client, replicas: str, **parameters: Any) -> Operation:

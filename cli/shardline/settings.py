@@ -109,5 +109,9 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     ] = None
     allow_anonymous: Annotated[bool, about("Allow listening beyond loopback with no API key.")] = False
 
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.public_model
+
     def __repr__(self) -> str:
         return f"ServeSettings({self.public_model!r})"  # without the keys

@@ -101,6 +101,10 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     asleep: bool = False
     progress: Progress | None = None  # of the operation under way
 
+    @property
+    def limits(self) -> Replicas:
+        return Replicas(self.min_replicas, self.max_replicas)
+
 
 class OperationFailed(Exception):
     """An operation changed nothing. `results` says what each rank had to say, if it came to that."""

@@ -52,12 +52,14 @@ class Display:
     def _forget(self, name: str) -> None:
         self._say(name, "is removed")
         del self._failures[name], self._said[name]
+        self._remove_bar(name)
+
+    def _remove_bar(self, name: str) -> None:
         if name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
 
     def _show_ready(self, replica: ReplicaState) -> None:
-        if replica.id in self._tasks:
-            self._bars.remove_task(self._tasks.pop(replica.id))
+        self._remove_bar(replica.id)
         megabytes = sum(rank.weight_bytes for rank in replica.ranks) / 1e6
         ranks = f"TP {replica.tp}, {replica.ranks[0].threads} thread(s) a rank"
         held = f"{megabytes:,.0f} MB of weights, a KV cache of {replica.kv_cache_tokens} tokens"

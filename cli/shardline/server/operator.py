@@ -57,7 +57,7 @@ class ClusterOperator:
             case commands.Scale():
                 return await self._scale(Replicas.parse(command.replicas), draining, changing)
             case commands.Autoscale():
-                limits = Replicas(self._cluster.state.min_replicas, self._cluster.state.max_replicas)
+                limits = self._cluster.state.limits
                 await self._cluster.scale(command.replicas, limits, self._plan.desired, draining.seconds, wait=False)
                 return Outcome(summary={"replicas": command.replicas})
         if self._cluster.state.asleep and not await _off_loop(self._source_stands):

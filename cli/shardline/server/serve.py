@@ -64,7 +64,7 @@ def serve(settings: ServeSettings) -> None:
         if not settings.admin_key:
             log.info("The admin key is in %s", key_path(port))
         options = RouterOptions(
-            model_name=settings.served_model_name or settings.public_model,
+            model_name=settings.model_name,
             api_key=settings.api_key,
             admin_key=admin_key,
             routing=settings.routing,
@@ -92,9 +92,7 @@ async def _route(
 
     router = new_router(await anext(states))
     await router.start(sockets)
-    announced = asyncio.create_task(
-        _announce(router, settings.served_model_name or settings.public_model, url_of(sockets[0]))
-    )
+    announced = asyncio.create_task(_announce(router, settings.model_name, url_of(sockets[0])))
     draining: list[asyncio.Task[None]] = []
 
     def drain() -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from shardline_cluster.state import Replicas
 from shardline_router.admin.commands import Autoscale
 from shardline_router.admin.operations import Operations
 from shardline_router.fleet.autoscaler import Autoscaler
@@ -22,7 +21,7 @@ async def autoscale(fleet: Fleet, operations: Operations, calm_seconds: float) -
         if state.min_replicas == state.max_replicas or state.asleep or operations.busy:
             continue
         reading = fleet.reading()
-        wanted = Replicas(state.min_replicas, state.max_replicas).clamp(autoscaler.decide(time.monotonic(), reading))
+        wanted = state.limits.clamp(autoscaler.decide(time.monotonic(), reading))
         if wanted != reading.replicas:
             command = Autoscale(
                 replicas=wanted,

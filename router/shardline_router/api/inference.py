@@ -60,19 +60,22 @@ class InferenceRoutes:
     ) -> web.StreamResponse:
         with self._door.entered():
             self._fleet.check_room()
-            with self._door.holding_body() as on_size:
-                data = await read_body(request, on_size)
-                small = len(data) <= _INLINE_JSON_BYTES
-                body, asked = await self._run(small, lambda: (body := self._parse(data, shape), translate(body)))
-                bound = await self._bind(asked, len(data))
-            streams, include_usage = body.stream, body.stream_options.include_usage
-            data = b""
-            del body, asked
+            bound, streams, include_usage = await self._accept(request, shape, translate)
             logprobs = bound.prompts[0].sampling.logprobs is not None
             # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
             with Generation(bound, self._fleet) as generation:
                 reply = Reply(generation, form(bound.model.tokenizer.vocabulary, logprobs), self._model)
                 return await (reply.stream(request, include_usage) if streams else reply.whole(request))
+
+    async def _accept(
+        self, request: web.Request, shape: type[G], translate: Callable[[G], Request]
+    ) -> tuple[BoundRequest, bool, bool]:
+        """The request, whether it streams, and whether with usage. Its body is not held beyond this."""
+        with self._door.holding_body() as on_size:
+            data = await read_body(request, on_size)
+            small = len(data) <= _INLINE_JSON_BYTES
+            body, asked = await self._run(small, lambda: (body := self._parse(data, shape), translate(body)))
+            return await self._bind(asked, len(data)), body.stream, body.stream_options.include_usage
 
     async def _bind(self, request: Request, size: int) -> BoundRequest:
         """To a model that some replica takes at this very moment, since it may have changed during tokenizing."""
