@@ -4,8 +4,14 @@ JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := kernels/CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
+# The tests of `make check`. They start no Ray, browser or S3 server, and interpret no Triton kernel.
+FAST := tests/workers tests/router tests/cluster tests/saves/test_format.py tests/formats/test_refusals.py \
+  $(patsubst %,tests/kernels/test_%.py,linear quantize) \
+  $(patsubst %,tests/cli/test_%.py,config docs eval llm plan vllm_flags) \
+  $(patsubst %,--ignore=tests/router/test_%.py,dashboard granite openapi simulated_fleet structured) \
+  $(patsubst %,--ignore=tests/workers/test_%.py,adapters real_experts) --ignore=tests/cluster/test_placement.py
 
-.PHONY: setup serve bench test pytest test-gpu chaos simulate lint
+.PHONY: setup serve bench check test pytest test-lowest test-gpu gpu-kit chaos simulate lint
 
 setup: $(INSTALLED)
 
@@ -16,10 +22,16 @@ bench: setup
 	@exec $(BIN)/python -m benchmarks.compare --model $(MODEL) \
 	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) $(ARGS)
 
+check: setup
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint pytest JOBS=2 ARGS="$(FAST) $(ARGS)"
+
 test: lint pytest
 
 pytest: setup
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder -ra $(ARGS)
+
+test-lowest: setup
+	$(BIN)/python tests/lowest.py --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder -ra $(FAST) $(ARGS)
 
 chaos: setup
 	@exec $(BIN)/python -W ignore:deprecated tests/chaos.py $(ARGS)
@@ -27,9 +39,14 @@ chaos: setup
 simulate: setup
 	@PYTHONPATH=. exec $(BIN)/python tests/simulator.py $(ARGS)
 
-# It installs nothing. It uses .venv if `make setup` has made one, unless PYTHON is given.
+# These two need no setup. They use .venv if `make setup` has made one, unless PYTHON is given.
+ANY_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(INSTALLED))),$(BIN)/python,$(PYTHON))
+
 test-gpu:
-	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(INSTALLED))),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+	$(ANY_PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-kit:
+	$(ANY_PYTHON) -m benchmarks.gpu.kit $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

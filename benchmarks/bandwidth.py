@@ -14,9 +14,10 @@ from benchmarks.servers import VOCAB_SIZE, start_shardline
 from shardline.bench.prompts import random_tokens
 from shardline.bench.report.table import Table, number
 from shardline.bench.workloads import WORKLOADS, Workload
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
-from shardline_kernels.cpu.ceilings import measure_ceilings
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.settings import ModelSettings
+from shardline_kernels.peaks import measure_cpu_peaks
+from shardline_workers.models.sharding import Shard
 
 SINGLE = WORKLOADS["single"]
 
@@ -47,9 +48,9 @@ def generate_speed(model: Any, workload: Workload) -> float:
 def bytes_per_token(model: str, scheme: str, workload: Workload) -> float:
     """The matrices that a token meets, the output head, and the KV at the answer's mean depth."""
     weights = resolve_model(ModelSettings(model=model, dtype="bfloat16", quantize=scheme)).weights
-    sizes = weights.architecture
+    sizes = Shard(weights.architecture)
     layers, head = (each.bytes_per_weight if each else 2 for each in (weights.scheme.layers, weights.scheme.vocabulary))
-    matrices = sizes.layers * sizes.active_layer_weights * layers + sizes.vocab_size * sizes.hidden * head
+    matrices = sizes.active_layer_weights * layers + sizes.head_weights * head
     return matrices + weights.kv_bytes_per_token * (workload.prompt_len + workload.output_len / 2)
 
 
@@ -71,7 +72,7 @@ def bandwidth(model: str, rounds: int, serve_args: list[str], output_len: int, q
     with start_shardline(model, ["--dtype", "bfloat16", "--quantize", quantize, *serve_args]) as server:
         server.measure(workload.shortened())
         for _ in range(rounds):
-            read = measure_ceilings("auto", cores()).bytes_per_second
+            read = measure_cpu_peaks("auto", cores()).bytes_per_second
             ours, share = server.measure(workload).decode or 0, 100 * token_bytes / read
             log.info("%.1f GB/s; Shardline %.1f tokens/s", read / 1e9, ours)
             figures.append([read / 1e9, ours, ours * share])

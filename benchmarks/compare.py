@@ -17,7 +17,7 @@ from shardline.bench.command import names
 from shardline.bench.report.plot import check_plot_path
 from shardline.bench.report.sheet import Sheet, timestamp
 from shardline.bench.workloads import WORKLOADS, Workload
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 CONTENDER = 0.8  # a peer setting below this share of the best one, in each of a workload's columns, is not run again
 

@@ -10,31 +10,33 @@ from torch import Tensor
 from benchmarks.quality import passages
 from benchmarks.script import model_flag, run_script
 from shardline.bench.command import CommaList
-from shardline.bench.local.fit import fit, this_node
-from shardline.bench.local.replica import LocalReplica
+from shardline.bench.local.fit import fit
 from shardline.bench.report.table import Table
 from shardline.bench.workloads import Workload
 from shardline.eval.estimates import least_divergence
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline_cluster.model.resolve import resolve_model
+from shardline_cluster.model.specs import local_node
+from shardline_core.messages import Sampling, Submit
+from shardline_core.settings import ModelSettings
 from shardline_kernels.ops import Batch
 from shardline_workers.engine.engine import Engine
-from shardline_workers.protocol import Sampling, Submit
+from shardline_workers.rank.local import LocalReplica
 
 LISTED = (5, 20)
 
 
 def all_logprobs(settings: ModelSettings, texts: Sequence[list[int]]) -> Tensor:
     """[positions, vocabulary]."""
-    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], this_node())
+    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], local_node())
     rows = []
 
-    def forward(batch: Batch) -> Tensor:
-        rows.append((logits := replica.forward(batch)).log_softmax(-1))
-        return logits
+    class Recording(LocalReplica):
+        def forward(self, batch: Batch) -> Tensor:
+            rows.append((logits := super().forward(batch)).log_softmax(-1))
+            return logits
 
-    with LocalReplica(spec) as replica:
-        engine = Engine(spec, replica.runner.backend, forward)
+    with Recording(spec) as replica:
+        engine = Engine(spec, replica)
         for number, tokens in enumerate(texts):
             engine.handle(Submit(number, tokens, Sampling(max_tokens=0, logprobs=0, score_prompt=True)))
             while not engine.idle:

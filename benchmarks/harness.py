@@ -17,9 +17,9 @@ from benchmarks.servers import start_shardline
 from shardline.bench.report.table import Table
 from shardline.eval.choice import layout
 from shardline.eval.questions import Question
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
-from shardline_workers.errors import SetupError
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
 
 CONTEXT = 1024
 PASSAGE_CHARACTERS = 1500

@@ -17,7 +17,7 @@ from shardline.bench.remote.endpoint import Endpoint, Reply
 from shardline.bench.report.table import Table, number
 from shardline.bench.summary import percentile
 from shardline.bench.workloads import Workload
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 STREAM_PROMPT_TOKENS = 32
 SETTLE_SECONDS = 2

@@ -20,15 +20,14 @@ from typing import NamedTuple, TypeVar
 import click
 import psutil
 
-from shardline.model.conversion import convert_model
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline_cluster.model.conversion import convert_model
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.settings import ModelSettings
 from shardline_kernels.backends import available_backends, open_backend
-from shardline_workers.models.decoder import Decoder
-from shardline_workers.models.parts import Parts
-from shardline_workers.spec import Weights
-from shardline_workers.weights.loader import load_weights
-from shardline_workers.weights.sharding import Shard
+from shardline_workers.checkpoints.loader import load_weights
+from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.decoder import build_model
+from shardline_workers.models.sharding import Shard
 
 Result = TypeVar("Result")
 
@@ -36,7 +35,7 @@ READ_BYTES = 8 << 20
 PAUSE_SECONDS = 10
 
 
-class Load(NamedTuple):
+class LoadTiming(NamedTuple):
     seconds: float
     cores: float  # that it kept busy
     kernel_seconds: float  # over all of its threads
@@ -60,10 +59,9 @@ def read_and_hash(save: Path, threads: int) -> float:
     return time.perf_counter() - began
 
 
-def load(weights: Weights) -> Load:
+def load(weights: Weights) -> LoadTiming:
     """As rank 0 does, after its imports."""
-    backend, parts = open_backend(available_backends()[0], 1, False), Parts(Shard(weights.architecture), None, 1)
-    Decoder(parts)
+    backend, layers = open_backend(available_backends()[0], 1, False), build_model(Shard(weights.architecture)).layers
     process, done = psutil.Process(), threading.Event()
 
     def private() -> int:
@@ -77,11 +75,11 @@ def load(weights: Weights) -> Load:
     samples = [private()]
     threading.Thread(target=watch, daemon=True).start()
     began, before = time.perf_counter(), process.cpu_times()
-    held = load_weights(weights, parts, backend, 1, lambda *_: None)
+    held = load_weights(weights, layers, backend, 1, lambda *_: None)
     seconds, after = time.perf_counter() - began, process.cpu_times()
     done.set()
     user, kernel = after.user - before.user, after.system - before.system
-    return Load(seconds, (user + kernel) / seconds, kernel, (max(*samples, private()) - samples[0]) / held)
+    return LoadTiming(seconds, (user + kernel) / seconds, kernel, (max(*samples, private()) - samples[0]) / held)
 
 
 def write_save(model: str, scheme: str, save: Path) -> None:

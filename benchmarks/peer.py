@@ -11,7 +11,7 @@ from msgspec import Struct
 from benchmarks.script import cores
 from benchmarks.servers import Server, start
 from shardline.bench.workloads import Workload
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 GUIDE = 'See "Building the peer" in docs/bench.md.'
 

@@ -1,4 +1,7 @@
-"""What quantizing costs: the error of prompt logprobs against float32 on English text, and the weights' bytes."""
+"""What quantizing costs: the error of prompt logprobs against float32 on English text, and the weights' bytes.
+
+The text is Python's `pydoc_data.topics`, so the figures vary with Python's version.
+"""
 
 import json
 import math
@@ -15,15 +18,16 @@ from transformers import AutoTokenizer
 from benchmarks.peer import GUIDE, find_gguf
 from benchmarks.script import cores, log, model_flag, run_script
 from shardline.bench.command import CommaList
-from shardline.bench.local.fit import fit, this_node
-from shardline.bench.local.replica import LocalReplica
+from shardline.bench.local.fit import fit
 from shardline.bench.report.table import Table
 from shardline.bench.workloads import Workload
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline_cluster.model.resolve import resolve_model
+from shardline_cluster.model.specs import local_node
+from shardline_core.errors import SetupError
+from shardline_core.messages import Sampling, Submit
+from shardline_core.settings import ModelSettings
 from shardline_workers.engine.engine import Engine
-from shardline_workers.errors import SetupError
-from shardline_workers.protocol import Sampling, Submit
+from shardline_workers.rank.local import LocalReplica
 
 PASSAGE_TOKENS = 500
 PEER_TYPES = ("Q8_0", "Q4_0")
@@ -46,10 +50,10 @@ def passages(model: str, tokens: int) -> list[list[int]]:
 
 def score(name: str, settings: ModelSettings, texts: Sequence[list[int]]) -> Scored:
     log.info("Scoring with %s", name)
-    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], this_node())
+    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], local_node())
     logprobs = []
     with LocalReplica(spec) as replica:
-        engine = Engine(spec, replica.runner.backend, replica.forward)
+        engine = Engine(spec, replica)
         for number, tokens in enumerate(texts):
             engine.handle(Submit(number, tokens, Sampling(max_tokens=0, logprobs=0, score_prompt=True)))
             while not engine.idle:

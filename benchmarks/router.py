@@ -23,17 +23,18 @@ from benchmarks.script import machine, model_flag, run_script
 from benchmarks.servers import HOST
 from shardline.bench.report.table import Table, number
 from shardline.bench.summary import percentile
-from shardline.model.resolve import resolve_model
-from shardline.server.listen import listen
-from shardline.settings import GC_THRESHOLD, ModelSettings
+from shardline_cluster.control.publisher import Publication
+from shardline_cluster.model.resolve import resolve_model
 from shardline_cluster.state import ClusterState, ReplicaState
-from shardline_router.binding import ServedModel
+from shardline_core import wire
+from shardline_core.hashing import block_hashes
+from shardline_core.messages import Command, Load, Output, Report, Submit
+from shardline_core.served import ServedModel
+from shardline_core.settings import GC_THRESHOLD, ModelSettings, ServeSettings
+from shardline_core.tokenizer.tokenizer import Tokenizer
 from shardline_router.fleet.balancer import Balancer
-from shardline_router.server import Router, RouterOptions
-from shardline_router.text.tokenizer import Tokenizer
-from shardline_workers import wire
-from shardline_workers.hashing import block_hashes
-from shardline_workers.protocol import Command, Load, Output, Report, Submit
+from shardline_router.hosting.sockets import listen
+from shardline_router.server import Router
 
 REPLICAS, PROMPT_TOKENS, STREAMS, CONTEXT = 512, 4096, 1000, 8192
 SAMPLES = 400
@@ -115,7 +116,8 @@ def route(model: str, listener: socket.socket, address: wire.Address, core: int)
     )
 
     async def serve() -> None:
-        await Router(RouterOptions(model, None, "-", "prefix", 1024), served, state, cast(Any, None)).start([listener])
+        published = Publication(state=state, models=(served,))
+        await Router(ServeSettings(model=model, admin_key="-"), published, cast(Any, None)).start([listener])
         gc.set_threshold(GC_THRESHOLD)  # as `shardline serve` does
         gc.freeze()
         await asyncio.Event().wait()

@@ -1,4 +1,7 @@
-"""The hit rate and throughput of each routing on real replicas, beside that of one cache of their joint size."""
+"""The hit rate and throughput of each routing on real replicas, beside that of one cache of their joint size.
+
+Chat turns are random token ids, so an answer's own tokens are not sent back.
+"""
 
 import asyncio
 import time
@@ -14,8 +17,8 @@ from shardline.bench.prompts import Prompt
 from shardline.bench.remote.endpoint import Endpoint
 from shardline.bench.report.table import Table, number
 from shardline.client import Client
-from shardline_workers.errors import SetupError
-from shardline_workers.hashing import BLOCK_TOKENS, block_hashes
+from shardline_core.errors import SetupError
+from shardline_core.hashing import BLOCK_TOKENS, block_hashes
 
 DOCUMENT_TOKENS, ANSWER_TOKENS, FILL = 1024, 8, 0.7
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import click
 
-from shardline.settings import DEFAULT_MODEL
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_core.settings import DEFAULT_MODEL
 
 log = logging.getLogger("benchmarks")
 

@@ -21,7 +21,7 @@ from shardline.bench.remote.endpoint import Endpoint
 from shardline.bench.remote.traffic import Run, send
 from shardline.bench.settings import RemoteSettings
 from shardline.bench.workloads import Workload
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 HOST = "127.0.0.1"
 START_SECONDS = 1800  # it may have a model to download

@@ -13,6 +13,7 @@ COPY router router
 COPY cluster cluster
 COPY workers workers
 COPY kernels kernels
+COPY core core
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
 FROM ${BASE}
@@ -32,14 +33,18 @@ RUN --mount=type=bind,from=build,source=/wheels,target=/wheels \
 
 # A volume takes its owner from the folder that it covers. The launcher mounts Ray's token in .ray.
 RUN useradd --uid 1000 --create-home shardline \
- && install -d -o shardline -g shardline /home/shardline/.cache /home/shardline/.ray
+ && install -d -o shardline -g shardline /home/shardline/.cache /home/shardline/.ray /home/shardline/state
 USER 1000:1000
 WORKDIR /home/shardline
-# Models and compiled kernels both go in .cache. Some Kubernetes hosts mount the driver in /usr/local/nvidia.
+# Models and compiled kernels both go in .cache, and stored responses in state.
+# Some Kubernetes hosts mount the driver in /usr/local/nvidia.
 ENV HOME=/home/shardline \
+    XDG_STATE_HOME=/home/shardline/state \
     TRITON_HOME=/home/shardline/.cache \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     RAY_USAGE_STATS_ENABLED=0
+# At Ray's default niceness of 15, any other busy process would stall the ranks.
+ENV RAY_worker_niceness=0
 
 EXPOSE 8000
 HEALTHCHECK --start-period=30m CMD ["wget", "-q", "--no-proxy", "-O", "/dev/null", "http://127.0.0.1:8000/health"]

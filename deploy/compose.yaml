@@ -12,7 +12,7 @@ x-shardline: &shardline
   networks:
     default:
       aliases: [shardline] # the name that Prometheus scrapes
-  volumes: ["cache:/home/shardline/.cache"]
+  volumes: ["cache:/home/shardline/.cache", "state:/home/shardline/state"]
   shm_size: 2gb # for Ray and NCCL; Docker's default is 64 MB
   stop_grace_period: 150s # past --shutdown-seconds
   restart: unless-stopped
@@ -63,5 +63,6 @@ secrets:
 
 volumes:
   cache:
+  state:
   prometheus:
   grafana:

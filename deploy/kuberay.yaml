@@ -26,13 +26,22 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: shardline-state
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 10Gi}
+---
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: shardline
 spec:
   rayVersion: "2.61.0"
-  authOptions: {mode: token} # the operator makes Ray's token
+  authOptions: {mode: token} # the operator makes Ray's token, in a Secret that has this cluster's name
   enableInTreeAutoscaling: true
   autoscalerOptions: {idleTimeoutSeconds: 300}
   headGroupSpec:
@@ -59,7 +68,7 @@ spec:
                 } &
                 eval "exec $KUBERAY_GEN_RAY_START_CMD"
             envFrom:
-              - secretRef: {name: shardline} # the keys. HF_TOKEN and AWS_* go on to the workers with the service
+              - secretRef: {name: shardline-keys} # HF_TOKEN and AWS_* go on to the workers with the service
             ports:
               - {name: http, containerPort: 8000}
               - {name: gcs-server, containerPort: 6379}
@@ -89,10 +98,13 @@ spec:
               limits: {memory: 8Gi}
             volumeMounts:
               - {name: config, mountPath: /etc/shardline, readOnly: true}
+              - {name: state, mountPath: /home/shardline/state}
               - {name: shared-mem, mountPath: /dev/shm}
         volumes:
           - name: config
             configMap: {name: shardline}
+          - name: state # stored responses, which outlive the pod
+            persistentVolumeClaim: {claimName: shardline-state}
           - name: shared-mem
             emptyDir: {medium: Memory, sizeLimit: 1Gi}
   workerGroupSpecs:

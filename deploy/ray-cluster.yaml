@@ -15,12 +15,13 @@ docker:
   image: registry.example.com/shardline:cuda # CHANGE: deploy/Dockerfile's image, where the nodes can pull it
   container_name: shardline
   run_options: ["--ulimit nofile=65536:65536", "--no-healthcheck"] # the launcher sizes /dev/shm itself
+  head_run_options: ["--volume shardline-state:/home/shardline/state"] # stored responses
   worker_run_options: ["--gpus all"]
 
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0} # so that it holds the router and the supervisor, and no rank
+    resources: {CPU: 0} # so that it holds the router and the controller, and no rank
     node_config: &machine
       InstanceType: m6i.xlarge
       ImageId: ami-00000000000000000 # CHANGE: an Ubuntu image with Docker and NVIDIA's driver and container toolkit

@@ -6,9 +6,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from shardline.model.adapters import Base
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline_cluster.model.adapters import AdapterFitter
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.settings import ModelSettings
 from tiny import Oracle
 
 
@@ -33,7 +33,7 @@ def write_adapter(folder, model, seed=1, vocab_size=None, **config):
 
 def pin(folder, model, key_file=None):
     """As the server does, but for the tokenizer."""
-    base = Base(resolve_model(ModelSettings(model=str(model))), None, lambda *_: None)
+    base = AdapterFitter(resolve_model(ModelSettings(model=str(model))), None, lambda *_: None)
     return base.add(str(folder), None, key_file, ()).adapter
 
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 from contextlib import asynccontextmanager, contextmanager, suppress
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import aiohttp
@@ -94,12 +94,12 @@ class Tab:
                     return
             await asyncio.sleep(0.05)
 
-    async def click(self, selector):
+    async def click(self, selector, times=1):
         await self.value(f"{_find(selector)}.scrollIntoView({{block: 'nearest'}})")
         box = await self.value(f"{_find(selector)}.getBoundingClientRect().toJSON()")
         where = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for kind in ("mousePressed", "mouseReleased"):
-            await self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **where)
+        for number, kind in product(range(times), ("mousePressed", "mouseReleased")):
+            await self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=number + 1, **where)
 
     async def enter(self, selector, text):
         """Replaces a field's text, and presses Enter."""

@@ -1,10 +1,13 @@
-"""Kills and stops ranks, scales, and changes the weights, all at random and under load. `make chaos` runs it.
+"""Harms a server under load, at random. `make chaos` runs it.
 
-It fails if a request does, if an answer is not the one that a quiet server gives for its version, or if anything leaks.
+It kills and stops ranks and the supervisor, scales, changes the weights, deletes their sources and cancels operations.
+It fails if a request does, if an answer is not the one that a quiet server gives for its weights, or if anything leaks.
 """
 
 import contextlib
+import shutil
 import signal
+import statistics
 import tempfile
 import threading
 import time
@@ -17,12 +20,15 @@ import click
 import psutil
 
 from serving import Server, alive, command_of, wait_until
-from shardline import OperationError
+from shardline import ClientError, OperationError
+from stores import http_server
 from tiny import write_servable_model
 
 USERS, PROMPTS, TOKENS = 8, 6, 96
 SCHEMES = ("none", "int8", "int4-32")
 GROWTH_BYTES = 256 << 20  # the router keeps the last state's tokenizer too, and its allocator does not give all back
+FLAT_BYTES = 16 << 20  # over the second half
+WARM_SECONDS = 240  # in the second half of a shorter run, the router's caches are still filling
 
 
 def answer(server, number):
@@ -41,18 +47,21 @@ def answer(server, number):
 
 
 class Chaos:
-    def __init__(self, server, seed, other_model):
-        self._server, self._seed, self._source = server, seed, server.model
+    """A state is a model's folder, a scheme and a TP size."""
+
+    def __init__(self, server, seed, other_model, scratch):
+        self._server, self._seed, self._source, self._scratch = server, seed, server.model, Path(scratch)
         self._sources = [server.model, other_model or server.model]
-        self._targets = []  # each state that a change has aimed at, as (source, scheme, TP size)
+        self._states = {server.status()["version"]: self.state()}  # by the versions that changes have ended on
+        self._abandoned = set()  # the states that changes aimed at before they rolled back
         self.ended, self.counts = threading.Event(), Counter()
-        self.answers = defaultdict(set)  # by version and prompt
+        self.answers = defaultdict(set)  # by version: the prompts' numbers, each with an answer
 
     def use(self, user):
         random = Random(self._seed + user)
         while not self.ended.wait(random.uniform(0, 0.3)):
             version, text = answer(self._server, number := random.randrange(PROMPTS))
-            self.answers[version, number].add(text)
+            self.answers[version].add((number, text))
             self.counts["replies"] += 1
 
     def harm(self):
@@ -64,10 +73,17 @@ class Chaos:
                     victim.send_signal(random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
                     self.counts["signals"] += 1
 
+    def harm_the_supervisor(self):
+        random = Random(self._seed - 1)
+        while not self.ended.wait(random.uniform(15, 60)):
+            number = signal.SIGKILL if self.counts["supervisor stops"] and random.random() < 0.4 else signal.SIGSTOP
+            with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # it is restarting
+                self._server.controller().send_signal(number)
+                self.counts["supervisor kills" if number == signal.SIGKILL else "supervisor stops"] += 1
+
     def change(self):
         random, admin = Random(self._seed), self._server.admin
         state = before = self.state()
-        self._targets.append(state)
         while not self.ended.wait(random.uniform(0, 3)):
             source, scheme, tp = state
             other = random.choice([each for each in SCHEMES if each != scheme]), random.choice(self._sources)
@@ -76,20 +92,54 @@ class Chaos:
                     (admin.quantize, [other[0]], (source, other[0], tp)),
                     (admin.load, [other[1]], (other[1], scheme, tp)),
                     (admin.reshard, [3 - tp], (source, scheme, 3 - tp)),
-                    (admin.scale, [random.randint(1, 3)], state),
+                    (admin.scale, [random.randint(1, 3)], None),
                     *[(admin.rollback, [], before)] * bool(self.counts["changes"]),
                 ]
             )
-            self._targets.append(target)
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:  # a trainer deletes what it has had loaded
+                if operation == admin.load:
+                    arguments = [shutil.copytree(other[1], Path(folder, "model"))]
+                done = self._finish(operation(*arguments, wait=False), random.random() < 0.25, random)
+            if done and target:
+                assert self._states.setdefault(done.version, target) == target
+                state, before, self._source = target, state, target[0]
+                self.counts["changes"] += 1
+                self.counts["deleted sources"] += operation == admin.load
+            elif target:
+                self._abandoned.add(target)
+            self.counts["scalings"] += bool(done and not target)
+            if random.random() < 0.2:
+                random.choice([self._cancel_a_trickle, self._cancel_a_save])(random)
+
+    def _finish(self, operation, cancel, random):
+        """Returns the operation if it took effect."""
+        admin = self._server.admin
+        if cancel:
+            time.sleep(random.expovariate(1 / 0.3))
             try:
-                operation(*arguments)
-            except OperationError as error:
-                assert error.operation.error.code in ("operation_failed", "conflict"), error
-                self.counts["changes that a signal rolled back"] += 1
-                continue
-            self.counts["scalings" if operation == admin.scale else "changes"] += 1
-            state, before = (state, before) if operation == admin.scale else (target, state)
-            self._source = state[0]
+                admin.cancel(operation.id, wait=False)
+            except ClientError as error:
+                assert error.status == 409, error
+        try:
+            return admin.wait(operation.id)
+        except OperationError as error:
+            code = error.operation.error.code
+            assert code in ("operation_failed", "conflict", *["cancelled"] * cancel), error
+            self.counts["cancelled operations" if code == "cancelled" else "operations that a signal rolled back"] += 1
+
+    def _cancel_a_trickle(self, random):
+        with http_server(self._source) as files:
+            files.trickle, files.only = True, ".safetensors"
+            loading = self._server.admin.load(f"{files.url}/model.safetensors", wait=False)
+            wait_until(lambda: files.stalled.is_set() or self._server.admin.operation(loading.id).error)
+            assert not self._finish(loading, True, random)
+
+    def _cancel_a_save(self, random):
+        """Whatever a save that did not end has left, the next one takes its place."""
+        target, cancel = self._scratch / "save", True
+        while not self._finish(self._server.admin.save(target, wait=False), cancel, random):
+            cancel = False
+        shutil.rmtree(target)
 
     def state(self):
         status = self._server.status()
@@ -105,14 +155,14 @@ class Chaos:
         self._source = target[0]
 
     def check_answers(self):
-        for target in sorted(set(self._targets), key=lambda target: target[::-1]):
-            self.reach(target)
-            for number in range(PROMPTS):
-                if seen := self.answers.pop((self._server.status()["version"], number), None):
-                    assert seen == {answer(self._server, number)[1]}, (
-                        f"prompt {number} was answered wrongly by {target}"
-                    )
-        assert not self.answers, f"answers came from unknown versions: {self.answers.keys()}"
+        """A version that no change ended on must have answered wholly as one of the abandoned states does."""
+        unknown, quiet = self.answers.keys() - self._states.keys(), {}
+        for state in sorted({*self._states.values(), *(self._abandoned if unknown else ())}, key=lambda it: it[::-1]):
+            self.reach(state)
+            quiet[state] = {(number, answer(self._server, number)[1]) for number in range(PROMPTS)}
+        for version, seen in self.answers.items():
+            states = self._abandoned if version in unknown else [self._states[version]]
+            assert any(seen <= quiet[state] for state in states), f"version {version} did not answer as {states}"
 
 
 def holdings(server):
@@ -122,24 +172,37 @@ def holdings(server):
     return {
         "ranks": sum("RankActor" in command_of(process.pid) for process in filter(alive, server.family())),
         "requests": status["open_requests"],
+        "retired versions": len(status["retired"]),
         "sequences": sum(replica["running"] + replica["waiting"] + replica["kv_use"] for replica in status["replicas"]),
         "weight bytes": sum(rank["weight_bytes"] for replica in status["replicas"] for rank in replica["ranks"]),
         "router files": server.process.num_fds() // 16,  # Ray's channels come and go
     }
 
 
+def second_half_growth(sizes):
+    """Compares the last two quarters by their lowest tenths, since a change holds a second tokenizer for a while."""
+    third, fourth = sizes[len(sizes) // 2 : len(sizes) * 3 // 4], sizes[len(sizes) * 3 // 4 :]
+    return 2 * int(statistics.quantiles(fourth, n=10)[0] - statistics.quantiles(third, n=10)[0])
+
+
 def run(server, seed, seconds, least_events=1, other_model=None):
-    chaos, replicas = Chaos(server, seed, other_model), len(server.status()["replicas"])
+    with tempfile.TemporaryDirectory() as scratch:
+        return _run(server, Chaos(server, seed, other_model, scratch), seconds, least_events)
+
+
+def _run(server, chaos, seconds, least_events):
+    replicas, sizes = len(server.status()["replicas"]), []
     answer(server, 0)
     first, held, memory = chaos.state(), holdings(server), server.process.memory_info().rss
     deadline = time.monotonic() + seconds
-    with ThreadPoolExecutor(USERS + 2) as pool:
-        threads = [pool.submit(chaos.harm), pool.submit(chaos.change)]
+    with ThreadPoolExecutor(USERS + 3) as pool:
+        threads = list(map(pool.submit, [chaos.harm, chaos.harm_the_supervisor, chaos.change]))
         threads += [pool.submit(chaos.use, user) for user in range(USERS)]
         try:
             while time.monotonic() < deadline or not chaos.counts["signals"] or chaos.counts["changes"] < least_events:
                 if wait(threads, 0.2, FIRST_EXCEPTION).done:
                     break
+                sizes.append(server.process.memory_info().rss)
         finally:
             chaos.ended.set()
     for thread in threads:
@@ -154,7 +217,12 @@ def run(server, seed, seconds, least_events=1, other_model=None):
     assert not {name: (held[name], now) for name, now in holdings(server).items() if now > held[name]}
     growth = server.process.memory_info().rss - memory
     assert growth < GROWTH_BYTES
-    return chaos.counts | Counter({"failovers": server.status()["failovers"], "MB of router growth": growth >> 20})
+    counts = {**chaos.counts, "failovers": server.status()["failovers"], "MB of router growth": growth >> 20}
+    if seconds >= WARM_SECONDS:
+        late, course = second_half_growth(sizes), [size >> 20 for size in sizes[:: len(sizes) // 20]]
+        assert late < FLAT_BYTES, f"the router grew by {late >> 20} MB in the second half. In MB, it went {course}"
+        counts["MB of it in the second half"] = round(late / 2**20, 1)
+    return Counter(counts)
 
 
 def _recovered(server):

@@ -10,7 +10,6 @@ import torch  # noqa: E402
 # Several tests run at once, so a library's idle threads would spin on cores that others need.
 torch.set_num_threads(1)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (at Ray's 15, the other tests would starve a server's ranks)
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
@@ -20,6 +19,12 @@ if not torch.cuda.is_available():
 COSTLY = {"server": "servers", "tiny_server": "servers", "wheel": "wheel"}
 # These take long, and would leave the other workers idle if they came late.
 LONGEST = ("test_nodes.py", "test_compiled.py", "test_install.py", "test_real_experts.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Keeps generated keys and stored responses out of the real home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardline_kernels.quantized import BLOCK, FP8, Quantized, Stack
+from shardline_kernels.quantized import BLOCK, FP4_LEVELS, FP8, IQ4_LEVELS, Quantized, Stack
 
 F16, BF16, F32, I8 = torch.float16, torch.bfloat16, torch.float32, torch.int8
 K_QUANT = {"scales": I8, "minimums": I8, "scale_units": F16, "minimum_units": F16}
@@ -23,7 +23,15 @@ FORMS = {
     "q4_k": (4, 32, K_QUANT),
     "q5_k": (5, 32, K_QUANT),
     "q6_k": (6, 16, {"scales": I8, "scale_units": F16}),
+    "q2_k": (2, 16, K_QUANT),
+    "q3_k": (3, 16, {"scales": I8, "scale_units": F16}),
+    "iq4_nl": (4, 32, {"scales": F16}),
+    "iq4_xs": (4, 32, {"scales": I8, "scale_units": F16}),
+    "mxfp4": (4, 32, {"scales": torch.uint8}),
+    "nvfp4": (4, 16, {"scales": FP8, "scale_units": F32}),
+    "exl2-6-act-order": (6, 32, {"scales": F32}),
 }
+LEVELS = {"iq4_nl": IQ4_LEVELS, "iq4_xs": IQ4_LEVELS, "mxfp4": FP4_LEVELS, "nvfp4": FP4_LEVELS}
 
 
 def random_quantized(form, outputs, inputs):
@@ -36,7 +44,11 @@ def random_quantized(form, outputs, inputs):
         if dtype == I8:
             low, high = (-half, half) if name == "zeros" else (-128, 128) if bits == 6 else (0, 64)
             return torch.randint(low, high, shape, generator=generator, dtype=I8)
-        size = (1 if "minimum" in name else 1 / half) / (64 if "units" in name else 1)
+        if dtype == torch.uint8:
+            return torch.randint(121, 126, shape, generator=generator, dtype=dtype)
+        if dtype == FP8:  # the subnormal ones too
+            return torch.randint(0x70, shape, generator=generator, dtype=I8).view(FP8)
+        size = (1 if "minimum" in name else 1 / max(LEVELS.get(form, [half]))) / (64 if "units" in name else 1)
         return (torch.randn(shape, generator=generator) * size).to(dtype)
 
     values = torch.randint(-half, half, (outputs, inputs), generator=generator, dtype=I8)
@@ -44,7 +56,7 @@ def random_quantized(form, outputs, inputs):
         values = values.masked_fill(values & 0x7F == 0x7F, 0).view(FP8)
     index = (torch.randperm(inputs, generator=generator) // group).int() if "act-order" in form else None
     planes = {name: plane(name, dtype) for name, dtype in types.items()}
-    return Quantized(values, bits=bits, group=group, index=index, **planes)
+    return Quantized(values, bits=bits, group=group, index=index, levels=LEVELS.get(form, ()), **planes)
 
 
 def random_stack(inputs, dtype=F32):

@@ -13,16 +13,18 @@ from transformers import AutoConfig
 
 KINDS = {"mistral": "llama", "mixtral": "llama", "qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
 UNITS = {Type.Q4_K: ([0, 2], [2e-4, 1.5e-3]), Type.Q5_K: ([0, 2], [1e-4, 1.5e-3]), Type.Q6_K: ([208], [4e-5])}
+UNITS |= {Type.Q2_K: ([80, 82], [4e-3, 6e-3]), Type.Q3_K: ([108], [1e-3])}
+UNITS |= {Type.IQ4_NL: ([0], [7e-4]), Type.IQ4_XS: ([0], [4e-5])}
 GAINS = {"attention_multiplier": "attention.scale", "embedding_multiplier": "embedding_scale"}
 GAINS |= {"residual_multiplier": "residual_scale", "logits_scaling": "logit_scale"}
 
 
 def encode(weight, kind):
-    """The package cannot round to K-quants, so their blocks are random bytes around small units."""
+    """The package cannot round to K-quants or IQ4, so their blocks are random bytes around small units."""
     if kind not in UNITS:
         return gguf.quantize(weight.numpy(), kind)
-    random, size = np.random.default_rng(int(weight.abs().sum() * 1000)), gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = random.integers(256, size=(weight.numel() // 256, size), dtype=np.uint8)
+    random, (count, size) = np.random.default_rng(int(weight.abs().sum() * 1000)), gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(weight.numel() // count, size), dtype=np.uint8)
     for at, unit in zip(*UNITS[kind], strict=True):
         blocks[:, at : at + 2] = (unit * random.uniform(0.8, 1.2, (len(blocks), 1))).astype(np.float16).view(np.uint8)
     return blocks.reshape(len(weight), -1)

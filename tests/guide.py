@@ -21,7 +21,7 @@ def blocks(language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGE.read_text())
 
 
-class Guide:
+class DeployGuide:
     """A shell whose API key lasts from one block to the next, and then what `traffic` needs of a server."""
 
     def __init__(self, folder, env, model, more_settings):

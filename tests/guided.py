@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import msgspec
 
-from shardline_workers.protocol import Lexicon, Sampling, Submit
+from shardline_core.messages import Lexicon, Sampling, Submit
 
 SPELLINGS = [b"a", b"b", b"c", b"ab", b"-", b"<end>", b"", b"x"]  # fewer than the model has logits
 END = 5

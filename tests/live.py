@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import contextmanager
 
-from shardline_workers import wire
+from shardline_core import wire
 
 
 @contextmanager

@@ -26,6 +26,18 @@ def ip(*arguments):
     return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
 
 
+@contextlib.contextmanager
+def loopback_only():
+    """Moves this thread, and all that it starts, into a new network that has nothing but loopback."""
+    with Path("/proc/thread-self/ns/net").open() as outside:
+        assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
+        try:
+            ip("link", "set", "lo", "up")
+            yield
+        finally:
+            _enter(outside)
+
+
 class Network:
     """While it is entered, this thread and all that it starts are on the head's node, which offers no CPU."""
 

@@ -1,4 +1,4 @@
-"""Writes small GPTQ, AWQ and compressed-tensors checkpoints. Each writer returns the weights that they hold."""
+"""Writes small GPTQ, AWQ, compressed-tensors and MXFP4 checkpoints. Each writer returns the weights that they hold."""
 
 import json
 import shutil
@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from replicas import LocalReplica
 from saving import Shards
 from shardline_kernels.quantized import Quantized, Stack
-from shardline_workers.saves.held import own_linears
-from shardline_workers.weights.formats.views import model_name
+from shardline_workers.checkpoints.formats.names import model_name
+from shardline_workers.checkpoints.saves.local_weights import own_linears
 
 # Heads of 48 put the cuts inside groups, and inside the kernels' runs of 32 columns.
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 16, "num_key_value_heads": 4}
@@ -75,7 +75,7 @@ def write_compressed(source, folder, preset, **changes):
     """The library quantizes, writes and dequantizes. `changes` are to the preset's weights."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -87,8 +87,10 @@ def write_compressed(source, folder, preset, **changes):
         if hasattr(module, "weight_scale"):
             rows, groups = (*module.weight_scale.shape, 1)[:2]
             blocks = module.weight.detach().unflatten(1, (groups, -1)).unflatten(0, (rows, -1))
-            scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-            for name, value in (("weight_scale", scale), ("weight_zero_point", zero), ("input_scale", torch.ones(1))):
+            overall = generate_gparam(blocks.min(), blocks.max()) if hasattr(module, "weight_global_scale") else None
+            scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights, overall)
+            own = {"weight_scale": scale, "weight_zero_point": zero, "weight_global_scale": overall}
+            for name, value in (own | dict.fromkeys(("input_scale", "input_global_scale"), torch.ones(1))).items():
                 if hasattr(module, name):
                     getattr(module, name).data.copy_(value.view(getattr(module, name).shape))
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -99,23 +101,43 @@ def write_compressed(source, folder, preset, **changes):
     return {name: model.state_dict()[name].detach().float() for name in load_file(source / "model.safetensors")}
 
 
-def check_held(shards, weights):
+def random_bytes(low, high, *shape):
+    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.uint8)
+
+
+def write_gpt_oss(source, folder):
+    """Returns the tensors as transformers dequantizes them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(source / "model.safetensors")
+    weights = dict(tensors)
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = random_bytes(0, 256, experts, outputs, inputs // 32, 16)
+        scales = tensors[f"{name}_scales"] = random_bytes(119, 123, experts, outputs, inputs // 32)
+        weights[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    with_tensors(source, folder, tensors, quantization_config={"quant_method": "mxfp4"})
+    return weights
+
+
+def check_held(shards, weights, rtol=0):
     """Every rank holds exactly its slices of these weights, which have the model's own names."""
     weights = {model_name(name): weight for name, weight in weights.items()}
-    for parts, backend in shards.ranks:
-        for linear in own_linears(parts):
-            held, columns = backend.unpack(linear.matrix)[0], parts.shard.span(linear.inputs)
-            rows = [weights[f"{name}.weight"][list(parts.shard.span(axis))] for name, axis in linear.outputs.items()]
+    for layers, backend in shards.ranks:
+        for linear in own_linears(layers):
+            held, columns = backend.unpack(linear.matrix)[0], layers.shard.span(linear.inputs)
+            rows = [weights[f"{name}.weight"][list(layers.shard.span(axis))] for name, axis in linear.outputs.items()]
             held = held.dequantize() if isinstance(held, Quantized | Stack) else held.float()
-            assert torch.equal(held, torch.cat(rows)[:, columns.start : columns.stop].float()), linear.name
+            expected = torch.cat(rows)[:, columns.start : columns.stop].float()
+            assert held.shape == expected.shape and torch.allclose(held, expected, rtol, atol=0), linear.name
 
 
-def check_everywhere(source, weights, scratch, **flags):
+def check_everywhere(source, weights, scratch, rtol=0, **flags):
     """At several TP sizes, on two back ends, and through a save. Returns the scheme's name."""
     first = Shards(source, tp=3, dtype="float32", **flags)
-    check_held(first, weights)
+    check_held(first, weights, rtol)
     saved = Shards(first.save(scratch / "save"), "reference", tp=5)
-    check_held(saved, weights)
+    check_held(saved, weights, rtol)
     assert saved.checksum == first.checksum
     assert saved.weights.scheme == first.weights.scheme
     return first.weights.scheme.name

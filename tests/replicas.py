@@ -1,20 +1,16 @@
-"""A whole replica in this process, with a thread for each rank, stepped by the test."""
+"""The replica that `shardline.LLM` runs, with an engine that the test steps itself."""
 
-import weakref
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 
-from shardline.bench.local import replica as bench
-from shardline.model.resolve import resolve_model
-from shardline.model.specs import replica_spec
-from shardline.settings import ModelSettings
-from shardline_cluster.sizing import Share
+from shardline_cluster.model.resolve import resolve_model
+from shardline_cluster.model.specs import replica_spec
+from shardline_cluster.sizing.nodes import Share
+from shardline_core.messages import Sampling, Submit
+from shardline_core.settings import ModelSettings
 from shardline_workers.engine.engine import Engine
-from shardline_workers.meeting import Meeting, open_group
-from shardline_workers.protocol import Sampling, Submit
-from shardline_workers.runner import Runner
+from shardline_workers.rank import local
 
 
 @dataclass
@@ -41,23 +37,16 @@ def make_spec(model, threads=1, gpu=None, **flags):
     return replica_spec(settings, resolve_model(settings), Share(1, threads, False, 16 << 30, gpu))
 
 
-class LocalReplica:
-    def __init__(self, model, spec=None, spans=False, **flags):
-        self.spec = spec or make_spec(model, **flags)
-        tp = self.spec.weights.tp
-        meeting = Meeting(self.spec, "127.0.0.1", spans)
-        weakref.finalize(self, meeting.close)
-        groups = [open_group(self.spec, rank, meeting.place, "127.0.0.1") for rank in range(tp)]
-        self.runners = [Runner(self.spec, group) for group in groups]
-        self._threads = ThreadPoolExecutor(tp)
-        list(self._threads.map(Runner.start, self.runners))
+class LocalReplica(local.LocalReplica):
+    def __init__(self, model, spec=None, **flags):
+        super().__init__(spec or make_spec(model, **flags))
         self._ids = count()
         self.answers = defaultdict(Answer)
         self.restart()
 
     def restart(self, spec=None):
         """With an empty cache. `spec` may lower the limits."""
-        self.engine = Engine(spec or self.spec, self.runners[0].backend, self._forward)
+        self.engine = Engine(spec or self.spec, self)
         self.engine.set_adapters([adapter.id for adapter in self.runners[0].spec.adapters], {})
 
     def hold(self, *adapters):
@@ -95,24 +84,3 @@ class LocalReplica:
 
     def score(self, prompt):
         return [entry.chosen for entry in self.answer(prompt, max_tokens=0, score_prompt=True).prompt_logprobs]
-
-    def _forward(self, batch):
-        logits, *_ = self._threads.map(lambda runner: runner.forward(batch), self.runners)
-        return logits
-
-
-class ProcessReplica(LocalReplica):
-    """A context manager, with a process for each other rank, as NCCL and Triton's interpreter both need."""
-
-    def __init__(self, spec):
-        self._ranks = bench.LocalReplica(spec)
-        self._ids, self.answers = count(), defaultdict(Answer)
-
-    def __enter__(self):
-        self.runners, self._forward = [self._ranks.__enter__().runner], self._ranks.forward
-        self.spec = self.runners[0].spec
-        self.restart()
-        return self
-
-    def __exit__(self, *error):
-        self._ranks.__exit__(*error)

@@ -1,6 +1,7 @@
-"""A router over real sockets, in front of scripted replicas and a scripted operator."""
+"""A router over real sockets, in front of scripted replicas and a scripted controller."""
 
 import asyncio
+import copy
 import os
 import socket
 from contextlib import asynccontextmanager
@@ -10,12 +11,17 @@ import aiohttp
 import openai
 from msgspec.structs import replace
 
+from shardline_cluster.control.operations import OperationQueue
+from shardline_cluster.control.publisher import Publisher, RouterReport
+from shardline_cluster.revision import Revision
 from shardline_cluster.state import ReplicaState
-from shardline_router.server import Router, RouterOptions
-from shardline_workers import wire
-from shardline_workers.protocol import Command, Load, Output, Report
+from shardline_core import wire
+from shardline_core.messages import Command, Load, Output, Report
+from shardline_core.settings import ServeSettings
+from shardline_router.server import Router
 
-OPTIONS = RouterOptions("org/model", "api-secret", "admin-secret", "prefix", max_queue=1)
+OPTIONS = ServeSettings(model="org/model", api_key="api-secret", admin_key="admin-secret", max_queue=1)
+DONE = [], {}  # the outcome of an operation with no results and no summary
 
 
 class ScriptedReplica:
@@ -52,24 +58,80 @@ class ScriptedReplica:
         writer.close()
 
 
-class ScriptedOperator:
-    """An operation changes to `model`, until the test gives its outcome or its error."""
+class ScriptedController:
+    """The real operation queue and publisher, with no Ray. An operation changes to `model`, until the test gives its
+    outcome or its error. It also stands in for the supervisor and the ledger.
+    """
 
-    def __init__(self):
+    def __init__(self, model, state):
         self.commands, self.outcomes, self.model = asyncio.Queue(), asyncio.Queue(), None
+        self.state, self.revision, self.ledger, self._first = state, Revision(), {}, model
+        self.publisher = Publisher(self)
+        self.publisher.list_models(model)
+        self.queue = OperationQueue(self, SimpleNamespace(read=self.ledger.get, write=self.ledger.__setitem__))
 
-    async def perform(self, command, fleet):
-        with fleet.changing(self.model) as self.stranded:
+    def describe(self):
+        return self.state
+
+    async def recover(self):
+        pass
+
+    async def memory(self):
+        return []
+
+    async def perform(self, command):
+        self.publisher.list_models(*filter(None, [self._first, self.model]))
+        async with self.publisher.change():
             self.commands.put_nowait(command)
-            if isinstance(outcome := await self.outcomes.get(), Exception):
+            if isinstance(outcome := await self.cancellation.run(self.outcomes.get()), Exception):
                 raise outcome
             return outcome
+
+    async def stranded(self):
+        return (await self.publisher.sync()).stranded
+
+    async def relist(self, model):
+        self.publisher.list_models(model)
+        await self.publisher.sync()
+
+    def handle(self):
+        """Its calls as Ray gives them, with copies for results."""
+
+        def method(call):
+            async def remote(*arguments):
+                result = call(*arguments)
+                await asyncio.sleep(0)  # the actor's tasks go on while Ray serializes a reply
+                return copy.deepcopy(await result if asyncio.iscoroutine(result) else result)
+
+            return SimpleNamespace(remote=remote)
+
+        calls = {"submit": self.queue.submit, "wait": self.queue.wait, "operations": self.queue.all}
+        calls |= {"operation": self.queue.find, "cancel": self.queue.cancel, "memory": lambda: self.memory()}
+        return SimpleNamespace(**{name: method(call) for name, call in calls.items()})
 
 
 @asynccontextmanager
 async def serving(model, cluster_state, state, grpc=False, **options):
-    replica, operator = await ScriptedReplica("r0").listen(), ScriptedOperator()
-    router = Router(replace(OPTIONS, **options), model, cluster_state(replicas=(replica.state(state),)), operator)
+    replica = await ScriptedReplica("r0").listen()
+    controller = ScriptedController(model, cluster_state(replicas=(replica.state(state),)))
+    first = await controller.publisher.watch(RouterReport())
+    router = Router(replace(OPTIONS, **options), first, controller.handle())
+
+    async def follow(published):
+        while True:
+            published = await controller.publisher.watch(router.follow(published))
+
+    async def note_serving():
+        await router.ready()
+        controller.publisher.has_served = True
+        controller.revision.advance()
+
+    def publish(*replicas, **changes):
+        controller.state = cluster_state(replicas=replicas, **changes)
+        controller.revision.advance()
+        router._fleet.update(controller.state)  # at once, so that a test need not wait for it
+
+    tasks = [asyncio.create_task(follow(first)), asyncio.create_task(note_serving())]
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     grpc_sockets = [socket.create_server(("127.0.0.1", 0))] if grpc else []
@@ -83,15 +145,17 @@ async def serving(model, cluster_state, state, grpc=False, **options):
             yield SimpleNamespace(
                 router=router,
                 replica=replica,
-                operator=operator,
+                controller=controller,
                 client=client,
                 http=http,
                 url=url,
                 grpc_address=grpc_address,
                 address=listener.getsockname(),
-                publish=lambda *replicas, **changes: router.update(cluster_state(replicas=replicas, **changes)),
+                publish=publish,
             )
         finally:
+            for task in tasks:
+                task.cancel()
             await router.close()
 
 

@@ -4,17 +4,15 @@ from pathlib import Path
 
 import msgspec
 
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.settings import ModelSettings
 from shardline_kernels.backends import available_backends, open_backend
-from shardline_workers.models.decoder import Decoder
-from shardline_workers.models.parts import Parts
-from shardline_workers.saves.checksum import checksum
-from shardline_workers.saves.combine import combine_checksums
-from shardline_workers.saves.target import abandon_save, begin_save, finish_save
-from shardline_workers.saves.writer import write_shard
-from shardline_workers.weights.loader import load_weights
-from shardline_workers.weights.sharding import Shard
+from shardline_workers.checkpoints.loader import load_weights
+from shardline_workers.checkpoints.saves.local_weights import checksum
+from shardline_workers.checkpoints.saves.target import abandon_save, begin_save, combine_checksums, finish_save
+from shardline_workers.checkpoints.saves.writer import write_shard
+from shardline_workers.models.decoder import build_model
+from shardline_workers.models.sharding import Shard
 
 
 def travelled(message):
@@ -28,10 +26,9 @@ def resolve(source, tokenizer=None, key_file=None, **flags):
 
 def load_rank(weights, rank=0, backend=None, on_progress=lambda *_: None):
     opened = open_backend(backend or available_backends()[0], 1, False)
-    parts = Parts(Shard(weights.architecture, rank, weights.tp), None, 1)
-    Decoder(parts)
-    load_weights(travelled(weights), parts, opened, 1, on_progress)
-    return parts, opened
+    layers = build_model(Shard(weights.architecture, rank, weights.tp)).layers
+    load_weights(travelled(weights), layers, opened, 1, on_progress)
+    return layers, opened
 
 
 class Shards:

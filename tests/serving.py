@@ -44,6 +44,15 @@ def command_of(pid):
     return ""
 
 
+def has_torch(process):
+    return "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def niceness(process):
+    """Of all its threads."""
+    return {os.getpriority(os.PRIO_PROCESS, thread.id) for thread in process.threads()}
+
+
 def start(command, env, cwd, stdin, stdout, stderr, fresh=False):
     """In a session of its own, so that a test can signal its group as a terminal does."""
     if command[0] == SHARDLINE and not fresh and FORKER.suits(env):
@@ -118,6 +127,11 @@ class Server:
 
     def ranks(self, replica=0):
         return [psutil.Process(rank["pid"]) for rank in self.status()["replicas"][replica]["ranks"]]
+
+    def controller(self):
+        """Of a server on a private Ray."""
+        [found] = [each for each in filter(alive, self.family()) if "ray::ControllerActor" in command_of(each.pid)]
+        return found
 
     def wait_until_ready(self):
         wait_until(lambda: all(each["state"] == "ready" and each["linked"] for each in self.status()["replicas"]))

@@ -12,13 +12,13 @@ import click
 from benchmarks import prefixes
 from shardline.bench.report.table import Table
 from shardline.bench.summary import percentile
+from shardline_core.hashing import BLOCK_TOKENS, block_hashes, root_hash
+from shardline_core.messages import Sampling, Submit
 from shardline_router.fleet.balancer import Balancer
-from shardline_workers.engine.blocks import BlockPool
-from shardline_workers.engine.pace import Pace
+from shardline_workers.engine.budgets import PrefillBudget
 from shardline_workers.engine.scheduler import Scheduler
 from shardline_workers.engine.sequence import Sequence
-from shardline_workers.hashing import BLOCK_TOKENS, block_hashes, root_hash
-from shardline_workers.protocol import Sampling, Submit
+from shardline_workers.kv_cache.block_pool import BlockPool
 
 # A step reads the weights once, and computes each of its tokens.
 STEP_SECONDS, TOKEN_SECONDS = 0.008, 0.00008
@@ -38,7 +38,7 @@ class Simulation:
         self.balancer = Balancer(routing, max_running=max_running, max_queue=1024, cache_tokens=cache_tokens)
         self.pools = {f"r{index}": BlockPool(cache_tokens // BLOCK_TOKENS) for index in range(replicas)}
         self._schedulers = {
-            name: Scheduler(pool, Pace(0, 0), max_running, STEP_TOKENS, STEP_TOKENS)
+            name: Scheduler(pool, PrefillBudget(0, 0), max_running, STEP_TOKENS, STEP_TOKENS)
             for name, pool in self.pools.items()
         }
         for name in self.pools:
@@ -67,7 +67,7 @@ class Simulation:
             self._step(ticket.replica)
 
     def _step(self, name):
-        if name not in self._busy and (chunks := self._schedulers[name].plan()):
+        if name not in self._busy and (chunks := self._schedulers[name].schedule()):
             seconds = STEP_SECONDS + TOKEN_SECONDS * sum(chunk.end - chunk.start for chunk in chunks)
             heapq.heappush(self._steps, (self._now + seconds, name, chunks))
             self._busy.add(name)

@@ -30,6 +30,7 @@ class FileServer(ThreadingHTTPServer):
 
     outage: answer 503. cut: close the connection halfway through a body. Each is True, or a count of requests.
     ranges: False ignores the Range header. etags: False sends neither an ETag nor a time.
+    trickle: True sends each body of over a byte very slowly, and sets `stalled`.
     stall(): hold requests until release(); `stalled` is set once one is held.
     """
 
@@ -40,9 +41,11 @@ class FileServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.outage, self.cut, self.ranges, self.etags, self.only = False, False, True, True, ""
+        self.trickle = False
         self.signature = None  # a query that every request must have
         self.login = None  # the Authorization header that every request must have
         self.moved_to = self.url  # where /moved/ redirects to
+        self.logins = []  # the Authorization header of each request
         self.sent = []  # the path, start and end of each body
         self.stalled, self.flowing, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self.flowing.set()
@@ -72,6 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         faulty, file = server.only in url.path, server.folder / unquote(url.path).lstrip("/")
+        server.logins.append(self.headers.get("Authorization"))
         if faulty and not server.flowing.is_set():
             server.stalled.set()
             server.flowing.wait()
@@ -97,6 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         if faulty and end - start > 1 and server.trips("cut"):
             end, self.close_connection = (start + end) // 2, True
         with file.open("rb") as source:
+            while faulty and server.trickle and end - start > 1:
+                server.stalled.set()
+                start += self.connection.sendfile(source, start, 1)
+                time.sleep(0.05)
             return end > start and self.connection.sendfile(source, start, end - start)
 
     def reply(self, status, headers=(), length=0):
@@ -116,6 +124,7 @@ def http_server(folder):
         try:
             yield server
         finally:
+            server.trickle = False
             server.release()
             server.shutdown()
 
@@ -220,11 +229,17 @@ def _free_ports(count):
     return list(ports)
 
 
+def use_endpoint(monkeypatch, url, **variables):
+    """Points this process's S3 at a stand-in, and at nothing else."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
+        monkeypatch.delenv(name)
+    files = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    for name, value in (files | {"S3_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true"} | variables).items():
+        monkeypatch.setenv(name, value)
+
+
 def use_s3(monkeypatch):
     """Points this process at the shared server, and at nothing else."""
     server = shared_s3_server()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
-        monkeypatch.delenv(name)
-    for name, value in server.env.items():
-        monkeypatch.setenv(name, value)
+    use_endpoint(monkeypatch, server.endpoint, **server.env)
     return server

@@ -1,5 +1,6 @@
 """Small random models written by transformers, and transformers' own answers for any model."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -25,7 +26,20 @@ SIZES = {
 GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 6.0, "residual_multiplier": 0.4, "logits_scaling": 1.5}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 70}
-# What each family has of its own, turned on.
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SMOLLM3 = TOKENS | {"num_hidden_layers": 4}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 32}
+GEMMA = {"sliding_window": 21, "query_pre_attn_scalar": 17, "final_logit_softcapping": 3.0}
+GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_theta": 100.0}}
+GEMMA4 = {"sliding_window": 21, "final_logit_softcapping": 3.0, "global_head_dim": 40, "attention_k_eq_v": True}
+GEMMA4 |= {"num_global_key_value_heads": 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 70}
+GLM_EXPERTS = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 70, "n_shared_experts": 2}
+GLM_EXPERTS |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+LLAMA4 = {"num_hidden_layers": 6, "no_rope_layer_interval": 3, "interleave_moe_layer_step": 2}
+LLAMA4 |= {"attention_chunk_size": 21, "floor_scale": 9, "intermediate_size_mlp": 90, "num_local_experts": 5}
+# What each family has of its own, turned on, in enough layers to hold each kind.
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 21},
@@ -37,15 +51,48 @@ FAMILIES = {
     "qwen2_moe": QWEN_WINDOW | QWEN_EXPERTS | {"shared_expert_intermediate_size": 90},
     "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
     "granitemoe": GRANITE | {"num_local_experts": 9, "num_experts_per_tok": 4, "tie_word_embeddings": True},
+    "smollm3": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 21, "attention_bias": True, "mlp_bias": True},
+    "olmo2": {"attention_bias": True, "eos_token_id": 2},
+    "olmo3": TOKENS | {"num_hidden_layers": 4, "sliding_window": 21, "rope_parameters": {"full_attention": YARN}},
+    "ministral3": {"sliding_window": 21, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    "gemma": {"attention_bias": True},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_parameters": GEMMA3_ROPE},
+    "gemma4_text": GEMMA4 | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 301},
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": False, "global_head_dim": 512, "initializer_range": 0.05},
+    "gpt_oss": {"sliding_window": 21, "num_local_experts": 7, "swiglu_limit": 1.0, "rope_parameters": YARN},
+    "glm": TOKENS,
+    "glm4": TOKENS,
+    "glm4_moe": GLM_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
+    "minimax_m2": TOKENS | {"num_local_experts": 7, "num_experts_per_tok": 3, "partial_rotary_factor": 0.5},
+    "llama4_text": LLAMA4 | {"num_experts_per_tok": 2},
 }
+# Some architectures that only the eager runner serves.
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 24, "qk_nope_head_dim": 12, "v_head_dim": 20}
+OTHERS = {
+    "cohere2": TOKENS | {"sliding_window": 21, "sliding_window_pattern": 2, "head_dim": 12, "logit_scale": 0.9},
+    "starcoder2": TOKENS | {"sliding_window": 21},
+    "gpt_neox": {"head_dim": 12},
+    "olmoe": TOKENS | {"num_experts": 7, "num_experts_per_tok": 3, "head_dim": 12},
+    "deepseek_v3": LATENT | GLM_EXPERTS | {"num_key_value_heads": 6, "first_k_dense_replace": 1},
+}
+
+
+def tiny_config(family, **changes):
+    return AutoConfig.for_model(family, **copy.deepcopy(SIZES | (FAMILIES | OTHERS)[family] | changes))
+
+
+def randomize(model):
+    """Norms and scalars start as ones and biases as zeros, which would hide a mistake in any of them."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("_bias")):
+            tensor += torch.randn_like(tensor) * (2 if name.endswith("sinks") else 0.2)
+    return model
 
 
 def write_model(folder, shard_size="1GB", family="llama", original_format=True, **config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | FAMILIES[family] | config))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mistake in either
-            parameter.data += torch.randn_like(parameter) * 0.2
+    model = randomize(AutoModelForCausalLM.from_config(tiny_config(family, **config)))
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     return Path(folder)
 
@@ -59,8 +106,12 @@ def write_servable_model(folder, **config):
 
 
 class Oracle:
-    def __init__(self, model):
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, experts_implementation="eager")
+    def __init__(self, model, kind=AutoModelForCausalLM):
+        softcap = getattr(AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+        eager = {"experts_implementation": "eager"} | (
+            {"attn_implementation": "eager"} if softcap else {}
+        )  # SDPA drops it
+        self._model = kind.from_pretrained(model, dtype=torch.float32, **eager)
 
     @torch.no_grad()
     def logprobs(self, tokens, unseen=0):

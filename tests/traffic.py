@@ -3,8 +3,9 @@
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import count
+from pathlib import Path
 
 from replicas import LocalReplica
 from serving import wait_until
@@ -49,6 +50,20 @@ def endless_stream(server, replica="r0"):
             return response.parse()
         response.parse().close()
     raise AssertionError
+
+
+@contextmanager
+def short_of_memory(server, folder=None):
+    """Has a change drain, as on a GPU. `folder` holds the socket of the workers' forker.
+
+    It leaves room for two replicas' tiny weights, of 39 MB each, but not for a KV cache of 2^17 tokens, of 151 MB.
+    """
+    file = Path(folder or server.env["XDG_STATE_HOME"], "free-memory")
+    file.write_text(str(120_000_000))
+    try:
+        yield
+    finally:
+        file.unlink()
 
 
 class Traffic:

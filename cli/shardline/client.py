@@ -1,4 +1,4 @@
-"""A small blocking client for a running server."""
+"""Administers a running server and chats with it, through blocking HTTP calls."""
 
 import contextlib
 import getpass
@@ -15,8 +15,8 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from shardline.keys import stored_key
-from shardline_router.admin.record import USER_HEADER, Operation
+from shardline_core.admin.key_file import stored_key
+from shardline_core.admin.record import USER_HEADER, Operation
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 POLL_SECONDS = (0.01, 0.25)  # at first, and at most
@@ -26,7 +26,7 @@ Place = str | os.PathLike[str]
 
 
 class ClientError(Exception):
-    """The server could not be reached, or refused. `status` is set if it answered with an HTTP error."""
+    """Reports that the server was unreachable or refused. `status` is set if it answered with an HTTP error."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -34,7 +34,7 @@ class ClientError(Exception):
 
 
 class OperationError(ClientError):
-    """An operation failed, and the server serves what it did before."""
+    """Reports that an operation failed or was cancelled, and that the server serves what it did before."""
 
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation.error.message if operation.error else f"{operation.id} failed.")
@@ -44,13 +44,16 @@ class OperationError(ClientError):
 class Draining(TypedDict, total=False):
     drain_seconds: float  # for a replica's running requests to end, or the change rolls back
     force: bool  # end those requests instead
+    timeout_seconds: float | None  # for the whole operation, or it is cancelled
 
 
 class Client:
-    """With no `admin_key`, it uses the one that a server on this machine generated.
+    """Administers a server and chats with it.
+
+    A key that is not given comes from SHARDLINE_API_KEY or SHARDLINE_ADMIN_KEY, unless a local server generated one.
 
     A method that starts an operation returns it once it is done, or raises OperationError. With `wait=False` it returns
-    at once; pass the id to `wait` or `operation`. Paths are the server's.
+    at once; pass the id to `wait`, `operation` or `cancel`. Paths are the server's.
     """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, admin_key: str | None = None) -> None:
@@ -63,8 +66,8 @@ class Client:
         if parts.scheme not in ("http", "https") or not host:
             raise ClientError(f"{url} is not an http:// or https:// URL.")
         self.is_local = local = _is_local(host)
-        self._api_key = api_key
-        self._admin_key = admin_key or (stored_key(port or 80) if local else None)
+        self._api_key = api_key or os.environ.get("SHARDLINE_API_KEY")
+        self._admin_key = admin_key or (local and stored_key(port or 80)) or os.environ.get("SHARDLINE_ADMIN_KEY")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
 
     def status(self) -> dict[str, Any]:
@@ -95,7 +98,7 @@ class Client:
         return self._start("reshard", wait, tp=tp, **draining)
 
     def scale(self, replicas: int | str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        """A number, or a range such as "1:4", which turns autoscaling on."""
+        """Sets the number of replicas, or a range such as "1:4", which turns autoscaling on."""
         return self._start("scale", wait, replicas=replicas, **draining)
 
     def rollback(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
@@ -122,7 +125,7 @@ class Client:
         wait: bool = True,
         **draining: Unpack[Draining],
     ) -> Operation:
-        """It replaces any adapter of that name."""
+        """Serves a LoRA adapter under `name`, in place of any adapter of that name."""
         return self._start("adapters", wait, name=name, source=source, revision=revision, key_file=key_file, **draining)
 
     def remove_adapter(self, name: str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
@@ -144,8 +147,16 @@ class Client:
     def operation(self, operation_id: str) -> Operation:
         return self._admin(f"operations/{quote(operation_id, safe='')}", Operation)
 
+    def cancel(self, operation_id: str, *, wait: bool = True) -> Operation:
+        """Cancels a queued or running operation, and returns it once it has rolled back, with the state `failed`.
+
+        It raises ClientError, with the status 409, if the operation has already ended or taken effect.
+        """
+        route = f"operations/{quote(operation_id, safe='')}?wait={wait}"
+        return self._admin(route, Operation, method="DELETE")
+
     def operations(self) -> list[Operation]:
-        """The oldest first."""
+        """Lists the recorded operations, oldest first."""
         return self._admin("operations", dict[str, list[Operation]])["operations"]
 
     def wait(self, operation_id: str, on_progress: Callable[[Operation], None] = lambda _: None) -> Operation:
@@ -172,6 +183,7 @@ class Client:
         raise ClientError(f"{self.url} ended the stream before the answer was complete.")
 
     def _start(self, route: str, wait: bool, **body: object) -> Operation:
+        """Sends a command to /admin/ROUTE, which the router's `AdminRoutes` handles."""
         started = self._admin(route, Operation, body)
         return self.wait(started.id) if wait else started
 

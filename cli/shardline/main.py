@@ -4,24 +4,21 @@ import contextlib
 import gc
 import os
 import sys
-from typing import Any
 
 import click
 
-from shardline.admin import admin, url_flag
 from shardline.bench.command import bench
-from shardline.chat import Conversation
-from shardline.client import Client, ClientError
-from shardline.config import config_flag
-from shardline.convert import convert
+from shardline.client import ClientError
+from shardline.commands.admin import admin
+from shardline.commands.chat import chat
+from shardline.commands.convert import convert
+from shardline.commands.serve import serve
+from shardline.commands.service import service
 from shardline.eval.command import evaluate
-from shardline.flags import flags_of
-from shardline.logs import configure_logs, log_last_error
-from shardline.newcomers import ServeCommand
 from shardline.plan.command import plan
-from shardline.server.detached.command import service
-from shardline.settings import DEFAULT_MODEL, GC_THRESHOLD, ServeSettings
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_core.settings import GC_THRESHOLD
+from shardline_router.logs import configure_logs, log_last_error
 
 INTERRUPTED = 130
 
@@ -32,42 +29,12 @@ def shardline() -> None:
     """An LLM inference cluster."""
 
 
-for command in (admin, bench, convert, evaluate, plan, service):
+for command in (admin, bench, chat, convert, evaluate, plan, serve, service):
     shardline.add_command(command)
 
 
-@shardline.command(cls=ServeCommand)
-@click.argument("model", default=DEFAULT_MODEL)
-@config_flag
-@flags_of(ServeSettings)
-def serve(**flags: Any) -> None:
-    """Serve MODEL, a hub id, a folder, a file or a URI, through the OpenAI API."""
-    from shardline.server.serve import serve
-
-    settings = ServeSettings(**flags)
-    configure_logs(settings.log_format, settings.log_requests)
-    serve(settings)
-
-
-@shardline.command()
-@click.argument("message", required=False)
-@url_flag
-@click.option("--api-key", envvar="SHARDLINE_API_KEY", help="The server's API key, if it has one.")
-@click.option("--system", help="A system message.")
-@click.option("--temperature", type=float, default=0.7, show_default=True, help="0 is greedy.")
-@click.option("--max-tokens", type=int, help="The longest answer.")
-@click.option("--seed", type=int, help="Makes the answers repeatable.")
-def chat(message: str | None, url: str, api_key: str | None, system: str | None, **parameters: Any) -> None:
-    """Chat with a running server, or print its answer to MESSAGE."""
-    conversation = Conversation(Client(url, api_key), system, parameters)
-    if message is None:
-        conversation.run()
-    else:
-        conversation.say(message)
-
-
 def main() -> None:
-    """An error that the user can fix is one line and a non-zero exit."""
+    """Runs the command. An error that the user can fix prints one line and exits with a non-zero status."""
     gc.set_threshold(GC_THRESHOLD)
     configure_logs()
     for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):

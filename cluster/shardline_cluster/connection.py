@@ -1,4 +1,4 @@
-"""Starts a private Ray or joins a cluster, and leaves nothing behind. Ray must not be imported before this runs."""
+"""Starts a private Ray or joins a cluster, and cleans up after it. Do not import Ray before `connect` has run."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,8 @@ from unittest.mock import patch
 
 import psutil
 
-from shardline_workers.errors import SetupError, first_line
+from shardline_cluster.priority import NICENESS
+from shardline_core.errors import SetupError, first_line
 
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; nothing large goes through it
 MAX_TEMP_PATH = 20  # Ray's sockets lie some 85 characters further down, and a socket's path has at most 107
@@ -35,25 +36,24 @@ QUIET_WHEN_IDLE = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
 }
-# Each would be a process, which ray.init has no option to leave out: an autoscaler, a dashboard and a relay of logs.
-UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 @contextlib.contextmanager
 def connect(address: str | None, gpus: int = 0) -> Iterator[None]:
-    """Must run on the main thread, as Ray's processes end with the thread that started them. `gpus` is for a
-    private Ray.
+    """Joins the cluster at `address`, or starts a private Ray with `gpus` GPUs.
 
+    Call it on the main thread, as Ray's processes end with the thread that started them.
     Afterwards the process should end by `os._exit`, since Ray's exit handlers may wait on a head that is gone.
     """
     warnings.filterwarnings("ignore", module="ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault(NICENESS, "0")  # a private Ray inherits it
     with _joined(address) if address else _embedded(gpus):
         yield
 
 
 def private_environment(folder: Path) -> dict[str, str]:
-    """The variables that keep a Ray head on loopback, with its files in `folder`."""
+    """Returns the variables that keep a Ray head on loopback, with its files in `folder`."""
     from huggingface_hub import constants
 
     # Unless HOME holds a cluster config, the head asks cloud metadata addresses where it is running.
@@ -95,7 +95,7 @@ def _embedded(gpus: int) -> Iterator[None]:
 
 
 def _sweeper(folder: str) -> subprocess.Popen[bytes]:
-    """Leads a new process group. When its pipe closes, however this process ends, it ends the group and the folder."""
+    """Starts the leader of a new process group. Once this process ends, it kills the group and deletes `folder`."""
     script = 'read line; rm -rf -- "$0"; kill -s KILL 0'
     return subprocess.Popen(
         ["/bin/sh", "-c", script, folder],
@@ -107,17 +107,16 @@ def _sweeper(folder: str) -> subprocess.Popen[bytes]:
 
 
 def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:
-    """On a starved machine, Ray gives up waiting for its own agents. A second try finds their files cached."""
+    """Starts Ray, and tries twice: on a starved machine Ray gives up on its own agents until their files are cached."""
+    from shardline_cluster.ray_compat import cpu_quota, without_unused_services
+
     options = {
-        "num_cpus": _cores(),
+        "num_cpus": max(1, min(len(os.sched_getaffinity(0)), int(cpu_quota()))),
         "num_gpus": gpus,
         "include_dashboard": False,
         "object_store_memory": OBJECT_STORE_BYTES,
     }
-    from ray._private.node import Node
-
-    left_out: dict[str, Any] = dict.fromkeys(UNUSED_SERVICES, _nothing)
-    with patch.multiple(Node, create=True, **left_out):
+    with without_unused_services():
         try:
             _init("local", options)
         except SetupError:
@@ -125,12 +124,8 @@ def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:
             _init("local", options)
 
 
-def _nothing(*_: object, **__: object) -> None:
-    pass
-
-
 def _stop_embedded(earlier: set[psutil.Process]) -> None:
-    """Ray's own shutdown leaves its agents running for a minute, and misses a start that was interrupted."""
+    """Kills Ray's processes. Its own shutdown leaves agents for a minute, and misses an interrupted start."""
     _leave()
     for _ in range(2):  # one may have forked meanwhile
         started = set(psutil.Process().children(recursive=True)) - earlier
@@ -143,8 +138,9 @@ def _stop_embedded(earlier: set[psutil.Process]) -> None:
 def _init(address: str, options: dict[str, Any]) -> None:
     import ray
 
-    # Ray prints a paragraph for each actor that is killed, and blames memory. The supervisor names the real cause.
-    vars(ray._private.worker)["print_to_stdstream"] = _nothing
+    from shardline_cluster.ray_compat import silence_worker_errors
+
+    silence_worker_errors()
     # Ray puts the current folder on its workers' import path, where a model's folder could supply code.
     try:
         with contextlib.chdir(Path(__file__).parent):
@@ -155,23 +151,22 @@ def _init(address: str, options: dict[str, Any]) -> None:
 
 
 def _leave() -> None:
-    """Ray's shutdown waits long for a head that is gone, as when a signal went to the whole process group."""
+    """Disconnects from Ray within a time limit, because its shutdown waits long for a head that is gone."""
     if shutdown := getattr(sys.modules.get("ray"), "shutdown", None):
         thread = threading.Thread(target=shutdown, daemon=True)
         thread.start()
         thread.join(LEAVE_SECONDS)
 
 
-def _cores() -> int:
-    """The cores that this process may use, by its affinity and its container's quota."""
-    from ray._private.utils import get_num_cpus
-
-    return max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus())))
-
-
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    address = _find_cluster() if address == "auto" else address
+    if address == "auto":
+        from shardline_cluster.ray_compat import find_local_cluster
+
+        try:
+            address = find_local_cluster()
+        except ConnectionError:
+            raise SetupError("No Ray runs on this machine. Run this on a node of the cluster, or start one.") from None
     _check_reachable(address)
     try:
         _init(address, {})
@@ -180,17 +175,8 @@ def _joined(address: str) -> Iterator[None]:
         _leave()
 
 
-def _find_cluster() -> str:
-    from ray._private.services import get_ray_address_from_environment
-
-    try:
-        return str(get_ray_address_from_environment("auto", None))
-    except ConnectionError:
-        raise SetupError("No Ray runs on this machine. Run this on a node of the cluster, or start one.") from None
-
-
 def _check_reachable(address: str) -> None:
-    """Ray itself retries a dead address for many minutes."""
+    """Refuses a dead address at once, where Ray would retry it for many minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise SetupError(f"--ray-address {address} must be the head's HOST:PORT, or auto.")

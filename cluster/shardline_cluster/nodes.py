@@ -1,19 +1,19 @@
-"""What the cluster's nodes have free. Import it only once `connection.connect` has run."""
+"""Finds what the cluster's nodes have free. Import it only once `connection.connect` has run."""
 
 import time
 from collections.abc import Collection
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardline_cluster.replica.placement import Needs, gpu_options
-from shardline_cluster.sizing import Node
+from shardline_cluster.ray_compat import free_resources
+from shardline_cluster.replica.placement import ReplicaConfig, gpu_options
+from shardline_cluster.sizing.nodes import Node
+from shardline_core.errors import SetupError, first_line
 from shardline_kernels.gpu import Gpu, describe_gpu
-from shardline_workers.errors import SetupError, first_line
 
 FREE_SECONDS = 10
 REPORT_SECONDS = 1.5  # for a node to tell the head what it has free
@@ -21,7 +21,7 @@ PROBE_SECONDS = 180
 
 
 class GpuProbe:
-    """An actor, so that it keeps its GPU from the other probes, and its CUDA context ends with it."""
+    """Describes one GPU. As an actor, it holds that GPU against other probes, and its CUDA context ends with it."""
 
     def describe(self) -> Gpu:
         return describe_gpu(str(ray.get_gpu_ids()[0]))
@@ -32,12 +32,12 @@ def has_gpus() -> bool:
 
 
 def has_room(resource: str, amount: int, count: int) -> bool:
-    return sum(int(each.get(resource, 0) // amount) for each in available_resources_per_node().values()) >= count
+    return sum(int(each.get(resource, 0) // amount) for each in free_resources().values()) >= count
 
 
 def await_room(resource: str, amount: int, count: int, seconds: float) -> None:
-    """Waits that long for `count` places with `amount` each, and meanwhile has Ray's autoscaler add nodes."""
-    group = Needs(()).ask([{resource: amount}] * count, "PACK")
+    """Waits up to `seconds` for `count` bundles of `amount`. The pending request makes Ray's autoscaler add nodes."""
+    group = ReplicaConfig(()).request_group([{resource: amount}] * count, "PACK")
     try:
         placed = group.wait(seconds)
     finally:
@@ -49,19 +49,19 @@ def await_room(resource: str, amount: int, count: int, seconds: float) -> None:
 
 
 def await_release() -> None:
-    """Ray takes a moment to free what a stopped service held, and the next one would be sized without that."""
+    """Waits until Ray has freed what a stopped service held, so that the next one is sized with it."""
     deadline, before = time.monotonic() + FREE_SECONDS, None
-    while (now := available_resources_per_node()) != before and time.monotonic() < deadline:
+    while (now := free_resources()) != before and time.monotonic() < deadline:
         before = now
         time.sleep(REPORT_SECONDS)
 
 
 def free_nodes(with_gpus: bool, avoided: Collection[str] = ()) -> list[Node]:
-    """What each node has not reserved for other jobs. A server that has just stopped takes a moment to give way."""
+    """Returns what each node has free. If none has anything, it waits a moment for a server that is stopping."""
     deadline = time.monotonic() + FREE_SECONDS
     wanted = "GPU" if with_gpus and has_gpus() else "CPU"
     while True:
-        free = {node: each for node, each in available_resources_per_node().items() if node not in avoided}
+        free = {node: each for node, each in free_resources().items() if node not in avoided}
         if any(each.get(wanted, 0) >= 1 for each in free.values()) or time.monotonic() > deadline:
             break
         time.sleep(0.1)
@@ -70,7 +70,7 @@ def free_nodes(with_gpus: bool, avoided: Collection[str] = ()) -> list[Node]:
 
 
 def free_gpus() -> int:
-    return sum(int(each.get("GPU", 0)) for each in available_resources_per_node().values())
+    return sum(int(each.get("GPU", 0)) for each in free_resources().values())
 
 
 def _describe_gpus(counts: dict[str, int]) -> dict[str, tuple[Gpu, ...]]:

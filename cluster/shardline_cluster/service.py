@@ -1,51 +1,40 @@
-"""A service that outlives the command that started it: two named actors, and a ledger in the memory of Ray's head.
+"""Finds a server's named actors, and keeps its ledger: the state in Ray's head that restarted actors read.
 
-Ray restarts the router, and the router replaces the supervisor. Import it only once `connection.connect` has run.
+Import it only once `connection.connect` has run.
 """
 
 import contextlib
 import pickle
 import time
 import warnings
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from cryptography.fernet import Fernet
 from ray.exceptions import GetTimeoutError, RayError
-from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shardline_cluster import ray_compat
 from shardline_cluster.replica.placement import release_groups
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 NAMESPACE = "shardline"
-ROUTER, SUPERVISOR = "router", "supervisor"
+ROUTER, CONTROLLER = "router", "supervisor"  # the names by which any version can find and stop another's service
+FOREGROUND = "@"  # with its job's id, the name of a server that ends with its command; no --name can have it
 ANSWER_SECONDS = 30  # which is enough for Ray to restart an actor
 
 
 class NameTaken(SetupError):
-    """By a service that another command has started."""
-
-
-def beside_this_process() -> dict[str, Any]:
-    """An actor's options. Should this node's Ray be restarted, the actor returns to the node with the same address."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    return {"num_cpus": 0, "scheduling_strategy": here, "resources": {f"node:{node_address()}": 0.0001}}
+    """Reports that another command has started a service of that name."""
 
 
 def node_address() -> str:
     return str(ray.util.get_node_ip_address())
 
 
-def log_folder() -> Path:
-    """This node's, where Ray's own logs are."""
-    node: Any = ray._private.worker.global_worker.node
-    return Path(node.get_logs_dir_path())
-
-
 def was_restarted() -> bool:
-    """Of the actor that asks."""
+    """Says whether Ray has restarted the calling actor."""
     with warnings.catch_warnings(action="ignore"):  # Ray's own use of something that it has deprecated
         return bool(ray.get_runtime_context().was_current_actor_reconstructed)
 
@@ -53,46 +42,70 @@ def was_restarted() -> bool:
 def service_names() -> list[str]:
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     names = (each["name"].rpartition("/") for each in actors if each["namespace"] == NAMESPACE)
-    return sorted({name for name, _, part in names if part in (ROUTER, SUPERVISOR)})
+    return sorted({name for name, _, part in names if part in (ROUTER, CONTROLLER) and not name.startswith(FOREGROUND)})
 
 
 @dataclass(frozen=True)
 class Service:
-    """Its methods block."""
+    """Names one server, foreground or detached, on a Ray cluster. Its methods block."""
 
     name: str
+    # A killed foreground server cannot delete its ledger, which holds credentials, so that one is encrypted.
+    key: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def of_this_job(cls) -> "Service":
+        """Names a foreground server. It also deletes the ledgers that killed ones have left on the cluster."""
+        names = {key.decode().partition("/")[0] for key in ray_compat.kv_list(FOREGROUND, namespace=NAMESPACE)}
+        for name in names - {FOREGROUND + job for job in ray_compat.live_jobs()}:
+            cls(name).forget()
+        return cls(FOREGROUND + ray.get_runtime_context().get_job_id(), Fernet.generate_key())
+
+    @property
+    def in_foreground(self) -> bool:
+        return self.name.startswith(FOREGROUND)
 
     @property
     def label(self) -> str:
         return f"{NAMESPACE}/{self.name}"
 
     def options(self, part: str) -> dict[str, Any]:
-        return {"name": f"{self.name}/{part}", "namespace": NAMESPACE, "lifetime": "detached"}
+        """Returns the options of a named actor, which Ray restarts on this node or on the next with its address."""
+        return {
+            "name": f"{self.name}/{part}",
+            "namespace": NAMESPACE,
+            "lifetime": None if self.in_foreground else "detached",
+            "max_restarts": -1,
+            "num_cpus": 0,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True),
+            "resources": {f"node:{node_address()}": 0.0001},
+        }
 
     def read(self, entry: str) -> Any:
-        data = internal_kv._internal_kv_get(f"{self.name}/{entry}", namespace=NAMESPACE)
-        return data and pickle.loads(data)
+        data = ray_compat.kv_get(f"{self.name}/{entry}", namespace=NAMESPACE)
+        return data and pickle.loads(Fernet(self.key).decrypt(data) if self.key else data)
 
     def write(self, entry: str, value: object) -> None:
-        internal_kv._internal_kv_put(f"{self.name}/{entry}", pickle.dumps(value), namespace=NAMESPACE)
+        data = Fernet(self.key).encrypt(pickle.dumps(value)) if self.key else pickle.dumps(value)
+        ray_compat.kv_put(f"{self.name}/{entry}", data, namespace=NAMESPACE)
 
     def has(self, part: str) -> bool:
         return self._actor(part) is not None
 
     def start_router(self, router: type, launch: bytes) -> None:
-        """Of two commands that start one service at once, the actor's name lets only one through."""
+        """Starts the detached router. Its name acts as a lock: of two concurrent starts, one gets NameTaken."""
         actor_class: Any = ray.remote(router)
         try:
-            actor_class.options(**self.options(ROUTER), **beside_this_process(), max_restarts=-1).remote(launch)
+            actor_class.options(**self.options(ROUTER)).remote(launch)
         except ValueError as error:
             raise NameTaken(f"Another command has just started the service {self.name}.") from error
 
-    def ask_router(self, method: str, seconds: float = ANSWER_SECONDS) -> Any:
-        """None if there is none, or if it gives no answer in that time."""
-        deadline = time.monotonic() + seconds
+    def ask_router(self, drain: bool) -> Any:
+        """Returns the router's report, or None if no router answers. With `drain`, the router also begins to stop."""
+        deadline = time.monotonic() + ANSWER_SECONDS
         while (left := deadline - time.monotonic()) > 0 and (router := self._actor(ROUTER)):
             with contextlib.suppress(RayError, GetTimeoutError):
-                return ray.get(getattr(router, method).remote(), timeout=left)
+                return ray.get((router.drain if drain else router.report).remote(), timeout=left)
             time.sleep(0.2)
         return None
 
@@ -104,17 +117,18 @@ class Service:
             time.sleep(0.05)
 
     def free_ranks(self) -> None:
-        self.end(SUPERVISOR)
+        self.end(CONTROLLER)
         release_groups(self.label)
 
     def remove(self) -> None:
-        """The router goes first, or it would replace the supervisor."""
+        """Kills the actors and deletes the ledger. The router goes first, or it would start another controller."""
         self.end(ROUTER)
         self.free_ranks()
         self.forget()
 
     def forget(self) -> None:
-        internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=NAMESPACE)
+        """Deletes the ledger."""
+        ray_compat.kv_delete(f"{self.name}/", del_by_prefix=True, namespace=NAMESPACE)
 
     def _actor(self, part: str) -> Any:
         with contextlib.suppress(ValueError):

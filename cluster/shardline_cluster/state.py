@@ -1,4 +1,4 @@
-"""What the supervisor is asked for, and what it publishes. Importing it imports neither Ray nor torch."""
+"""Defines what the supervisor is asked for and what it reports. Importing it imports neither Ray nor torch."""
 
 import re
 from collections.abc import Sequence
@@ -6,19 +6,24 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from shardline_workers.spec import Budget, ReplicaSpec
-from shardline_workers.wire import Address
+from shardline_core.admin.record import Progress
+from shardline_core.window import Window
+from shardline_core.wire import Address
+from shardline_workers.engine.spec import GpuBudget, ReplicaSpec
 
 
-class Desired(Struct, frozen=True):
-    """What every replica should serve. Each has an epoch of its own, from 1 up, even if its weights are not new."""
+class EpochSpec(Struct, frozen=True):
+    """Says what every replica should serve. Epochs count from 1, and even a rollback takes a new one."""
 
     epoch: int
     spec: ReplicaSpec
 
 
-class Draining(Struct, frozen=True):
-    """How long a replica's running sequences may take to end, and whether they are then ended or the change is."""
+class DrainPolicy(Struct, frozen=True):
+    """Gives the open requests `seconds` to finish, after which `force` ends them.
+
+    Without it they run on beside the new weights if both fit, and otherwise the change fails.
+    """
 
     seconds: float
     force: bool
@@ -27,15 +32,15 @@ class Draining(Struct, frozen=True):
 MAX_REPLICAS = 4096
 
 
-class Replicas(NamedTuple):
-    """How many replicas there may be."""
+class ReplicaLimits(NamedTuple):
+    """Bounds the number of replicas."""
 
     least: int
     most: int
 
     @classmethod
-    def parse(cls, text: str | int) -> "Replicas":
-        """Raises ValueError."""
+    def parse(cls, text: str | int) -> "ReplicaLimits":
+        """Parses N or MIN:MAX, or raises ValueError."""
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", str(text))
         if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_REPLICAS:
             raise ValueError(f"it must be a number from 1 to {MAX_REPLICAS}, or a range of them such as 1:4")
@@ -45,17 +50,8 @@ class Replicas(NamedTuple):
         return max(self.least, min(count, self.most))
 
 
-class Intent(Struct, frozen=True):
-    """All that operators have set, as it stands between two operations. A new supervisor returns to it."""
-
-    desired: Desired
-    limits: Replicas
-    replicas: int
-    asleep: bool = False
-
-
 class NodeFault(Struct, frozen=True):
-    """Why no rank is placed on a node."""
+    """Says why no rank is placed on a node."""
 
     node_id: str
     address: str
@@ -73,22 +69,7 @@ class RankState(Struct, frozen=True):
     device: str
     threads: int
     weight_bytes: int
-    budget: Budget | None = None  # on a GPU
-
-
-class Progress(Struct, frozen=True):
-    """`total` is 0 when it is not known."""
-
-    stage: str
-    done: int = 0
-    total: int = 0
-
-    @classmethod
-    def of_all(cls, parts: Sequence["Progress"]) -> "Progress":
-        """The sum of those that are downloading, if any are, or else of those in the first one's stage."""
-        stage = min(parts, key=lambda part: part.stage != "downloading" or part.done == part.total).stage
-        alike = [part for part in parts if part.stage == stage]
-        return cls(stage, sum(part.done for part in alike), sum(part.total for part in alike))
+    budget: GpuBudget | None = None  # on a GPU
 
 
 class ReplicaState(Struct, frozen=True, kw_only=True):
@@ -97,18 +78,30 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     version: str
     tp: int
     backend: str = ""
-    kv_cache_tokens: int = 0
+    kv_cache_tokens: int = 0  # of context
+    window_cache_tokens: int = 0  # what its sliding layers hold, if they free the KV behind their window
     ranks: tuple[RankState, ...] = ()
-    nodes: int = 0  # that its ranks are on
+    nodes: int = 0  # how many its ranks are on
     address: Address | None = None  # set once rank 0 listens; a restart brings a new one
     progress: Progress | None = None  # set while starting
     error: str | None = None  # why it last failed
     restarts: int = 0
     unusable_adapters: dict[str, str] = {}  # why it could not load them as it started, by id
     leaving: bool = False  # it is draining to be removed
+    retired: tuple[str, ...] = ()  # the versions that it also runs, for the requests that began on them
+
+
+class RetiredState(Struct, frozen=True):
+    """Describes weights that take no new requests, and are kept until their open ones have ended."""
+
+    epoch: int
+    version: str
+    requests: int
 
 
 class ClusterState(Struct, frozen=True, kw_only=True):
+    """Describes the replicas and the weights that they should serve, as the supervisor sees them."""
+
     epoch: int
     version: str
     quantize: str
@@ -118,25 +111,31 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int  # for each replica
     max_running: int  # for each replica
     replicas: tuple[ReplicaState, ...]
+    window: Window | None = None  # behind which sliding layers free their KV
+    source: str = ""  # of the weights. A load changes it, and leaves the name in the API as it was
+    model_impl: str = "shardline"  # the runner, as --model-impl names it
+    lacks: tuple[str, ...] = ()  # what that runner cannot do for this model
     min_replicas: int = 1
     max_replicas: int = 1  # autoscaling is on if this is more
     asleep: bool = False
     progress: Progress | None = None  # of the operation under way
+    retired: tuple[RetiredState, ...] = ()
     node_faults: tuple[NodeFault, ...] = ()
+    source_faults: tuple[str, ...] = ()  # why a source could not restart a replica or be rolled back to
 
     @property
-    def limits(self) -> Replicas:
-        return Replicas(self.min_replicas, self.max_replicas)
+    def limits(self) -> ReplicaLimits:
+        return ReplicaLimits(self.min_replicas, self.max_replicas)
 
 
 class OperationFailed(Exception):
-    """An operation changed nothing. `results` says what each rank had to say, if it came to that."""
+    """Reports that an operation failed and changed nothing. `results` holds the replies of any ranks that it called."""
 
-    def __init__(self, message: str, conflict: bool = False, results: Sequence[dict[str, object]] = ()) -> None:
-        super().__init__(message, conflict, results)
+    def __init__(
+        self, message: str, conflict: bool = False, results: Sequence[dict[str, object]] = (), refused: bool = False
+    ) -> None:
+        super().__init__(message)
         self.message = message
         self.conflict = conflict  # the cluster is in no state for it
         self.results = results
-
-    def __str__(self) -> str:
-        return self.message
+        self.refused = refused  # a rank found a fault in the source that the command named

@@ -1,287 +1,274 @@
-"""The Ray actor that owns the ranks and the desired state. It runs the operations, and publishes how things stand."""
+"""Keeps the replicas running in the desired state, and changes them as the controller asks."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
-from functools import partial
+from collections.abc import AsyncIterator
 
-from msgspec import Struct
-
-from shardline_cluster.adapting import change_adapters
-from shardline_cluster.blocking import off_loop
-from shardline_cluster.checks.inspector import Inspector
-from shardline_cluster.checks.probe import Release
-from shardline_cluster.keeper import Keeper
-from shardline_cluster.move import FAULTS, Move, RankResults, call_every_rank
-from shardline_cluster.replica.life import Replica
-from shardline_cluster.replica.placement import PLACEMENT_SECONDS, CorePlacement, GpuPlacement, Needs, release_groups
-from shardline_cluster.replica.ranks import Ranks
-from shardline_cluster.roster import Roster
-from shardline_cluster.state import ClusterState, Desired, Draining, Intent, OperationFailed, Progress, Replicas
-from shardline_workers.adapters.adapter import Adapter
-from shardline_workers.rpc import methods
+from shardline_cluster.blocking import uninterrupted
+from shardline_cluster.replica.placement import PLACEMENT_SECONDS, ReplicaConfig, release_groups
+from shardline_cluster.replica.replica import FAULTS, Replica
+from shardline_cluster.replica_set import ReplicaMonitor, ReplicaSet
+from shardline_cluster.retired import RetiredEpochs
+from shardline_cluster.revision import ProgressTracker, Revision
+from shardline_cluster.rolling_update import RankResults, RollingUpdate, call_every_rank, change_adapters, fits_beside
+from shardline_cluster.state import ClusterState, DrainPolicy, EpochSpec, OperationFailed, ReplicaLimits
+from shardline_core.admin.record import Progress
+from shardline_workers.lora.adapter import Adapter
+from shardline_workers.rank import rpc
 
 RESTART_SECONDS = 60
 ASLEEP = "The server is asleep. Wake it first."
 
 
-class Terms(Struct, frozen=True):
-    """What holds for as long as the server runs."""
-
-    needs: Needs
-    step_seconds: float
-    release: Release | None  # that the nodes must have; None checks none
-
-
 class Supervisor:
-    """An operation raises OperationFailed, or has happened on every replica."""
+    """Runs one operation at a time on the replicas. Each succeeds on all of them, or raises OperationFailed.
 
-    def __init__(self, intent: Intent, terms: Terms, has_served: bool) -> None:
-        """The replicas of a server that `has_served` wait for room for as long as it takes."""
-        self._desired, self._limits, self._asleep = intent.desired, intent.limits, intent.asleep
-        self._needs, self._step_seconds = terms.needs, terms.step_seconds
-        self._start = partial(self._run, intent.replicas, None if has_served else PLACEMENT_SECONDS)
-        self._running: asyncio.Task[None] | None = None
-        self._inspector = Inspector(terms.release, lambda: self._desired.spec.weights.source, self._publish)
-        self._roster = Roster(lambda name: Keeper(name, self._new_life, self._settled, self._any_serves, self._publish))
-        self._placing, self._operating = asyncio.Lock(), asyncio.Lock()
-        self._certain = asyncio.Event()  # clear while the desired state may be about to change
-        self._certain.set()
-        self._progress: Progress | None = None
-        self._revision = -1  # until it runs
-        self._changed = asyncio.Event()
+    One that is cancelled is undone first. If it has already taken effect, it returns as usual.
+    """
+
+    def __init__(self, desired: EpochSpec, limits: ReplicaLimits, asleep: bool, config: ReplicaConfig) -> None:
+        self.revision = Revision()  # advances whenever `describe` may have changed
+        self._set = ReplicaSet(desired, asleep, config, self.revision)
+        self.retired = RetiredEpochs(self._set)
+        self._limits, self._config = limits, config
+        self._progress = ProgressTracker(self.revision)
+        self.source_faults: tuple[str, ...] = ()  # the controller's SourceKeeper sets them
+
+    def start(self, replicas: int, has_served: bool) -> None:
+        """Starts the replicas. Those of a server that `has_served` wait for room for as long as it takes."""
+        release_groups(self._config.label)
+        for monitor in self._set.add(replicas):
+            monitor.placement_seconds = None if has_served else PLACEMENT_SECONDS
 
     async def run(self) -> None:
-        """Does not return. Each router calls it, and the first call starts the replicas."""
-        self._running = self._running or asyncio.create_task(self._start())
-        await asyncio.shield(self._running)
+        """Watches the replicas and the nodes. It ends only by raising."""
+        await asyncio.gather(self._set.watch(), self._set.checker.watch("GPU" if self._config.gpus else "CPU"))
 
-    async def _run(self, replicas: int, patience: float | None) -> None:
-        await off_loop(release_groups, self._needs.label)
-        for keeper in self._roster.add(replicas):
-            keeper.patience = patience
-        self._publish()
-        await asyncio.gather(self._roster.watch(), self._inspector.watch("GPU" if self._needs.gpus else "CPU"))
-
-    async def watch(self, seen: int) -> tuple[int, ClusterState]:
-        """Waits for a revision after `seen`."""
-        while self._revision <= seen:
-            await self._changed.wait()
-        spec, replicas = self._desired.spec, [keeper.describe(self._desired, self._asleep) for keeper in self._roster]
+    def describe(self) -> ClusterState:
+        spec, replicas = self._set.desired.spec, [monitor.describe() for monitor in self._set]
         measured = [each.kv_cache_tokens for each in replicas if each.version == spec.version and each.kv_cache_tokens]
-        return self._revision, ClusterState(
-            epoch=self._desired.epoch,
+        return ClusterState(
+            epoch=self._set.desired.epoch,
             version=spec.version,
+            source=spec.weights.source.describe(),
             quantize=spec.weights.scheme.name,
             dtype=spec.weights.dtype,
+            model_impl=spec.weights.architecture.model_impl,
+            lacks=spec.weights.architecture.lacks,
             vocab_size=spec.weights.architecture.vocab_size,
-            max_model_len=spec.max_model_len,
-            kv_cache_tokens=min(measured, default=spec.kv_cache_tokens),
+            max_model_len=min([spec.max_model_len, *measured]),
+            kv_cache_tokens=min(measured, default=spec.context_tokens),
+            window=spec.window,
             max_running=spec.max_running,
             replicas=tuple(replicas),
             min_replicas=self._limits.least,
             max_replicas=self._limits.most,
-            asleep=self._asleep,
-            progress=self._progress,
-            node_faults=tuple(self._inspector.faults.values()),
+            asleep=self._set.asleep,
+            progress=self._progress.current,
+            retired=self.retired.describe(),
+            node_faults=tuple(self._set.checker.faults.values()),
+            source_faults=self.source_faults,
         )
 
-    async def settled(self) -> tuple[int, Intent]:
-        """Waits until no operation runs."""
-        async with self._operating:
-            return self._revision, Intent(self._desired, self._limits, len(self._roster), self._asleep)
-
-    async def change(self, desired: Desired, draining: Draining) -> RankResults:
-        """A cluster that sleeps only stages the weights, and starts them as it wakes."""
-        async with self._operation() as replicas:
-            return await self._move(replicas, desired, self._asleep, draining)
-
-    async def sleep(self, draining: Draining, keep_weights: bool) -> RankResults:
-        async with self._operation() as replicas:
-            return [] if self._asleep else await self._move(replicas, self._desired, True, draining, keep_weights)
-
-    async def wake(self, draining: Draining) -> RankResults:
-        async with self._operation() as replicas:
-            return await self._move(replicas, self._desired, False, draining) if self._asleep else []
-
-    async def visit(self, desired: Desired, draining: Draining) -> RankResults:
-        """Has one replica serve other weights for the streams that wait for them, and come back."""
-        await self._await_restarts(len(self._roster))  # one that has just restarted has nothing to drain
-        async with self._operation() as replicas:
-            replica = max(replicas, key=lambda replica: replica.born)
-            move = Move([replica], desired, self._note)
+    async def change(self, desired: EpochSpec, draining: DrainPolicy) -> RankResults:
+        """Rolls every replica to `desired`. While asleep it only stages the weights, which start at the wake."""
+        if self.retired.weights and not await fits_beside(self._set.live(), desired):
+            self._progress.set(Progress("waiting for requests on earlier weights"))
             try:
-                await move.prepare()
-                await move.commit(draining)
+                await self.retired.drain(draining)
             finally:
-                await move.undo(draining)
-                await self._settle(replica, False)
-        return []
+                self._progress.set(None)
+        async with self._operation(draining.force) as replicas:
+            return await self._roll(replicas, desired, self._set.asleep, draining)
 
-    async def scale(self, count: int, limits: Replicas, desired: Desired, seconds: float, wait: bool) -> RankResults:
-        """`desired` has each rank's new share of the cores. `seconds` is for a replica to drain, or to find a place.
+    async def sleep(self, draining: DrainPolicy, keep_weights: bool) -> RankResults:
+        async with self._operation() as replicas:
+            if self._set.asleep:
+                return []
+            return await self._roll(replicas, self._set.desired, True, draining, keep_weights)
 
-        Without `wait`, new replicas are left to start when they can.
-        """
-        async with self._operating, contextlib.AsyncExitStack() as stack:
-            stack.callback(self._note, None)
-            if self._asleep:
-                raise OperationFailed(ASLEEP, conflict=True)
-            before = self._desired
-            leaving = self._roster.spare(max(0, len(self._roster) - count))
-            self._note(Progress("draining") if leaving else None)
-            await asyncio.gather(*(self._retire(keeper, seconds) for keeper in leaving))
-            await self._tune(desired)
-            joining = self._roster.add(count - len(self._roster))
+    async def wake(self, draining: DrainPolicy) -> RankResults:
+        async with self._operation() as replicas:
+            return await self._roll(replicas, self._set.desired, False, draining) if self._set.asleep else []
+
+    async def serve_stranded(self, desired: EpochSpec, draining: DrainPolicy) -> None:
+        """Has one replica swap to `desired`, take the streams that wait for that epoch, and swap back."""
+        await self._await_restarts(len(self._set))  # one that has just restarted has nothing to drain
+        async with self._operation() as replicas:
+            replica = max(replicas, key=lambda replica: replica.started)
+            update = RollingUpdate([replica], desired, self._progress)
             try:
-                if wait:
-                    await self._await_ready(joining, seconds)
-            except OperationFailed:
-                await asyncio.gather(*(self._retire(keeper, seconds) for keeper in joining))
-                await self._tune(before)
-                raise
-            self._limits = limits
-        return []
+                await update.prepare()
+                await update.commit(draining)
+            finally:
+                await uninterrupted(update.undo(draining))
+                if update.overlaps and update.swapped:
+                    self.retired.add(desired)
+                await uninterrupted(self._release_unused(replica, False))
 
-    async def adapt(self, desired: Desired, new: tuple[Adapter, ...]) -> RankResults:
-        """`desired` differs only in its adapters. Of those, `new` are loaded wherever they are missing."""
+    async def scale(self, count: int, limits: ReplicaLimits, desired: EpochSpec, seconds: float, wait: bool) -> None:
+        """Adds or removes replicas. `desired` has each rank's new share of the cores.
+
+        A replica gets `seconds` to drain or to be placed. Without `wait`, new replicas are left to start when they can.
+        """
+        if self._set.asleep:
+            raise OperationFailed(ASLEEP, conflict=True)
+        before, leaving = self._set.desired, self._set.choose_removals(max(0, len(self._set) - count))
+        self._progress.set(Progress("draining") if leaving else None)
+        joining: list[ReplicaMonitor] = []
+        try:
+            await asyncio.gather(*(self._drain(monitor, seconds) for monitor in leaving))
+            await self._set_threads(desired, [monitor for monitor in self._set if monitor not in leaving])
+            joining = self._set.add(max(0, count - len(self._set)))
+            if wait:
+                await self._await_ready(joining, seconds)
+        except BaseException:
+            await uninterrupted(self._undo_scaling(leaving, joining, before, seconds))
+            raise
+        finally:
+            self._progress.set(None)
+        self._limits = limits
+        await uninterrupted(asyncio.gather(*map(self._set.remove, leaving)))
+
+    async def set_adapters(self, desired: EpochSpec, new: tuple[Adapter, ...]) -> None:
+        """Changes to `desired`, which differs only in its adapters. The ranks first load the `new` ones."""
         async with self._operation() as replicas:
             # An adapter can be removed when no rank holds weights, or it could stand in the way of loading others.
             serving = self._serving(replicas) if new or any(each.current or each.standby for each in replicas) else []
-            if desired == self._desired and not new:
-                return []
-            self._certain.clear()
+            if desired == self._set.desired and not new:
+                return
+            self._set.stable.clear()
             try:
-                await change_adapters(serving, self._desired, desired, new, self._note)
-                self._desired = desired
+                await change_adapters(serving, self._set.desired, desired, new, self._progress)
+                self._set.desired = desired
             finally:
-                self._certain.set()
-        return []
+                self._set.stable.set()
 
     async def flush_cache(self) -> RankResults:
         async with self._operation() as replicas:
-            return await call_every_rank(replicas, methods.FlushCache(), self._note)
+            return await call_every_rank(replicas, rpc.FlushCache())
 
     async def checksum(self) -> RankResults:
         async with self._operation() as replicas:
-            return await call_every_rank(self._serving(replicas), methods.Checksum(), self._note)
+            return await call_every_rank(self._serving(replicas), rpc.Checksum(), self._progress)
 
     async def memory(self) -> RankResults:
-        """Goes beside any other operation."""
-        return await call_every_rank(self._roster.live(), methods.Memory(), self._note)
+        """Reports each rank's memory use. It may run during another operation."""
+        return await call_every_rank(self._set.live(), rpc.Memory())
 
-    async def write_shards(self, write: methods.WriteShard) -> RankResults:
+    async def write_shards(self, write: rpc.WriteShard) -> RankResults:
         async with self._operation() as replicas:
-            return await call_every_rank(self._serving(replicas)[:1], write, self._note)
+            return await call_every_rank(self._serving(replicas)[:1], write, self._progress)
 
     @contextlib.asynccontextmanager
-    async def _operation(self) -> AsyncIterator[list[Replica]]:
-        """Gives the replicas that are up, once any that are loading have finished. No other operation runs."""
-        async with self._operating, contextlib.AsyncExitStack() as stack:
-            stack.callback(self._note, None)
-            self._note(Progress("waiting for replicas"))
+    async def _operation(self, force: bool = False) -> AsyncIterator[list[Replica]]:
+        """Locks and yields the replicas that are up, once any that are loading have finished or been forced to stop."""
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._progress.set, None)
+            self._progress.set(Progress("waiting for replicas"))
             await self._await_restarts(1)
             held: list[Replica] = []
-            while waiting := [replica for replica in self._roster.live() if replica not in held]:
+            while waiting := [replica for replica in self._set.live() if replica not in held]:
+                if force and waiting[0].loading:
+                    waiting[0].loading.cancel()
                 await stack.enter_async_context(waiting[0].lock)
                 held.append(waiting[0])
-            if not (replicas := self._roster.live()):
+            if not (replicas := self._set.live()):
                 raise OperationFailed("No replica is running. Try again when one has started.", conflict=True)
-            yield replicas
+            try:
+                yield replicas
+            finally:
+                for replica in replicas:  # retired weights may have been freed meanwhile
+                    await uninterrupted(replica.end_spare_ranks(self._set.desired))
 
-    async def _move(
-        self, replicas: list[Replica], desired: Desired, asleep: bool, draining: Draining, keep_weights: bool = True
+    async def _roll(
+        self,
+        replicas: list[Replica],
+        desired: EpochSpec,
+        asleep: bool,
+        draining: DrainPolicy,
+        keep_weights: bool = True,
     ) -> RankResults:
-        falling_asleep = asleep and not self._asleep
-        move = Move(replicas, None if falling_asleep else desired, self._note)
-        self._certain.clear()
+        """Runs a rolling update to `desired`, or into or out of sleep, and rolls it back if it fails."""
+        before, falling_asleep = self._set.desired, asleep and not self._set.asleep
+        update = RollingUpdate(replicas, None if falling_asleep else desired, self._progress)
+        self._set.stable.clear()
         try:
             nodes = [process.node_id for replica in replicas for process in replica.ranks.processes]
-            await self._inspector.require(nodes, desired.spec.weights.source)
-            results = await move.prepare(every_adapter=desired != self._desired)  # a lost one must not stop a wake
-            if not (asleep and self._asleep):
-                await move.commit(draining)
-            self._desired, self._asleep = desired, asleep
+            await self._set.checker.require(nodes, desired.spec.weights.source)
+            results = await update.prepare(every_adapter=desired != self._set.desired)  # a wake may lack one
+            if not (asleep and self._set.asleep):
+                await update.commit(draining)
+            self._set.desired, self._set.asleep = desired, asleep
+            self._set.checker.source = desired.spec.weights.source
             return results
-        except Exception:
-            self._certain.set()  # a replica that has died need not wait for the others to roll back
-            keep_weights = not move.swapped  # a shard that has failed to start may be of no more use
-            await move.undo(draining)
+        except BaseException as error:
+            self._set.stable.set()  # a replica that has died need not wait for the others to roll back
+            # A shard that has failed to start may be of no more use.
+            keep_weights = not update.swapped or isinstance(error, asyncio.CancelledError)
+            await uninterrupted(update.undo(draining))
             raise
         finally:
-            self._certain.set()
-            await asyncio.gather(*(self._settle(replica, keep_weights and self._asleep) for replica in replicas))
+            self._set.stable.set()
+            if update.overlaps and update.swapped:
+                self.retired.add(before, desired)
+            if self._set.desired is desired is not before:  # a change that fails ends no request
+                self.retired.limit(draining)
+            releases = [self._release_unused(replica, keep_weights and self._set.asleep) for replica in replicas]
+            await uninterrupted(asyncio.gather(*releases))
 
-    async def _settle(self, replica: Replica, keep_standby: bool) -> None:
+    async def _release_unused(self, replica: Replica, keep_standby: bool) -> None:
         try:
-            await replica.settle(self._desired, keep_standby)
+            await replica.release_unused(self._set.desired, keep_standby)
         except FAULTS as fault:
             replica.ranks.fail(f"it could not free its spare weights: {fault}")
 
-    async def _retire(self, keeper: Keeper, seconds: float) -> None:
-        """What still runs on it after `seconds` fails over."""
-        keeper.leaving = True
-        if keeper.serves and keeper.replica:
+    async def _drain(self, monitor: ReplicaMonitor, seconds: float) -> None:
+        """Drains a replica that is to be removed. Requests that still run on it after `seconds` will fail over."""
+        monitor.leaving = True
+        if monitor.serves and monitor.replica:
             with contextlib.suppress(*FAULTS):
-                await keeper.replica.drain(seconds, force=False)
-        await self._roster.remove(keeper)
+                await monitor.replica.drain(seconds, force=False)
 
-    async def _tune(self, desired: Desired) -> None:
-        if desired == self._desired:
+    async def _undo_scaling(
+        self, leaving: list[ReplicaMonitor], joining: list[ReplicaMonitor], before: EpochSpec, seconds: float
+    ) -> None:
+        for monitor in leaving:
+            monitor.leaving = False
+            if monitor.replica and monitor.replica.has_served:
+                with contextlib.suppress(*FAULTS):
+                    await monitor.replica.resume()
+        await asyncio.gather(*(self._drain(monitor, seconds) for monitor in joining))
+        await asyncio.gather(*map(self._set.remove, joining))
+        await self._set_threads(before, [monitor for monitor in self._set if monitor.serves])
+
+    async def _set_threads(self, desired: EpochSpec, monitors: list[ReplicaMonitor]) -> None:
+        if desired == self._set.desired:
             return
-        self._desired = desired
-        for replica in self._roster.live():
+        self._set.desired = desired
+        for replica in filter(None, [monitor.replica for monitor in monitors]):
             async with replica.lock:
                 try:
-                    await replica.tune(desired)
+                    await replica.set_threads(desired)
                 except FAULTS as fault:
                     replica.ranks.fail(f"it could not take its new share of the cores: {fault}")
 
-    async def _await_ready(self, keepers: list[Keeper], placement_seconds: float) -> None:
-        for keeper in keepers:
-            keeper.patience = max(placement_seconds, 1)
-        self._note(Progress("starting replicas"))
-        await self._until(lambda: any(each.error for each in keepers) or all(each.serves for each in keepers))
-        for keeper in keepers:
-            if keeper.error:
-                raise OperationFailed(f"Replica {keeper.name} could not start: {keeper.error}")
-            for why in keeper.replica.unusable.values() if keeper.replica else ():
-                raise OperationFailed(f"Replica {keeper.name} could not load an adapter: {why}")
+    async def _await_ready(self, monitors: list[ReplicaMonitor], placement_seconds: float) -> None:
+        for monitor in monitors:
+            monitor.placement_seconds = max(placement_seconds, 1)
+        self._progress.set(Progress("starting replicas"))
+        await self.revision.until(lambda: any(each.error for each in monitors) or all(each.serves for each in monitors))
+        for monitor in monitors:
+            if monitor.error:
+                raise OperationFailed(f"Replica {monitor.name} could not start: {monitor.error}")
+            for why in monitor.replica.unusable.values() if monitor.replica else ():
+                raise OperationFailed(f"Replica {monitor.name} could not load an adapter: {why}")
 
     async def _await_restarts(self, live: int) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._until(lambda: len(self._roster.live()) >= live), RESTART_SECONDS)
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+            await asyncio.wait_for(self.revision.until(lambda: len(self._set.live()) >= live), RESTART_SECONDS)
 
     def _serving(self, replicas: list[Replica]) -> list[Replica]:
         if serving := [replica for replica in replicas if replica.current]:
             return serving
-        raise OperationFailed(ASLEEP if self._asleep else "No replica has loaded its weights.", conflict=True)
-
-    def _new_life(self, name: str) -> Replica:
-        def needed() -> bool:
-            return not self._roster.live() and next(iter(self._roster)).name == name
-
-        needs, checks = self._needs, self._inspector
-        placement = GpuPlacement(needs, checks, self._placing) if needs.gpus else CorePlacement(needs, checks, needed)
-        return Replica(name, Ranks(placement, self._step_seconds), self._step_seconds, self._publish)
-
-    def _any_serves(self) -> bool:
-        return any(keeper.serves for keeper in self._roster)
-
-    async def _settled(self) -> tuple[Desired, bool]:
-        while not self._certain.is_set():
-            await self._certain.wait()
-        return self._desired, self._asleep
-
-    def _note(self, progress: Progress | None) -> None:
-        self._progress = progress
-        self._publish()
-
-    def _publish(self) -> None:
-        self._revision += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+        raise OperationFailed(ASLEEP if self._set.asleep else "No replica has loaded its weights.", conflict=True)

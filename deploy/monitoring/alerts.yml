@@ -106,3 +106,19 @@ groups:
         annotations:
           summary: The router uses {{ $value | humanizePercentage }} of a core.
           description: It relays every token on one core, so more replicas will not help. Run a second server.
+
+      - alert: ShardlineSourceFault
+        expr: shardline_source_faults > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A model's source could not restart a replica or be rolled back to.
+          description: /admin/status gives the reason in source_faults. Restore the source, or load another.
+
+      - alert: ShardlineKeysFileFault
+        expr: shardline_keys_file_fault > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The file of API keys is broken, so its last good keys are in use and a restart would fail.
+          description: /admin/status gives the line at fault in keys_file_fault.

@@ -1,4 +1,4 @@
-// What the runtime asks of an instruction set. isa/kernels.cpp is compiled once for each.
+// The table of kernels that each instruction set provides. isa/kernels.cpp is compiled once for each set.
 //
 // Only plain data crosses this header. An inline function shared with the vector builds could be emitted with their
 // instructions and then run on a processor that lacks them.
@@ -15,13 +15,19 @@ constexpr int GROUP = 32;   // columns that share an activation scale; matrices 
 constexpr int TILE_ROWS = 12;  // a multiple of every tile's height; prepared activations are padded to it
 constexpr int BLOCK = 16;   // tokens in a block of the KV cache
 constexpr int SPAN = 256;   // positions that attention reduces at a time
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512;
+constexpr float ABSENT = -1e30f;  // as in ops.py
 constexpr int MAX_QUERIES = 96;  // (token, head) pairs in one attention task
 
 // int8 and int4 have float16 scales and no other plane. The "any" formats take any planes but units; "halves" are
-// groups of 16 columns. The "k" formats are GGUF's K-quants: k4 and k5 have minimums, and k6 has halves.
-enum class Format { f32, f16, bf16, int8, int4, any_int4, any_int4_halves, any_int5, any_int8, k4, k5, k6, fp8, stack };
-enum class Item { i8, f16, bf16, f32 };
+// groups of 16 columns. The "k" formats are GGUF's K-quants: k2, k4 and k5 have minimums, and k2, k3 and k6 have halves.
+// The four from `levels` on hold 4-bit codes for a table. Their scales are float16, int8 with float16 units, exponents,
+// and fp8 halves with float32 units. The last two take only levels in [-16, 16), which are quicker without VNNI.
+enum class Format {
+  f32, f16, bf16, int8, int4, any_int4, any_int4_halves, any_int5, any_int6, any_int8, k2, k3, k4, k5, k6,
+  levels, k_levels, mxfp4, nvfp4, fp8, stack
+};
+enum class Item { i8, f16, bf16, f32, exponent, fp8 };  // an exponent is those eight bits of a float32
 
 // A number for each group of a row's columns, as [panels, count, PANEL].
 struct Plane {
@@ -31,7 +37,7 @@ struct Plane {
   int phase, shift;  // GROUP i of the columns, or half i, uses number (i + phase) >> shift
 };
 
-// The layouts are described in isa/products.h, and the planes in shardline_kernels/quantized.py.
+// The layouts are described in isa/formats.h, and the planes in shardline_kernels/quantized.py.
 struct Matrix {
   Format format;
   const uint8_t* data;
@@ -41,8 +47,10 @@ struct Matrix {
   int groups;  // GROUP-wide column groups, padding included
   Plane scales, zeros, minimums, scale_units, minimum_units;
   const int32_t* sources;  // if columns are held in another order, the activation that each takes, or -1 for none
-  const Matrix* parts;     // a stack has only these, and its rows and columns
-  int part_count;
+  bool has_levels = false;
+  int8_t levels[16] = {};  // what each 4-bit code stands for
+  const Matrix* parts = nullptr;  // a stack has only these, and its rows and columns
+  int part_count = 0;
 };
 
 // One layer's KV cache: [kv_heads, blocks, 2, BLOCK * padded_dim]. The layouts are described in isa/attention.h.
@@ -53,6 +61,19 @@ struct Cache {
   int padded_dim;  // head_dim rounded up to PANEL
 };
 
+// How a layer scores positions, and which it sees. `Ops.attention` in ops.py defines the fields.
+struct Scoring {
+  float scale;
+  int window;
+  bool chunked;
+  float softcap;
+};
+
+// Returns the first position that a token sees, which may be negative.
+static inline int first_seen(const Scoring& scoring, int position) {
+  return scoring.chunked ? position - position % scoring.window : position + 1 - scoring.window;
+}
+
 // Consecutive tokens of one sequence, and some of the query heads that share one KV head.
 struct Queries {
   const float* q;  // the first token's first head
@@ -61,18 +82,20 @@ struct Queries {
   int first_position;
   int kv_head;
   const int32_t* table;  // the sequence's blocks
-  float scale;
-  int window;  // the most positions that a token sees
+  Scoring scoring;
 };
 
-// Attention over some positions, not yet divided by `sum`.
+// The online softmax's state over some positions. `values` is not yet divided by `sum`.
 struct Partial {
   alignas(64) float values[MAX_HEAD_DIM];
   float max, sum;
 };
 
+// `out` may be `gate_up`. Only a clamped SwiGLU reads `alpha` and `limit`.
+using ActAndMul = void (*)(const float* gate_up, int width, float alpha, float limit, float* out);
+
 struct Kernels {
-  // Products. `prepare` turns one row of activations into the form that `multiply` reads.
+  // Matmuls. `prepare` turns one row of activations into the layout that `multiply` reads.
   size_t (*prepared_bytes)(const Matrix&);  // for each row
   void (*prepare)(const Matrix&, const float* x, int row, uint8_t* prepared);
   void (*multiply)(const Matrix&, const uint8_t* prepared, int rows, int first_strip, int end_strip, float* out);
@@ -80,21 +103,26 @@ struct Kernels {
   void (*quantize)(const float* weights, int columns, int bits, int group, int8_t* values, uint16_t* scales);
 
   // Attention. `attend` folds one span into partials[token * heads + head].
-  void (*store_kv)(const Cache&, const float* qkv, int heads, const float* rope, int turned, int slot, float* q);
+  void (*rotate)(const float* x, const float* rope, int half, bool interleaved, int dim, float* out);
+  void (*store_kv)(const Cache&, int kv_head, int slot, const float* key, const float* value);
   void (*attend)(const Cache&, const Queries&, int span, Partial* partials);
   void (*merge)(const Partial& next, int padded_dim, Partial& into);
 
-  // One row at a time.
+  // These take one row at a time.
   void (*add_norm)(const float* x, float* residual, const float* weight, float eps, int width, float* out);
-  void (*gated_silu)(const float* gate_up, int width, float* out);  // out may be gate_up
+  float (*sum_squares)(const float* x, int width);
+  ActAndMul (*find_activation)(const char* name);  // null if there is none of that name
+  void (*softcap)(float* x, int width, float cap);
   void (*add_scaled)(const float* x, float factor, int width, float* sum);
   float (*largest)(const float* x, int width);  // NaN if any element is
   float (*exponentials)(const float* x, int width, float max, float temperature, float* out);  // returns their sum
   int (*race)(const float* weights, int width, float cutoff, uint64_t key);
 
-  // For measuring the machine.
+  // These measure the machine's peaks.
   int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
   double (*multiply_only)(Format, int rounds);  // returns the operations done
 };
+
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;  // only the first is built off x86
 
 }  // namespace shardline

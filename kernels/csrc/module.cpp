@@ -9,7 +9,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "dispatch.h"
 #include "interleave.h"
 #include "program.h"
 #include "sampling.h"
@@ -25,17 +24,39 @@ using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu
 using Indices = Array<const int32_t, 1>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
+// Lists the instruction sets that this processor can run, the best first.
+std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
+  std::vector<std::pair<std::string, const Kernels*>> found;
+#if defined(__x86_64__)
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+#if defined(SHARDLINE_EMULATE_AVX512)
+  has_avx512 = has_vnni = has_bf16 = has_avx2;
+#endif
+  if (has_bf16) found.emplace_back("avx512-bf16", &avx512_bf16);
+  if (has_vnni) found.emplace_back("avx512-vnni", &avx512_vnni);
+  if (has_avx512) found.emplace_back("avx512", &avx512);
+  if (has_avx2) found.emplace_back("avx2", &avx2);
+#endif
+  found.emplace_back("portable", &portable);
+  return found;
+}
+
 const Kernels& find_kernels(const std::string& name) {
   for (auto& [known, kernels] : instruction_sets())
     if (known == name) return *kernels;
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
+// One instruction set's kernels, and the threads that run them.
 struct Processor {
   Processor(const std::string& instruction_set, int threads, bool spin)
-      : kernels(find_kernels(instruction_set)), team(threads, spin) {}
+      : kernels(find_kernels(instruction_set)), pool(threads, spin) {}
   const Kernels& kernels;
-  Team team;
+  ThreadPool pool;
 };
 
 // A stack that owns the list of its parts.
@@ -61,12 +82,25 @@ void bind_operands(nb::module_& m) {
       .value("any_int4", Format::any_int4)
       .value("any_int4_halves", Format::any_int4_halves)
       .value("any_int5", Format::any_int5)
+      .value("any_int6", Format::any_int6)
       .value("any_int8", Format::any_int8)
+      .value("k2", Format::k2)
+      .value("k3", Format::k3)
       .value("k4", Format::k4)
       .value("k5", Format::k5)
       .value("k6", Format::k6)
+      .value("levels", Format::levels)
+      .value("k_levels", Format::k_levels)
+      .value("mxfp4", Format::mxfp4)
+      .value("nvfp4", Format::nvfp4)
       .value("fp8", Format::fp8);
-  nb::enum_<Item>(m, "Item").value("i8", Item::i8).value("f16", Item::f16).value("bf16", Item::bf16).value("f32", Item::f32);
+  nb::enum_<Item>(m, "Item")
+      .value("i8", Item::i8)
+      .value("f16", Item::f16)
+      .value("bf16", Item::bf16)
+      .value("f32", Item::f32)
+      .value("exponent", Item::exponent)
+      .value("fp8", Item::fp8);
 
   nb::class_<Plane>(m, "Plane").def(
       "__init__",
@@ -78,7 +112,9 @@ void bind_operands(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix").def(
       "__init__",
       [](Matrix* self, Format format, Array<const uint8_t, 3> data, std::optional<Array<const float, 1>> bias, int rows,
-         int columns, int lead, std::map<std::string, Plane> planes, std::optional<Indices> sources) {
+         int columns, int lead, std::map<std::string, Plane> planes, std::optional<Indices> sources,
+         std::vector<int8_t> levels) {
+        require(levels.empty() || levels.size() == sizeof self->levels, "a table has 16 levels");
         *self = {.format = format,
                  .data = data.data(),
                  .bias = bias ? bias->data() : nullptr,
@@ -92,20 +128,23 @@ void bind_operands(nb::module_& m) {
                  .scale_units = planes["scale_units"],
                  .minimum_units = planes["minimum_units"],
                  .sources = sources ? sources->data() : nullptr,
-                 .parts = nullptr,
-                 .part_count = 0};
+                 .has_levels = !levels.empty()};
+        std::copy(levels.begin(), levels.end(), self->levels);
       },
       "format"_a, "data"_a.noconvert(), "bias"_a.noconvert().none(), "rows"_a, "columns"_a, "lead"_a, "planes"_a,
-      "sources"_a.noconvert().none());
+      "sources"_a.noconvert().none(), "levels"_a);
   nb::class_<Stack, Matrix>(m, "Stack").def(nb::init<std::vector<Matrix>>(), "parts"_a);
 
   nb::class_<Cache>(m, "Cache").def(
       "__init__",
       [](Cache* self, nb::ndarray<nb::ndim<5>, nb::c_contig, nb::device::cpu> data, int head_dim) {
-        require(head_dim <= MAX_HEAD_DIM && head_dim % 2 == 0, "the head size must be even and at most 256");
+        require(head_dim <= MAX_HEAD_DIM && head_dim % 2 == 0, "the head size must be even and at most 512");
         *self = {data.data(), data.itemsize() == 2, int(data.shape(1)), int(data.shape(0)), head_dim, int(data.shape(4))};
       },
       "data"_a.noconvert(), "head_dim"_a);
+
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int, bool, float>());
+  nb::class_<RouterRule>(m, "RouterRule").def(nb::init<int, bool, bool, std::vector<float>, int, int, std::vector<float>, bool>());
 
   nb::class_<Rows>(m, "Rows").def(
       "__init__",
@@ -133,26 +172,26 @@ void bind_processor(nb::module_& m) {
   nb::class_<Processor>(m, "Processor")
       .def(nb::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a, "spin"_a)
       .def(
-          "resize", [](Processor& self, int threads, bool spin) { self.team.resize(threads, spin); }, "threads"_a,
+          "resize", [](Processor& self, int threads, bool spin) { self.pool.resize(threads, spin); }, "threads"_a,
           "spin"_a, Unlocked())
       .def(
           "sample",
           [](Processor& self, Array<const float, 2> logits,
-             std::vector<std::tuple<float, int, double, float, uint64_t>> draws) {
-            require(draws.size() == logits.shape(0), "sample: one draw is needed for each row");
-            std::vector<int> tokens(draws.size());
-            self.team.parallel_for(draws.size(), [&](int row) {
-              auto [temperature, top_k, top_p, min_p, key] = draws[row];
+             std::vector<std::tuple<float, int, double, float, uint64_t>> specs) {
+            require(specs.size() == logits.shape(0), "sample: one SampleSpec is needed for each row");
+            std::vector<int> tokens(specs.size());
+            self.pool.parallel_for(specs.size(), [&](int row) {
+              auto [temperature, top_k, top_p, min_p, key] = specs[row];
               tokens[row] = sample(self.kernels, &logits(row, 0), logits.shape(1), {temperature, top_k, top_p, min_p, key});
             });
             return tokens;
           },
-          "logits"_a.noconvert(), "draws"_a, Unlocked())
+          "logits"_a.noconvert(), "specs"_a, Unlocked())
       .def(
           "log_sum_exp",
           [](Processor& self, Array<const float, 2> logits) {
             std::vector<double> sums(logits.shape(0));
-            self.team.parallel_for(sums.size(), [&](int row) {
+            self.pool.parallel_for(sums.size(), [&](int row) {
               sums[row] = log_sum_exp(self.kernels, &logits(row, 0), logits.shape(1));
             });
             return sums;
@@ -162,7 +201,7 @@ void bind_processor(nb::module_& m) {
           "read_memory",
           [](Processor& self, Array<const uint8_t, 1> memory, int streams, bool prefetch) {
             constexpr size_t TASK = 4 << 20;
-            self.team.parallel_for(memory.size() / TASK, [&](int task) {
+            self.pool.parallel_for(memory.size() / TASK, [&](int task) {
               self.kernels.read_memory(memory.data() + task * TASK, TASK, streams, prefetch);
             });
             return memory.size() / TASK * TASK;
@@ -172,7 +211,7 @@ void bind_processor(nb::module_& m) {
           "multiply_only",
           [](Processor& self, Format format, int rounds) {
             std::atomic<double> operations = 0;
-            self.team.parallel_for(self.team.threads(), [&](int) { operations += self.kernels.multiply_only(format, rounds); });
+            self.pool.parallel_for(self.pool.threads(), [&](int) { operations += self.kernels.multiply_only(format, rounds); });
             return operations.load();
           },
           "format"_a, "rounds"_a, Unlocked())
@@ -181,7 +220,7 @@ void bind_processor(nb::module_& m) {
           [](Processor& self, Array<const float, 2> weights, int bits, int group, Array<int8_t, 2> values,
              Array<uint16_t, 2> scales) {
             require((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128), "quantize: unknown scheme");
-            self.team.parallel_for(weights.shape(0), [&](int row) {
+            self.pool.parallel_for(weights.shape(0), [&](int row) {
               self.kernels.quantize(&weights(row, 0), weights.shape(1), bits, group, &values(row, 0), &scales(row, 0));
             });
           },
@@ -218,7 +257,7 @@ void bind_program(nb::module_& m) {
   m.attr("NO_MATRIX") = Matrix{};
   nb::class_<Program>(m, "Program")
       .def(
-          "__init__", [](Program* self, Processor& processor) { new (self) Program(processor.kernels, processor.team); },
+          "__init__", [](Program* self, Processor& processor) { new (self) Program(processor.kernels, processor.pool); },
           "processor"_a, nb::keep_alive<1, 2>())
       .def("embed", &Program::embed)
       .def(
@@ -231,38 +270,54 @@ void bind_program(nb::module_& m) {
       .def("linear", &Program::linear)
       .def("scale", &Program::scale)
       .def(
+          "scale_by_position",
+          [](Program& self, Rows x, Array<const float, 1> factors) { self.scale_by_position(x, {factors.data(), factors.size()}); },
+          "x"_a, "factors"_a.noconvert())
+      .def("softcap", &Program::softcap)
+      .def("copy_columns", &Program::copy_columns)
+      .def("add", &Program::add)
+      .def("qk_squares", &Program::qk_squares)
+      .def(
+          "norm_columns",
+          [](Program& self, Rows x, int first, Norm weight, Rows squares, int column, int count, float eps) {
+            self.norm_columns(x, first, {weight.data(), weight.size()}, squares, column, count, eps);
+          },
+          "x"_a, "first"_a, "weight"_a.noconvert(), "squares"_a, "column"_a, "count"_a, "eps"_a)
+      .def(
           "store_kv",
           [](Program& self, Rows qkv, Array<const float, 3> rope, const Cache& cache, std::optional<Norm> query,
-             std::optional<Norm> key, float eps, Rows q) {
+             std::optional<Norm> key, float eps, bool value_norm, bool interleaved, int kv_parts, Rows q) {
             require(!query || (key && int(query->size()) == cache.head_dim && key->size() == query->size()),
                     "store_kv: the norms do not match the cache");
             Rotary rotary{rope.data(), int(rope.shape(0)), int(rope.shape(1)), int(rope.shape(2)),
-                          query ? query->data() : nullptr, query ? key->data() : nullptr, eps};
-            self.store_kv(qkv, rotary, cache, q);
+                          query ? query->data() : nullptr, query ? key->data() : nullptr, eps, value_norm, interleaved};
+            self.store_kv(qkv, rotary, cache, kv_parts, q);
           },
-          "qkv"_a, "rope"_a.noconvert(), "cache"_a, "query"_a.noconvert().none(), "key"_a.noconvert().none(), "eps"_a, "q"_a)
+          "qkv"_a, "rope"_a.noconvert(), "cache"_a, "query"_a.noconvert().none(), "key"_a.noconvert().none(), "eps"_a,
+          "value_norm"_a, "interleaved"_a, "kv_parts"_a, "q"_a)
+      .def("use_window_tables", &Program::use_window_tables)
       .def("attention", &Program::attention)
-      .def("gated_silu", &Program::gated_silu)
-      .def("experts", &Program::experts, "x"_a, "scores"_a, "gate_ups"_a, "downs"_a, "chosen"_a, "normalize"_a,
-           "shared"_a.none(), "out"_a)
+      .def("act_and_mul", &Program::act_and_mul)
+      .def("experts", &Program::experts, "x"_a, "scores"_a, "gate_ups"_a, "downs"_a, "rule"_a,
+           "shared"_a.none(), "activation"_a, "out"_a)
       .def("adapt", &Program::adapt)
       .def("adapt_embedding", &Program::adapt_embedding)
       .def("adapt_logits", &Program::adapt_logits)
       .def("select", &Program::select)
       .def("all_reduce", &Program::all_reduce, nb::keep_alive<1, 2>())
       .def("gather", &Program::gather, nb::keep_alive<1, 2>())
-      .def("collective",
-           [](Program& self, Rows x, std::function<void(int)> body) { self.call("all_reduce", x, std::move(body)); })
+      .def("collective", &Program::collective)
       .def(
           "run",
           [](Program& self, Indices tokens, Indices positions, Indices starts, Array<const int32_t, 2> tables,
-             Indices logit_rows, Indices adapters, Indices rotations) {
+             Indices logit_rows, Indices adapters, Indices rotations, std::optional<Array<const int32_t, 2>> windows) {
             auto span = [](auto& array) { return std::span(array.data(), array.size()); };
             self.run({span(tokens), span(positions), span(starts), span(tables), span(logit_rows), span(adapters),
-                      span(rotations), int(tables.shape(1))});
+                      span(rotations), windows ? span(*windows) : std::span<const int32_t>(), int(tables.shape(1))});
           },
           "tokens"_a.noconvert(), "positions"_a.noconvert(), "starts"_a.noconvert(), "tables"_a.noconvert(),
-          "logit_rows"_a.noconvert(), "adapters"_a.noconvert(), "rotations"_a.noconvert(), Unlocked())
+          "logit_rows"_a.noconvert(), "adapters"_a.noconvert(), "rotations"_a.noconvert(),
+          "window_tables"_a.noconvert() = nb::none(), Unlocked())
       .def("profile", &Program::profile, "on"_a);
 }
 

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace shardline {
@@ -12,13 +13,14 @@ void clear(Partial& partial, int padded_dim) {
   partial.sum = 0;
 }
 
-void finish(const Partial& partial, int dim, float* out) {
-  float factor = 1 / partial.sum;
+void finish(const Partial& partial, const float* sink, int dim, float* out) {
+  float factor = 1 / (sink ? partial.sum + std::exp(*sink - partial.max) : partial.sum);
   for (int i = 0; i < dim; i++) out[i] = partial.values[i] * factor;
 }
 
 }  // namespace
 
+// Lowers the batch limits to what these buffers hold.
 void Program::use(std::initializer_list<Rows> buffers) {
   for (auto& x : buffers) {
     int& limit = x.selected ? max_logit_rows_ : max_tokens_;
@@ -26,6 +28,7 @@ void Program::use(std::initializer_list<Rows> buffers) {
   }
 }
 
+// Appends a stage that calls `body` for each item. Narrow items are batched, so that a task is worth its overhead.
 void Program::each_item(const char* op, std::function<int()> items, int width, std::function<void(int)> body) {
   int each = std::clamp(8192 / std::max(width, 1), 1, 16);
   stages_.push_back({op, [=] { return ceil_div(items(), each); }, [=](int task) {
@@ -60,11 +63,11 @@ void Program::linear(Rows x, const Matrix& matrix, Rows out) {
   require(x.width == matrix.columns && out.width == matrix.rows, "linear: the activations do not match the matrix");
   use({x, out});
   size_t row_bytes = kernels_.prepared_bytes(matrix);
-  prepared_.resize(std::max<size_t>(prepared_.size(), ceil_div((x.capacity + TILE_ROWS) * row_bytes, sizeof(Line)) + 1));
+  prepared_.resize(std::max<size_t>(prepared_.size(), ceil_div((x.capacity + TILE_ROWS) * row_bytes, sizeof(CacheLine)) + 1));
   each_row("prepare", x, [=, this](int row) { kernels_.prepare(matrix, x[row], row, prepared_[0].bytes); });
 
   int strips = ceil_div(matrix.rows, STRIP);
-  std::vector<int>& edges = edges_[strips] = strip_edges(strips, team_.threads());
+  std::vector<int>& edges = edges_[strips] = strip_edges(strips, pool_.threads());
   auto tasks = [=, this, &edges] { return ceil_div(count(x), band_rows(count(x), row_bytes)) * int(edges.size() - 1); };
   stages_.push_back({"linear", tasks, [=, this, &edges](int task) {
                        int runs = edges.size() - 1, band = band_rows(count(x), row_bytes), row = task / runs * band;
@@ -80,29 +83,90 @@ void Program::scale(Rows x, float factor) {
   });
 }
 
-void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, Rows q) {
-  require(qkv.width == q.width + 2 * cache.kv_heads * cache.head_dim, "store_kv: the activations do not match the cache");
-  require(rotary.turned <= cache.head_dim && rotary.turned % 2 == 0, "store_kv: the rotary table does not match the cache");
+void Program::scale_by_position(Rows x, std::span<const float> factors) {
+  require(!x.selected, "scale_by_position: the rows are not the batch's tokens");
+  use({x});
+  max_positions_ = std::min<int>(max_positions_, factors.size());
+  each_row("norm", x, [=, this](int row) {
+    float factor = factors[batch_.positions[row]];
+    for (int i = 0; i < x.width; i++) x[row][i] *= factor;
+  });
+}
+
+// A vocabulary is wide enough for the threads to share one row.
+void Program::softcap(Rows x, float cap) {
+  constexpr int RUN = 16384;
+  use({x});
+  int runs = ceil_div(x.width, RUN);
+  each_item("softcap", [=, this] { return count(x) * runs; }, std::min(x.width, RUN), [=, this](int item) {
+    int first = item % runs * RUN;
+    kernels_.softcap(x[item / runs] + first, std::min(RUN, x.width - first), cap);
+  });
+}
+
+void Program::copy_columns(Rows x, int first, int width, Rows out, int to) {
+  require(std::min({first, width, to}) >= 0 && first + width <= x.width && to + width <= out.width && x.selected == out.selected,
+          "copy_columns: the columns are outside the activations");
+  use({x, out});
+  each_item("select", [=, this] { return count(x); }, width, [=](int row) { std::copy_n(x[row] + first, width, out[row] + to); });
+}
+
+void Program::add(Rows x, Rows residual) {
+  require(x.width == residual.width, "add: the widths differ");
+  use({x, residual});
+  each_row("norm", x, [=, this](int row) { kernels_.add_scaled(x[row], 1, x.width, residual[row]); });
+}
+
+void Program::qk_squares(Rows qkv, int queries, int keys, Rows out) {
+  require(queries + keys <= qkv.width && out.width == 2, "qk_squares: the widths do not match the activations");
+  use({qkv, out});
+  each_row("norm", qkv, [=, this](int row) {
+    out[row][0] = kernels_.sum_squares(qkv[row], queries);
+    out[row][1] = kernels_.sum_squares(qkv[row] + queries, keys);
+  });
+}
+
+// Applies RMSNorm to x's columns from `first` on. One column of `squares` holds the sum of `count` squares for each row.
+void Program::norm_columns(Rows x, int first, std::span<const float> weight, Rows squares, int column, int count, float eps) {
+  require(first + int(weight.size()) <= x.width && column < squares.width, "qk_norm: the weight does not match the activations");
+  use({x, squares});
+  each_row("norm", x, [=](int row) {
+    float *own = x[row] + first, factor = 1 / __builtin_sqrtf(squares[row][column] / count + eps);
+    for (size_t i = 0; i < weight.size(); i++) own[i] = own[i] * factor * weight[i];
+  });
+}
+
+void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int kv_parts, Rows q) {
+  require(qkv.width == q.width + kv_parts * cache.kv_heads * cache.head_dim, "store_kv: the activations do not match the cache");
+  require(rotary.rotary_dim <= cache.head_dim && rotary.rotary_dim % 2 == 0, "store_kv: the rotary table does not match the cache");
   use({qkv, q});
   max_positions_ = std::min(max_positions_, rotary.positions);
   max_rotations_ = std::min(max_rotations_, rotary.tables);
-  max_blocks_ = std::min(max_blocks_, cache.blocks);
+  bool windowed = windowed_;
+  max_blocks_[windowed] = std::min(max_blocks_[windowed], cache.blocks);
   each_row("store_kv", qkv, [=, this](int row) {
     size_t sequence = std::upper_bound(batch_.starts.begin(), batch_.starts.end(), row) - batch_.starts.begin() - 1;
-    int position = batch_.positions[row], block = batch_.tables[sequence * batch_.table_width + position / BLOCK];
-    int dim = cache.head_dim, heads = q.width / dim;
-    for (int head = 0; rotary.query_norm && head < heads + cache.kv_heads; head++) {
-      float* x = qkv[row] + head * dim;
-      kernels_.add_norm(nullptr, x, head < heads ? rotary.query_norm : rotary.key_norm, rotary.eps, dim, x);
+    int position = batch_.positions[row], block = batch_.table(sequence, windowed)[position / BLOCK];
+    int dim = cache.head_dim;
+    const float* angles = rotary.angles + (size_t(batch_.rotations[sequence]) * rotary.positions + position) * rotary.rotary_dim;
+    auto rotate = [&](float* x, const float* norm, float* out) {
+      if (norm) kernels_.add_norm(nullptr, x, norm, rotary.eps, dim, x);
+      kernels_.rotate(x, angles, rotary.rotary_dim / 2, rotary.interleaved, dim, out);
+    };
+    for (int first = 0; first < q.width; first += dim) rotate(qkv[row] + first, rotary.query_norm, q[row] + first);
+    for (int head = 0; kv_parts && head < cache.kv_heads; head++) {
+      float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM], *raw_key = qkv[row] + q.width + head * dim;
+      std::copy_n(raw_key + (kv_parts - 1) * cache.kv_heads * dim, dim, value);
+      if (rotary.value_norm) kernels_.add_norm(nullptr, value, nullptr, rotary.eps, dim, value);
+      rotate(raw_key, rotary.key_norm, key);
+      kernels_.store_kv(cache, head, block * BLOCK + position % BLOCK, key, value);
     }
-    const float* angles = rotary.angles + (size_t(batch_.rotations[sequence]) * rotary.positions + position) * rotary.turned;
-    kernels_.store_kv(cache, qkv[row], heads, angles, rotary.turned, block * BLOCK + position % BLOCK, q[row]);
   });
 }
 
 // Cuts the batch into runs of tokens. When there are too few to keep the threads even, their spans become tasks too.
 void Program::plan_attention() {
-  runs_.clear(), pieces_.clear(), split_runs_.clear();
+  runs_.clear(), attention_tasks_.clear(), split_runs_.clear();
   if (!kv_heads_) return;
   int most = std::max(1, MAX_QUERIES / heads_per_kv_), partials = 0;
   for (size_t s = 0; s + 1 < batch_.starts.size(); s++) {
@@ -112,41 +176,44 @@ void Program::plan_attention() {
     }
   }
   std::stable_sort(runs_.begin(), runs_.end(), [](auto& a, auto& b) { return a.tokens * a.spans > b.tokens * b.spans; });
-  bool few = team_.threads() > 1 && int(runs_.size()) * kv_heads_ < 8 * team_.threads();
+  bool few = pool_.threads() > 1 && int(runs_.size()) * kv_heads_ < 8 * pool_.threads();
   for (int i = 0; i < int(runs_.size()); i++) {
-    Run& run = runs_[i];
+    QueryRun& run = runs_[i];
     if (few && run.tokens == 1 && run.spans > 1) {
       run.first_partial = partials;
       partials += run.spans * heads_;
       split_runs_.push_back(i);
-      int each = ceil_div(run.spans * kv_heads_, 8 * team_.threads());
-      for (int span = 0; span < run.spans; span += each) pieces_.push_back({i, span, std::min(span + each, run.spans)});
+      int each = ceil_div(run.spans * kv_heads_, 8 * pool_.threads());
+      for (int span = 0; span < run.spans; span += each) attention_tasks_.push_back({i, span, std::min(span + each, run.spans)});
     } else {
-      pieces_.push_back({i, 0, run.spans});
+      attention_tasks_.push_back({i, 0, run.spans});
     }
   }
   partials_.resize(std::max<size_t>(partials_.size(), partials));
 }
 
-void Program::attention(Rows q, const Cache& cache, float scale, int window, Rows out) {
+void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector<float> sinks, Rows out) {
   require(out.width == q.width, "attention: the widths differ");
   if (!cache.kv_heads) return;
-  window = window > 0 ? std::min(window, 1 << 30) : 1 << 30;
+  scoring.window = scoring.window > 0 ? std::min(scoring.window, 1 << 30) : 1 << 30;
   int dim = cache.head_dim, heads = q.width / dim, shared = heads / cache.kv_heads;
   require(shared * cache.kv_heads * dim == q.width, "attention: the queries do not match the cache");
   require(shared <= MAX_QUERIES, "attention: more than 96 query heads share a KV head");
+  require(sinks.empty() || int(sinks.size()) == heads, "attention: the sinks do not match the queries");
+  auto sink = [=](int head) { return sinks.empty() ? nullptr : &sinks[head]; };
   use({q, out});
-  max_blocks_ = std::min(max_blocks_, cache.blocks);
+  bool windowed = windowed_;
+  max_blocks_[windowed] = std::min(max_blocks_[windowed], cache.blocks);
   heads_ = std::max(heads_, heads);
   kv_heads_ = std::max(kv_heads_, cache.kv_heads);
   heads_per_kv_ = std::max(heads_per_kv_, shared);
 
-  stages_.push_back({"attention", [=, this] { return int(pieces_.size()) * cache.kv_heads; }, [=, this](int task) {
-    auto [index, first_span, end_span] = pieces_[task / cache.kv_heads];
-    const Run& run = runs_[index];
+  stages_.push_back({"attention", [=, this] { return int(attention_tasks_.size()) * cache.kv_heads; }, [=, this](int task) {
+    auto [index, first_span, end_span] = attention_tasks_[task / cache.kv_heads];
+    const QueryRun& run = runs_[index];
     int kv_head = task % cache.kv_heads, head = kv_head * shared;
     Queries queries{q[run.row] + head * dim, q.width, run.tokens, shared, batch_.positions[run.row], kv_head,
-                    &batch_.tables[size_t(run.sequence) * batch_.table_width], scale, window};
+                    batch_.table(run.sequence, windowed), scoring};
     if (run.first_partial >= 0) {
       for (int span = first_span; span < end_span; span++) {
         Partial* partials = &partials_[run.first_partial + span * heads + head];
@@ -159,24 +226,33 @@ void Program::attention(Rows q, const Cache& cache, float scale, int window, Row
     for (int i = 0; i < run.tokens * shared; i++) clear(partials[i], cache.padded_dim);
     for (int span = first_span; span < end_span; span++) kernels_.attend(cache, queries, span, partials);
     for (int i = 0; i < run.tokens * shared; i++)
-      finish(partials[i], dim, out[run.row + i / shared] + (head + i % shared) * dim);
+      finish(partials[i], sink(head + i % shared), dim, out[run.row + i / shared] + (head + i % shared) * dim);
   }});
 
   stages_.push_back({"attention", [this] { return int(split_runs_.size()); }, [=, this](int task) {
-    const Run& run = runs_[split_runs_[task]];
-    int first = std::max(0, batch_.positions[run.row] + 1 - window) / SPAN;
+    const QueryRun& run = runs_[split_runs_[task]];
+    int first = std::max(0, first_seen(scoring, batch_.positions[run.row])) / SPAN;
     for (int head = 0; head < heads; head++) {
       Partial* spans = &partials_[run.first_partial + first * heads + head];
       for (int span = 1; span < run.spans - first; span++) kernels_.merge(spans[span * heads], cache.padded_dim, spans[0]);
-      finish(spans[0], dim, out[run.row] + head * dim);
+      finish(spans[0], sink(head), dim, out[run.row] + head * dim);
     }
   }});
 }
 
-void Program::gated_silu(Rows gate_up, Rows out) {
-  require(gate_up.width == 2 * out.width, "gated_silu: the input is not twice as wide as the output");
+std::function<void(const float*, float*)> Program::find_activation(const Activation& activation, int width) const {
+  auto& name = std::get<0>(activation);
+  float alpha = std::get<1>(activation), limit = std::get<2>(activation);
+  ActAndMul kernel = kernels_.find_activation(name.c_str());
+  require(kernel, ("there is no activation named " + name).c_str());
+  return [=](const float* gate_up, float* out) { kernel(gate_up, width, alpha, limit, out); };
+}
+
+void Program::act_and_mul(Rows gate_up, const Activation& activation, Rows out) {
+  require(gate_up.width == 2 * out.width, "act_and_mul: the input is not twice as wide as the output");
   use({gate_up, out});
-  each_row("activation", gate_up, [=, this](int row) { kernels_.gated_silu(gate_up[row], out.width, out[row]); });
+  auto activate = find_activation(activation, out.width);
+  each_row("activation", gate_up, [=](int row) { activate(gate_up[row], out[row]); });
 }
 
 void Program::select(Rows x, Rows out) {
@@ -197,9 +273,9 @@ void Program::gather(Group& group, Rows x, std::vector<int> widths, Rows out) {
                      [=, this, &group](int) { group.gather(x.data, count(x), widths, out.data); }});
 }
 
-void Program::call(const char* op, Rows x, std::function<void(int)> body) {
+void Program::collective(Rows x, std::function<void(int)> body) {
   use({x});
-  stages_.push_back({op, [] { return 1; }, [=, this](int) { body(count(x)); }});
+  stages_.push_back({"all_reduce", [] { return 1; }, [=, this](int) { body(count(x)); }});
 }
 
 void Program::check(const Batch& b) const {
@@ -209,12 +285,14 @@ void Program::check(const Batch& b) const {
   require(b.positions.size() == b.tokens.size() && !b.starts.empty() && b.starts.front() == 0 &&
               b.starts.back() == tokens && std::is_sorted(b.starts.begin(), b.starts.end()) &&
               b.tables.size() == (b.starts.size() - 1) * b.table_width && b.adapters.size() == b.starts.size() - 1 &&
-              b.rotations.size() == b.adapters.size(),
+              b.rotations.size() == b.adapters.size() && (b.window_tables.empty() || b.window_tables.size() == b.tables.size()),
           "the batch's arrays do not agree");
   for (int row : b.logit_rows) require(row >= 0 && row < tokens, "a logit row is outside the batch");
   for (int slot : b.adapters) require(slot >= 0 && slot < max_slots_, "an adapter's slot is out of range");
   for (int table : b.rotations) require(table >= 0 && table < max_rotations_, "a rotary table is out of range");
-  for (int block : b.tables) require(block >= 0 && block < max_blocks_, "a block is outside the cache");
+  int blocks = b.window_tables.empty() ? std::min(max_blocks_[0], max_blocks_[1]) : max_blocks_[0];
+  for (int block : b.tables) require(block >= 0 && block < blocks, "a block is outside the cache");
+  for (int block : b.window_tables) require(block >= 0 && block < max_blocks_[1], "a block is outside the cache");
   for (size_t s = 0; s + 1 < b.starts.size(); s++) {
     for (int row = b.starts[s]; row < b.starts[s + 1]; row++) {
       int position = b.positions[row];
@@ -227,11 +305,11 @@ void Program::check(const Batch& b) const {
 void Program::run(const Batch& batch) {
   check(batch);
   batch_ = batch;
-  if (std::exchange(threads_, team_.threads()) != team_.threads())
+  if (std::exchange(threads_, pool_.threads()) != pool_.threads())
     for (auto& [strips, edges] : edges_) edges = strip_edges(strips, threads_);
   plan_attention();
   find_slots();
-  team_.run(stages_, seconds_.empty() ? nullptr : seconds_.data());
+  pool_.run(stages_, seconds_.empty() ? nullptr : seconds_.data());
 }
 
 std::map<std::string, double> Program::profile(bool on) {

@@ -6,11 +6,12 @@
 #include <map>
 #include <span>
 #include <string>
+#include <tuple>
 
 #include "group.h"
-#include "grouped.h"
+#include "grouped_matmul.h"
 #include "kernels.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace shardline {
 
@@ -18,10 +19,15 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// As `Batch` in ops.py.
+// This mirrors `Batch` in ops.py.
 struct Batch {
   std::span<const int32_t> tokens, positions, starts, tables, logit_rows, adapters, rotations;
+  std::span<const int32_t> window_tables;  // empty if `tables` serves every layer
   int table_width;
+
+  const int32_t* table(size_t sequence, bool windowed) const {
+    return (windowed && !window_tables.empty() ? window_tables : tables).data() + sequence * table_width;
+  }
 };
 
 // Activations: float32 [capacity, width], of which a batch uses one row for each token or for each logit row.
@@ -32,27 +38,48 @@ struct Rows {
   float* operator[](int row) const { return data + size_t(row) * width; }
 };
 
-// The rotations, [tables, positions, turned], and the weights of the heads' norms, if they have any.
+// The RoPE tables, [tables, positions, rotary_dim], and the weights of the heads' norms, if they have any.
 struct Rotary {
   const float* angles;
-  int tables, positions, turned;
+  int tables, positions, rotary_dim;
   const float *query_norm, *key_norm;
   float eps;
+  bool value_norm, interleaved;
+};
+
+// An activation's name and its parameters, as `ActAndMul` takes them.
+using Activation = std::tuple<std::string, float, float>;
+
+// This mirrors `RouterRule` in ops.py, with `chosen` and `normalize` from `Experts`. A list that is not given is empty.
+struct RouterRule {
+  int chosen;
+  bool normalize, sigmoid;
+  std::vector<float> bias;
+  int groups, kept_groups;
+  std::vector<float> gains;
+  bool weighs_inputs;
 };
 
 class Program {
  public:
-  Program(const Kernels& kernels, Team& team) : kernels_(kernels), team_(team), first_(kernels), second_(kernels) {}
+  Program(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool), first_(kernels), second_(kernels) {}
 
   void embed(const Matrix& table, int first_token, Rows out);
   void add_norm(const Rows* x, Rows residual, const float* weight, float eps, Rows out);
   void linear(Rows x, const Matrix& matrix, Rows out);
   void scale(Rows x, float factor);
-  void store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, Rows q);
-  void attention(Rows q, const Cache& cache, float scale, int window, Rows out);
-  void gated_silu(Rows gate_up, Rows out);
-  void experts(Rows x, Rows scores, std::vector<Matrix> gate_ups, std::vector<Matrix> downs, int chosen, bool normalize,
-               const Rows* shared, Rows out);
+  void scale_by_position(Rows x, std::span<const float> factors);
+  void softcap(Rows x, float cap);
+  void copy_columns(Rows x, int first, int width, Rows out, int to);
+  void add(Rows x, Rows residual);
+  void qk_squares(Rows qkv, int queries, int keys, Rows out);
+  void norm_columns(Rows x, int first, std::span<const float> weight, Rows squares, int column, int count, float eps);
+  void use_window_tables(bool on) { windowed_ = on; }  // for the next two ops, from here on
+  void store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int kv_parts, Rows q);  // 2, 1 or 0, as `KvColumns`
+  void attention(Rows q, const Cache& cache, Scoring scoring, std::vector<float> sinks, Rows out);
+  void act_and_mul(Rows gate_up, const Activation& activation, Rows out);
+  void experts(Rows x, Rows scores, std::vector<Matrix> gate_ups, std::vector<Matrix> downs, const RouterRule& rule,
+               const Rows* shared, const Activation& activation, Rows out);
   // These take lists by slot, in which a matrix with no rows changes nothing.
   void adapt(Rows x, Rows out, std::vector<Matrix> downs, std::vector<Matrix> ups);
   void adapt_embedding(Rows x, std::vector<Matrix> tables, std::vector<int> firsts);
@@ -60,7 +87,7 @@ class Program {
   void select(Rows x, Rows out);
   void all_reduce(Group& group, Rows x);
   void gather(Group& group, Rows x, std::vector<int> widths, Rows out);
-  void call(const char* op, Rows x, std::function<void(int rows)> body);  // on one thread, with the rows that x has
+  void collective(Rows x, std::function<void(int rows)> body);  // calls a Python collective, on one thread
 
   void run(const Batch& batch);
 
@@ -69,11 +96,11 @@ class Program {
 
  private:
   // Tokens [row, row + tokens) of one sequence. With a `first_partial`, its spans are shared between tasks.
-  struct Run {
+  struct QueryRun {
     int sequence, row, tokens, spans;
     int first_partial;
   };
-  struct Piece {
+  struct AttentionTask {
     int run, first_span, end_span;
   };
 
@@ -83,28 +110,31 @@ class Program {
   void each_row(const char* op, Rows x, std::function<void(int row)> body);
   void check(const Batch& batch) const;
   void plan_attention();
+  std::function<void(const float* gate_up, float* out)> find_activation(const Activation& activation, int width) const;
 
   const std::vector<Matrix>& keep(std::vector<Matrix> matrices);
-  void multiply(const char* op, GroupedProduct& product, std::function<bool()> needed);
+  void multiply(const char* op, GroupedMatmul& matmul, std::function<bool()> needed);
   std::function<bool()> takes_any(Rows x, const std::vector<Matrix>& by_slot);
   void find_slots();
 
   const Kernels& kernels_;
-  Team& team_;
+  ThreadPool& pool_;
   std::vector<Stage> stages_;
   std::vector<double> seconds_;
   Batch batch_{};
+  bool windowed_ = false;
 
-  // What a batch must stay within.
-  int max_tokens_ = INT_MAX, max_logit_rows_ = INT_MAX, max_positions_ = INT_MAX, max_blocks_ = INT_MAX;
+  // A batch must stay within these limits.
+  int max_tokens_ = INT_MAX, max_logit_rows_ = INT_MAX, max_positions_ = INT_MAX;
+  int max_blocks_[2] = {INT_MAX, INT_MAX};  // in `tables`, and in `window_tables`
   int max_slots_ = INT_MAX, max_rotations_ = INT_MAX;
 
-  std::vector<Line> prepared_;  // the activations of the product that is running
+  std::vector<CacheLine> prepared_;  // the activations of the matmul that is running
 
   int threads_ = 0;
-  std::map<int, std::vector<int>> edges_;  // for that many threads, where a product of so many strips is cut
+  std::map<int, std::vector<int>> edges_;  // for that many threads, where a matmul of so many strips is cut
 
-  GroupedProduct first_, second_;  // of the op that is running
+  GroupedMatmul first_, second_;  // of the op that is running
   std::deque<std::vector<Matrix>> kept_;
   std::vector<int> picks_;  // [row, chosen]: experts
   std::vector<float> weights_;
@@ -112,8 +142,8 @@ class Program {
 
   int heads_ = 0, kv_heads_ = 0;  // the most that any attention op has
   int heads_per_kv_ = 1;
-  std::vector<Run> runs_;
-  std::vector<Piece> pieces_;
+  std::vector<QueryRun> runs_;
+  std::vector<AttentionTask> attention_tasks_;
   std::vector<int> split_runs_;
   std::vector<Partial> partials_;
 };

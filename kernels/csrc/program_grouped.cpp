@@ -1,4 +1,4 @@
-// The ops that are made of grouped products: experts and adapters.
+// The ops that are made of grouped matmuls: MoE and LoRA.
 //
 // Summation order. A token's experts are added from the likeliest down, after the shared one.
 #include <algorithm>
@@ -9,38 +9,74 @@
 namespace shardline {
 namespace {
 
-constexpr float ABSENT = -1e30f;  // as in ops.py
+constexpr int MAX_EXPERTS = 1024;
 
-// A NaN is never preferred, and spoils the weights, so a broken row stays broken and harms no other.
-void route(const float* scores, int count, int chosen, bool normalize, int* picks, float* weights) {
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// Writes the indices of the `chosen` largest values, the largest first. Ties go to the lower index.
+void top_k(const float* values, int count, int chosen, int* picks) {
   int held = 0;
-  for (int expert = 0; expert < count; expert++) {
+  for (int index = 0; index < count; index++) {
     int place = held;
-    while (place > 0 && scores[expert] > scores[picks[place - 1]]) place--;
+    while (place > 0 && values[index] > values[picks[place - 1]]) place--;
     if (place == chosen) continue;
     held = std::min(held + 1, chosen);
     std::copy_backward(picks + place, picks + held - 1, picks + held);
-    picks[place] = expert;
+    picks[place] = index;
   }
-  float top = scores[picks[0]], sum = 0;
-  for (int i = 0; i < (normalize ? chosen : count); i++) sum += std::exp(scores[normalize ? picks[i] : i] - top);
-  for (int i = 0; i < chosen; i++) weights[i] = std::exp(scores[picks[i]] - top) / sum;
+}
+
+// Ranks last the experts of every group but the best.
+void drop_groups(float* ranks, int count, const RouterRule& rule) {
+  int size = count / rule.groups, order[MAX_EXPERTS];
+  float sums[MAX_EXPERTS];
+  for (int group = 0; group < rule.groups; group++) {
+    const float* own = ranks + group * size;
+    top_k(own, size, 2, order);
+    sums[group] = own[order[0]] + own[order[1]];
+  }
+  top_k(sums, rule.groups, rule.groups, order);
+  for (int i = rule.kept_groups; i < rule.groups; i++) std::fill_n(ranks + order[i] * size, size, -__builtin_inff());
+}
+
+// Picks a token's top experts and their weights. A NaN score harms that row only.
+void route(const float* scores, int count, const RouterRule& rule, int* picks, float* weights) {
+  int chosen = rule.chosen;
+  float ranks[MAX_EXPERTS], sum = 0;
+  for (size_t i = 0; i < rule.bias.size(); i++) ranks[i] = sigmoid(scores[i]) + rule.bias[i];
+  if (rule.groups > 1) drop_groups(ranks, count, rule);
+  top_k(rule.bias.empty() ? scores : ranks, count, chosen, picks);
+  if (rule.sigmoid) {
+    for (int i = 0; i < chosen; i++) sum += weights[i] = sigmoid(scores[picks[i]]);
+    for (int i = 0; rule.normalize && i < chosen; i++) weights[i] /= sum + 1e-20f;
+  } else {
+    float top = scores[picks[0]];
+    for (int i = 0; i < (rule.normalize ? chosen : count); i++) sum += std::exp(scores[rule.normalize ? picks[i] : i] - top);
+    for (int i = 0; i < chosen; i++) weights[i] = std::exp(scores[picks[i]] - top) / sum;
+  }
+  for (int i = 0; !rule.gains.empty() && i < chosen; i++) weights[i] *= rule.gains[picks[i]];
 }
 
 }  // namespace
 
 const std::vector<Matrix>& Program::keep(std::vector<Matrix> matrices) { return kept_.emplace_back(std::move(matrices)); }
 
-void Program::multiply(const char* op, GroupedProduct& product, std::function<bool()> needed) {
-  stages_.push_back({op, [=, this] { return needed() ? GroupedProduct::tasks(threads_) : 0; }, [&product](int task) { product.multiply(task); }});
+void Program::multiply(const char* op, GroupedMatmul& matmul, std::function<bool()> needed) {
+  stages_.push_back({op, [=, this] { return needed() ? GroupedMatmul::tasks(threads_) : 0; }, [&matmul](int task) { matmul.multiply(task); }});
 }
 
-void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std::vector<Matrix> down_list, int chosen,
-                      bool normalize, const Rows* shared, Rows out) {
+void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std::vector<Matrix> down_list,
+                      const RouterRule& rule, const Rows* shared, const Activation& activation, Rows out) {
   auto &gate_ups = keep(std::move(gate_up_list)), &downs = keep(std::move(down_list));
-  int experts = gate_ups.size(), width = downs.at(0).columns;
+  int experts = gate_ups.size(), width = downs.at(0).columns, chosen = rule.chosen;
+  bool gated = scores.width > experts, weighs_inputs = rule.weighs_inputs;
   require(chosen >= 1 && chosen <= experts && int(downs.size()) == experts, "experts: there are too few of them");
-  require(scores.width == experts + bool(shared) && out.width == x.width, "experts: the activations do not match");
+  require(experts <= MAX_EXPERTS, "experts: there are more than 1024 of them");
+  for (size_t size : {rule.bias.size(), rule.gains.size()}) require(!size || int(size) == experts, "experts: the rule does not match them");
+  require(rule.groups == 1 || (rule.groups > 1 && !rule.bias.empty() && experts % rule.groups == 0 && experts >= 2 * rule.groups &&
+                               rule.kept_groups > 0),
+          "experts: they do not fall into the rule's groups");
+  require(scores.width == experts + (shared && gated) && out.width == x.width, "experts: the activations do not match");
   for (int e = 0; e < experts; e++)
     require(gate_ups[e].rows == 2 * width && gate_ups[e].columns == x.width && downs[e].rows == x.width && downs[e].columns == width,
             "experts: their shapes differ");
@@ -52,7 +88,7 @@ void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std
 
   auto any = [=, this] { return count(x) > 0; };
   each_row("route", scores, [=, this](int row) {
-    route(scores[row], experts, chosen, normalize, &picks_[row * chosen], &weights_[row * chosen]);
+    route(scores[row], experts, rule, &picks_[row * chosen], &weights_[row * chosen]);
   });
   stages_.push_back({"route", any, [=, this, &gate_ups, &downs](int) {
                        std::span keys(picks_.data(), count(x) * chosen);
@@ -63,20 +99,23 @@ void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std
   };
   each_pair("prepare", [=, this](int pair) { first_.put(pair, x[pair / chosen]); });
   multiply("experts", first_, any);
+  auto activate = find_activation(activation, width);
   each_pair("activation", [=, this](int pair) {
     float* inner = first_.result(pair);
-    kernels_.gated_silu(inner, width, inner);
+    if (weighs_inputs) std::for_each_n(inner, 2 * width, [weight = weights_[pair]](float& each) { each *= weight; });
+    activate(inner, inner);
     second_.put(pair, inner);
   });
   multiply("experts", second_, any);
   each_row("combine", out, [=, this](int row) {
     std::fill_n(out[row], out.width, 0.f);
-    if (added.data) kernels_.add_scaled(added[row], 1 / (1 + std::exp(-scores[row][experts])), out.width, out[row]);
+    if (added.data) kernels_.add_scaled(added[row], gated ? sigmoid(scores[row][experts]) : 1, out.width, out[row]);
     for (int pair = row * chosen; pair < (row + 1) * chosen; pair++)
-      kernels_.add_scaled(second_.result(pair), weights_[pair], out.width, out[row]);
+      kernels_.add_scaled(second_.result(pair), weighs_inputs ? 1 : weights_[pair], out.width, out[row]);
   });
 }
 
+// Expands the sequences' LoRA slots into a slot for each token, and one for each logit row.
 void Program::find_slots() {
   for (auto& slots : slots_) slots.clear();
   if (max_slots_ == INT_MAX) return;

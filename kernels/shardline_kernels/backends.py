@@ -3,17 +3,16 @@
 import torch
 
 from shardline_kernels.cpu import native_is_built
-from shardline_kernels.cuda.residence import Residence
-from shardline_kernels.distributed import DistributedGroup
+from shardline_kernels.cuda.offloader import WeightOffloader
+from shardline_kernels.distributed.group import DistributedGroup
 from shardline_kernels.ops import Backend
 from shardline_kernels.reference import ReferenceBackend
 
-GPU_BACKENDS = ("cuda", ReferenceBackend.name)
-BACKENDS = ("cpu-avx512-bf16", "cpu-avx512-vnni", "cpu-avx512", "cpu-avx2", "cpu-portable", *GPU_BACKENDS)
+BACKENDS = ("cpu-avx512-bf16", "cpu-avx512-vnni", "cpu-avx512", "cpu-avx2", "cpu-portable", "cuda", "reference")
 
 
 def available_backends() -> list[str]:
-    """What this machine's processor can run, the best first."""
+    """Lists the back ends that this machine's CPU can run, the best first."""
     if not native_is_built():
         return [ReferenceBackend.name]
     from shardline_kernels.cpu import _native
@@ -22,7 +21,7 @@ def available_backends() -> list[str]:
 
 
 def open_backend(name: str, threads: int, spin: bool) -> Backend:
-    """`spin` lets a waiting thread keep its core for a moment; it only pays when every thread has one."""
+    """Opens a CPU back end. `spin` makes idle threads busy-wait briefly, which pays only if each has a core."""
     if name == ReferenceBackend.name:
         return ReferenceBackend()
     from shardline_kernels.cpu.backend import CpuBackend
@@ -31,12 +30,17 @@ def open_backend(name: str, threads: int, spin: bool) -> Backend:
 
 
 def open_gpu_backend(
-    name: str, residence: Residence, dtype: torch.dtype, deterministic: bool, group: DistributedGroup | None
+    name: str,
+    offloader: WeightOffloader,
+    dtype: torch.dtype,
+    deterministic: bool,
+    group: DistributedGroup | None,
+    pdl: bool = True,
 ) -> Backend:
     if name == ReferenceBackend.name:
         from shardline_kernels.cuda.fallback import FallbackBackend
 
-        return FallbackBackend(residence, dtype, group)
+        return FallbackBackend(offloader, dtype, group)
     from shardline_kernels.cuda.backend import CudaBackend
 
-    return CudaBackend(residence, dtype, deterministic, group)
+    return CudaBackend(offloader, dtype, deterministic, group, pdl)

@@ -1,7 +1,7 @@
 """Finds and chooses GPUs. Importing this does not import torch.
 
-`SHARDLINE_EMULATED_GPUS=N` is a testing aid. It puts N stand-ins in the GPUs' place, on which the cuda back end runs
-over CPU tensors, in Triton's interpreter.
+`SHARDLINE_EMULATED_GPUS=N` is a testing aid. It replaces the GPUs with N emulated ones, on which the cuda back end
+runs over CPU tensors, in Triton's interpreter.
 """
 
 import os
@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+EMULATED_NAME = "Emulated GPU"
 EMULATED_BYTES = 2 << 30
 KERNEL_CAPABILITY = (8, 0)  # the oldest GPU that the kernels, and bfloat16, run on
 PADDED_SIDE = 128  # the kernels pad each side of a quantized matrix to a multiple of this
@@ -18,6 +19,8 @@ _selected = 0  # torch's current device belongs to a thread, and a rank's GPU to
 
 @dataclass(frozen=True)
 class Gpu:
+    """What sizing and planning need to know about one GPU."""
+
     name: str
     capability: tuple[int, int]
     total_bytes: int
@@ -30,22 +33,22 @@ def emulated_gpus() -> int:
 
 
 def count_gpus() -> int:
-    """Creates no CUDA context."""
+    """Counts the visible GPUs without creating a CUDA context."""
     import torch
 
     return emulated_gpus() or torch.cuda.device_count()
 
 
 def local_gpu_ids() -> list[str]:
-    """The visible GPUs, named as Ray would name them."""
+    """Lists the visible GPUs by the ids that Ray would give them."""
     count, visible = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return list(map(str, range(count))) if visible is None or emulated_gpus() else visible.split(",")[:count]
 
 
 def describe_gpu(ray_gpu_id: str) -> Gpu:
-    """Creates a CUDA context, as a rank will, so `free_bytes` is what a rank would find."""
+    """Queries a GPU. It creates a CUDA context, as a rank will, so `free_bytes` is what a rank would find."""
     if emulated_gpus():
-        return Gpu("Emulated GPU", (8, 0), EMULATED_BYTES, EMULATED_BYTES)
+        return Gpu(EMULATED_NAME, (8, 0), EMULATED_BYTES, EMULATED_BYTES)
     import torch
 
     index = visible_index(ray_gpu_id)
@@ -57,7 +60,7 @@ def describe_gpu(ray_gpu_id: str) -> Gpu:
 
 
 def select_gpu(ray_gpu_id: str) -> None:
-    """Makes it this process's GPU. The others stay visible, as NCCL needs for peer-to-peer copies."""
+    """Binds this process to a GPU. The others stay visible, because NCCL needs that for peer-to-peer copies."""
     global _selected
     _selected = visible_index(ray_gpu_id)
     if not emulated_gpus():
@@ -67,12 +70,12 @@ def select_gpu(ray_gpu_id: str) -> None:
 
 
 def selected_gpu() -> int:
-    """Its index in torch."""
+    """Returns torch's index of this process's GPU."""
     return _selected
 
 
 def visible_index(ray_gpu_id: str) -> int:
-    """Ray names a GPU as the node's CUDA_VISIBLE_DEVICES does, if that is set. torch counts the visible ones from 0."""
+    """Converts Ray's GPU id, which is an entry of CUDA_VISIBLE_DEVICES if that is set, to torch's index."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or emulated_gpus():
         return int(ray_gpu_id)
@@ -83,7 +86,10 @@ def visible_index(ray_gpu_id: str) -> int:
 
 
 def holds_code(architectures: Sequence[str], capability: tuple[int, int]) -> bool:
-    """Machine code (sm_86) runs on later GPUs of its major version, and PTX (compute_86) on every later GPU."""
+    """Tells whether code built for these architectures runs on a GPU.
+
+    Machine code (sm_86) runs on later GPUs of its major version, and PTX (compute_86) on every later GPU.
+    """
     for architecture in architectures:
         if found := re.match(r"(sm|compute)_(\d+)(\d)", architecture):
             built = int(found[2]), int(found[3])

@@ -1,12 +1,14 @@
-"""Values of 4, 5 or 6 bits packed into words, as saves store them on every processor.
+"""Packs values of 2 to 6 bits into 32-bit words, in the layout that saves use on every processor.
 
-Each is stored plus 2^(bits - 1). A word's four bytes hold the low four bits of eight columns: the low nibbles those of
-the first four, and the high nibbles those of the rest. At 5 or 6 bits, each 32 columns are four such words and then
-one or two of their high bits. There, column 4q + j has a field in byte j, and the fields go by q from the low end.
+A value is stored plus 2^(bits - 1). A word's four bytes hold the low four bits of eight columns: the low nibbles those
+of the first four, and the high nibbles those of the rest. At 5 or 6 bits, each 32 columns are four such words and
+then one or two of their high bits. There, column 4q + j has a field in byte j, and the fields go by q from the low end.
+At 2 or 3 bits, each 32 columns are two words of such fields, with the low two bits, and at 3 one more of the high bit.
 A row is padded with zeros to a multiple of 8 columns, or of 32.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,38 +49,47 @@ def to_words(values: NDArray[np.int8], bits: int = 4) -> NDArray[np.uint32]:
     for run in _runs(rows, columns):
         padded = np.pad(values[run], ((0, 0), (0, padding))) if padding else values[run]
         fours = np.ascontiguousarray(padded).view(np.uint32) ^ np.uint32(EACH_BYTE << bits - 1)
-        low = fours & LOW_NIBBLES
-        nibbles = low[:, 0::2] | low[:, 1::2] << np.uint32(4)
-        if bits == 4:
-            words[run] = nibbles
-            continue
-        groups, high = words[run].reshape(-1, bits), fours.reshape(-1, 8).T >> np.uint32(4) & _high_mask(bits)
-        groups[:, :4], groups[:, 4:] = nibbles.reshape(-1, 4), 0
-        for quad, (word, shift) in enumerate(_high_fields(bits)):
-            groups[:, word] |= high[quad] << shift
+        groups = words[run].reshape(-1, 1 if bits == 4 else bits)
+        if bits >= 4:
+            low = fours & LOW_NIBBLES
+            groups[:, :4] = (low[:, 0::2] | low[:, 1::2] << np.uint32(4)).reshape(len(groups), -1)
+        groups[:, 4 * (bits >= 4) :] = 0
+        for field in _small_fields(bits):
+            groups[:, field.word] |= (fours.reshape(-1)[field.quad :: 8] >> field.first_bit & field.mask) << field.shift
     return words
 
 
 def from_words(words: NDArray[np.uint32], bits: int = 4) -> NDArray[np.int8]:
-    """With the padding."""
+    """Unpacks the words into int8 values, including each row's padding."""
     values = np.empty((len(words), words.shape[1] * 32 // bits), np.int8)
     for run in _runs(*values.shape):
         fours, groups = values[run].view(np.uint32).reshape(-1), words[run].reshape(-1, 1 if bits == 4 else bits)
-        nibbles = groups[:, :4].reshape(-1)
+        nibbles = groups[:, :4].reshape(-1) if bits >= 4 else np.uint32(0)
         fours[0::2], fours[1::2] = nibbles & LOW_NIBBLES, nibbles >> np.uint32(4) & LOW_NIBBLES
-        for quad, (word, shift) in enumerate(_high_fields(bits) if bits > 4 else ()):
-            fours[quad::8] |= (groups[:, word] >> shift & _high_mask(bits)) << np.uint32(4)
+        for field in _small_fields(bits):
+            fours[field.quad :: 8] |= (groups[:, field.word] >> field.shift & field.mask) << field.first_bit
         values[run] -= 1 << bits - 1
     return values
 
 
-def _high_mask(bits: int) -> np.uint32:
-    return np.uint32(((1 << bits - 4) - 1) * EACH_BYTE)
+class Field(NamedTuple):
+    """Places one or two bits of four columns among the words of their 32 columns."""
+
+    quad: int  # which four columns
+    first_bit: int  # of their values
+    mask: int
+    word: int
+    shift: int
 
 
-def _high_fields(bits: int) -> list[tuple[int, np.uint32]]:
-    """The word and the shift of each four columns' high bits."""
-    return [(4 + quad * (bits - 4) // 8, np.uint32(quad * (bits - 4) % 8)) for quad in range(8)]
+def _small_fields(bits: int) -> list[Field]:
+    """Lists the fields other than nibbles."""
+    spans = [(4, bits - 4)] if bits >= 4 else [(0, 2), (2, bits - 2)]
+    return [
+        Field(quad, first, ((1 << width) - 1) * EACH_BYTE, first + quad * width // 8, quad * width % 8)
+        for first, width in spans
+        for quad in range(8 if width else 0)
+    ]
 
 
 def _runs(rows: int, columns: int) -> list[slice]:

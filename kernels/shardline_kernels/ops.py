@@ -10,64 +10,75 @@ A pass hands the tensors that ops return to other ops, whole, and does nothing e
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, dtype
 
-from shardline_kernels.group import Group
 from shardline_kernels.quantized import Quantized, Stack
 from shardline_kernels.sampling import Sampler
 
 BLOCK_TOKENS = 16
-ABSENT = -1e30  # the logit of a token that only other adapters have. A sampler would take -inf for a fault
+PEER_TIMEOUT_SECONDS = 120.0  # how long a rank waits for another in a collective
+ABSENT = -1e30  # the logit of a token that only other adapters have. A sampler would treat -inf as an error
 
 Indices = NDArray[np.int32]
 Weight = Tensor | Quantized | Stack  # [outputs, inputs]
+# What follows the queries in a layer's projection: keys and values, keys that serve as the values too, or nothing.
+KvColumns = Literal["both", "keys", "none"]
 
 
 class Batch(NamedTuple):
     """One step's tokens: a run of consecutive positions from each of some sequences."""
 
-    tokens: Indices  # [tokens]. If the sampler overlaps, some may be `sampling.drawn` in the step before
+    tokens: Indices  # [tokens]. If the sampler overlaps, some may be `sampling.placeholder`s
     positions: Indices  # [tokens]
     starts: Indices  # [sequences + 1]: each sequence's first row, then the number of tokens
     tables: Indices  # [sequences, longest]: each sequence's blocks, padded with 0
     logit_rows: Indices  # the rows that reach the output head
     adapters: Indices  # [sequences]: each one's slot in the lists that the adapters' ops take. 0 is no adapter
-    rotations: Indices  # [sequences]: which table of `store_kv`'s rope each one takes
+    rotations: Indices  # [sequences]: which of `store_kv`'s RoPE tables each one takes
+    # Like `tables`, for the layers with a window, if their caches have blocks of their own. An entry that is behind
+    # the window of all of a sequence's rows may name any block of the cache, and what that holds changes no result.
+    window_tables: Indices | None = None
+
+    @property
+    def arrays(self) -> list[Indices]:
+        return [part for part in self if part is not None]
 
     @classmethod
     def plain(cls, tokens: Indices, positions: Indices, starts: Indices, tables: Indices, rows: Indices) -> "Batch":
-        """With no adapters, and the first rotations."""
+        """Makes a batch with no LoRA adapters, in which every sequence takes the first RoPE table."""
         zeros = np.zeros(len(tables), dtype=np.int32)
         return cls(tokens, positions, starts, tables, rows, zeros, zeros)
 
     @classmethod
     def alone(cls, tokens: Sequence[int]) -> "Batch":
-        """One whole sequence in the cache's first blocks, with logits for every token."""
+        """Makes a batch of one whole sequence, in the cache's first blocks, with logits for every token."""
         count = len(tokens)
         rows, table = np.arange(count, dtype=np.int32), np.arange(-(-count // BLOCK_TOKENS), dtype=np.int32)
         starts = np.array([0, count], dtype=np.int32)
         return cls.plain(np.array(tokens, dtype=np.int32), rows, starts, table[None], rows)
 
     def to_bytes(self) -> bytes:
-        sizes = np.array([len(self.tokens), *self.tables.shape], dtype=np.int32)
-        return b"".join(part.tobytes() for part in (sizes, *self))
+        sizes = np.array([len(self.tokens), *self.tables.shape, self.window_tables is not None], dtype=np.int32)
+        return b"".join(part.tobytes() for part in (sizes, *self.arrays))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Batch":
         flat = np.frombuffer(data, dtype=np.int32)
-        count, sequences, longest = flat[:3].tolist()
-        positions = 3 + count
+        count, sequences, longest, windowed = flat[:4].tolist()
+        positions = 4 + count
         starts = positions + count
         tables = starts + sequences + 1
         rows = tables + sequences * longest
         table = flat[tables:rows].reshape(sequences, longest)
-        end = len(flat) - 2 * sequences
-        each = flat[end:].reshape(2, sequences)
-        return cls(flat[3:positions], flat[positions:starts], flat[starts:tables], table, flat[rows:end], *each)
+        windows = len(flat) - windowed * table.size
+        end = windows - 2 * sequences
+        each = flat[end:windows].reshape(2, sequences)
+        batch = cls(flat[4:positions], flat[positions:starts], flat[starts:tables], table, flat[rows:end], *each)
+        return batch._replace(window_tables=flat[windows:].reshape(table.shape)) if windowed else batch
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,8 @@ class Limits:
     logit_rows: int
     positions: int = 0  # in a sequence; only a GPU needs it
     graphs: tuple[int, ...] = ()  # the sizes of decode batch for which a GPU captures a graph, ascending
+    mixed_graphs: tuple[int, ...] = ()  # and the numbers of tokens for which it does so when some are prefills
+    window_tables: bool = False  # whether a batch may have them; only a GPU needs to know
 
 
 class Matrix(Protocol):
@@ -94,23 +107,58 @@ class Cache(Protocol):
     def nbytes(self) -> int: ...
 
 
-class HeadNorms(NamedTuple):
-    """An RMSNorm of each head, with float32 weights [head_dim]."""
+class QkNorms(NamedTuple):
+    """The float32 weights of the RMSNorms of the queries and the keys."""
 
     query: Tensor
     key: Tensor
     eps: float
+    values: bool = False  # whether `store_kv` also normalizes each head of the values, with no weight
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QkNorms":
+        return self._replace(query=change(self.query), key=change(self.key))
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within `limit` of zero."""
+
+    alpha: float
+    limit: float
+
+
+Activation = str | ClampedSwiglu  # reference.py's ACTIVATIONS defines each name
+
+
+class RouterRule(NamedTuple):
+    """Says how a token's scores become its experts and their weights. The default is top-k and a softmax."""
+
+    sigmoid: bool = False  # an expert's weight is the sigmoid of its score
+    bias: Tensor | None = None  # float32 [experts]. Experts rank by sigmoid(score) + bias, and not by score
+    groups: int = 1  # needs a bias. The experts fall into so many equal runs, each ranked by the sum of its best two,
+    kept_groups: int = 1  # and are chosen from only so many of the best runs
+    gains: Tensor | None = None  # float32 [experts]. They multiply the weights, after any normalizing
+    weighs_inputs: bool = False  # a weight multiplies gate_up's result, and not down's
 
 
 class Expert(NamedTuple):
-    """All of a layer's have the same shapes, and no bias. Their precisions may differ."""
+    """One expert's matrices. All of a layer's experts have the same shapes, but any precision and biases."""
 
     gate_up: Any  # [2 * width, hidden]
     down: Any  # [hidden, width]
 
 
+class Experts(NamedTuple):
+    """An MoE layer's experts, and the rule that routes a token to them."""
+
+    experts: Sequence[Expert]
+    chosen: int  # top-k: the experts that each token takes
+    normalize: bool  # whether the chosen experts' weights are divided by their sum
+    activation: Activation
+    rule: RouterRule = RouterRule()
+
+
 class LowRank(NamedTuple):
-    """An adapter's change to a matrix, up @ down. Both are floats, and their rank is the adapter's own."""
+    """A LoRA adapter's change to a matrix, up @ down. Both are floats, and their rank is the adapter's own."""
 
     down: Any  # [rank, inputs]
     up: Any  # [outputs, rank]
@@ -123,58 +171,129 @@ class TokenRows(NamedTuple):
     first: int
 
 
+class Group(Protocol):
+    """The TP ranks of one replica, as the ops see them.
+
+    A wait on a peer raises ConnectionError after a timeout, or soon after any rank calls `abort`.
+    """
+
+    rank: int
+
+    @property
+    def rounds(self) -> int:
+        """Counts the collectives that this rank has entered. The rank that holds the others up has the lowest count."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        """All-reduces x across the TP ranks, in place."""
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Concatenates each rank r's x [rows, widths[r]] on rank 0. The other ranks' result has no meaning."""
+
+    def abort(self) -> None:
+        """Breaks the group permanently. Any thread may call it, and it does not block."""
+
+
 class Ops(Protocol):
-    """A matrix or a cache must come from the same back end. A list by slot has None for slot 0."""
+    """The ops that a forward pass calls.
+
+    A matrix or a cache must come from the same back end as the ops. A list that is indexed by LoRA slot has None for
+    slot 0.
+    """
 
     def embed(self, table: Any, first_token: int) -> Tensor:
-        """[rows, inputs]: row `token - first_token` of the table, or zeros for a token that it does not hold."""
+        """Looks up row `token - first_token` of the table for each token, or zeros if the table does not hold it."""
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds x to residual [rows, hidden] in place, and returns the sum's RMSNorm."""
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        """[rows, inputs] to [rows, outputs]."""
+        """Multiplies x [rows, inputs] by the matrix and adds its bias, giving [rows, outputs]."""
 
     def logits(self, x: Tensor, matrix: Any) -> Tensor:
-        """`linear` for the output head, whose result is float32 on every back end."""
+        """Computes `linear` with a float32 result on every back end, for the LM head and MoE routers."""
 
     def scale(self, x: Tensor, factor: float) -> None:
-        """In place."""
+        """Multiplies x by the factor in place."""
 
-    def store_kv(self, qkv: Tensor, rope: Tensor, cache: Any, norms: HeadNorms | None = None) -> Tensor:
-        """Normalizes and rotates q and k, writes k and v to the cache, and returns q. It may overwrite qkv.
+    def scale_by_position(self, x: Tensor, factors: Tensor) -> None:
+        """Multiplies each token's row in place by the factor for its position. factors is float32 [positions]."""
 
-        qkv is [rows, (heads + 2 * kv_heads) * head_dim]. rope is [positions, turned], cosines and then sines, or a
-        stack of such tables. Only a head's first `turned` dimensions are rotated.
+    def softcap(self, x: Tensor, cap: float) -> None:
+        """Replaces float32 logits by cap * tanh(x / cap) in place. Those that are ABSENT stay so."""
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """Copies some of x's columns."""
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        """Joins the columns of two tensors."""
+
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        """Adds x to residual in place."""
+
+    def qk_squares(self, qkv: Tensor, queries: int, keys: int) -> Tensor:
+        """Sums the squares of the first `queries` columns, and of the next `keys`, into float32 [rows, 2]."""
+
+    def qk_norm(self, qkv: Tensor, squares: Tensor, norms: QkNorms, counts: tuple[int, int]) -> None:
+        """Normalizes all of a row's queries together, and all of its keys, in place.
+
+        `squares` is `qk_squares` summed over the ranks, and `counts` says how many terms each of its sums has.
         """
 
-    def attention(self, q: Tensor, cache: Any, scale: float, window: int = 0) -> Tensor:
-        """Causal attention of q [rows, heads * head_dim] over what `store_kv` has written, this step included.
-
-        With a `window`, a token sees only that many positions, its own included.
-        """
-
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """[rows, 2 * width] to silu(gate) * up."""
-
-    def experts(
-        self, x: Tensor, scores: Tensor, experts: Sequence[Expert], chosen: int, normalize: bool, shared: Tensor | None
+    def store_kv(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        cache: Any,
+        norms: QkNorms | None = None,
+        interleaved: bool = False,
+        kv: KvColumns = "both",
+        windowed: bool = False,
     ) -> Tensor:
-        """[rows, hidden]: the weighted sum of down(gated_silu(gate_up(x))) over each row's `chosen` best experts.
+        """Normalizes and rotates each head of q and k, caches k and v, and returns q. It may overwrite qkv.
 
-        scores is float32 [rows, experts], and ties go to the lower index. The weights are its softmax, taken over the
-        chosen alone if `normalize`. If `shared` [rows, hidden] is given, scores has one more column, whose sigmoid is
-        the weight with which `shared` is added.
+        qkv is [rows, (heads + 2 * kv_heads) * head_dim]. If `kv` is "keys" it has no values, which are the keys as they
+        were before their norm and rotation. If `kv` is "none" it has only queries, and nothing is cached.
+        `windowed` says that the cache's attention has a window, and so takes any `window_tables` of the batch.
+
+        rope is [positions, rotary_dim], cosines and then sines, or a stack of such tables. Only a head's first
+        `rotary_dim` dimensions are rotated: i with i + rotary_dim / 2, or if `interleaved`, 2i with 2i + 1.
+        """
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Any,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Computes causal attention of q [rows, heads * head_dim] over the KV cache, this step's KV included.
+
+        With a `window`, a token sees only that many positions, its own included. If it is `chunked`, a token sees
+        back only to the last multiple of `window`. A `softcap` turns each scaled score s into cap * tanh(s / cap).
+        `sinks` is float32 [heads]: one more score in each head's softmax, as it is, whose value is zero.
+        """
+
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Computes activation(gate) * up from [rows, 2 * width]."""
+
+    def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
+        """Runs an MoE layer: the weighted sum of down(act_and_mul(gate_up(x))) over each row's top experts.
+
+        scores is float32 [rows, experts], and ties go to the lower index. `shared` [rows, hidden] is added if it is
+        given. scores may then have one more column, whose sigmoid is its weight.
         """
 
     def adapt(self, x: Tensor, out: Tensor, changes: Sequence[LowRank | None]) -> None:
-        """Adds up(down(x)) to each row of out whose slot has a change. Other rows keep their bits."""
+        """Applies LoRA: adds up(down(x)) to each row of out whose slot has a change. Other rows keep their bits."""
 
     def adapt_embedding(self, x: Tensor, tables: Sequence[TokenRows | None]) -> None:
         """Replaces each row of x whose slot has a row for its token."""
 
     def adapt_logits(self, x: Tensor, logits: Tensor, heads: Sequence[TokenRows | None], ends: Sequence[int]) -> Tensor:
-        """[rows, max(ends)]: logits, with the columns from a head's `first` on replaced by x times that head.
+        """Returns the logits as [rows, max(ends)], with the columns from a head's `first` on set to x times that head.
 
         A row's columns from ends[slot] on are ABSENT. Those before it are all in logits or in its head.
         """
@@ -183,34 +302,52 @@ class Ops(Protocol):
         """Keeps the batch's logit rows."""
 
     def all_reduce(self, x: Tensor, group: Group) -> None:
-        """Sums x over the ranks, in place."""
+        """All-reduces x across the TP ranks, in place."""
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
-        """Rank r's x is [rows, widths[r]]. Rank 0 gets them side by side; the others' result has no meaning."""
+        """Concatenates each rank r's x [rows, widths[r]] on rank 0. The other ranks' result has no meaning."""
 
 
 Forward = Callable[[Ops], Tensor]
 
 
+def first_seen(position: int, window: int, chunked: bool) -> int:
+    """Returns the earliest position that a token attends to, as `Ops.attention` defines it."""
+    return position - position % window if chunked else max(position + 1 - window, 0) if window else 0
+
+
 class Recording(Protocol):
+    """A forward pass that is ready to be replayed for any batch within its limits."""
+
     def __call__(self, batch: Batch) -> Tensor:
         """Runs the pass. The result is valid until the next call."""
 
     def profile(self, on: bool) -> dict[str, float]:
         """Returns the seconds spent in each op since the last call, if they were timed, and starts or stops timing."""
+        return {}
 
 
 class Backend(Protocol):
+    """Owns the layouts of weights and KV caches on one kind of device, and records forward passes."""
+
     name: str
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
 
     def unpack(self, matrix: Any) -> tuple[Weight, Tensor | None]:
-        """Exactly what was packed, in host memory, with the bias as float32. Any thread may call it while steps run."""
+        """Returns exactly what was packed, on the host, with a float32 bias. Any thread may call it while steps run."""
+
+    def stack(self, matrices: Sequence[Any]) -> None:
+        """Declares that these are the same matrix of each expert, in order, so a GPU can allocate them together."""
+        return
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> Cache: ...
 
+    def precompile(self, forward: Forward, limits: Limits, threads: int) -> None:
+        """Compiles the kernels that `record` would, if any. Any thread may call it while steps run."""
+        return
+
     def record(self, forward: Forward, limits: Limits) -> Recording:
-        """It leaves the KV cache as it was, so a pass may be recorded again between two steps."""
+        """Records the pass. It leaves the KV cache as it was, so a pass may be recorded again between two steps."""
 
     def sampler(self) -> Sampler: ...

@@ -1,37 +1,49 @@
-"""Every op in plain torch, with float32 activations: the oracle for the other back ends."""
+"""The reference back end runs every op in plain torch, with float32 activations, as the oracle for the others."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_kernels.group import Group
 from shardline_kernels.ops import (
     ABSENT,
     BLOCK_TOKENS,
+    Activation,
+    Backend,
     Batch,
-    Expert,
+    ClampedSwiglu,
+    Experts,
     Forward,
-    HeadNorms,
+    Group,
+    KvColumns,
     Limits,
     LowRank,
+    QkNorms,
     Recording,
     TokenRows,
     Weight,
+    first_seen,
 )
 from shardline_kernels.quantized import Quantized, Stack
-from shardline_kernels.sampling import Draw, HostSampler
+from shardline_kernels.sampling import HostSampler, SampleSpec
 
 CPU = torch.device("cpu")
-MOST_PAIRS = 1 << 22  # of a query and a key, whose scores are held at a time
+MAX_PAIRS = 1 << 22  # query-key pairs whose scores are held at a time
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 @dataclass(eq=False)
 class PlainMatrix:
+    """A weight and its bias as they were given. A quantized weight is dequantized at every use."""
+
     weight: Weight
     bias: Tensor | None
 
@@ -48,22 +60,20 @@ class PlainMatrix:
             return self.weight.dequantize()[rows]
         return self.weight.rows(rows).dequantize() if isinstance(self.weight, Quantized) else self.weight[rows].float()
 
-    def move_to(self, device: torch.device | str) -> None:
-        self.weight, self.bias = self.weight.to(device), None if self.bias is None else self.bias.to(device)
-
 
 class ReferenceOps:
-    """A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
+    """Runs the ops eagerly over one batch. A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
 
     def __init__(self, batch: Batch, device: torch.device = CPU) -> None:
-        parts = (torch.tensor(part, device=device).long() for part in batch)
-        self._tokens, self._positions, starts, tables, self._logit_rows, *each = parts
-        self._row_adapters, self._rotations = (part.repeat_interleave(starts.diff()) for part in each)
+        parts = (torch.tensor(part, device=device).long() for part in batch.arrays)
+        self._tokens, self._positions, starts, tables, self._logit_rows, adapters, rotations, *windows = parts
+        self._row_adapters, self._rotations = (part.repeat_interleave(starts.diff()) for part in (adapters, rotations))
         self._adapters = self._row_adapters
         self._runs = [slice(*run) for run in pairwise(batch.starts.tolist())]
         self._lengths = (batch.positions[batch.starts[1:] - 1] + 1).tolist()
         offsets = torch.arange(BLOCK_TOKENS, device=device)
-        self._slots = (tables[:, :, None] * BLOCK_TOKENS + offsets).flatten(1)  # of each position
+        slots = [(each[:, :, None] * BLOCK_TOKENS + offsets).flatten(1) for each in (tables, *windows)]
+        self._slots = {False: slots[0], True: slots[-1]}  # of each position, by whether a layer has a window
 
     def embed(self, table: PlainMatrix, first_token: int) -> Tensor:
         index = self._tokens - first_token
@@ -86,50 +96,105 @@ class ReferenceOps:
     def scale(self, x: Tensor, factor: float) -> None:
         x *= factor
 
-    def store_kv(self, qkv: Tensor, rope: Tensor, cache: Tensor, norms: HeadNorms | None = None) -> Tensor:
+    def scale_by_position(self, x: Tensor, factors: Tensor) -> None:
+        x *= factors[self._positions, None]
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        x.copy_(torch.where(x == ABSENT, ABSENT, cap * torch.tanh(x / cap)))
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone()
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.hstack([left, right])
+
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        residual += x
+
+    def qk_squares(self, qkv: Tensor, queries: int, keys: int) -> Tensor:
+        return torch.stack([part.sum(-1) for part in qkv[:, : queries + keys].square().split([queries, keys], 1)], 1)
+
+    def qk_norm(self, qkv: Tensor, squares: Tensor, norms: QkNorms, counts: tuple[int, int]) -> None:
+        query, key = (torch.rsqrt(squares[:, i, None] / count + norms.eps) for i, count in enumerate(counts))
+        factors = torch.hstack([query * norms.query, key * norms.key])
+        qkv[:, : factors.shape[1]] *= factors
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        cache: Tensor,
+        norms: QkNorms | None = None,
+        interleaved: bool = False,
+        kv: KvColumns = "both",
+        windowed: bool = False,
+    ) -> Tensor:
         kv_heads, head_dim = cache.shape[2:]
-        heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], dim=1)
+        keys, values = kv_heads * (kv != "none"), kv_heads * (kv == "both")
+        heads = qkv.shape[1] // head_dim - keys - values
+        q, k, v = qkv.view(len(qkv), heads + keys + values, head_dim).split([heads, keys, values], dim=1)
+        v = v if kv == "both" else k
         if norms:
             q, k = _normalize(q, norms.query, norms.eps), _normalize(k, norms.key, norms.eps)
+            v = _normalize(v, 1.0, norms.eps) if norms.values else v
         angles = rope.view(-1, *rope.shape[-2:])[self._rotations, self._positions, None]
-        q, k = _rotate(q, angles), _rotate(k, angles)
-        slots = torch.cat([slots[self._positions[run]] for slots, run in zip(self._slots, self._runs, strict=True)])
+        q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
+        if kv == "none":
+            return torch.flatten(q, 1)
+        runs = zip(self._slots[windowed], self._runs, strict=True)
+        slots = torch.cat([slots[self._positions[run]] for slots, run in runs])
         largest = torch.finfo(cache.dtype).max
         cache[:, slots] = torch.stack([k, v]).clamp(-largest, largest).to(cache.dtype)
         return torch.flatten(q, 1)
 
-    def attention(self, q: Tensor, cache: Tensor, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty_like(q)
-        for slots, run, length in zip(self._slots, self._runs, self._lengths, strict=True) if q.numel() else ():
-            k, v = cache[:, slots[:length]].float().transpose(1, 2)
+        runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
+        for slots, run, length in runs if q.numel() else ():
+            earliest = first_seen(length - (run.stop - run.start), window, chunked)
+            k, v = cache[:, slots[earliest:length]].float().transpose(1, 2)
             # A weight of zero would not hide a later token's NaN, so it is taken out, and put back where it is seen.
             broken = ~(k.isfinite() & v.isfinite()).all(-1).all(0)
             k, v = k.masked_fill(broken[:, None], 0), v.masked_fill(broken[:, None], 0)
-            step = max(MOST_PAIRS // length, 1)
+            step = max(MAX_PAIRS // length, 1)
             for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
-                age = self._positions[rows, None] - torch.arange(length, device=q.device)
-                visible = (age >= 0) & (age < (window or length))
+                age = self._positions[rows, None] - torch.arange(earliest, length, device=q.device)
+                reach = self._positions[rows, None] % window + 1 if chunked else window or length
+                visible = (age >= 0) & (age < reach)
                 queries = q[rows].view(len(visible), -1, cache.shape[3]).transpose(0, 1)
-                mixed = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+                mixed = attend(queries, k, v, visible, scale, softcap, sinks)
                 mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
                 out[rows] = mixed.transpose(0, 1).flatten(1)
         return out
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.tensor_split(2, dim=-1)
-        return functional.silu(gate) * up
+        if isinstance(activation, ClampedSwiglu):
+            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+        return ACTIVATIONS[activation](gate) * up
 
-    def experts(
-        self, x: Tensor, scores: Tensor, experts: Sequence[Expert], chosen: int, normalize: bool, shared: Tensor | None
-    ) -> Tensor:
-        ordered, picks = scores[:, : len(experts)].sort(descending=True, stable=True)
-        weights = (ordered[:, :chosen] if normalize else ordered).softmax(-1)
-        out = torch.zeros_like(x) if shared is None else shared * scores[:, -1:].sigmoid()
-        for index in picks[:, :chosen].unique().tolist():
-            rows, places = (picks[:, :chosen] == index).nonzero(as_tuple=True)
-            inner = self.gated_silu(self.linear(x[rows], experts[index].gate_up))
-            out[rows] += self.linear(inner, experts[index].down) * weights[rows, places, None]
+    def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
+        count = len(moe.experts)
+        picks, weights = route(scores[:, :count], moe)
+        out = torch.zeros_like(x)
+        if shared is not None:
+            out += shared * scores[:, count:].sigmoid() if scores.shape[1] > count else shared
+        for index in picks.unique().tolist():
+            rows, places = (picks == index).nonzero(as_tuple=True)
+            expert, weight = moe.experts[index], weights[rows, places, None]
+            before, after = (weight, 1.0) if moe.rule.weighs_inputs else (1.0, weight)
+            inner = self.act_and_mul(self.linear(x[rows], expert.gate_up) * before, moe.activation)
+            out[rows] += self.linear(inner, expert.down) * after
         return out
 
     def adapt(self, x: Tensor, out: Tensor, changes: Sequence[LowRank | None]) -> None:
@@ -166,17 +231,18 @@ class ReferenceOps:
 
 
 @dataclass(frozen=True)
-class EagerPass:
+class EagerPass(Recording):
+    """Stands in for a recording by running the pass's Python again at every step."""
+
     forward: Forward
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.forward(ReferenceOps(batch))
 
-    def profile(self, on: bool) -> dict[str, float]:
-        return {}
 
+class ReferenceBackend(Backend):
+    """Keeps weights and caches as plain torch tensors, and samples in float64."""
 
-class ReferenceBackend:
     name = "reference"
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -198,43 +264,78 @@ class ReferenceBackend:
     def sampler(self) -> HostSampler:
         return HostSampler(self)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int]:
+        return [_sample(row, spec) for row, spec in zip(logits, specs, strict=True)]
 
     def log_sum_exp(self, logits: Tensor) -> list[float]:
         return logits.double().logsumexp(-1).tolist()
 
 
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def route(scores: Tensor, moe: Experts) -> tuple[Tensor, Tensor]:
+    """Returns each row's chosen experts, the best first, and their weights. Both are [rows, chosen]."""
+    rule = moe.rule
+    ranks = scores if rule.bias is None else scores.sigmoid() + rule.bias
+    if rule.groups > 1:
+        runs = ranks.unflatten(1, (rule.groups, -1))
+        dropped = runs.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, rule.kept_groups :]
+        ranks = runs.scatter(1, dropped[:, :, None].expand(-1, -1, runs.shape[2]), -math.inf).flatten(1)
+    order = ranks.argsort(descending=True, stable=True)
+    picks = order[:, : moe.chosen]
+    if rule.sigmoid:
+        weights = scores.gather(1, picks).sigmoid()
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20) if moe.normalize else weights
+    else:
+        weights = scores.gather(1, picks if moe.normalize else order).softmax(-1)[:, : moe.chosen]
+    return picks, weights if rule.gains is None else weights * rule.gains[picks]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    """q is [heads, rows, head_dim], k and v are [kv_heads, positions, head_dim], and visible is [rows, positions]."""
+    if not softcap and sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    k, v = (each.repeat_interleave(len(q) // len(each), 0) for each in (k, v))
+    scores = q @ k.mT * scale
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~visible, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(visible), 1)], -1)
+    return scores.softmax(-1)[..., : v.shape[1]] @ v
+
+
+def _normalize(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+def _rotate(x: Tensor, rope: Tensor, interleaved: bool = False) -> Tensor:
     cos, sin = rope.chunk(2, dim=-1)
-    low, high, rest = x.tensor_split([cos.shape[-1], rope.shape[-1]], dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+    pairs, rest = x.tensor_split([rope.shape[-1]], dim=-1)
+    low, high = (pairs[..., 0::2], pairs[..., 1::2]) if interleaved else pairs.chunk(2, dim=-1)
+    rotated = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=-1 if interleaved else -2)
+    return torch.cat([rotated.flatten(-2), rest], dim=-1)
 
 
-def _sample(logits: Tensor, draw: Draw) -> int:
+def _sample(logits: Tensor, spec: SampleSpec) -> int:
+    """Samples a token as `SampleSpec` defines it, in float64."""
     if not math.isfinite(logits.max()):
         return -1
-    if draw.temperature == 0:
+    if spec.temperature == 0:
         return int(logits.argmax())
-    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
-    weights[weights < draw.min_p] = 0
-    if 0 < draw.top_k < len(weights):
-        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
-    if draw.top_p < 1:
+    weights = ((logits.double() - logits.max()) / spec.temperature).exp()
+    weights[weights < spec.min_p] = 0
+    if 0 < spec.top_k < len(weights):
+        weights[weights < weights.topk(spec.top_k).values[-1]] = 0
+    if spec.top_p < 1:
         ordered = weights.sort(descending=True).values
         mass = ordered.cumsum(0)
-        weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
-    high, low = divmod(draw.key, 1 << 32)
+        weights[weights < ordered[torch.searchsorted(mass, spec.top_p * mass[-1])]] = 0
+    high, low = divmod(spec.key, 1 << 32)
     tokens = torch.arange(len(weights), device=weights.device)
-    uniform = ((_mix(_mix(tokens + low) ^ high) >> 1).double() + 0.5) / 2**31
+    uniform = ((_murmur_mix(_murmur_mix(tokens + low) ^ high) >> 1).double() + 0.5) / 2**31
     return int((weights / -torch.log1p(-uniform)).argmax())
 
 
-def _mix(x: Tensor) -> Tensor:
+def _murmur_mix(x: Tensor) -> Tensor:
     x = x & 0xFFFFFFFF
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF

@@ -1,7 +1,8 @@
-"""What a step asks of its logits, and the sampler that answers on the host."""
+"""Defines what a step asks of its logits (tokens and logprobs), and the sampler that computes them on the host."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,16 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Row = NDArray[np.float32]
-Mask = NDArray[np.int32]  # [ceil(vocabulary / 32)]. Token i may be drawn if bit i % 32 of word i // 32 is set
+Mask = NDArray[np.int32]  # [ceil(vocabulary / 32)]. Token i is allowed if bit i % 32 of word i // 32 is set
+# For each byte of a mask, the most that its eight tokens' logits may be. A lookup has no branches to mispredict.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, math.inf, -math.inf).astype(np.float32)
 
 
-def drawn(index: int) -> int:
-    """Stands for the token of a step's `index`-th choice, while only the device knows it."""
+def placeholder(index: int) -> int:
+    """Returns the id that stands for a step's `index`-th sampled token, while only the device knows that token."""
     return -1 - index
 
 
-class Draw(NamedTuple):
-    """How to choose a token from a row of logits.
+class SampleSpec(NamedTuple):
+    """Says how to sample a token from a row of logits.
 
     Temperature 0 takes the first largest. Otherwise token i weighs w = exp((logit - largest) / temperature), and
     min_p, top_k and top_p, in that order, each drop the lightest tokens, keeping ties together. The rest race: the
@@ -35,9 +38,9 @@ class Draw(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """Only `repetition` counts the prompt, as in vLLM."""
+    """A sequence's penalties and the tokens that they count. Only `repetition` counts the prompt, as in vLLM."""
 
-    tokens: NDArray[np.int32]  # so far. The last may be `drawn` in the step before
+    tokens: NDArray[np.int32]  # the sequence so far. The last may be a placeholder from the step before
     prompt_length: int
     repetition: float
     presence: float
@@ -45,10 +48,10 @@ class Penalties(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """A token to draw from a row, after its bias, its penalties, its ban and its mask, in that order."""
+    """Asks for a token from a row, after applying its bias, penalties, ban and mask, in that order."""
 
     row: int
-    draw: Draw
+    spec: SampleSpec
     bias: Sequence[tuple[int, float]] = ()  # each token at most once
     penalties: Penalties | None = None
     banned: Sequence[int] = ()
@@ -59,17 +62,19 @@ class Query(NamedTuple):
     """Asks for the model's own logprobs in a row: that of a token, and those of the `top` likeliest."""
 
     row: int
-    token: int  # may be `drawn` in this step
+    token: int  # may be a placeholder for one of this step's choices
     top: int
 
 
 class Scores(NamedTuple):
+    """The logprobs that answer one query."""
+
     chosen: float
     top: list[tuple[int, float]]  # likeliest first, and then by token
 
 
 class Sampled(NamedTuple):
-    """What concerns a row that is not finite has no meaning."""
+    """A step's results. The tokens and scores of a row that is not finite have no meaning."""
 
     finite: list[bool]  # for each row
     tokens: list[int]  # for each choice; -1 if it had nothing to choose
@@ -77,62 +82,73 @@ class Sampled(NamedTuple):
 
 
 class Sampler(Protocol):
-    overlaps: bool  # whether it returns before the step has run, and so whether `drawn` tokens may be used
+    """Turns a step's logits into tokens and logprobs."""
+
+    overlaps: bool  # whether it returns before the step has run, and so whether placeholders may be used
 
     def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
-        """logits is float32 [rows, vocabulary]. The result waits for the step, and stays valid through later ones."""
+        """Samples from float32 logits [rows, vocabulary]. Calling the result waits for the step, at any later time."""
 
 
 class RowKernels(Protocol):
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """A token for each row of float32 [rows, vocabulary]; -1 where a row has NaN or +inf, or only -inf."""
+    """The kernels that a back end lends to the host sampler."""
+
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int]:
+        """Samples each row of float32 [rows, vocabulary], giving -1 where a row has NaN or +inf, or only -inf."""
 
     def log_sum_exp(self, logits: Tensor) -> list[float]:
-        """Of each row; not finite where a row has NaN or +inf."""
+        """Returns each row's logsumexp, which is not finite where the row has NaN or +inf."""
 
 
 class HostSampler:
+    """Adjusts logits in NumPy, and has its results before it returns."""
+
     overlaps = False
 
     def __init__(self, kernels: RowKernels) -> None:
         self._kernels = kernels
 
     def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
-        rows, totals = logits.cpu().numpy(), self._kernels.log_sum_exp(logits)
+        rows, log_sums = logits.cpu().numpy(), self._kernels.log_sum_exp(logits)
         least = rows.min(axis=1).tolist()
-        finite = [math.isfinite(total) and low != -math.inf for total, low in zip(totals, least, strict=True)]
+        finite = [math.isfinite(log_sum) and low != -math.inf for log_sum, low in zip(log_sums, least, strict=True)]
         tokens = []
         if choices:
             adjusted = rows[[choice.row for choice in choices]]
             for choice, row in zip(choices, adjusted, strict=True):
                 _adjust(row, choice)
-            tokens = self._kernels.sample(torch.from_numpy(adjusted), [choice.draw for choice in choices])
+            tokens = self._kernels.sample(torch.from_numpy(adjusted), [choice.spec for choice in choices])
         scores = [
-            _score(rows[row], totals[row], token if token >= 0 else tokens[drawn(token)], top)
+            _score(rows[row], log_sums[row], token if token >= 0 else tokens[placeholder(token)], top)
             for row, token, top in queries
         ]
         return lambda: Sampled(finite, tokens, scores)
 
 
+@lru_cache(maxsize=64)
+def _bias_arrays(bias: tuple[tuple[int, float], ...]) -> tuple[NDArray[np.intp], Row]:
+    tokens, biases = zip(*bias, strict=True)
+    return np.array(tokens, np.intp), np.array(biases, np.float32)
+
+
 def _adjust(row: Row, choice: Choice) -> None:
     if choice.bias:
-        tokens, biases = zip(*choice.bias, strict=True)
-        row[list(tokens)] += np.array(biases, dtype=np.float32)
+        tokens, biases = _bias_arrays(tuple(choice.bias))
+        row[tokens] += biases
     if choice.penalties:
         seen, prompt_length, repetition, presence, frequency = choice.penalties
         if repetition != 1:
             row[seen] = np.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
         if presence or frequency:
-            said, counts = np.unique(seen[prompt_length:], return_counts=True)
-            row[said] -= counts * frequency + presence
+            generated, counts = np.unique(seen[prompt_length:], return_counts=True)
+            row[generated] -= counts * frequency + presence
     if choice.banned:
         row[list(choice.banned)] = -math.inf
     if choice.allowed is not None:
-        forbidden = np.unpackbits(~choice.allowed.view(np.uint8), count=len(row), bitorder="little")
-        np.putmask(row, forbidden.view(np.bool_), -math.inf)
+        np.minimum(row, _CEILINGS.take(choice.allowed.view(np.uint8), axis=0).ravel()[: len(row)], out=row)
 
 
-def _score(row: Row, total: float, token: int, count: int) -> Scores:
+def _score(row: Row, log_sum: float, token: int, count: int) -> Scores:
     likeliest = torch.from_numpy(row).topk(min(count, len(row))).indices.tolist() if count else []
-    top = [(other, float(row[other]) - total) for other in sorted(likeliest, key=lambda other: (-row[other], other))]
-    return Scores(float(row[token]) - total, top)
+    top = [(other, float(row[other]) - log_sum) for other in sorted(likeliest, key=lambda other: (-row[other], other))]
+    return Scores(float(row[token]) - log_sum, top)

@@ -1,4 +1,4 @@
-"""Times a back end's quantized products as decode uses them."""
+"""Times a back end's quantized matmuls as decode uses them."""
 
 import time
 
@@ -13,7 +13,7 @@ TRIES = 7
 
 
 def int4_speedup(backend: Backend) -> float:
-    """How many times faster one token goes through int4-32 weights than through int8 ones."""
+    """Measures how many times faster one token goes through int4-32 weights than through int8 ones."""
     batch = Batch.alone([0])
 
     def record(bits: int) -> Recording:

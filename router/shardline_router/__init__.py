@@ -1,1 +1,1 @@
-"""HTTP, text in and out, balancing and admission."""
+"""The router serves the APIs, turns text into tokens and back, and spreads requests over the replicas."""

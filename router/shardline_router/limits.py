@@ -1,11 +1,15 @@
-"""The fixed limits on a request. docs/api.md lists them."""
+"""Holds the fixed limits on a request. docs/api.md lists them."""
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 1 << 17  # arrays and objects in one body
+MAX_VALUES = 1 << 19  # in one body, where equal integers in arrays count as one
+MAX_OBJECT_MEMBERS = 1 << 16
+MAX_ARRAY_ITEMS = 1 << 21
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times choices
 MAX_REQUEST_TOKENS = 1 << 22  # the prompt tokens of all those sequences
+MAX_INTEGERS = MAX_REQUEST_TOKENS + (1 << 16)  # in one body's arrays
 MAX_MESSAGES = 8192
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -27,13 +31,14 @@ MAX_CHARACTERS_PER_TOKEN = 32
 # Counting tokens is how a client learns that a text is too long, so that may pass the context, up to this.
 MAX_COUNTED_CHARACTERS = 1 << 20
 
+HEADER_SECONDS = 20  # for a request's headers to arrive
+LARGE_HEADER_BYTES = 16 << 10  # once that much of them has come, the rest must follow at once
+MAX_IDLE_CONNECTIONS = 8192  # those that carry no request
 BODY_SECONDS = 120  # for a body to arrive
 MAX_HELD_BODY_BYTES = 256 << 20  # of all the bodies that are being read or wait to be tokenized
 SMALL_BODY_BYTES = 64 << 10  # those up to this size do not count
-SPARE_REQUESTS = 256  # that may be open, beyond twice the sequences that the replicas hold
-MAX_UNREAD_TOKENS = 1 << 16  # that a stream's client may fall behind by
-UNREAD_SECONDS = 300  # for which a client may read nothing of what is sent to it
+SPARE_REQUESTS = 256  # how many may be open beyond twice the sequences that the replicas hold
+MAX_UNREAD_TOKENS = 1 << 16  # how far a stream's client may fall behind
+UNREAD_SECONDS = 300  # how long a client may read nothing of what is sent to it
 
 MAX_ADMIN_BODY_BYTES = 64 << 10
-MAX_OPEN_OPERATIONS = 32  # running and queued
-KEPT_OPERATIONS = 256  # that have ended

@@ -11,15 +11,13 @@ import pytest
 from click.testing import CliRunner
 
 from foreign import events, foreign_server
-from shardline.bench.capacity.load import Stretch, hold
-from shardline.bench.capacity.results import summarize
-from shardline.bench.capacity.search import Search
+from shardline.bench.capacity import Search, SteadyState, hold, summarize
 from shardline.bench.command import bench
 from shardline.bench.prompts import Prompt
 from shardline.bench.remote.endpoint import Reply
 from shardline.bench.report.plot import Curve, Point, draw
 from shardline.bench.settings import CapacitySettings
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 
 def find(url, *flags):
@@ -67,7 +65,7 @@ def test_a_load_is_judged_by_its_measured_requests_and_credited_with_every_token
     fast = Reply(sent=10, arrivals=[11, 11.5, 12], ended=12, output_tokens=3)
     slow = Reply(sent=10, arrivals=[12, 13, 15], ended=15, output_tokens=3)
     other = Reply(sent=0, arrivals=[9, 14, 14.5, 16], ended=16, output_tokens=8)
-    stretch, server = Stretch(10, [fast, slow], [other, fast, slow]), SimpleNamespace(url="", model="")
+    stretch, server = SteadyState(10, [fast, slow], [other, fast, slow]), SimpleNamespace(url="", model="")
     row = summarize("", server, "1/3", 3, stretch, CapacitySettings(**limits))
     assert (row.missed, row.held, row.decode_tps, row.total_tps) == (missed, not missed, 1, (3 + 3 + 4) / 5)
 
@@ -102,7 +100,7 @@ def test_it_says_when_no_limit_was_reached_or_none_can_be_met():
 
 def test_a_reply_that_comes_in_one_chunk_is_timed_whole():
     reply = Reply(sent=10, arrivals=[12], ended=12, output_tokens=8)
-    assert Stretch(10, [reply], [reply]).token_times == [0.25]
+    assert SteadyState(10, [reply], [reply]).token_times == [0.25]
 
 
 def test_a_search_that_fails_leaves_those_before_it_shown(capsys):

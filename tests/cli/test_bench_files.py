@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from benchmarks.scores import OURS, Sample, Scores
-from shardline.bench.remote.prompt_file import Line, read_prompts
+from shardline.bench.prompts import Line, read_prompts
 from shardline.bench.report.sheet import Sheet
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 CLEAN = '{"prompt": "Caf\u00e9\u2028two"}\n{"prompt": [1, 2], "max_tokens": 3}\n'
 

@@ -1,7 +1,6 @@
 """`shardline bench MODEL`, on a tiny model."""
 
 import json
-import multiprocessing
 
 import pytest
 from msgspec import structs
@@ -9,15 +8,16 @@ from transformers import LlamaConfig, MixtralConfig
 
 from serving import shardline
 from shardline.bench.local.fit import fit
-from shardline.bench.local.replica import LocalReplica
 from shardline.bench.local.roofline import Roofline
 from shardline.bench.local.timing import time_workload
 from shardline.bench.workloads import Workload
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
-from shardline_cluster.sizing import GIB, Node
-from shardline_kernels.ceilings import Ceilings
-from shardline_workers.errors import SetupError
+from shardline_cluster.model.resolve import resolve_model
+from shardline_cluster.sizing.nodes import GIB, Node
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
+from shardline_kernels.peaks import Peaks
+from shardline_workers.models.sharding import Shard
+from shardline_workers.rank.local import LocalReplica
 from tiny import SIZES
 
 SHARED = Workload(5, 7, 20, shared_len=64)
@@ -64,8 +64,8 @@ def test_decode_is_charged_for_the_weights_and_the_kv_that_it_reads(folder):
     workload = Workload(2, 10, 2)
     with LocalReplica(spec := spec_for(folder, workload)) as replica:
         step = time_workload(replica, workload).decode.batches
-    roofline = Roofline(spec.weights, replica.weight_bytes, Ceilings(1, {"float32": 1, "int8": 4}))
-    table, layers = 301 * 72, 2 * spec.weights.architecture.layer_weights
+    roofline = Roofline(spec.weights, replica.weight_bytes, Peaks(1, {"float32": 1, "int8": 4}))
+    table, layers = 301 * 72, Shard(spec.weights.architecture).layer_weights
     kv_bytes = 2 * 11 * spec.weights.kv_bytes_per_token
     assert roofline.memory_seconds(step) == replica.weight_bytes - 4 * table + kv_bytes  # the embedding is not read
     assert roofline.arithmetic_seconds(step) == 2 * (2 * layers + 2 * table + 11 * 2 * 4 * 6 * 24)
@@ -76,7 +76,7 @@ def test_decode_is_charged_for_only_the_chosen_experts_and_the_window(tmp_path):
     weights = spec_for(tmp_path, workload := Workload(1, 10, 2)).weights
     with LocalReplica(spec_for(tmp_path, workload)) as replica:
         step = time_workload(replica, workload).decode.batches
-    roofline = Roofline(weights, weights.estimated_bytes, Ceilings(1, {"float32": 1, "int8": 4}))
+    roofline = Roofline(weights, weights.estimated_bytes, Peaks(1, {"float32": 1, "int8": 4}))
     used = 2 * 72 * (2 * 9 * 24 + 2 * 3 * 200) + 301 * 72
     assert roofline.memory_seconds(step) == pytest.approx(4 * used + 4 * weights.kv_bytes_per_token, rel=0.005)
     assert roofline.arithmetic_seconds(step) == pytest.approx(2 * used + 4 * 2 * 4 * 6 * 24)
@@ -98,8 +98,7 @@ def test_a_workload_that_cannot_fit_is_refused(folder, workload, flags, message)
 
 
 def test_the_loss_of_a_rank_ends_the_benchmark(folder):
-    others = set(multiprocessing.active_children())
-    with pytest.raises(SetupError, match="A rank ended"), LocalReplica(spec_for(folder, SHARED, tp=2)) as replica:
-        [follower] = set(multiprocessing.active_children()) - others
-        follower.kill()
-        time_workload(replica, SHARED)
+    with LocalReplica(spec_for(folder, SHARED, tp=2), processes=True) as replica:
+        replica.followers[0].process.kill()
+        with pytest.raises(SetupError, match="A rank ended"):
+            time_workload(replica, SHARED)

@@ -4,14 +4,13 @@ import json
 import re
 from pathlib import Path
 
-import click
 import pytest
 from msgspec.structs import replace
 
 from serving import shardline
 from shardline.main import serve
-from shardline.settings import ServeSettings
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_core.settings import ServeSettings
 
 CLEAN = """\
 # A comment
@@ -43,7 +42,8 @@ def file(tmp_path, monkeypatch):
 def read(file):
     def read(content, *flags):
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return ServeSettings(**serve.make_context("serve", [*flags, "--config", str(file)]).params)
+        params = serve.make_context("serve", [*flags, "--config", str(file)]).params
+        return ServeSettings(**{name: value for name, value in params.items() if name != "download_dir"})
 
     return read
 
@@ -72,7 +72,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
 
 def test_values_are_read_as_flags_are_and_not_by_yamls_types(read):
     settings = read("revision: 1.10\nserved-model-name: no\nport: 010\nallow-anonymous: No\nallowed-origins: [a, b]")
-    assert settings == ServeSettings(revision="1.10", served_model_name="no", port=10, allowed_origins="a,b")
+    assert settings == ServeSettings(revision="1.10", served_model_name=("no",), port=10, allowed_origins="a,b")
     assert read('{"port": 1,\n "revision": "null"}') == ServeSettings(port=1, revision="null")
     assert read("") == read("# nothing\n---\n") == ServeSettings()
 
@@ -150,15 +150,6 @@ def test_a_value_that_proves_wrong_later_names_its_line_too(file, line):
 def test_a_list_may_be_repeated_on_the_command_line_or_written_as_one_in_the_file(read):
     assert read("adapters: [a=x, b=y]").adapters == "a=x,b=y"
     assert read("adapters: c=z", "--lora-modules", "a=x", "--adapters", "b=y").adapters == "a=x,b=y"
-
-
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [("--enable-lora", "always on"), ("--model m", "serve MODEL"), ("m --lora-modules a=x b=y", "Put commas")],
-)
-def test_vllms_flags_get_advice(flags, advice):
-    with pytest.raises(click.UsageError, match=advice):
-        serve.make_context("serve", flags.split())
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("half", "float16"), ("Half", "float16"), ("float", "float32")])

@@ -12,7 +12,7 @@ from shardline.eval.command import evaluate
 from shardline.eval.estimates import least_divergence, paired_difference, wilson
 from shardline.eval.perplexity import cut_text
 from shardline.eval.runs import load_run
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 
 def run(*arguments):

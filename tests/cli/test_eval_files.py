@@ -8,7 +8,7 @@ from shardline.eval.choice import ask
 from shardline.eval.perplexity import read_passage
 from shardline.eval.questions import Question, read_questions
 from shardline.eval.settings import Method
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 QUESTIONS = [
     Question('Is "café"; a word, or\nnot?', ("yes", "no", "None"), 0),

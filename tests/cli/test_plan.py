@@ -11,7 +11,7 @@ from quantizing import SIZES, write_gptq
 from replicas import LocalReplica, make_spec
 from shardline.main import serve, shardline
 from shardline.plan.cards import find_card
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 from tiny import write_model
 
 GIB = 1 << 30
@@ -40,6 +40,23 @@ def plan(tmp_path):
         return json.loads(result.stdout) if "--json" in flags else " ".join(result.stdout.split())
 
     return run
+
+
+def test_with_no_gpu_it_says_whether_and_how_a_model_would_serve(plan):
+    assert "would serve, by its config. Shardline's own kernels run the llama family" in plan(LLAMA_70B, "")
+    assert "The eager runner serves transformers' GPT2LMHeadModel" in plan({"model_type": "gpt2"}, "")
+    verdict = plan({"model_type": "gpt2", "dtype": "float32"}, "--json")
+    assert (verdict["model_impl"], verdict["max_model_len"]) == ("transformers", 1024)
+    assert (verdict["weight_bytes"], verdict["kv_bytes_per_token"]) == (4 * 124_439_808, 2 * 12 * 768 * 4)
+    assert "quantization" in verdict["lacks"]
+    with pytest.raises(SetupError, match="recurrent layers"):
+        plan({"model_type": "qwen3_next"}, "")
+
+
+def test_an_eager_model_is_planned_by_its_tp_plan_and_never_quantized(plan):
+    one, two = plan({"model_type": "olmoe", "num_hidden_layers": 2}, "--gpu H100 --count 2 --json")
+    assert (one["scheme"], two["scheme"], two["backend"]) == ("none", "none", "reference")
+    assert two["rank_weight_bytes"] < 0.7 * one["rank_weight_bytes"]
 
 
 def test_a_70b_model_fits_three_v100s_only_when_quantized(plan):
@@ -101,13 +118,15 @@ def test_it_fits_just_what_the_server_would_start_with_the_same_cache(plan, tmp_
         ({"model_type": "llama", "tie_word_embeddings": True}, "none", 1),
         ({"model_type": "mistral", "sliding_window": 64}, "int8", 3),
         ({"model_type": "qwen2_moe", "num_experts": 6, "moe_intermediate_size": 128}, "int4-32", 2),
+        ({"model_type": "smollm3", "pad_token_id": 0}, "int8", 2),
+        ({"model_type": "olmo2"}, "none", 3),
     ],
 )
 def test_the_bytes_are_those_that_the_ranks_hold(plan, tmp_path, config, scheme, tp):
     [row] = plan(SMALL | config, f"--gpu H100 --count {tp} --tp {tp} --quantize {scheme} --json")
-    runners = LocalReplica(tmp_path, load_format="dummy", quantize=scheme, tp=tp, kv_cache_tokens=64).runners
-    assert row["weight_bytes"] == pytest.approx(sum(runner.weight_bytes for runner in runners), rel=0.05)
-    caches = [attention.cache for runner in runners for attention in runner.parts.attentions]
+    replica = LocalReplica(tmp_path, load_format="dummy", quantize=scheme, tp=tp, kv_cache_tokens=64)
+    assert row["weight_bytes"] == pytest.approx(replica.weight_bytes, rel=0.05)
+    caches = [layer.cache for runner in replica.runners for layer in runner.layers.caches]
     assert 64 * row["kv_bytes_per_token"] == sum(cache.data.nbytes for cache in caches)
 
 
@@ -136,12 +155,13 @@ def test_one_user_reads_two_experts_and_many_read_them_all(plan):
     assert row["user_tps"] == pytest.approx(4800 / (2 * 46.7), rel=0.01)
 
 
-def test_a_window_saves_reading_and_no_memory(plan):
+def test_a_window_saves_reading_and_memory(plan):
     whole, windowed = (
         plan({"model_type": "mistral", "sliding_window": window}, "--gpu L4 --quantize int8 --context 32768 --json")[0]
         for window in (None, 4096)
     )
-    assert whole["users"] == windowed["users"] > 0
+    assert windowed["users"] > 3 * whole["users"] > 0
+    assert windowed["kv_bytes"] == whole["kv_bytes"] and windowed["kv_tokens"] > 3 * whole["kv_tokens"]
     assert 300e9 / whole["single_tps"] - 300e9 / windowed["single_tps"] == pytest.approx(28672 * 131072)
 
 
@@ -165,7 +185,7 @@ def test_a_gpu_is_known_by_its_other_names(name, card):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "--gpu is needed"),
+        ("--count 2", "--gpu is needed"),
         ("--gpu V100-64GB", "not known. Use one of V100-32GB"),
         ("--gpu T4 --count 2 --users 5", "not both"),
         ("--gpu T4 --users 5 --input-len 100", "both --input-len and --output-len"),

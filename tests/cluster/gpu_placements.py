@@ -8,11 +8,12 @@ import ray
 from ray.cluster_utils import Cluster
 
 from serving import wait_until
-from shardline_cluster.checks.inspector import Inspector
+from shardline_cluster.checks.checker import NodeChecker
 from shardline_cluster.nodes import free_gpus
-from shardline_cluster.replica.placement import GpuPlacement, Needs
-from shardline_workers.errors import SetupError
-from shardline_workers.weights.source import Dummy
+from shardline_cluster.replica.placement import GpuPlacement, ReplicaConfig
+from shardline_cluster.revision import Revision
+from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.sources.pinned import Dummy
 
 NODES = {"small": "4,6", "large": "1,0,7"}  # and each one's CUDA_VISIBLE_DEVICES
 
@@ -26,7 +27,9 @@ async def main():
     turn, seen = asyncio.Lock(), {}
 
     def replica():
-        return GpuPlacement(Needs((), True, {"NCCL_DEBUG": "WARN"}), Inspector(None, Dummy, print), turn)
+        return GpuPlacement(
+            ReplicaConfig((), True, {"NCCL_DEBUG": "WARN"}), NodeChecker(None, Dummy(), Revision()), turn
+        )
 
     async def start(name, where, count):
         actors = await where.start(range(count), 60)

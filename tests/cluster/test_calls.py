@@ -10,14 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from replicas import LocalReplica, make_spec
-from shardline_cluster.replica.calls import CallFailed, CallLink
-from shardline_workers.protocol import PAUSED, Load, Paused, Report, Sampling, Submit
-from shardline_workers.rank import shards
+from shardline_cluster.replica.rpc import RpcClient, RpcFailed
+from shardline_core.messages import PAUSED, Load, Paused, Report, Sampling, Submit
+from shardline_core.wire import ROUTER, SUPERVISOR
+from shardline_workers.rank import rpc, shards
 from shardline_workers.rank.links import Link
 from shardline_workers.rank.roles import Follower, Leader
-from shardline_workers.rpc import methods
-from shardline_workers.rpc.messages import Answer, Call, Pulse
-from shardline_workers.wire import ROUTER, SUPERVISOR
+from shardline_workers.rank.rpc import Answer, Call, Heartbeat
 from tiny import write_model
 
 PROMPT = list(range(40))
@@ -37,12 +36,12 @@ class Ranks:
         self.leader = Leader("127.0.0.1")
         self.address = self.leader.address
         self.runs = [pool.submit(rank.run) for rank in (self.leader, Follower(1, "127.0.0.1", self.address))]
-        self.loop, self.link = asyncio.new_event_loop(), CallLink(self.address, lambda: None)
+        self.loop, self.link = asyncio.new_event_loop(), RpcClient(self.address, lambda: None)
         pool.submit(self.loop.run_forever)
         asyncio.run_coroutine_threadsafe(self.link.connect(), self.loop).result()
-        self.stage(spec).result()
-        self.call(methods.Swap(), BOTH)
-        self.call(methods.Resume(1))
+        self.stage(spec, epoch=1).result()
+        self.call(rpc.Swap(1), BOTH)
+        self.call(rpc.ResumeServing(1))
 
     def begin(self, method, ranks=(0,), seconds=SECONDS):
         return asyncio.run_coroutine_threadsafe(self.link.call(method, ranks, seconds), self.loop)
@@ -50,12 +49,12 @@ class Ranks:
     def call(self, *arguments):
         return [reply.result for reply in self.begin(*arguments).result()]
 
-    def stage(self, spec, seconds=SECONDS):
-        [place] = self.call(methods.Meet(spec))
-        return self.begin(methods.Stage(spec, place, False), range(spec.weights.tp), seconds)
+    def stage(self, spec, seconds=SECONDS, epoch=2):
+        [uri] = self.call(rpc.OpenRendezvous(epoch, spec))
+        return self.begin(rpc.StageShard(epoch, spec, uri, False), range(spec.weights.tp), seconds)
 
     def weight_bytes(self):
-        return [use["weight_bytes"] for use in self.call(methods.Memory(), BOTH)]
+        return [use["weight_bytes"] for use in self.call(rpc.Memory(), BOTH)]
 
 
 class Router:
@@ -67,9 +66,9 @@ class Router:
     def until(self, condition):
         return next(filter(condition, self.reports))
 
-    def answer(self, number, max_tokens=5):
+    def answer(self, number, max_tokens=5, epoch=1):
         """Its tokens, and how many of the prompt's were cached."""
-        self.link.send(Submit(number, PROMPT, Sampling(max_tokens=max_tokens)))
+        self.link.send(Submit(number, PROMPT, Sampling(max_tokens=max_tokens), epoch=epoch))
         outputs = []
         while not (outputs and outputs[-1].finish):
             outputs += [output for output in next(self.reports).outputs if output.id == number]
@@ -103,25 +102,60 @@ def test_ranks_answer_and_a_swap_changes_the_answer_and_forgets_the_cache(model,
     after = LocalReplica(model, quantize="int4-32").answer(PROMPT, max_tokens=20).tokens
     assert before != after
     assert [router.answer(number, 20) for number in (1, 2)] == [(before, 0), (before, 32)]
-    kv_bytes = sum(use["kv_bytes"] for use in ranks.call(methods.Memory(), BOTH))
+    kv_bytes = sum(use["kv_bytes"] for use in ranks.call(rpc.Memory(), BOTH))
     assert kv_bytes == make_spec(model, tp=2).weights.kv_bytes_per_token << 17
 
     ranks.stage(make_spec(model, quantize="int4-32")).result()
     for epoch, expected in [(2, after), (1, before)]:
-        drained = ranks.begin(methods.Drain())
+        drained = ranks.begin(rpc.Drain())
         router.until(lambda report: report.epoch == PAUSED)
         router.link.send(Paused())
         drained.result()
-        ranks.call(methods.Swap(), BOTH)
-        ranks.call(methods.Resume(epoch))
+        ranks.call(rpc.Swap(epoch), BOTH)
+        ranks.call(rpc.ResumeServing(epoch))
         assert len(router.until(lambda report: report.evicted).evicted) == 3
         assert router.until(lambda report: report.epoch is not None).epoch == epoch
-        assert router.answer(3, 20) == (expected, 0)
+        assert router.answer(3, 20, epoch) == (expected, 0)
+
+
+def test_two_epochs_take_turns_and_the_router_hears_only_of_the_current_ones_cache(model, ranks):
+    router = Router(ranks.address)
+    before = LocalReplica(model, tp=2).answer(PROMPT, max_tokens=20).tokens
+    after = LocalReplica(model, quantize="int4-32").answer(PROMPT, max_tokens=20).tokens
+    router.link.send(Submit(1, PROMPT, ENDLESS, epoch=1))
+    cached = set(router.until(lambda report: report.stored).stored)
+    ranks.stage(make_spec(model, quantize="int4-32")).result()
+    ranks.call(rpc.StartShard(2))
+    ranks.call(rpc.Swap(2, overlap=True), BOTH)
+    ranks.call(rpc.ResumeServing(2))
+    assert set(router.until(lambda report: report.evicted).evicted) >= cached
+    assert router.until(lambda report: report.epoch is not None).epoch == 2
+    for _ in range(40):
+        report = router.until(lambda report: report.outputs)
+        assert (report.stored, report.load.running) == ([], 1)
+    assert [router.answer(2, 20, epoch=2)[0], router.answer(3, 20, epoch=1)[0]] == [after, before]
+
+    assert [status["weight_bytes"] > 0 for status in ranks.call(rpc.Discard(frozenset([2])), BOTH)] == [True, False]
+    dropped = router.until(lambda report: report.held is not None)
+    assert (dropped.held, dropped.load.running) == ([2], 0)
+    assert router.answer(4, 20, epoch=2) == (after, 32)
+
+
+def test_steps_go_on_while_a_shard_starts_and_a_discard_interrupts_it(model, ranks):
+    held = ranks.weight_bytes()
+    ranks.stage(make_spec(model, tp=2)).result()
+    starting = ranks.begin(rpc.StartShard(2))  # on rank 0 alone, whose test step then waits for rank 1
+    assert len(Router(ranks.address).answer(1)[0]) == 5
+    assert not starting.done()
+    ranks.call(rpc.Discard(frozenset([1])), BOTH)
+    with pytest.raises(RpcFailed):
+        starting.result()
+    assert (ranks.weight_bytes(), len(Router(ranks.address).answer(1)[0])) == (held, 5)
 
 
 def test_a_drain_waits_for_what_the_router_sent_before_it_knew(ranks):
     router = Router(ranks.address)
-    drained = ranks.begin(methods.Drain())
+    drained = ranks.begin(rpc.Drain())
     router.until(lambda report: report.epoch == PAUSED)
     assert len(router.answer(1)[0]) == 5
     ranks.weight_bytes()  # answered after the drain would have been
@@ -132,13 +166,13 @@ def test_a_drain_waits_for_what_the_router_sent_before_it_knew(ranks):
 
 def test_after_a_forced_drain_what_the_router_sent_before_it_knew_never_runs(ranks):
     router = Router(ranks.address)
-    router.link.send(Submit(1, PROMPT, ENDLESS))
+    router.link.send(Submit(1, PROMPT, ENDLESS, epoch=1))
     router.until(lambda report: report.outputs)
-    ranks.call(methods.Drain(force=True))
-    ranks.call(methods.Resume(2))
-    router.link.send(Submit(2, PROMPT, ENDLESS))
+    ranks.call(rpc.Drain(force=True))
+    ranks.call(rpc.ResumeServing(1))
+    router.link.send(Submit(2, PROMPT, ENDLESS, epoch=1))
     router.link.send(Paused())
-    router.link.send(Submit(3, PROMPT, ENDLESS))
+    router.link.send(Submit(3, PROMPT, ENDLESS, epoch=1))
     router.until(lambda report: report.forced)
     assert router.until(lambda report: report.outputs).load.running == 1
     assert {output.id for output in next(router.reports).outputs} == {3}
@@ -151,18 +185,18 @@ def test_steps_go_on_while_a_shard_is_staged(model, ranks, held_loads):
     held_loads.set()
     staging.result()
     assert ranks.weight_bytes() == [2 * each for each in held]
-    ranks.call(methods.Discard(), BOTH)
+    ranks.call(rpc.Discard(frozenset([1])), BOTH)
     assert ranks.weight_bytes() == held
 
 
 def test_a_call_past_its_deadline_changes_nothing_and_its_late_reply_is_not_the_next_calls(model, ranks, held_loads):
     held, threads = ranks.weight_bytes(), set(threading.enumerate())
-    with pytest.raises(CallFailed, match=r"rank 0: it gave no answer to Stage in 0\.05 s"):
+    with pytest.raises(RpcFailed, match=r"rank 0: it gave no answer to StageShard in 0\.05 s"):
         ranks.stage(make_spec(model, tp=2), seconds=0.05).result()
     assert ranks.weight_bytes() == held  # and so the abort has arrived
     loads = set(threading.enumerate()) - threads
     router = Router(ranks.address)
-    drained = ranks.begin(methods.Drain())
+    drained = ranks.begin(rpc.Drain())
     router.until(lambda report: report.epoch == PAUSED)
     held_loads.set()
     for thread in loads:
@@ -175,10 +209,10 @@ def test_a_call_past_its_deadline_changes_nothing_and_its_late_reply_is_not_the_
 
 def test_each_rank_has_its_own_result_or_error(model, ranks):
     ranks.stage(make_spec(model)).result()
-    ranks.call(methods.Drain())
-    ranks.call(methods.Swap(), BOTH)
-    with pytest.raises(CallFailed, match="rank 1: it holds no weights") as failure:
-        ranks.call(methods.Checksum(), BOTH)
+    ranks.call(rpc.Drain())
+    ranks.call(rpc.Swap(2), BOTH)
+    with pytest.raises(RpcFailed, match="rank 1: it holds no weights") as failure:
+        ranks.call(rpc.Checksum(), BOTH)
     assert [bool(reply.result) for reply in failure.value.replies] == [True, False]
 
 
@@ -188,13 +222,13 @@ def test_a_method_that_is_not_registered_is_not_run_and_the_ranks_serve_on(ranks
 
     link = Link.connect(ranks.address, SUPERVISOR)
     link.send(Call(1, (0, 1), Stop()))
-    assert all(isinstance(each, Pulse) for each in link.messages(Answer))  # until the link is dropped
+    assert all(isinstance(each, Heartbeat) for each in link.messages(Answer))  # until the link is dropped
     assert len(Router(ranks.address).answer(1)[0]) == 5
 
 
 def test_a_new_router_replaces_the_old_one_and_learns_the_cache(ranks):
     old = Router(ranks.address)
-    old.link.send(Submit(1, PROMPT, ENDLESS))
+    old.link.send(Submit(1, PROMPT, ENDLESS, epoch=1))
     stored = old.until(lambda report: report.stored).stored
     first = Router(ranks.address).first
     assert (first.load, first.epoch) == (Load(), 1)

@@ -1,5 +1,6 @@
 """What a node's check finds. tests/e2e/test_nodes.py has it on a real cluster."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -11,18 +12,18 @@ import pytest
 from huggingface_hub import constants
 from ray import cloudpickle
 
-from shardline_cluster.checks.probe import access_fault, new_probe, question, this_release
-from shardline_workers.storage.location import Location
-from shardline_workers.storage.stamps import Stamps
-from shardline_workers.storage.stores import open_store
-from shardline_workers.weights.hub import HubAccess, Repository
-from shardline_workers.weights.source import INDEX, SINGLE_FILE, Dummy, Folder, HubModel
+from shardline_cluster.checks.probe import access_fault, new_probe, this_release
+from shardline_core.storage.location import Location
+from shardline_core.storage.stamps import Stamps
+from shardline_core.storage.stores import open_store
+from shardline_workers.checkpoints.sources.hub import HubAccess, Repository
+from shardline_workers.checkpoints.sources.pinned import INDEX, SINGLE_FILE, Dummy, Folder, HubModel
 
 COMMIT = "a" * 40
 
 
 def probe_for(release, source):
-    return partial(new_probe(), *question(release, source))
+    return partial(new_probe(), release.version, release.code, pickle.dumps(source))
 
 
 def on_a_bare_python(probe, folder):

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 from transformers import LlamaConfig
 
-from benchmarks.gpu_speed import LLAMA_3_8B
+from benchmarks.gpu.shapes import LLAMA_3_8B
 from replicas import make_spec
-from shardline_cluster.sizing import GIB, Node, share_nodes
+from shardline_cluster.sizing.nodes import GIB, Node, share_nodes
+from shardline_core.errors import SetupError
 from shardline_kernels.gpu import Gpu, holds_code, visible_index
-from shardline_workers.budget import graph_sizes, kv_room, settle_kv_tokens
-from shardline_workers.errors import SetupError
-from tiny import write_servable_model
+from shardline_workers.engine.spec import fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
+from tiny import tiny_config, write_servable_model
 
 
 def card(name, capability, gib):
@@ -57,15 +57,28 @@ def test_a_gpu_has_its_own_defaults_and_its_cache_is_measured_unless_asked_for(p
     assert 50 * GIB < spec.kv_cache_tokens * spec.weights.kv_bytes_per_token < 72 * GIB - spec.weights.estimated_bytes
     asked = plan(H100, kv_cache_tokens=5000, max_running=20)
     assert (asked.measure_kv, asked.max_model_len, graph_sizes(asked)) == (False, 5000, (1, 2, 4, 8, 16, 20))
-    assert graph_sizes(plan(H100, enforce_eager=True)) == ()
+    assert (mixed_graph_sizes(spec)[-1], mixed_graph_sizes(plan(H100, step_tokens=40))) == (1024, (8, 16, 32, 40))
+    assert graph_sizes(eager := plan(H100, enforce_eager=True)) == mixed_graph_sizes(eager) == ()
 
 
 def test_the_measured_cache_leaves_the_unused_share_free(plan):
-    spec = plan(H100, gpu_memory_utilization=0.75)
+    spec = plan(H100, gpu_memory_utilization=0.75, max_model_len=8192)
     room, reserved = kv_room(spec, 60 * GIB, 80 * GIB, 1 << 17)
-    assert settle_kv_tokens(spec, room) << 17 == 40 * GIB - reserved
+    assert fit_to_room(spec, room).kv_cache_tokens << 17 == 40 * GIB - reserved
     with pytest.raises(SetupError, match=r"--max-model-len 8192 does not fit.* room for 0 tokens"):
-        settle_kv_tokens(spec, kv_room(spec, 20 * GIB, 80 * GIB, 1 << 17)[0])
+        fit_to_room(spec, kv_room(spec, 20 * GIB, 80 * GIB, 1 << 17)[0])
+
+
+def test_a_context_that_nobody_asked_for_shrinks_to_the_measured_room(plan):
+    spec = plan(H100)
+    assert [fit_to_room(spec, room).max_model_len for room in (100_000, 8192, 5008, 1024)] == [8192, 8192, 5008, 1024]
+    with pytest.raises(SetupError, match=r"^A context of even 1024 tokens does not fit.* room for 1008") as refusal:
+        fit_to_room(spec, 1008)
+    assert "--max-model-len" not in str(refusal.value)
+    with pytest.raises(SetupError, match=r"^--max-model-len 8192 does not fit"):
+        fit_to_room(plan(H100, max_model_len=8192), 5008)
+    with pytest.raises(SetupError, match=r"^--kv-cache-tokens 6000 does not fit"):
+        fit_to_room(plan(H100, kv_cache_tokens=6000), 5008)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +122,14 @@ def test_an_old_gpu_is_served_by_the_reference_in_float16_with_a_notice(plan, ca
     assert "V100 has compute capability 7.0" in caplog.text
 
 
+def test_gemma_is_never_served_in_float16_on_a_gpu(tmp_path):
+    tiny_config("gemma3_text", dtype="float16").save_pretrained(tmp_path)
+    dtypes = [make_spec(tmp_path, gpu=gpu, load_format="dummy").weights.dtype for gpu in (None, H100, V100)]
+    assert dtypes == ["float16", "bfloat16", "float32"]
+    with pytest.raises(SetupError, match="activations overflow --dtype float16"):
+        make_spec(tmp_path, gpu=H100, load_format="dummy", dtype="float16")
+
+
 def test_auto_on_a_gpu_widens_only_the_most_harmed_matrices(tmp_path):
     wider = make_spec(write_servable_model(tmp_path), gpu=H100, quantize="auto").weights.scheme.wider
     assert 0 < len(wider) < 8
@@ -127,3 +148,10 @@ def test_torch_runs_on_a_gpu_that_it_has_machine_code_or_older_ptx_for():
     built = ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"]
     found = [holds_code(built, capability) for capability in [(7, 0), (7, 5), (8, 9), (11, 0), (13, 0)]]
     assert found == [False, True, True, False, True]
+
+
+def test_positions_that_the_context_does_not_reach_take_no_memory(plan):
+    short, long = (
+        plan(A10, max_model_len=4096, hf_overrides={"max_position_embeddings": most}) for most in (8192, 10 << 20)
+    )
+    assert long.kv_cache_tokens == short.kv_cache_tokens

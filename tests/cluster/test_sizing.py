@@ -1,8 +1,8 @@
 import pytest
 
 from replicas import make_spec
-from shardline_cluster.sizing import GIB, Node, reshare, share_nodes, size_cache
-from shardline_workers.errors import SetupError
+from shardline_cluster.sizing.nodes import GIB, Node, reshare, share_nodes, size_cache
+from shardline_core.errors import SetupError
 from tiny import SMOL
 
 

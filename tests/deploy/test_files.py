@@ -18,8 +18,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from programs import from_conda_forge, installed
 from serving import SHARDLINE
 from shardline.main import shardline
-from shardline_cluster.state import Replicas
-from shardline_workers.weights.schemes import parse_scheme
+from shardline_cluster.priority import NICENESS
+from shardline_cluster.state import ReplicaLimits
+from shardline_workers.checkpoints.schemes import parse_scheme
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -37,7 +38,7 @@ def parse(words):
         command = command.commands[words.pop(0)]
     flags = command.make_context("shardline", words).params
     if command.name == "serve":  # it reads these two only as it starts
-        flags |= {"replicas": Replicas.parse(flags["replicas"]), "quantize": parse_scheme(flags["quantize"])}
+        flags |= {"replicas": ReplicaLimits.parse(flags["replicas"]), "quantize": parse_scheme(flags["quantize"])}
     return flags
 
 
@@ -64,6 +65,7 @@ def test_the_dockerfile_parses_and_copies_all_that_the_wheel_needs():
     copied = {name for step in steps if step.cmd == "COPY" for name in step.value[:-1]}
     packages = {path.parent.parent.name for path in ROOT.glob("*/shardline*/__init__.py")}
     assert copied == {"pyproject.toml", "constraints.txt", "README.md", "LICENSE", *packages}
+    assert any(step.cmd == "ENV" and step.value[:2] == (NICENESS, "0") for step in steps)
     last = {step.cmd: step for step in steps}
     assert last["CMD"].json
     flags = parse(last["CMD"].value)
@@ -114,10 +116,10 @@ def test_the_launchers_config_meets_rays_schema_and_has_a_gpu_for_each_rank():
 
 
 def test_the_kuberay_manifests_meet_the_schemas_of_kubernetes_and_of_rays_autoscaler(tmp_path):
-    config, service, cluster = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    config, service, claim, cluster = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
     head, worker = (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"])
     pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in (head, worker)]
-    for each in (config, service, *pods):
+    for each in (config, service, claim, *pods):
         kubernetes_validate.validate(each, "1.30", strict=True)
     for pod in pods:
         [container], volumes = pod["spec"]["containers"], {each["name"]: each for each in pod["spec"]["volumes"]}
@@ -125,6 +127,9 @@ def test_the_kuberay_manifests_meet_the_schemas_of_kubernetes_and_of_rays_autosc
         assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory"
 
     [container] = head["template"]["spec"]["containers"]
+    [secret] = (each["secretRef"]["name"] for each in container["envFrom"])
+    assert secret != cluster["metadata"]["name"], "KubeRay keeps Ray's token in a Secret of that name"
+    assert f"create secret generic {secret} " in DOCS
     check_shell(*container["args"])
     parse(container["lifecycle"]["preStop"]["exec"]["command"])
     flags = parse_serve(*container["args"], config["data"][Path(CONFIG).name], tmp_path)

@@ -10,10 +10,10 @@ from adapters import PeftOracle, write_adapter
 from ggufs import write_gguf
 from serving import Server, alive, shardline, wait_until
 from shardline import OperationError
-from shardline_workers.saves.manifest import MANIFEST
-from stores import shared_s3_server
+from shardline_workers.checkpoints.formats.manifest import MANIFEST
+from stores import http_server, shared_s3_server
 from tiny import SMOL, SMOL_VOCABULARY, write_servable_model
-from traffic import PROMPTS, Traffic, ask, fresh_answers
+from traffic import PROMPTS, Reader, Traffic, ask, endless_stream, fresh_answers, short_of_memory
 
 
 def weight_bytes(server):
@@ -31,18 +31,22 @@ def other_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def single(tiny_model):
-    with Server(tiny_model, "--kv-cache-tokens", 4096) as server:
+    with Server(tiny_model, "--kv-cache-tokens", 1 << 17) as server:
         yield server
 
 
 @pytest.fixture
 def server(single, tiny_model):
     """One replica of the tiny model at TP 1, whatever the last test did."""
+    first = single.status()["version"]
     yield single
     single.admin.wake()
-    single.admin.load(tiny_model)
-    single.admin.quantize("none")
-    single.admin.reshard(1)
+    if single.status()["version"] != first:
+        single.admin.load(tiny_model)
+    if single.status()["quantize"] != "none":
+        single.admin.quantize("none")
+    if single.status()["replicas"][0]["tp"] > 1:
+        single.admin.reshard(1)
 
 
 def change_under_traffic(server, model, other_model, target, saved):
@@ -90,6 +94,69 @@ def test_two_replicas_change_under_traffic_through_s3_and_no_request_fails(tiny_
         assert s3.env["S3_SECRET_ACCESS_KEY"] not in server.log
 
 
+def retired(server):
+    return [(each["version"], each["requests"]) for each in server.status()["retired"]]
+
+
+def test_streams_keep_their_weights_through_changes_and_crashes_while_new_requests_get_the_new(server, long_model):
+    admin = server.admin
+    admin.load(long_model)
+    first_version, expected = admin.reshard(2).version, fresh_answers(long_model, quantize="int8")
+    with Reader(server, 0) as first:
+        first.first(4)
+        second_version = admin.reshard(1).version
+        assert (retired(server), len(server.ranks())) == ([(first_version, 1)], 2)
+        assert len(admin.rpc("checksum").results) == 1
+        with Reader(server, 1) as second:
+            second.first(4)
+            newest = admin.quantize("int8").version
+            assert ask(server)[:2] == (newest, expected[newest][0])
+            for victim in server.ranks()[1], server.controller():
+                failovers = server.status()["failovers"]
+                victim.kill()
+                wait_until(lambda before=failovers: server.status()["failovers"] > before)
+                answers = [reader.first(len(reader) + 20) for reader in (first, second)]
+                assert ask(server)[:2] == (newest, expected[newest][0])
+            assert retired(server) == [(first_version, 1), (second_version, 1)]
+            assert sorted(server.status()["replicas"][0]["retired"]) == sorted([first_version, second_version])
+        wait_until(lambda: retired(server) == [(first_version, 1)])
+    wait_until(lambda: not retired(server) and len(server.ranks()) == 1)
+    held = weight_bytes(server)
+    admin.quantize("int8")
+    assert weight_bytes(server) == held
+    admin.quantize("none")
+    for seed, tp in (1, 1), (0, 2):
+        admin.reshard(tp)
+        with Reader(server, seed) as undisturbed:
+            assert undisturbed.first(len(answers[seed][0])) == answers[seed]
+
+
+def test_only_force_ends_a_stream_on_retired_weights_and_a_drain_refuses_by_name(server, long_model):
+    admin = server.admin
+    admin.load(long_model)
+    with endless_stream(server) as stream:
+        changed = admin.quantize("int8", drain_seconds=0)
+        assert retired(server) == [(changed.previous_version, 1)]
+        with short_of_memory(server), pytest.raises(OperationError, match="earlier weights were still running"):
+            admin.rollback(drain_seconds=0.1)
+        with short_of_memory(server), pytest.raises(OperationError, match="had not ended"):
+            admin.rollback(force=True, drain_seconds=2, timeout_seconds=0.5)
+        with pytest.raises(OperationError, match="still had requests running"):  # past that rollback's deadline
+            admin.sleep(drain_seconds=2)
+        admin.rollback(drain_seconds=0, force=True)
+        assert retired(server) == []
+        with pytest.raises(openai.APIError, match="forced a change"):
+            list(stream)
+    with short_of_memory(server), endless_stream(server) as stream:
+        draining = admin.quantize("int8", wait=False)
+        wait_until(lambda: server.status()["replicas"][0]["state"] == "draining")
+        with pytest.raises(openai.InternalServerError, match=rf"quantize \({draining.id}\).*draining r0") as refusal:
+            while True:  # the router may not have heard of the pause yet
+                ask(server)
+        assert (refusal.value.status_code, "Retry-After" in refusal.value.response.headers) == (503, True)
+    assert admin.wait(draining.id).version == ask(server)[0]
+
+
 def test_no_cached_block_outlives_its_version_or_a_flush(server):
     def cached_twice():
         return [ask(server)[2] for _ in range(2)]
@@ -133,6 +200,7 @@ def test_a_quantized_save_keeps_its_scheme_and_checksum_at_any_tp_size(server, t
 def test_weights_that_come_alone_take_the_served_config_and_tokenizer(server, tiny_model, other_model, tmp_path):
     before = ask(server)
     server.admin.load(shutil.copy(tiny_model / "model.safetensors", tmp_path / "step-100.safetensors"))
+    assert server.status()["source"] == str(tmp_path / "step-100.safetensors")
     after = ask(server)
     assert (after[0] != before[0], after[1]) == (True, before[1])
     server.admin.save(tmp_path / "save")
@@ -161,26 +229,29 @@ def test_a_sleeping_server_frees_its_weights_refuses_and_wakes_with_a_change(ser
 
 
 def test_a_server_whose_source_is_gone_keeps_its_weights_while_it_sleeps(server, tiny_model, tmp_path):
-    server.admin.load(copy := shutil.copytree(tiny_model, tmp_path / "copy"))
-    before = ask(server)[:2]
-    shutil.rmtree(copy)
-    server.admin.sleep()
-    with pytest.raises(OperationError, match="only copy"):
-        server.admin.load(tiny_model)
+    with http_server(copy := shutil.copytree(tiny_model, tmp_path / "copy")) as files:
+        server.admin.load(files.url)
+        before = ask(server)[:2]
+        shutil.rmtree(copy)
+        server.admin.sleep()
+        with pytest.raises(OperationError, match="only copy"):
+            server.admin.load(tiny_model)
     server.admin.wake()
     assert ask(server)[:2] == before
 
 
 def test_a_source_that_goes_during_sleep_can_be_replaced(server, tiny_model, tmp_path):
-    server.admin.load(copy := shutil.copytree(tiny_model, tmp_path / "copy"))
-    server.admin.add_adapter("a", write_adapter(copy / "a", tiny_model))
-    before = ask(server)[1]
-    server.admin.sleep()
-    shutil.rmtree(copy)
-    with pytest.raises(OperationError, match="is missing"):
-        server.admin.wake()
-    with pytest.raises(OperationError, match="remove it first"):
-        server.admin.load(tiny_model)
+    with http_server(copy := shutil.copytree(tiny_model, tmp_path / "copy")) as files:
+        write_adapter(copy / "a", tiny_model)
+        server.admin.load(files.url)
+        server.admin.add_adapter("a", f"{files.url}/a")
+        before = ask(server)[1]
+        server.admin.sleep()
+        shutil.rmtree(copy)
+        with pytest.raises(OperationError, match="is missing"):
+            server.admin.wake()
+        with pytest.raises(OperationError, match="remove it first"):
+            server.admin.load(tiny_model)
     server.admin.remove_adapter("a")
     server.admin.load(tiny_model)
     server.admin.wake()
@@ -223,7 +294,13 @@ def test_the_command_line_changes_a_server_and_lists_who_did(server, tmp_path):
     ]
 
 
-def test_adapters_are_added_replaced_and_removed_while_it_serves(server, tiny_model, other_model, tmp_path):
+@pytest.fixture
+def files(tmp_path):
+    with http_server(tmp_path) as files:
+        yield files
+
+
+def test_adapters_are_added_replaced_and_removed_while_it_serves(server, tiny_model, other_model, tmp_path, files):
     size, admin = SMOL_VOCABULARY + 1, server.admin
     plain = write_adapter(tmp_path / "plain", tiny_model)
     grown = write_adapter(tmp_path / "grown", tiny_model, 2, size, modules_to_save=["embed_tokens", "lm_head"])
@@ -247,7 +324,7 @@ def test_adapters_are_added_replaced_and_removed_while_it_serves(server, tiny_mo
     bare, expected = weight_bytes(server), fresh_answers(tiny_model)
     with Traffic(server) as traffic:
         admin.add_adapter("org/a", plain)
-        done = shardline("admin", "add-adapter", "b", grown, "--url", server.url, env=server.env)
+        done = shardline("admin", "add-adapter", "b", f"{files.url}/grown", "--url", server.url, env=server.env)
         assert done.returncode == 0, done.stderr
         assert names() == [each["name"] for each in server.status()["adapters"]] == ["org/a", "b"]
         assert [cached("org/a"), cached("org/a")] == [0, 48]

@@ -27,6 +27,7 @@ def assert_one_line(result, *words):
         (["--replcas", "2"], ["--replcas", "--replicas"]),
         (["--replicas", "3:2"], ["--replicas 3:2", "range"]),
         (["--host", "0.0.0.0"], ["--api-key", "--allow-anonymous"]),
+        (["--allowed-origins", "app.example"], ["app.example", "not an origin"]),
         (["--api-key", ""], ["--api-key", "empty"]),
         (["--revision", "v2"], ["--revision", "folder"]),
         (["--max-model-len", "5000"], ["5000", "1024"]),

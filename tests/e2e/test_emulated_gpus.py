@@ -1,5 +1,6 @@
 """A whole server on the GPU path, with stand-ins for the GPUs: Triton's interpreter, and gloo for NCCL."""
 
+import openai
 import pytest
 
 from serving import Server, shardline
@@ -41,6 +42,19 @@ def test_a_server_on_gpus_answers_sleeps_and_reshards_with_none_to_spare(model, 
         check(leader)
         server.admin.rollback()
         check("cuda:0", "cuda:1")
+
+
+def test_a_default_context_shrinks_to_what_the_gpu_turns_out_to_hold(tmp_path, tiny_model):
+    sizes = {"num_attention_heads": 3, "head_dim": 256, "max_position_embeddings": 1 << 17}
+    flags = ["--tokenizer", tiny_model, "--max-running", 2, "--step-tokens", 8]
+    with Server(write_model(tmp_path, num_hidden_layers=1, **sizes), *flags, env=EMULATED) as server:
+        planned = int(server.wait_for_log(r"Context of (\d+) tokens")[1])
+        context = int(server.wait_for_log(r"The context is (\d+) tokens, which is what replica r0 has room for")[1])
+        assert planned > context == server.status()["replicas"][0]["kv_cache_tokens"]
+        assert [model.max_model_len for model in server.client.models.list()] == [context]
+        with pytest.raises(openai.BadRequestError, match=f"maximum context length is {context} tokens"):
+            server.client.completions.create(model=server.model, prompt=[1] * (context + 1), max_tokens=1)
+        assert server.client.completions.create(model=server.model, prompt=[1, 2], max_tokens=1).usage.total_tokens == 3
 
 
 def test_too_few_gpus_are_refused_with_what_would_fit(tiny_model):

@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from serving import Server, wait_until
+from shardline import LLM
 from tiny import SMOL, Oracle
 
 TEXT = (
@@ -68,3 +69,21 @@ def test_the_same_answer_alone_cached_and_in_a_crowd_that_overflows_the_cache():
             assert [logprobs for logprobs, _ in pool.map(lambda s: ask(TEXT, **s), requests)] == [a for a, _ in alone]
             assert all(len(other.result()[0].tokens) == 40 for other in crowd)
         assert server.status()["replicas"][0]["preemptions"] > 0
+
+
+def test_an_llm_gives_the_bits_of_a_server(server):
+    asked = {"max_tokens": 12, "n": 2, "seed": 3, "temperature": 0.8, "stop": ["."]}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    city = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+    chatting = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": city}}], "seed": 1}
+    chatting |= {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 48}
+    with LLM(SMOL, dtype="float32", kv_cache_tokens=1024) as llm:
+        results, [chat] = llm.generate([TEXT, "Hi"], logprobs=0, echo=True, **asked), llm.chat(messages, **chatting)
+
+    choices = server.client.completions.create(model=SMOL, prompt=[TEXT, "Hi"], logprobs=0, echo=True, **asked).choices
+    assert [(each.text, each.finish_reason, each.prompt_logprobs + each.logprobs) for each in results] == [
+        (each.text, each.finish_reason, each.logprobs.token_logprobs) for each in choices
+    ]
+    [choice] = server.client.chat.completions.create(model=SMOL, messages=messages, **chatting).choices
+    assert chat.finish_reason == choice.finish_reason == "tool_calls"
+    assert chat.tool_calls == [call.model_dump() for call in choice.message.tool_calls]

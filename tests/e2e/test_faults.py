@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from serving import Server, alive, wait_until
 from shardline import OperationError
-from shardline.convert import keygen
-from shardline_workers.saves.manifest import MANIFEST
+from shardline.commands.convert import keygen
+from shardline_workers.checkpoints.formats.manifest import MANIFEST
 from stores import IMPATIENT, http_server
-from traffic import Reader, Traffic, ask, endless_stream, fresh_answers
+from traffic import Reader, Traffic, ask, endless_stream, fresh_answers, short_of_memory
 
 PATIENT = IMPATIENT | {"SHARDLINE_STORAGE_TIMEOUT": "120"}  # a stall lasts until the test ends it
 
@@ -47,16 +47,19 @@ def save(good_save, tmp_path):
 def server(running):
     """Checks that both replicas end the test as they began it, and hold nothing more."""
 
+    def weight_bytes():
+        return [[rank["weight_bytes"] for rank in each["ranks"]] for each in running.status()["replicas"]]
+
     def observe():
         running.wait_until_ready()
-        held = [
-            (each["version"], [rank["weight_bytes"] for rank in each["ranks"]]) for each in running.status()["replicas"]
-        ]
-        return held, running.admin.rpc("checksum").summary, [ask(running, index)[:2] for index in range(4)]
+        wait_until(lambda: not running.status()["retired"])
+        versions = [each["version"] for each in running.status()["replicas"]]
+        return versions, running.admin.rpc("checksum").summary, [ask(running, index)[:2] for index in range(4)]
 
-    before = observe()
+    before, held = observe(), weight_bytes()
     yield running
     assert observe() == before
+    wait_until(lambda: weight_bytes() == held)  # ranks free retired weights just after the status has dropped them
     assert "Traceback" not in running.log
 
 
@@ -87,12 +90,6 @@ def stall_reads(files):
 
     stalled, released, files.RequestHandlerClass = threading.Event(), threading.Event(), Stalling
     return stalled, released
-
-
-def stage_of(server, operation):
-    progress = server.admin.operation(operation.id).progress
-    assert progress, server.admin.operation(operation.id)
-    return progress.stage
 
 
 @pytest.mark.parametrize(
@@ -166,12 +163,13 @@ def test_an_outage_in_the_middle_of_a_load_fails_it(server, save):
             server.admin.wait(loading.id)
 
 
-def test_a_source_that_has_changed_is_not_quantized(server, model, tmp_path):
-    server.admin.load(copy := shutil.copytree(model, tmp_path / "copy"))
-    flip_a_bit(copy)
-    with pytest.raises(OperationError, match="changed"):
-        server.admin.quantize("int8")
-    server.admin.rollback()
+def test_a_remote_source_that_has_changed_is_not_quantized(server, model, tmp_path):
+    with http_server(copy := shutil.copytree(model, tmp_path / "copy")) as web:
+        server.admin.load(web.url)
+        flip_a_bit(copy)
+        with pytest.raises(OperationError, match="changed"):
+            server.admin.quantize("int8")
+        server.admin.rollback()
 
 
 def test_a_rank_that_dies_in_prepare_fails_the_change(server, save):
@@ -197,22 +195,26 @@ def test_a_change_that_comes_before_a_death_has_been_judged_names_it_or_goes_on_
         server.admin.rollback()
 
 
-def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server):
+def test_a_new_rank_that_dies_in_a_reshard_takes_no_replica_with_it(server, save):
     leaders = [server.ranks(replica) for replica in (0, 1)]
-    with endless_stream(server, "r0") as stream:
+    with http_server(save) as files, endless_stream(server, "r0") as stream:
+        server.admin.load(files.url)
+        _, released = stall_reads(files)
         resharding = server.admin.reshard(2, wait=False)
-        wait_until(lambda: stage_of(server, resharding) == "draining r0")
+        wait_until(lambda: len(server.ranks(1)) == 2)
         server.ranks(1)[1].kill()
         with pytest.raises(OperationError, match="Replica r1: rank 1: it died"):
             server.admin.wait(resharding.id)
+        released.set()
         next(stream)
+        server.admin.rollback()
     assert [server.ranks(replica) for replica in (0, 1)] == leaders
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["committed", "uncommitted"])
 def test_a_rank_that_dies_between_two_commits_rolls_both_back_and_no_stream_is_lost(server, victim):
     old = server.status()["version"]
-    with endless_stream(server, "r1"):
+    with short_of_memory(server), endless_stream(server, "r1"):
         quantizing = server.admin.quantize("int8", wait=False)
         wait_until(lambda: [each["state"] for each in server.status()["replicas"]] == ["ready", "draining"])
         assert ask(server)[0] == server.status()["replicas"][0]["version"] != old == server.status()["version"]
@@ -231,8 +233,32 @@ def test_a_rank_that_dies_between_two_commits_rolls_both_back_and_no_stream_is_l
     server.admin.rollback()
 
 
+def test_a_controller_that_dies_between_two_commits_returns_with_its_state_its_queue_and_every_stream(server):
+    previous, ranks = server.admin.quantize("int4-32").version, [*server.ranks(0), *server.ranks(1)]
+    old = server.admin.rollback().version
+    with short_of_memory(server), endless_stream(server, "r1") as on_old_weights:
+        quantizing, queued = server.admin.quantize("int8", wait=False), server.admin.flush_cache(wait=False)
+        wait_until(lambda: [each["state"] for each in server.status()["replicas"]] == ["ready", "draining"])
+        with Reader(server, 0) as on_new_weights:
+            on_new_weights.first(4)
+            server.controller().kill()
+            with pytest.raises(OperationError, match="The supervisor died"):
+                server.admin.wait(quantizing.id)
+            wait_until(lambda: not any(map(alive, ranks)))
+            on_old_weights.close()
+            answer = on_new_weights.first(len(on_new_weights) + 200)
+    assert server.admin.wait(queued.id).version == old
+    assert [each.kind for each in server.admin.operations()[-4:]] == ["quantize", "rollback", "quantize", "flush-cache"]
+    server.wait_for_log("The supervisor was lost: it died")
+    assert server.admin.rollback().version == previous
+    server.admin.quantize("int8")
+    with Reader(server, 0) as undisturbed:
+        assert undisturbed.first(len(answer[0])) == answer
+    server.admin.quantize("none")
+
+
 def test_past_its_deadline_a_drain_rolls_back_unless_it_is_forced(server):
-    with endless_stream(server, "r1") as stream:
+    with short_of_memory(server), endless_stream(server, "r1") as stream:
         with pytest.raises(OperationError, match="r1 still had requests running after drain_seconds, 2 s"):
             server.admin.quantize("int8", drain_seconds=2)
         assert server.status()["replicas"][1]["running"] == 1
@@ -240,6 +266,32 @@ def test_past_its_deadline_a_drain_rolls_back_unless_it_is_forced(server):
         with pytest.raises(openai.APIError, match="forced a change"):
             list(stream)
     server.admin.rollback()
+
+
+def test_a_stream_on_retired_weights_fails_over_to_a_replica_that_still_has_them(server):
+    with Reader(server, 0) as reader:
+        reader.first(4)
+        server.admin.quantize("int8")
+        before = server.status()
+        [victim] = [index for index, each in enumerate(before["replicas"]) if each["running"]]
+        server.ranks(victim)[0].kill()
+        wait_until(lambda: server.status()["failovers"] > before["failovers"])
+        answer = reader.first(len(reader) + 20)
+        assert server.status()["replicas"][1 - victim]["running"] == 2
+    wait_until(lambda: server.status()["replicas"][victim]["restarts"] > before["replicas"][victim]["restarts"])
+    server.admin.rollback()
+    with Reader(server, 0) as undisturbed:
+        assert undisturbed.first(len(answer[0])) == answer
+
+
+def test_a_forced_change_interrupts_a_restart_whose_source_trickles(server, save):
+    with http_server(save) as files:
+        server.admin.load(files.url)
+        stalled, released = stall_reads(files)
+        server.ranks(1)[0].kill()
+        wait_until(stalled.is_set)
+        server.admin.rollback(force=True)
+        released.set()
 
 
 def test_a_replica_that_is_killed_after_a_change_returns_with_it(server, model):
@@ -255,8 +307,11 @@ def test_a_replica_that_is_killed_after_a_change_returns_with_it(server, model):
 
 
 def test_a_replica_whose_source_is_gone_takes_another(server, model, tmp_path):
-    server.admin.load(copy := shutil.copytree(model, tmp_path / "copy"))
-    shutil.rmtree(copy)
-    server.ranks(0)[0].kill()
-    server.wait_for_log(f"Replica r0 failed and will restart: rank 0: .*{copy}")
+    with http_server(copy := shutil.copytree(model, tmp_path / "copy")) as web:
+        server.admin.load(web.url)
+        shutil.rmtree(copy)
+        server.wait_for_log(f"A replica could not restart: {web.url}/model.safetensors is missing")
+        wait_until(lambda: server.status()["source_faults"])
+        server.ranks(0)[0].kill()
+        server.wait_for_log(f"Replica r0 failed and will restart: rank 0: .*{web.url}")
     server.admin.load(model)

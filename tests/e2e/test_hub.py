@@ -13,11 +13,14 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
+from adapters import write_adapter
 from saving import Shards
-from serving import Server, alive, shardline, wait_until
+from serving import Server, alive, has_torch, niceness, shardline, wait_until
+from shardline import Client
 from shardline_cluster.connection import QUIET_WHEN_IDLE, private_environment, temporary_folder
 from tiny import write_servable_model
 
@@ -144,6 +147,15 @@ def test_a_save_on_the_hub_is_read_with_the_token(hub, tmp_path, monkeypatch):
     assert Shards(tmp_path / "copy").checksum == Shards(save).checksum
 
 
+LEDGERS = """
+import sys
+from shardline_cluster.connection import connect
+with connect(sys.argv[1]):
+    from shardline_cluster.ray_compat import kv_list
+    print(len({key.partition(b"/")[0] for key in kv_list("", namespace="shardline")}), flush=True)
+"""
+
+
 def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, cluster):
     address, joining, head = cluster
 
@@ -153,6 +165,11 @@ def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, 
             ranks = [psutil.Process(rank["pid"]) for each in server.status()["replicas"] for rank in each["ranks"]]
             assert set(ranks) <= set(head.children(recursive=True))
             assert TOKEN not in server.log
+            if os.geteuid() == 0:  # this cluster starts its workers at Ray's own niceness
+                assert [niceness(rank) for rank in ranks] == [{head.nice()}] * len(ranks)
+            assert ("run at low priority" in server.log) == (niceness(ranks[0]) != {head.nice()})
+            if "HF_TOKEN" in env:  # the controller runs on the cluster, and reads the hub as the command would
+                assert server.admin.load(MODEL).version == reply.system_fingerprint
             log = server.log
         wait_until(lambda: not any(map(alive, ranks)), 5)
         return reply.choices[0].text, reply.system_fingerprint, log
@@ -163,7 +180,39 @@ def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, 
     assert len(downloads) > 1
     assert "is downloading" in log
 
+    def ledgers():
+        command = [sys.executable, "-c", LEDGERS, address]
+        return int(subprocess.run(command, env=os.environ | joining, capture_output=True, check=True).stdout)
+
+    with Server(MODEL, "--ray-address", address, env=hub.env | joining | {"HF_HUB_OFFLINE": "1"}) as killed:
+        [rank] = killed.ranks()
+        killed.process.kill()
+        wait_until(lambda: not alive(rank))
+    assert ledgers() == 1  # the first server removed its own, and the next removes this one
+
     hub.requests.clear()
     *offline, _ = serve(HF_HUB_OFFLINE="1")
+    assert ledgers() == 0
     assert offline == online
     assert not hub.requests
+
+
+def test_a_detached_router_never_imports_torch(hub, cluster, tmp_path):
+    """This cluster's workers are not forked from a Python that has imported it."""
+    address, joining, _ = cluster
+    env = hub.env | joining | {"HF_TOKEN": TOKEN, "SHARDLINE_ADMIN_KEY": "admin"}
+    started = shardline("serve", MODEL, "--port", 0, "--ray-address", address, "--detach", env=env)
+    try:
+        assert started.returncode == 0, started.stderr
+        [service] = json.loads(shardline("service", "status", "--json", "--ray-address", address, env=env).stdout)
+        admin, client = (
+            Client(service["url"], admin_key="admin"),
+            openai.OpenAI(base_url=f"{service['url']}/v1", api_key="none"),
+        )
+        admin.load(MODEL)
+        admin.add_adapter("tuned", write_adapter(tmp_path, hub.folder))
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "extra_body": {"guided_regex": "yes"}}
+        assert client.chat.completions.create(model="tuned", **asked).choices[0].message.content == "yes"
+        assert not has_torch(psutil.Process(service["router_pid"]))
+    finally:
+        shardline("service", "stop", "--ray-address", address, env=env)

@@ -8,6 +8,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
@@ -66,6 +67,32 @@ def test_nothing_is_left_behind(long_model, stop):
             assert (server.process.wait(), server.key_file.exists()) == (0, False)
 
 
+def named(server, name):
+    [found] = [process for process in filter(alive, server.family()) if process.name() == name]
+    return found
+
+
+def stop_and_kill(server, name):
+    """A part of Ray that is stopped is resumed, and its death ends the server."""
+    with open_stream(server) as stream:
+        family, part = server.family(), named(server, name)
+        part.suspend()
+        server.wait_for_log(f"Ray's {name} .* is stopped")
+        server.admin.flush_cache()
+        assert part.status() != psutil.STATUS_STOPPED
+        part.kill()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+    assert server.process.wait(30) == 1
+    assert re.search(f"error: .*{name}.* has died", server.log) and "Traceback" not in server.log
+    wait_until(lambda: not any(map(alive, family)), 5)
+
+
+def test_a_server_resumes_its_raylet_and_ends_with_it(long_model):
+    with Server(long_model) as server:
+        stop_and_kill(server, "raylet")
+
+
 def test_a_signal_while_ray_is_starting_leaves_nothing_behind(tiny_model):
     with Server(tiny_model, wait=False, fork_ranks=False) as server:
         wait_until(lambda: any(process.name() == "raylet" for process in filter(alive, server.family())))
@@ -75,11 +102,12 @@ def test_a_signal_while_ray_is_starting_leaves_nothing_behind(tiny_model):
         assert "Traceback" not in server.log
 
 
-def test_code_in_the_current_folder_is_not_run(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
+def test_a_server_runs_no_code_from_its_folder_and_ends_with_its_gcs(long_model, tmp_path):
+    folder = shutil.copytree(long_model, tmp_path / "model")
     (folder / "safetensors.py").write_text("raise SystemExit('imported from the model')")
     with Server(".", command=["env", "--chdir", folder, SHARDLINE]) as server:
         assert ask(server)
+        stop_and_kill(server, "gcs_server")
 
 
 def test_nothing_listens_or_connects_beyond_loopback(tiny_model, tmp_path):

@@ -14,10 +14,10 @@ from tritonclient.grpc import InferenceServerClient
 
 import namespaces
 from adapters import write_adapter
-from guide import URL, Guide
+from guide import URL, DeployGuide
 from serving import Server, alive, command_of, shardline, wait_until
 from shardline import OperationError
-from traffic import Reader, ask, endless_stream, fresh_answers, outlive
+from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory
 
 pytestmark = pytest.mark.skipif(not namespaces.AVAILABLE, reason="needs root and iproute2")
 
@@ -52,6 +52,10 @@ def actors(network, name):
     return [psutil.Process(pid) for pid in network.pids("head") if command_of(pid).startswith(f"ray::{name}")]
 
 
+def holders(network):
+    return [pid for node in ("head", "a", "b") for pid in network.pids(node) if "ray::HolderActor" in command_of(pid)]
+
+
 def check_flags(guide):
     def tokenize(**body):
         headers = {"Origin": ORIGIN, "Authorization": f"Bearer {guide.env['SHARDLINE_API_KEY']}"}
@@ -74,21 +78,22 @@ def settings_of(guide):
 
 
 def begin_and_block(guide, operation):
-    """An open stream keeps the change from ending."""
+    """If memory is short, an open stream keeps the change from ending."""
     wait_until(lambda: (now := guide.admin.operation(operation.id).progress) and now.stage.startswith("draining"))
     wait_until(lambda: any(each["state"] == "draining" and each["running"] for each in guide.status()["replicas"]))
 
 
-def outlive_the_router(guide):
-    """It dies in the middle of a change, which the next one sees out."""
+def outlive_the_router(guide, network):
+    """It dies in the middle of a change, which goes on."""
     ranks, key = guide.ranks(), guide.key_file.read_text()
-    with endless_stream(guide, "r1") as stream:
-        begin_and_block(guide, guide.admin.quantize("int8", wait=False))
+    with short_of_memory(guide, network._folder), endless_stream(guide, "r1") as stream:
+        begin_and_block(guide, quantizing := guide.admin.quantize("int8", wait=False))
         assert not guide.follow("kill -9").returncode
         with pytest.raises(Exception, match=r"(?i)connection"):
             list(stream)
-    resumed = guide.admin.operations()[0]
+    resumed = guide.admin.operations()[-1]
     assert guide.admin.wait(resumed.id).kind == "resume"
+    assert guide.admin.operation(quantizing.id).state == "done"
     assert (guide.ranks(), guide.key_file.read_text(), guide.status()["quantize"]) == (ranks, key, "int8")
     assert ask(guide)[0] == guide.status()["version"]
     check_flags(guide)
@@ -97,10 +102,10 @@ def outlive_the_router(guide):
 def outlive_the_supervisor(guide, network):
     """It dies in the middle of a change, of which nothing holds."""
     ranks, before, answer = guide.ranks(), settings_of(guide), ask(guide)[:2]
-    with Reader(guide, 0) as reader:
+    with short_of_memory(guide, network._folder), Reader(guide, 0) as reader:
         reader.first(4)
         begin_and_block(guide, rollback := guide.admin.rollback(wait=False))
-        [supervisor] = actors(network, "Supervisor")
+        [supervisor] = actors(network, "ControllerActor")
         supervisor.kill()
         with pytest.raises(OperationError, match="The supervisor died"):
             guide.admin.wait(rollback.id)
@@ -124,7 +129,7 @@ def test_the_deployment_guide_gives_a_service_that_outlives_its_router_and_its_s
 ):
     (tmp_path / "chat.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}\r\n", "utf-8-sig")
     adapter = write_adapter(tmp_path / "flagged", long_model, seed=2)
-    guide = Guide(tmp_path, network.env, long_model, f"{SETTINGS}adapters: flagged={adapter}\n")
+    guide = DeployGuide(tmp_path, network.env, long_model, f"{SETTINGS}adapters: flagged={adapter}\n")
     with old_version(network, "b"):
         refused = guide.follow("--detach")
         assert refused.returncode == 1
@@ -138,7 +143,9 @@ def test_the_deployment_guide_gives_a_service_that_outlives_its_router_and_its_s
         guide.admin.add_adapter("tuned", write_adapter(tmp_path / "adapter", long_model))
         first = settings_of(guide)
         assert (first["min_replicas"], first["max_replicas"], first["replicas"]) == (1, 2, 2)
-        outlive_the_router(guide)
+        actors(network, "DetachedRouter")[0].suspend()
+        wait_until(lambda: re.search(r"The router \(pid \d+\) is stopped", guide.log))
+        outlive_the_router(guide, network)
         outlive_the_supervisor(guide, network)
 
         guide.admin.sleep()
@@ -163,12 +170,16 @@ def test_the_deployment_guide_gives_a_service_that_outlives_its_router_and_its_s
         seen += [command_of(pid) for node in ("head", "a", "b") for pid in network.pids(node)]
         assert not any(key in text for key in keys for text in seen)
         assert "Traceback" not in guide.log and "The supervisor was lost" in guide.messages()
-        family = [*ranks, *actors(network, "Supervisor"), *actors(network, "DetachedRouter")]
+        family = [*ranks, *actors(network, "ControllerActor"), *actors(network, "DetachedRouter")]
+        assert len(holders(network)) == 3
+        guide.admin.scale(1)
+        wait_until(lambda: len(holders(network)) == 2)  # or Ray's autoscaler would keep the idle node
     finally:
         stopped = guide.follow("service stop")
         print(guide.log)
     assert (stopped.returncode, guide.key_file.exists(), len(family), guide.unrun) == (0, False, 4, [])
-    wait_until(lambda: not any(map(alive, family)))
+    wait_until(lambda: not any(map(alive, family)) and not holders(network))
+    wait_until(lambda: not list(Path(network.env["RAY_TMPDIR"]).glob("shardline-held-*")))
 
 
 def test_a_server_does_not_start_without_an_adapter_that_its_ranks_cannot_read(network, long_model, tmp_path):
@@ -188,7 +199,7 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(ne
     flags = ["--ray-address", namespaces.HEAD, "--tp", 2, "--kv-cache-tokens", 1 << 15]
     with Server(long_model, *flags, env=network.env) as server:
         assert nodes(0) == [network.address("a"), network.address("b")]
-        assert actors(network, "Supervisor")
+        assert actors(network, "ControllerActor")
         server.wait_for_log("Warning: it spans 2 nodes")
         version, logprobs, _ = ask(server)
         assert logprobs == fresh_answers(long_model, tp=2)[version][0]
@@ -196,7 +207,7 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(ne
         network.hide("b", copy := shutil.copytree(long_model, tmp_path / "copy"))
         with pytest.raises(OperationError, match=rf"^Node {network.address('b')} .* cannot read the model: {copy}"):
             server.admin.load(copy)
-        outlive(server, lambda: actors(network, "Supervisor")[0].kill(), streams=1)
+        outlive(server, lambda: actors(network, "ControllerActor")[0].kill(), streams=1)
 
         with pytest.raises(OperationError, match="did not have 2 free CPUs"):
             server.admin.scale(2, drain_seconds=1)
@@ -215,4 +226,10 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(ne
         server.wait_for_log("Replica r0 failed and will restart: rank ")
         outlive(server, lambda: network.kill("c"), streams=2)  # which leaves one core for both ranks
         assert nodes(0) == [network.address("a")] * 2
+
+        [head] = [pid for pid in network.pids("head") if command_of(pid).split(" ")[0].endswith("/gcs_server")]
+        with Reader(server, 0) as reader, pytest.raises(openai.APIError, match="shutting down"):
+            psutil.Process(head).kill()
+            reader.first(30_000)
+        assert (server.process.wait(60), f"head at {namespaces.HEAD} is gone" in server.log) == (1, True)
         assert "Traceback" not in server.log

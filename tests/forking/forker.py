@@ -19,6 +19,8 @@ import threading
 import traceback
 from pathlib import Path
 
+import psutil
+
 LIBRARIES = (
     *("torch", "transformers.models.llama.configuration_llama", "transformers.models.auto.tokenization_auto"),
     *("aiohttp.web", "click", "msgspec", "prometheus_client", "rich.progress", "rich.table"),
@@ -38,6 +40,12 @@ def preload(*names):
 def close(*descriptors):
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def pretend_about_memory():
+    """While the file `free-memory` lies beside the forker's socket, a worker sees that many bytes free."""
+    real, file = psutil.virtual_memory, Path(os.environ["WORKER_FORKER"]).with_name("free-memory")
+    psutil.virtual_memory = lambda: real()._replace(available=int(file.read_text())) if file.exists() else real()
 
 
 def become(command, env, cwd, streams):
@@ -96,7 +104,8 @@ def fork_workers(listener, lifeline, one_node):
             else:
                 join_namespaces(stand_in)
             sys.path[:] = path
-            return become(command, env, cwd, streams)
+            become(command, env, cwd, streams)
+            return pretend_about_memory()
     os._exit(0)
 
 

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from adapters import pin, write_adapter
-from shardline.convert import convert
-from shardline_workers.adapters.files import read_pinned
+from shardline.commands.convert import convert
+from shardline_workers.lora.files import read_pinned
 from stores import http_server, shared_s3_server
 
 

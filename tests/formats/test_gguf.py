@@ -14,10 +14,12 @@ from ggufs import write_gguf
 from quantizing import PROMPT, SIZES, check_everywhere, check_held, check_scores, with_tensors
 from replicas import LocalReplica, make_spec
 from saving import Shards, resolve
-from shardline_workers.errors import SetupError
-from shardline_workers.weights.gguf.names import choose
+from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.gguf.header import TYPES
+from shardline_workers.checkpoints.sources.places import choose
+from shardline_workers.models.families import FAMILIES
 from stores import http_server
-from tiny import FAMILIES, Oracle, write_model
+from tiny import Oracle, write_model
 
 PLAIN_QWEN = {"use_sliding_window": False, "mlp_only_layers": []}  # llama.cpp writes neither
 SHORT, LONG = [1 + i / 9 for i in range(3)], [2.0 + i for i in range(3)]
@@ -27,10 +29,10 @@ def q4_k_m(name):
     return "Q6_K" if "v_proj" in name or "lm_head" in name or "down" in name or "w2" in name else "Q4_K"
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if kind != "F32"])
 def test_each_type_is_held_exactly(plain, tmp_path, kind):
     weights = write_gguf(plain, file := tmp_path / "model.gguf", kind)
-    assert check_everywhere(file, weights, tmp_path) == (f"gguf-{kind}" if "Q" in kind else "none")
+    assert check_everywhere(file, weights, tmp_path) == ("none" if kind.endswith("F16") else f"gguf-{kind}")
     assert make_spec(file).weights.dtype == ("bfloat16" if kind == "BF16" else "float16")
 
 
@@ -50,9 +52,10 @@ def test_a_float_file_can_be_quantized(plain, tmp_path):
     assert Shards(file, quantize="int4-64", tp=2).checksum == Shards(plain, quantize="int4-64").checksum
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.first_release])
 def test_each_family_answers_as_transformers(tmp_path, family):
-    source = write_model(tmp_path / "source", family=family, **PLAIN_QWEN if "qwen" in family else {})
+    plain = PLAIN_QWEN if "qwen" in family else {}
+    source = write_model(tmp_path / "source", family=family, **plain)
     write_gguf(source, file := tmp_path / "model.gguf")
     assert LocalReplica(file, tp=2).score(PROMPT) == pytest.approx(Oracle(source).logprobs(PROMPT), abs=1e-3)
 
@@ -87,6 +90,17 @@ def test_rope_scaling_answers_as_transformers(tmp_path, kind):
     replica, oracle = LocalReplica(file), Oracle(source)
     for prompt in (PROMPT[:20], PROMPT):
         assert replica.score(prompt) == pytest.approx(oracle.logprobs(prompt), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "gain"),
+    [("yarn_attn_factor", 0.87825, 1), ("attn_factor", 0.87825, 1), ("yarn_attn_factor", 1.13863, 1.13863)],
+)
+def test_yarns_multiplier_is_not_its_whole_gain(plain, tmp_path, key, value, gain):
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 32, key: value}
+    write_gguf(plain, file := tmp_path / "m.gguf", "F32", {f"llama.rope.scaling.{k}": v for k, v in keys.items()})
+    rope = make_spec(file).weights.architecture.layer_specs[0].mixer.rope
+    assert rope.gain == pytest.approx(gain, abs=1e-5)
 
 
 def test_a_split_file_is_read_from_a_folder_a_part_or_a_url(plain, tmp_path):
@@ -141,14 +155,14 @@ def test_a_type_picks_only_its_own_file(wanted, chosen):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({"general.architecture": "gemma2"}, {}, "architecture 'gemma2' of team/model/m.gguf is not supported"),
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba' of team/model/m.gguf is not supported"),
         ({"general.type": "adapter"}, {}, "is an adapter in GGUF"),
         ({"llama.attn_logit_softcapping": 30.0}, {}, "llama.attn_logit_softcapping = 30.0, which is not supported"),
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count = 16"),
         ({"llama.attention.head_count_kv": [4, 2]}, {}, r"head_count_kv = \[4, 2\]"),
         ({"llama.rope.scaling.type": "novel"}, {}, "rope.scaling.type = 'novel'"),
         ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
-        ({}, {"x.weight": (np.zeros((1, 110), np.uint8), GGMLQuantizationType.Q3_K)}, "is Q3_K, .* Use a Q4_0, Q4_K_M"),
+        ({}, {"x.weight": (np.zeros((1, 110), np.uint8), GGMLQuantizationType.IQ3_S)}, "is IQ3_S, .* Use a Q4_0"),
         ({"tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.model": "t5"}, {}, "its kind is 't5'.*--tokenizer"),
     ],
 )

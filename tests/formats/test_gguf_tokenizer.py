@@ -6,12 +6,13 @@ import json
 
 import pytest
 import sentencepiece
+import tokenizers
 from transformers import AutoTokenizer
 
 from ggufs import write_gguf
 from saving import Shards, resolve
-from shardline_router.text.tokenizer import Tokenizer
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_core.tokenizer.tokenizer import Tokenizer
 from tiny import write_servable_model
 
 TEXTS = ["Hello,  wörld!\r\n\n\t 12345.6 it's 日本語 🦙 ", " a", inspect.getsource(json.decoder)]
@@ -21,12 +22,14 @@ def test_byte_level_bpe_and_the_chat_template_come_from_the_file_and_go_into_a_s
     source = write_servable_model(tmp_path / "source", hidden_size=8, num_attention_heads=2, num_key_value_heads=1)
     write_gguf(source, file := source / "model.gguf", keys={"tokenizer.chat_template.tool_use": "with tools"})
     theirs, chat = AutoTokenizer.from_pretrained(source), [{"role": "user", "content": "Hi"}]
+    published = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     (source / "tokenizer.json").write_text("another model's")
     model = resolve(Shards(file).save(tmp_path / "save"))
     ours = AutoTokenizer.from_pretrained(model.tokenizer_folder)
     for text in [*TEXTS, "<|im_start|>user\nHi<|im_end|>"]:
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == text
+    assert ours.encode("a  1") == published.encode("a  1").ids  # digits are split off before spaces are
     assert ours.apply_chat_template(chat, tokenize=False) == theirs.apply_chat_template(chat, tokenize=False)
     assert (ours.chat_template["tool_use"], model.end_tokens) == ("with tools", (0, 2))
 
@@ -63,3 +66,9 @@ def test_an_unknown_pre_tokenizer_is_refused_unless_a_tokenizer_is_named(plain, 
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / "tokenizer.json").write_text("{}")
     assert resolve(file, tokenizer=str(tmp_path / "other")).files["tokenizer.json"] == b"{}"
+
+
+def test_the_tokens_that_a_file_suppresses_are_kept_in_a_save(tmp_path):
+    source = write_servable_model(tmp_path / "source", hidden_size=8, num_attention_heads=2, num_key_value_heads=1)
+    write_gguf(source, file := source / "model.gguf", keys={"tokenizer.ggml.suppress_tokens": [9, 7]})
+    assert resolve(Shards(file).save(tmp_path / "save")).suppressed_tokens == (7, 9)

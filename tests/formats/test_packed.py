@@ -21,8 +21,8 @@ from quantizing import (
 )
 from replicas import LocalReplica, make_spec
 from saving import Shards
-from shardline_workers.errors import SetupError
-from shardline_workers.saves import manifest as manifests
+from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.formats import manifest as manifests
 from tiny import Oracle, write_model
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -68,7 +68,7 @@ def test_what_compressed_tensors_writes_is_held_as_it_dequantizes(plain, tmp_pat
         settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 128]}
         theirs = with_tensors(plain, tmp_path / "theirs", renamed, quantization_config=settings)
         check_held(Shards(theirs, tp=2), weights)
-        check_scores(theirs, Oracle(with_tensors(plain, tmp_path / "plain", weights)).logprobs(PROMPT), 1e-4)
+        check_scores(theirs, Oracle(theirs).logprobs(PROMPT), 1e-4)  # with no GPU, transformers dequantizes it
 
 
 def test_earlier_compressed_tensors_have_act_order_and_plain_int8(plain, tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from quantizing import edit_config
 from saving import Shards, resolve
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 GPTQ, AWQ = ({"quant_method": method, "bits": 4, "group_size": 128} for method in ("gptq", "awq"))
 
@@ -22,7 +22,7 @@ def compressed(weights=(), inputs=None, **settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "exl2", "bits": 4.25}, "the EXL2 format, which is not supported. Use the original .* GGUF"),
+        ({"quant_method": "exl3", "bits": 4.25}, "the EXL3 format, which is not supported. Use the original .* GGUF"),
         ({"quant_method": "bitsandbytes"}, "the bitsandbytes format"),
         ({"load_in_8bit": True}, "the bitsandbytes format"),
         ({"quant_method": "hqq"}, "the hqq format"),
@@ -35,8 +35,10 @@ def compressed(weights=(), inputs=None, **settings):
         (GPTQ | {"rotation": "hadamard"}, 'rotation is "hadamard"'),
         (GPTQ | {"dynamic": 7}, "not valid for gptq"),
         (AWQ | {"version": "GEMV"}, 'version is "gemv".*Supported: gemm'),
-        (compressed(format="nvfp4-pack-quantized"), 'format is "nvfp4-pack-quantized"'),
-        (compressed({"type": "float"}), "num_bits is 4.*Supported: 8"),
+        (compressed(format="mxfp6-pack-quantized"), 'format is "mxfp6-pack-quantized"'),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, 'quant_algo is "w4a8_awq".*Supported: fp8, .*nvfp4'),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "modelopt setting group_size is 32"),
+        (compressed({"type": "float"}), "group_size is 128.*Supported: 32, 16"),
         (compressed({"num_bits": 8}, {"num_bits": 8}), 'input_activations is "int8".*Supported: W4A16, W8A16, FP8'),
         (compressed(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
         (compressed(transform_config={"config_groups": {}}), "transform_config is"),
@@ -55,7 +57,6 @@ def test_a_quantization_config_is_refused_from_the_config_alone(plain, hub, sett
 @pytest.mark.parametrize(
     ("file", "config", "message"),
     [
-        ("output-00001-of-00002.safetensors", {}, "the EXL2 format"),
         ("rank0.engine", {"build_config": {}}, "the TensorRT engine format"),
         ("rank0.engine", None, "the TensorRT engine format"),
         ("model.safetensors", {"quantization": {"bits": 4}}, "the MLX format"),
@@ -79,7 +80,7 @@ def test_other_formats_are_known_by_their_files(plain, hub, file, config, messag
 
 @pytest.mark.parametrize(
     ("tensor", "message"),
-    [("q_weight", "the EXL2 format"), ("SCB", "the bitsandbytes format"), ("qweight", "needs its quantization_config")],
+    [("trellis", "the EXL3 format"), ("SCB", "the bitsandbytes format"), ("qweight", "needs its quantization_config")],
 )
 def test_a_config_that_says_nothing_is_caught_by_the_tensors(plain, tmp_path, tensor, message):
     shutil.copy(plain / "config.json", tmp_path)

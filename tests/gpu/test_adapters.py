@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from replicas import LocalReplica, ProcessReplica, make_spec
-from shardline.model.adapters import Base
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from replicas import LocalReplica, make_spec
+from shardline_cluster.model.adapters import AdapterFitter
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.settings import ModelSettings
 from tiny import write_model
 
 ON_GPU = torch.cuda.is_available()
@@ -36,7 +36,7 @@ def write_adapter(folder, model, rank, modules, added=0):
     if added:
         rows = {f"{side}_embeddings": torch.randn(added, SIZES["hidden_size"]) * 0.1 for side in ("input", "output")}
         save_file(rows, folder / "new_embeddings.safetensors")
-    base = Base(resolve_model(ModelSettings(model=str(model))), None, lambda *_: None)
+    base = AdapterFitter(resolve_model(ModelSettings(model=str(model))), None, lambda *_: None)
     return base.add(str(folder), None, None, ()).adapter
 
 
@@ -55,7 +55,7 @@ def test_adapters_join_a_running_batch_and_each_row_matches_the_reference(tmp_pa
         return answers
 
     flags = {"quantize": quantize, "max_running": 4, "step_tokens": 64}
-    with ProcessReplica(make_spec(model, gpu=gpu, **flags)) as replica:
+    with LocalReplica(None, make_spec(model, gpu=gpu, **flags)) as replica:
         answers = run(replica)
     assert answers[0].logprobs != answers[1].logprobs
     for ours, theirs in zip(answers, run(LocalReplica(model, backend="reference", **flags)), strict=True):

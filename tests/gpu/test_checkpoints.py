@@ -5,11 +5,11 @@ import torch
 
 from ggufs import write_gguf
 from quantizing import SIZES, check_everywhere, with_tensors, write_gptq
-from replicas import ProcessReplica, make_spec
+from replicas import LocalReplica, make_spec
 from saving import Shards
 from shardline_kernels.backends import open_gpu_backend
 from shardline_kernels.cuda.device import open_device
-from shardline_kernels.cuda.residence import Residence
+from shardline_kernels.cuda.offloader import WeightOffloader
 from tiny import Oracle, write_model
 
 ON_GPU = torch.cuda.is_available()
@@ -39,7 +39,7 @@ def test_a_checkpoint_answers_as_its_weights(tmp_path, gpu, kind):
     family, write = WRITERS[kind]
     plain = write_model(tmp_path / "plain", family=family, **SIZES | {"intermediate_size": 256} if ON_GPU else SMALL)
     weights = write(plain, source := tmp_path / "quantized")
-    with ProcessReplica(make_spec(source, gpu=gpu, dtype="float16", max_running=1, step_tokens=280)) as replica:
+    with LocalReplica(None, make_spec(source, gpu=gpu, dtype="float16", max_running=1, step_tokens=280)) as replica:
         answer = replica.answer(PROMPT, max_tokens=10 if ON_GPU else 2, score_prompt=True, logprobs=0)
     ours = torch.tensor([entry.chosen for entry in answer.prompt_logprobs + answer.logprobs])
     exact = torch.tensor(Oracle(with_tensors(plain, tmp_path / "wide", weights)).logprobs(PROMPT + answer.tokens))
@@ -54,7 +54,7 @@ def test_a_checkpoint_is_held_exactly_at_any_tp_and_through_a_save(tmp_path, mon
     expected = Shards(source, "reference", dtype="float32").checksum
 
     def open_on_gpu(*_):
-        return open_gpu_backend(backend, Residence(open_device()), torch.float32, False, None)
+        return open_gpu_backend(backend, WeightOffloader(open_device()), torch.float32, False, None)
 
     monkeypatch.setattr("saving.open_backend", open_on_gpu)
     check_everywhere(source, weights, tmp_path)

@@ -9,44 +9,45 @@ from functools import reduce
 import pytest
 import torch
 
-from shardline_kernels.board import Board
 from shardline_kernels.cuda.device import open_device
-from shardline_kernels.distributed import DistributedGroup
+from shardline_kernels.distributed.group import DistributedGroup
+from shardline_kernels.distributed.store import RendezvousStore
 from shardline_kernels.gpu import count_gpus, local_gpu_ids, select_gpu
 
 HOST = "127.0.0.1"
 
 
+@pytest.mark.whole_gpu
 def test_collectives_work_in_and_out_of_graphs_and_outlive_a_restart_but_not_an_abort(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setenv("SHARDLINE_EMULATED_GPUS", "3")  # with two, every order of adding gives the same sum
-    with closing(Board(HOST)) as board:
-        commands = [[sys.executable, __file__, board.path, str(rank)] for rank in range(1, count_gpus())]
+    with closing(RendezvousStore(HOST)) as store:
+        commands = [[sys.executable, __file__, store.path, str(rank)] for rank in range(1, count_gpus())]
         others = [subprocess.Popen(command) for command in commands]
         try:
-            be_rank(board.path, 0)
+            be_rank(store.path, 0, count_gpus(), local_gpu_ids()[0])
             assert [other.wait(60) for other in others] == [0] * len(others)
         finally:
             for other in others:
                 other.kill()
 
 
-def be_rank(board, rank):
-    select_gpu(local_gpu_ids()[rank])
-    device, size = open_device(), count_gpus()
+def be_rank(store_path, rank, size, gpu):
+    select_gpu(gpu)
+    device = open_device()
     device.activate()
-    group = DistributedGroup(board, rank, size, HOST, deterministic=False)
+    group = DistributedGroup(store_path, rank, size, HOST, deterministic=False)
     for deterministic in (False, True):
         group._deterministic = deterministic
         group.join(device.place)
-        assert group.least(7 + (rank + 1) % size) == 7
+        assert group.min_over_ranks(7 + (rank + 1) % size) == 7
         check_collectives(group, device, size, deterministic)
-        group.least(0)  # no rank leaves while another is at work
+        group.min_over_ranks(0)  # no rank leaves while another is at work
         with group.leaving():
             device.release()
 
     group.join(device.place)
-    group.least(0)
+    group.min_over_ranks(0)
     began = time.monotonic()
     with pytest.raises(ConnectionError):
         if rank == size - 1:
@@ -92,4 +93,4 @@ def check_collectives(group, device, size, deterministic):
 
 
 if __name__ == "__main__":
-    be_rank(sys.argv[1], int(sys.argv[2]))
+    be_rank(sys.argv[1], rank := int(sys.argv[2]), count_gpus(), local_gpu_ids()[rank])

@@ -5,18 +5,20 @@ import gc
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from replicas import LocalReplica, ProcessReplica, make_spec
-from shardline_kernels.cuda.batch import SHORTEST_SPLIT
+from forms import same
+from replicas import LocalReplica, make_spec
+from shardline_core.errors import SetupError
+from shardline_kernels.cuda.kernels.batch import MIN_SPLIT
 from shardline_kernels.gpu import count_gpus
 from shardline_kernels.ops import Batch
-from shardline_workers.errors import SetupError
-from shardline_workers.runner import Runner
+from shardline_workers.engine.model_runner import Runner
 from tiny import write_model
 
 ON_GPU = torch.cuda.is_available()
@@ -60,21 +62,22 @@ def assert_same(answers, expected):
 
 @pytest.mark.parametrize("flags", [{}, {"enforce_eager": True}, {"backend": "reference"}], ids=str)
 def test_it_generates_the_references_tokens(model, gpu, flags):
-    with ProcessReplica(spec := make_spec(model, gpu=gpu, **LIMITS | flags)) as replica:
+    with LocalReplica(None, spec := make_spec(model, gpu=gpu, **LIMITS | flags)) as replica:
         assert_same(run_requests(replica), run_requests(reference_for(spec)))
 
 
 def test_so_does_a_context_whose_keys_are_split_inside_a_graph(model, gpu):
-    prompt = [(5 * i * i + 1) % 301 for i in range(900 if ON_GPU else SHORTEST_SPLIT)]
-    with ProcessReplica(spec := make_spec(model, gpu=gpu, max_running=2, step_tokens=300)) as replica:
+    prompt = [(5 * i * i + 1) % 301 for i in range(900 if ON_GPU else MIN_SPLIT)]
+    with LocalReplica(None, spec := make_spec(model, gpu=gpu, max_running=2, step_tokens=300)) as replica:
         ours, theirs = (each.answer(prompt, max_tokens=LENGTH, logprobs=2) for each in (replica, reference_for(spec)))
     assert_same([ours], [theirs])
 
 
+@pytest.mark.whole_gpu
 def test_so_do_as_many_ranks_as_there_are_gpus(model, gpu):
     if count_gpus() < 2:
         pytest.skip("this machine has one GPU")
-    with ProcessReplica(spec := make_spec(model, gpu=gpu, tp=count_gpus(), **LIMITS)) as replica:
+    with LocalReplica(None, spec := make_spec(model, gpu=gpu, tp=count_gpus(), **LIMITS)) as replica:
         assert_same(run_requests(replica), run_requests(reference_for(spec)))
 
 
@@ -89,22 +92,22 @@ def test_so_do_as_many_ranks_as_there_are_gpus(model, gpu):
     ids=str,
 )
 def test_narrow_activations_stay_close_to_the_reference_on_the_same_weights(model, gpu, flags, error):
-    with ProcessReplica(spec := make_spec(model, gpu=gpu, **LIMITS | flags)) as replica:
+    with LocalReplica(None, spec := make_spec(model, gpu=gpu, **LIMITS | flags)) as replica:
         ours, exact = (torch.tensor(each.score(PROMPT[:9])) for each in (replica, reference_for(spec)))
     assert 0 < (ours - exact).abs().mean() < error * SIZES["num_hidden_layers"] ** 0.5
 
 
 def test_a_deterministic_answer_has_the_same_bits_in_a_graph_or_not_and_in_any_company(model, gpu):
     flags = LIMITS | {"dtype": "bfloat16", "deterministic": True}
-    with ProcessReplica(make_spec(model, gpu=gpu, **flags)) as replica:
+    with LocalReplica(None, make_spec(model, gpu=gpu, **flags)) as replica:
         crowded = run_requests(replica)[0]
-    with ProcessReplica(make_spec(model, gpu=gpu, **flags | {"enforce_eager": True, "step_tokens": 8})) as replica:
+    with LocalReplica(None, make_spec(model, gpu=gpu, **flags | {"enforce_eager": True, "step_tokens": 8})) as replica:
         assert replica.answer(REQUESTS[0][0], max_tokens=LENGTH, **REQUESTS[0][1]) == crowded
 
 
 def test_a_step_is_launched_before_the_last_is_awaited_and_nothing_else_waits(model, gpu, monkeypatch):
-    with ProcessReplica(make_spec(model, gpu=gpu, **LIMITS)) as replica:
-        device, events = replica.runners[0]._gpu.device, []
+    with LocalReplica(None, make_spec(model, gpu=gpu, **LIMITS)) as replica:
+        device, events = replica.runners[0]._offloader.device, []
 
         def download(tensors, queue=device.download):
             step, wait = sum(event == "launch" for event, _ in events), queue(tensors)
@@ -129,6 +132,7 @@ def test_a_step_is_launched_before_the_last_is_awaited_and_nothing_else_waits(mo
     assert events == [("launch", 0), ("launch", 1), ("wait", 0), ("wait", 1)]
 
 
+@pytest.mark.whole_gpu
 def test_a_runner_holds_the_gpu_only_while_started_and_is_freed_without_the_collector(model, gpu):
     spec = make_spec(model, gpu=gpu, **LIMITS | {"kv_cache_tokens": None})
     held = torch.cuda.memory_allocated if ON_GPU else int
@@ -138,16 +142,16 @@ def test_a_runner_holds_the_gpu_only_while_started_and_is_freed_without_the_coll
         runner = pool.submit(Runner, spec, staged=True).result()
     runner.stop()
     assert held() == before
-    packed, _ = runner.backend.unpack(runner.parts.linears[0].matrix)
+    packed, _ = runner.backend.unpack(runner.layers.linears[0].matrix)
 
     logits = []
     for _ in range(2):
         runner.start()
-        budget, caches = runner.budget, [attention.cache for attention in runner.parts.attentions]
+        budget, caches = runner.budget, [layer.cache for layer in runner.layers.caches]
         assert budget.kv_bytes == sum(cache.nbytes for cache in caches)
         assert budget.kv_bytes == runner.spec.kv_cache_tokens * spec.weights.kv_bytes_per_token
         assert budget.weight_bytes + budget.kv_bytes + budget.workspace_bytes <= 0.9 * budget.total_bytes + 1
-        unpacked, _ = runner.backend.unpack(runner.parts.linears[0].matrix)
+        unpacked, _ = runner.backend.unpack(runner.layers.linears[0].matrix)
         assert torch.equal(unpacked, packed)
         logits.append(runner.forward(Batch.alone([5])).to("cpu", copy=True))
         cache = weakref.ref(caches.pop())
@@ -161,7 +165,7 @@ def test_a_runner_holds_the_gpu_only_while_started_and_is_freed_without_the_coll
     try:
         runner.start()
         runner.close()
-        watched = [weakref.ref(each) for each in (runner, runner.backend, runner.parts.linears[0].matrix)]
+        watched = [weakref.ref(each) for each in (runner, runner.backend, runner.layers.linears[0].matrix)]
         del runner
         assert [each() for each in watched] == [None] * 3
         assert held() <= before
@@ -174,6 +178,45 @@ def test_a_cache_that_was_estimated_to_fit_and_does_not_is_refused_with_what_wou
     runner = Runner(make_spec(model, gpu=roomy, **LIMITS | {"kv_cache_tokens": 2**31 - 1}))
     with pytest.raises(SetupError, match=r"--kv-cache-tokens 2147483647 does not fit.* room for \d+ tokens"):
         runner.start()
+    runner.close()
+
+
+def test_a_context_that_nobody_asked_for_shrinks_to_the_measured_cache_and_no_sequence_outgrows_it(tmp_path, gpu):
+    model = write_model(tmp_path, **SIZES | {"max_position_embeddings": 4096})
+    spec = make_spec(model, gpu=gpu, **LIMITS | {"kv_cache_tokens": None})
+    assert spec.max_model_len == 4096
+    with (
+        mock.patch("shardline_workers.engine.model_runner.kv_room", return_value=(1024, 0)),
+        LocalReplica(None, spec) as replica,
+    ):
+        assert (replica.spec.max_model_len, replica.spec.kv_cache_tokens) == (1024, 1024)
+        # Its router admitted these for a replica with more room.
+        replica.forward = lambda batch: logits[: len(batch.logit_rows)]  # the interpreter would be slow
+        logits = torch.zeros(4, 301, device=replica.runners[0].layers.caches[0].cache.device)
+        replica.restart(replace(replica.spec, step_tokens=1024))
+        cut, refused = (replica.answer([1] * length, max_tokens=3000) for length in (1022, 1024))
+    assert (len(cut.tokens), cut.finish) == (2, "length")
+    assert (refused.finish, refused.error) == ("error", "its replica has room for a context of only 1024 tokens")
+
+
+@pytest.mark.parametrize("flags", [{}, {"quantize": "int8"}, {"backend": "reference"}], ids=str)
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_layers_experts_take_two_allocations_and_keep_their_weights(tmp_path, gpu, flags, staged):
+    spec = make_spec(write_model(tmp_path, family="qwen3_moe"), gpu=gpu, dtype="float16", **LIMITS | flags)
+    runner = Runner(spec, staged=staged)
+    expected = [runner.backend.unpack(linear.matrix)[0] for stack in runner.layers.stacks for linear in stack]
+    for _ in range(2):
+        runner._offloader.enter()
+        for stack in runner.layers.stacks:
+            storages = set()
+            for linear in stack:
+                linear.matrix.replace_tensors(
+                    lambda x, found=storages: (found.add(x.untyped_storage().data_ptr()), x)[1]
+                )
+            assert (len(stack), len(storages)) == (spec.weights.architecture.layer_specs[-1].feed_forward.count, 1)
+        held = [runner.backend.unpack(linear.matrix)[0] for stack in runner.layers.stacks for linear in stack]
+        assert len(runner.layers.stacks) == 2 and all(map(same, held, expected))
+        runner.stop()
     runner.close()
 
 

@@ -1,11 +1,12 @@
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from batches import make_batch, random
 from shardline_kernels.backends import open_backend
-from shardline_kernels.ops import BLOCK_TOKENS, Limits
+from shardline_kernels.ops import BLOCK_TOKENS, Limits, first_seen
 
 BLOCKS = 96
 SHAPES = [(1, 1, 2), (9, 3, 64), (4, 4, 24), (7, 1, 80), (2, 1, 256), (0, 0, 64)]  # heads, KV heads, head size
@@ -14,7 +15,7 @@ SHAPES = [(1, 1, 2), (9, 3, 64), (4, 4, 24), (7, 1, 80), (2, 1, 256), (0, 0, 64)
 class Layer:
     """Attention over a few sequences whose blocks are scattered through one cache."""
 
-    def __init__(self, backend, shape, dtype, lengths, poisoned=False):
+    def __init__(self, backend, shape, dtype, lengths, poisoned=False, **scoring):
         heads, kv_heads, head_dim = shape
         self.qkv = [random(length, (heads + 2 * kv_heads) * head_dim, seed=i) for i, length in enumerate(lengths)]
         order = iter(torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).tolist())
@@ -24,13 +25,13 @@ class Layer:
         self.cache = backend.new_cache(BLOCKS, kv_heads, head_dim, dtype)
         if poisoned:
             self.cache.data.fill_(torch.nan)
-        self.backend, self.scale = backend, head_dim**-0.5
+        self.backend, self.scale, self.scoring = backend, head_dim**-0.5, scoring
 
     def step(self, *chunks):
         """Each chunk is (sequence, start, end)."""
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
         forward = self.backend.record(
-            lambda ops: ops.attention(ops.store_kv(qkv, self.rope, self.cache), self.cache, self.scale),
+            lambda ops: ops.attention(ops.store_kv(qkv, self.rope, self.cache), self.cache, self.scale, **self.scoring),
             Limits(len(qkv), 1),
         )
         return forward(make_batch([(start, end - start, self.tables[s]) for s, start, end in chunks])).clone()
@@ -52,6 +53,45 @@ def test_prefill_and_decode_agree_to_the_bit_over_stale_blocks(native, native_na
     cuts = [0, 1, 2, 15, 17, 100, 255, 256, 257, 258, 511, 514, 515, 798, 799, 800]
     for i, (start, end) in enumerate(pairwise(cuts)):
         assert torch.equal(layer.step((1, i, i + 1), (0, start, end))[1:], whole[start:end])
+
+
+@pytest.mark.parametrize(
+    ("shape", "scoring"),
+    [
+        ((4, 2, 24), {"window": 100, "sinks": random(4) * 4}),
+        ((3, 1, 24), {"window": 270, "chunked": True}),
+        ((2, 1, 512), {"window": 33, "chunked": True, "softcap": 1.5}),
+    ],
+    ids=["sinks", "chunks", "softcap"],
+)
+def test_each_way_to_score_matches_the_reference_and_keeps_its_bits_in_decode(native, reference, shape, scoring):
+    ours, theirs = (Layer(backend, shape, torch.float32, [560], **scoring) for backend in (native, reference))
+    whole = ours.step((0, 0, 560))
+    torch.testing.assert_close(whole, theirs.step((0, 0, 560)), atol=2e-5, rtol=0)
+    for start, end in [(255, 256), (269, 270), (270, 271), (250, 290), (539, 540), (540, 541)]:
+        assert torch.equal(ours.step((0, start, end)), whole[start:end])
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_window_reads_its_own_table_and_nothing_behind_it(native, reference, chunked):
+    for backend in (reference, native):
+        layer = Layer(backend, (4, 2, 24), torch.float32, [300], window=40, chunked=chunked)
+        whole, small = layer.step((0, 0, 300)), backend.new_cache(6, 2, 24, torch.float32)
+        small.data.fill_(torch.nan)
+        for start in range(0, 300, 20):
+            qkv, first = layer.qkv[0][start : start + 20], first_seen(start, 40, chunked) // BLOCK_TOKENS
+
+            def forward(ops, qkv=qkv, layer=layer, small=small):
+                ops.store_kv(qkv, layer.rope, layer.cache)
+                q = ops.store_kv(qkv, layer.rope, small, windowed=True)
+                return ops.attention(q, small, layer.scale, **layer.scoring)
+
+            ring = np.array([[0 if block < first else 1 + block % 5 for block in range(19)]], np.int32)
+            batch = make_batch([(start, 20, layer.tables[0])])._replace(window_tables=ring)
+            result = (recording := backend.record(forward, Limits(20, 1)))(batch)
+            torch.testing.assert_close(result, whole[start : start + 20], rtol=0, atol=2e-6 * (backend is reference))
+    with pytest.raises(ValueError, match="outside the cache"):
+        recording(batch._replace(window_tables=ring + 6))
 
 
 def test_keys_and_values_past_float16_saturate(native):

@@ -4,7 +4,8 @@ from torch.nn.functional import pad
 
 from batches import product, random, run_rows
 from shardline_kernels.backends import open_backend
-from shardline_kernels.quantized import Quantized, Quantizer
+from shardline_kernels.quantized import Quantized
+from shardline_kernels.quantizer import Quantizer
 
 FORMATS = ["float32", "float16", "bfloat16", "int8-32", "int4-32", "int4-64", "int4-128"]
 SHAPES = [(1, 1), (17, 33), (64, 64), (130, 95), (67, 576), (0, 40), (40, 0)]
@@ -28,7 +29,7 @@ def exactly_representable(x, lead=0):
 
 @pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_products_match_the_reference(native, reference, format_, shape):
+def test_matmuls_match_the_reference(native, reference, format_, shape):
     weight, bias = stored(random(*shape), format_), random(shape[0])
     for rows in (1, 2, 3, 4, 5, 6, 7, 29):
         x = exactly_representable(random(rows, shape[1]))

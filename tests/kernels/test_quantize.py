@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.quantized import Quantizer
+from shardline_kernels.quantizer import Quantizer
 
 SCHEMES = [(8, 32), (4, 32), (4, 64), (4, 128)]
 
@@ -30,6 +30,7 @@ def test_fp8_keeps_three_bits_of_each_weight_and_puts_a_nan_in_the_scale():
     quantized = Quantizer()(weight, 8, 128, floating=True)
     assert (quantized.values.dtype, quantized.scales.shape) == (torch.float8_e4m3fn, (6, 3))
     torch.testing.assert_close(quantized.dequantize(), weight, rtol=2**-4, atol=1e-6)
+    assert (quantized.scales.float().frexp().mantissa == 0.5).all()  # powers of two
     weight[1, 3] = torch.nan
     broken = Quantizer()(weight, 8, 128, floating=True)
     assert broken.scales.isnan().nonzero().tolist() == [[1, 0]]

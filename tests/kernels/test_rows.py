@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from batches import make_batch, random, run_rows
-from shardline_kernels.cpu.ceilings import measure_ceilings
-from shardline_kernels.ops import Batch, Limits
+from shardline_kernels.ops import ABSENT, Batch, ClampedSwiglu, Limits
+from shardline_kernels.peaks import measure_cpu_peaks
+from shardline_kernels.reference import ACTIVATIONS
 
 WIDTHS = [1, 7, 16, 33, 960]
 
@@ -19,10 +20,34 @@ def test_norm_matches_the_reference_and_updates_the_residual(native, reference, 
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_the_activation_matches_the_reference_far_into_both_tails(native, reference, width):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_matches_the_reference_far_into_both_tails(native, reference, width, activation):
     x = random(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None]
-    ours, theirs = (run_rows(backend, lambda ops: ops.gated_silu(x), 5) for backend in (native, reference))
-    torch.testing.assert_close(ours, theirs, atol=1e-20, rtol=2e-6)
+    ours, theirs = (run_rows(backend, lambda ops: ops.act_and_mul(x, activation), 5) for backend in (native, reference))
+    # torch's 1 + tanh cancels in the negative tail, where it is only as exact as a rounding of 1.
+    cancelled = x[:, :width].abs().clamp(max=6) * x[:, width:].abs() * 1.2e-7 * (activation == "gelu_tanh")
+    assert ((ours - theirs).abs() <= 1e-20 + 2e-6 * theirs.abs() + cancelled).all()
+
+
+def test_the_clamped_swiglu_matches_the_reference_on_both_sides_of_its_limit(native, reference):
+    x, swiglu = random(5, 66) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None], ClampedSwiglu(1.702, 7.0)
+    ours, theirs = (run_rows(backend, lambda ops: ops.act_and_mul(x, swiglu), 5) for backend in (native, reference))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_softcap_covers_a_wide_row_and_leaves_absent_tokens_absent(native, reference):
+    def capped(backend):
+        x = random(3, 40_001) * torch.tensor([1, 30, 1e4])[:, None]
+        x[:, -1] = ABSENT
+        return run_rows(backend, lambda ops: ops.softcap(x, 30.0) or x, 3)
+
+    torch.testing.assert_close(capped(native), capped(reference))
+    assert (capped(native)[:, -1] == ABSENT).all()
+
+
+def test_an_unknown_activation_is_refused_by_name(native):
+    with pytest.raises(ValueError, match="no activation named relu"):
+        run_rows(native, lambda ops: ops.act_and_mul(random(5, 2), "relu"), 5)
 
 
 def test_one_recording_serves_batches_of_any_size(native):
@@ -39,15 +64,17 @@ def test_one_recording_serves_batches_of_any_size(native):
 def test_an_array_that_would_need_a_copy_is_refused(native):
     for x in (random(4, 8).double(), random(8, 4).T):
         with pytest.raises(TypeError):
-            native.record(lambda ops, x=x: ops.gated_silu(x), Limits(4, 4))
+            native.record(lambda ops, x=x: ops.act_and_mul(x, "silu"), Limits(4, 4))
 
 
 def test_a_batch_survives_its_trip_to_the_other_ranks():
     batch = make_batch([(3, 2, [4]), (15, 3, [1, 2])], tokens=[5, 6, 7, 8, 9], logit_rows=[1, 4])
-    assert [part.tolist() for part in Batch.from_bytes(batch.to_bytes())] == [part.tolist() for part in batch]
+    for sent in (batch, batch._replace(window_tables=batch.tables + 7)):
+        received = Batch.from_bytes(sent.to_bytes())
+        assert [part.tolist() for part in received.arrays] == [part.tolist() for part in sent.arrays]
 
 
-def test_ceilings_cover_every_format():
-    ceilings = measure_ceilings("auto", 2)
-    assert ceilings.ops_per_second.keys() == {"float32", "float16", "bfloat16", "int8", "int4"}
-    assert min(ceilings.bytes_per_second, *ceilings.ops_per_second.values()) > 0
+def test_peaks_cover_every_format():
+    peaks = measure_cpu_peaks("auto", 2)
+    assert peaks.ops_per_second.keys() == {"float32", "float16", "bfloat16", "int8", "int4"}
+    assert min(peaks.bytes_per_second, *peaks.ops_per_second.values()) > 0

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from rig import serving
 from shardline_cluster.state import ClusterState
-from shardline_router.binding import ServedModel
-from shardline_router.text.tokenizer import Tokenizer
+from shardline_core.served import ServedModel
+from shardline_core.tokenizer.tokenizer import Tokenizer
 
 LLAMA_2_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -96,3 +96,15 @@ def run(served, cluster_state):
             await scenario(rig)
 
     return lambda scenario, state="ready", **options: asyncio.run(main(scenario, state, options))
+
+
+@pytest.fixture
+def recite(served, cluster_state, tmp_path):
+    """Runs a scenario against a router whose model recites. All of a test's rigs share a state folder."""
+    from reciting import reciting
+
+    async def main(scenario, options):
+        async with reciting(served, cluster_state, **{"state_dir": str(tmp_path / "state")} | options) as rig:
+            return await scenario(rig)
+
+    return lambda scenario, **options: asyncio.run(main(scenario, options))

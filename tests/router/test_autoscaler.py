@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from shardline_router.fleet.autoscaler import Autoscaler, Reading
+from shardline_router.fleet.autoscaler import Autoscaler, FleetLoad
 
 
 def history(users, slots=8, kv_each=0.01, most=16):
@@ -15,7 +15,7 @@ def history(users, slots=8, kv_each=0.01, most=16):
         serving = sum(moment <= now for moment in ready_at)
         running = min(sequences, slots * serving)
         queue_seconds = 10 * (sequences - running) / max(running, 1)
-        reading = Reading(len(ready_at), serving, running, sequences - running, queue_seconds, running * kv_each)
+        reading = FleetLoad(len(ready_at), serving, running, sequences - running, queue_seconds, running * kv_each)
         wanted = min(most, autoscaler.decide(now, reading))
         ready_at = (ready_at + [now + 20] * wanted)[:wanted]
         counts.append(wanted)
@@ -38,7 +38,7 @@ def test_a_burst_of_two_seconds_adds_nothing():
 
 def test_refusals_add_a_replica_though_the_queue_is_too_short_to_show_a_wait():
     autoscaler = Autoscaler(max_running=4, calm_seconds=60)
-    assert [autoscaler.decide(now, Reading(1, 1, 4, 0, 0, 0.1, refusals=now + 1)) for now in range(4)] == [1, 1, 1, 2]
+    assert [autoscaler.decide(now, FleetLoad(1, 1, 4, 0, 0, 0.1, refusals=now + 1)) for now in range(4)] == [1, 1, 1, 2]
 
 
 def test_a_cache_that_is_nearly_full_adds_a_replica_though_nothing_waits():

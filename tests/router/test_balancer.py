@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline_router.fleet.balancer import Balancer
-from shardline_router.fleet.index import PrefixIndex
-from shardline_workers.hashing import BLOCK_TOKENS, block_hashes
+from shardline_core.hashing import BLOCK_TOKENS, block_hashes
+from shardline_router.fleet.balancer import Balancer, PrefixIndex
 
 
 def fleet(routing="prefix", replicas=3, max_running=64, max_queue=64, cache_tokens=1 << 20):

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from rig import OPTIONS, answer
-from shardline_router.api.cors import parse_origins
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_router.protocols.cors import parse_origins
 
 APP = "https://app.example"
 ALLOW = "Access-Control-Allow-Origin"
@@ -43,7 +43,7 @@ def test_an_allowed_origin_can_read_streams_and_errors_but_not_admin_routes(run,
         assert ALLOW not in (await preflight(rig, APP, "/admin/sleep")).headers
         assert (ALLOW in (await preflight(rig, APP + ".evil.example")).headers) == (allowed == "*")
 
-    run(scenario, allowed_origins=(allowed,))
+    run(scenario, allowed_origins=f'["{allowed.upper()}"]')
 
 
 def test_origins_are_read_as_browsers_write_them():

@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
 from browser import chromium, new_tab
-from rig import OPTIONS, join, open_stream, status_of
-from shardline_cluster.state import NodeFault, OperationFailed, Progress, RankState
-from shardline_router.admin.commands import Rpc
-from shardline_workers.errors import SetupError
-from shardline_workers.protocol import Cancel, Output
+from rig import DONE, OPTIONS, answer, ask, join, open_stream, status, status_of
+from shardline_cluster.state import NodeFault, OperationFailed, RankState
+from shardline_core.admin.record import Progress
+from shardline_core.errors import SetupError
+from shardline_core.messages import Cancel, Output
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
 THE = 260
+ADMIN = {"Authorization": f"Bearer {OPTIONS.admin_key}"}
+API = {"Authorization": f"Bearer {OPTIONS.api_key}"}
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +25,8 @@ def devtools():
         yield address
 
 
-async def with_ranks(perform, command, fleet):
+async def with_ranks():
     """Rank 1 of r0 keeps two cores busy, and r1 does not answer."""
-    if not isinstance(command, Rpc):
-        return await perform(command, fleet)
     busy = {"replica": "r0", "rank": 1, "result": {"private_bytes": 2.5e9, "cpu_seconds": 2 * time.monotonic()}}
     raise OperationFailed("r1 died", results=[busy, {"replica": "r1", "rank": 0, "error": "it died"}])
 
@@ -38,7 +37,7 @@ def browse(run, devtools):
 
     def browse(scenario, key=OPTIONS.admin_key, **options):
         async def with_tab(rig):
-            rig.operator.perform = partial(with_ranks, rig.operator.perform)
+            rig.controller.memory = with_ranks
             async with new_tab(devtools) as tab:
                 await tab.open(f"{rig.url}/dashboard/")
                 if key:
@@ -80,8 +79,7 @@ def test_replicas_ranks_and_operations_are_shown_live_and_as_text(browse):
         _stream, submit = await open_stream(rig)
         rig.replica.send(Output(submit.id, [THE]), running=2, waiting=1, preemptions=3, kv_use=0.5)
         for source in (MARKUP, "next"):
-            headers = {"Authorization": f"Bearer {OPTIONS.admin_key}"}
-            await rig.http.post("/admin/load", json={"source": source}, headers=headers)
+            await rig.http.post("/admin/load", json={"source": source}, headers=ADMIN)
 
         load = ["Running 2 of 2", "Waiting 1 of 1", "KV cache 50%", "3 preemptions"]
         await tab.shows("[data-key=r0]", "ready", *load, "0 node-0 4240 cpu 135 MB")
@@ -97,10 +95,14 @@ def test_replicas_ranks_and_operations_are_shown_live_and_as_text(browse):
         assert await tab.value("document.documentElement.scrollWidth <= innerWidth")
         assert await tab.value("[...document.querySelectorAll('.ranks')].every(e => e.scrollWidth <= e.clientWidth)")
 
-        rig.operator.outcomes.put_nowait(SetupError("<b>No such model</b>"))
+        rig.controller.outcomes.put_nowait(SetupError("<b>No such model</b>"))
         rig.publish(rig.replica.state(), node_faults=(NodeFault("5f0c", "10.0.0.7", "gpu-3", MARKUP),))
         await tab.shows("#faults", f"Node 10.0.0.7 (gpu-3) gets no ranks: {MARKUP}")
+        rig.publish(rig.replica.state(), source_faults=("A rollback would fail: it is gone.",))
+        await tab.shows("#faults", "A rollback would fail")
         await tab.shows("#operations", "failed load", "<b>No such model</b>", "running load source next")
+        await tab.click("#operations button:not([hidden])")
+        assert "Cancel" not in await tab.shows("#operations", "cancelled load source next")
         await tab.shows("#health", "1 of 1 replica up")
         assert await tab.text("[data-key=r1]") == ""
         await rig.router.close()
@@ -112,15 +114,15 @@ def test_replicas_ranks_and_operations_are_shown_live_and_as_text(browse):
 def test_the_chat_streams_text_and_shows_the_replica_and_what_was_cached(browse, byte_level):
     async def scenario(rig, tab):
         await tab.enter("#message", f"Say {MARKUP}")
-        first, answer = await rig.replica.commands.get(), byte_level.encode(f"{MARKUP} é🙂", False)
-        rig.replica.send(Output(first.id, answer[:-1], cached_tokens=0))
+        first, reply = await rig.replica.commands.get(), byte_level.encode(f"{MARKUP} é🙂", False)
+        rig.replica.send(Output(first.id, reply[:-1], cached_tokens=0))
         await tab.shows(".turn", f"Say {MARKUP} {MARKUP} é", "replica r0")
-        rig.replica.send(Output(first.id, answer[-1:], finish="stop"))
-        await tab.shows(".turn", "é🙂", f"0 of {len(first.prompt)} prompt tokens cached", f"{len(answer)} tokens")
+        rig.replica.send(Output(first.id, reply[-1:], finish="stop"))
+        await tab.shows(".turn", "é🙂", f"0 of {len(first.prompt)} prompt tokens cached", f"{len(reply)} tokens")
 
         await tab.enter("#message", "Again")
         second = await rig.replica.commands.get()
-        assert second.prompt[: len(first.prompt) + len(answer)] == first.prompt + answer
+        assert second.prompt[: len(first.prompt) + len(reply)] == first.prompt + reply
         rig.replica.send(Output(second.id, [THE], cached_tokens=48, finish="stop"))
         await tab.shows(".turn:last-child", f"48 of {len(second.prompt)} prompt tokens cached")
 
@@ -153,6 +155,143 @@ def test_a_chat_that_fails_says_why_and_keeps_the_question(browse):
     browse(scenario)
 
 
+async def metrics(rig):
+    async with rig.http.get("/metrics", headers=API) as response:
+        return await response.text()
+
+
+def test_requests_that_wait_in_the_router_are_counted(browse):
+    async def scenario(rig, tab):
+        _stream, _ = await open_stream(rig)
+        rig.publish(rig.replica.state("failed"))
+        new = ask(rig)
+        await tab.shows("#tiles", "0 running, 2 waiting")
+        assert (await status(rig))["waiting_requests"] == 2
+        assert "shardline_waiting_requests 2.0" in await metrics(rig)
+        new.cancel()
+        await tab.shows("#tiles", "0 running, 1 waiting")
+
+    browse(scenario)
+
+
+def test_a_stopping_server_is_not_green(browse):
+    async def scenario(rig, tab):
+        _stream, _ = await open_stream(rig)
+        assert "shardline_stopping 0.0" in await metrics(rig)
+        draining = asyncio.create_task(rig.router.drain(600))
+        await tab.shows("#health[data-tone=bad]", "Stopping")
+        assert (await status(rig))["stopping"] and "shardline_stopping 1.0" in await metrics(rig)
+        draining.cancel()
+
+    browse(scenario)
+
+
+def test_a_failed_operation_outlasts_later_ones(browse):
+    async def scenario(rig, tab):
+        for number, outcome in enumerate([SetupError("No such model"), *[DONE] * 7]):
+            rig.controller.outcomes.put_nowait(outcome)
+            await rig.http.post("/admin/load", json={"source": f"step-{number}"}, headers=ADMIN)
+        text = await tab.shows("#operations", "done load source step-7")
+        assert "failed load source step-0" in text and "step-2" not in text
+
+    browse(scenario)
+
+
+def test_the_page_names_the_weights_that_were_loaded(browse):
+    async def scenario(rig, tab):
+        rig.publish(rig.replica.state(), source=f"/models/{MARKUP}")
+        await tab.shows(".served", f"/models/{MARKUP} served as org/model")
+        assert (await status(rig))["source"] == f"/models/{MARKUP}"
+        rig.publish(rig.replica.state(), source="org/model@0123456789ab")
+        while "served as" in await tab.text(".served"):
+            pass
+        assert await tab.value("document.title") == "org/model · Shardline"
+
+    browse(scenario)
+
+
+def test_a_reload_claims_only_the_time_that_it_has_watched_and_outlasts_failed_polls(browse):
+    async def scenario(rig, tab):
+        await tab.call("Network.setBlockedURLs", urls=["*/admin/dashboard"])
+        await tab.open(f"{rig.url}/dashboard")
+        await tab.shows("#gate", "The router does not answer")
+        await tab.call("Network.setBlockedURLs", urls=[])
+        await tab.shows("#health", "1 of 1 replica up")
+        assert "none in 60 s" not in await tab.shows("#tiles", "none in")
+
+    browse(scenario)
+
+
+def test_a_restart_that_the_page_missed_gives_no_negative_rate(browse):
+    async def scenario(rig, tab):
+        await tab.value("""import("./dashboard/history.js").then(({ History }) => {
+            const history = new History(), reading = { replicas: [], waiting_requests: 0 };
+            history.add({ ...reading, boot_id: "a", uptime: 5, totals: { r0: { generated: 900 } } });
+            for (const [uptime, generated] of [[8, 10], [9, 30]]) {
+                history.add({ ...reading, boot_id: "b", uptime, totals: { r0: { generated } } });
+            }
+            document.getElementById("no-turns").textContent = `grew by ${history.last(60).generated}.`;
+        })""")
+        assert await tab.shows("#no-turns", "grew by") == "grew by 20."
+        async with rig.http.get("/admin/dashboard", headers=ADMIN) as response:
+            assert (await response.json())["boot_id"]
+
+    browse(scenario)
+
+
+@pytest.mark.parametrize(("share", "shown"), [(0.004, "0.4%"), (0.00002, "<0.1%")])
+def test_a_little_of_a_large_cache_does_not_read_as_none(browse, share, shown):
+    async def scenario(rig, tab):
+        rig.publish(replace(rig.replica.state(), kv_cache_tokens=2_000_000))
+        rig.replica.send(running=2, kv_use=share)
+        await tab.shows("[data-key=r0]", f"KV cache {shown} of 2,000,000")
+        await tab.shows("#tiles", f"{shown} in use")
+
+    browse(scenario)
+
+
+def test_a_double_click_sends_once_and_an_early_stop_gives_the_question_back(browse):
+    async def scenario(rig, tab):
+        await tab.value("document.getElementById('message').value = 'Hello'")
+        await tab.click("#send", times=2)
+        first = await answer(rig, THE, finish="stop")
+        assert "stopped" not in await tab.shows(".turn", "Hello the", "prompt tokens cached")
+
+        await tab.enter("#message", "Again")
+        second = await rig.replica.commands.get()
+        assert second.prompt[: len(first.prompt)] == first.prompt
+        await tab.click("#send", times=2)
+        await tab.shows(".turn:last-child", "Again", "stopped")
+        assert await tab.value("document.getElementById('message').value") == "Again"
+
+    browse(scenario)
+
+
+def test_an_answer_that_failed_over_names_both_replicas(browse):
+    async def scenario(rig, tab):
+        await tab.enter("#message", "Hello")
+        rig.replica.send(Output((await rig.replica.commands.get()).id, [THE], cached_tokens=0))
+        await tab.shows(".turn", "Hello the", "replica r0")
+        other = await join(rig)
+        rig.publish(rig.replica.state("failed"), other.state())
+        other.send(Output((await other.commands.get()).id, [THE], finish="stop"))
+        await tab.shows(".turn", "Hello the the", "replica r0, then r1")
+
+    browse(scenario)
+
+
+def test_a_phones_header_does_not_overlap_when_the_connection_is_lost(browse):
+    async def scenario(rig, tab):
+        await tab.resize(390, 700)
+        await rig.router.close()
+        await tab.shows("#health", "No answer since")
+        assert await tab.value(
+            "[...document.querySelector('header').children].every(e => e.scrollWidth <= e.clientWidth)"
+        )
+
+    browse(scenario)
+
+
 def test_the_files_need_no_key_and_the_data_needs_the_admin_key(run):
     async def scenario(rig):
         async with rig.http.get("/dashboard") as page:
@@ -161,7 +300,7 @@ def test_the_files_need_no_key_and_the_data_needs_the_admin_key(run):
         paths = ["/dashboard/page.js", "/dashboard/routes.py", "/dashboard/..%2Froutes.py", "/dashboards"]
         assert await asyncio.gather(*(status_of(rig, path) for path in paths)) == [200, 404, 404, 401]
         assert [await status_of(rig, "/admin/dashboard", key) for key in (None, OPTIONS.api_key)] == [401, 401]
-        async with rig.http.post("/admin/chat", headers={"Authorization": f"Bearer {OPTIONS.api_key}"}) as response:
+        async with rig.http.post("/admin/chat", headers=API) as response:
             assert response.status == 401
 
     run(scenario)

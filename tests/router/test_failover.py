@@ -6,10 +6,13 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from rig import OPTIONS, ask, join, open_stream, status, status_of
-from shardline_router.admin.operations import Outcome
-from shardline_router.fleet.dispatch import TRIAL_TOKENS
-from shardline_workers.protocol import PAUSED, Cancel, Logprobs, Output, Paused, Submit
+from rig import DONE, OPTIONS, answer, ask, join, open_stream, status, status_of
+from shardline_cluster.state import RetiredState
+from shardline_core.messages import PAUSED, Cancel, Logprobs, Output, Paused, Submit
+from shardline_router.fleet.dispatch import SETTLE_SECONDS, TRIAL_TOKENS
+from shardline_workers.engine.scheduler import PrefillBudget, Scheduler
+from shardline_workers.engine.sequence import Sequence
+from shardline_workers.kv_cache.block_pool import BlockPool
 
 THE, CAT = 260, 2644
 
@@ -36,6 +39,29 @@ def test_a_stream_goes_on_elsewhere_with_its_tokens_seed_and_half_a_stop_string(
         other.send(Output(second.id, [THE], cached_tokens=0))
         assert (await text_of(stream), await other.commands.get()) == ("", Cancel(second.id))
         assert (await status(rig))["failovers"] == 1
+
+    run(scenario)
+
+
+def test_a_stream_that_fails_over_goes_ahead_of_the_requests_that_wait_on_its_new_replica(run):
+    async def scenario(rig):
+        _held = await open_stream(rig, seed=1)
+        other = await join(rig)
+        rig.replica.announce(PAUSED)  # so that new requests go to the other replica
+        assert await rig.replica.commands.get() == Paused()
+        pending = [ask(rig, seed=2) for _ in range(2)]
+        submits = await other.take(2)
+        rig.publish(rig.replica.state("failed"), other.state())
+        submits += await other.take(1)
+
+        scheduler = Scheduler(BlockPool(16), PrefillBudget(0, 0), 1, 64, 64)  # it runs one sequence at a time
+        for submit in submits:
+            scheduler.add(Sequence(submit, "v1"))
+        [first] = scheduler.schedule()
+        assert [each.sampling.seed for each in submits] == [2, 2, 1]
+        assert first.sequence.id == submits[-1].id
+        for each in pending:
+            each.cancel()
 
     run(scenario)
 
@@ -127,6 +153,20 @@ def test_suspects_are_tried_alone_and_only_the_one_that_then_crashes_fails(run):
     run(scenario)
 
 
+def test_a_suspect_is_not_tried_while_other_replicas_may_be_dying_of_the_same_cause(run):
+    async def scenario(rig):
+        stream, _ = await open_stream(rig)
+        await crash(rig.replica, 1)
+        clock = asyncio.get_running_loop().time
+        crashed = clock()
+        [alone] = await crash(rig.replica, 1)
+        assert clock() - crashed > 0.99 * SETTLE_SECONDS  # the loop's clock counts whole milliseconds
+        rig.replica.send(Output(alone.id, [CAT], finish="length"))
+        assert await text_of(stream) == " cat"
+
+    run(scenario)
+
+
 def test_a_suspect_that_is_closed_gives_its_replica_back(run):
     async def scenario(rig):
         stream, _ = await open_stream(rig)
@@ -156,8 +196,9 @@ def test_requests_far_back_in_the_queue_are_not_suspected_and_waiting_for_trials
         pending = [ask(rig) for _ in range(6)]
         await rig.replica.take(6)
         await crash(rig.replica, 6)
-        [alone] = await crash(rig.replica, 1)
-        await asyncio.wait(pending, timeout=1.5)  # past their patience
+        *others, alone = await crash(rig.replica, 9)  # the other four run until the trial begins
+        assert others[4:] == [Cancel(each.id) for each in others[:4]]
+        await asyncio.wait(pending, timeout=1.5)  # past failover_seconds
         rig.replica.send(Output(alone.id, [THE], finish="length"))
         rig.replica.send(Output((await rig.replica.commands.get()).id, [THE], finish="length"))
         rig.replica.send(*(Output(each.id, [THE], finish="length") for each in await rig.replica.take(4)))
@@ -195,16 +236,16 @@ def test_a_replica_that_is_removed_has_not_crashed(run, caplog):
 @pytest.mark.parametrize("rescued", [True, False])
 def test_a_stream_never_goes_on_with_other_weights(run, served, rescued):
     async def scenario(rig):
-        rig.operator.model = served(epoch=2, version="v2")
+        rig.controller.model = served(epoch=2, version="v2")
         await rig.http.post("/admin/wake", headers={"Authorization": f"Bearer {OPTIONS.admin_key}"})
-        await rig.operator.commands.get()
+        await rig.controller.commands.get()
         rig.replica.announce(2)
         await status(rig)
         stream, _ = await open_stream(rig)
         rig.replica.writer.close()  # it comes back on epoch 1
-        while not rig.operator.stranded() or await status_of(rig, "/health") != 200:
+        while not await rig.controller.stranded() or await status_of(rig, "/health") != 200:
             await status(rig)
-        assert (rig.operator.stranded(), rig.replica.commands.empty()) == ({2}, True)
+        assert (await rig.controller.stranded(), rig.replica.commands.empty()) == ({2}, True)
         if rescued:
             await status(rig)
             for epoch in (2, PAUSED):
@@ -214,9 +255,35 @@ def test_a_stream_never_goes_on_with_other_weights(run, served, rescued):
             rig.replica.send(Output(again.id, [CAT], finish="length"))
             assert await text_of(stream) == " cat"
         else:
-            rig.operator.outcomes.put_nowait(Outcome())
+            rig.controller.outcomes.put_nowait(DONE)
             with pytest.raises(openai.APIError, match="no other serves those weights"):
                 await anext(stream)
+
+    run(scenario)
+
+
+def test_a_stream_on_retired_weights_waits_for_a_replica_that_runs_them_and_ends_when_they_are_dropped(run, served):
+    async def scenario(rig):
+        stream, _ = await open_stream(rig)
+        retired, rig.replica.epoch = (RetiredState(1, "v1", 1),), 2
+        rig.controller.state = replace(rig.controller.state, epoch=2, retired=retired)
+        await rig.controller.relist(served(epoch=2, version="v2"))
+        rig.replica.writer.close()
+        while (await status(rig))["failovers"] != 1:
+            pass
+        new = ask(rig)
+        assert (await answer(rig, THE)).epoch == 2
+        assert (await new).system_fingerprint == "v2"
+        report = await rig.controller.publisher.sync()
+        assert (report.epochs, report.stranded) == ({1: 1, 2: 0}, set())
+
+        rig.replica.announce(None, held=[1, 2])
+        again = await rig.replica.commands.get()
+        assert (again.epoch, again.generated) == (1, [THE])
+        rig.replica.announce(None, held=[2])
+        with pytest.raises(openai.APIError, match="forced a change"):
+            await anext(stream)
+        assert (await rig.controller.publisher.sync()).epochs == {2: 0}
 
     run(scenario)
 

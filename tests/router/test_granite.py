@@ -14,7 +14,7 @@ from tritonclient.grpc.aio import InferenceServerClient
 from live import running
 from replicas import LocalReplica
 from rig import serving
-from shardline_router.text.tokenizer import Tokenizer
+from shardline_core.tokenizer.tokenizer import Tokenizer
 from tensors import tensors
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

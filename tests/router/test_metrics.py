@@ -17,10 +17,10 @@ from tritonclient.grpc.aio import InferenceServerClient
 
 from programs import installed
 from rig import OPTIONS, answer, ask, join, open_stream, status, status_of
-from shardline.logs import JsonLines, TextLines
-from shardline_router.fleet import flight, link
+from shardline_core.messages import Output
+from shardline_router.fleet import link, request_state
+from shardline_router.logs import JsonLines, TextLines
 from shardline_router.metrics import meters, trace
-from shardline_workers.protocol import Output
 from tensors import tensors
 
 THE, CAT = 260, 2644
@@ -71,12 +71,12 @@ def test_promtool_accepts_the_metrics_and_the_docs_list_each(run):
 
     promtool = installed("promtool", package="prometheus")
     docs = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
-    run(scenario, model_name='a "model"\nover\\lines')
+    run(scenario, served_model_name=('a "model"\nover\\lines',))
 
 
 def test_times_are_measured_from_arrival_and_a_queue_ends_where_the_first_step_begins(run, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: clock.now, now=100.0)
-    for module in (flight, link, meters, trace):
+    for module in (request_state, link, meters, trace):
         monkeypatch.setattr(module, "time", clock)
 
     async def scenario(rig):
@@ -224,7 +224,7 @@ def test_a_clients_text_reaches_no_label_and_no_line_of_the_log(run, log):
                 assert re.fullmatch(r"req-[0-9a-f]{16}", response.headers["X-Request-Id"])
         await status_of(rig, "/v1/models/private", OPTIONS.api_key)
         await status_of(rig, "/v1/models", "private")
-        for body in ({"prompt": "private", "temperature": "private"}, {"prompt": "private", "private": 1}):
+        for body in ({"prompt": "private", "temperature": "private"}, {"prompt": "private", "max_token": "private"}):
             async with rig.http.post("/v1/completions", json=body, headers=KEY) as response:
                 assert response.status == 400
         assert "private" not in await exposition(rig)
@@ -237,7 +237,7 @@ def test_a_clients_text_reaches_no_label_and_no_line_of_the_log(run, log):
 
 def test_an_unexpected_error_and_an_operation_are_logged_under_their_requests_ids(run, log):
     async def scenario(rig):
-        rig.operator.outcomes.put_nowait(RuntimeError("two\nlines"))
+        rig.controller.outcomes.put_nowait(RuntimeError("two\nlines"))
         headers = {"Authorization": f"Bearer {OPTIONS.admin_key}", "X-Request-Id": "deploy/42"}
         async with rig.http.post("/admin/sleep?wait=true", headers=headers) as response:
             assert (response.status, response.headers["X-Request-Id"]) == (500, "deploy/42")
@@ -249,7 +249,7 @@ def test_an_unexpected_error_and_an_operation_are_logged_under_their_requests_id
 
 FLOOD = """
 import logging, warnings
-from shardline.logs import configure_logs, log_last_error
+from shardline_router.logs import configure_logs, log_last_error
 configure_logs("json", "failed")
 logging.getLogger("shardline_router.requests").info("left out")
 warnings.warn("a library's")

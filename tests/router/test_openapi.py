@@ -1,4 +1,8 @@
-"""/openapi.json, and schemathesis run against it."""
+"""/openapi.json, and schemathesis run against it.
+
+To fuzz a live server: `schemathesis run URL/openapi.json --checks not_a_server_error --exclude-tag admin`. With the
+admin key, it would scale the server, write saves anywhere and put it to sleep.
+"""
 
 import asyncio
 import re
@@ -10,11 +14,12 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from rig import OPTIONS
-from shardline_router.admin.operations import Outcome
-from shardline_router.api import schema
-from shardline_router.triton.inputs import Inputs
-from shardline_workers.protocol import Logprobs, Output, Submit
+from rig import DONE, OPTIONS
+from shardline_core.messages import Logprobs, Output, Submit
+from shardline_router.protocols.anthropic.schema import MessagesBody
+from shardline_router.protocols.kserve.translation import Inputs
+from shardline_router.protocols.openai import schema
+from shardline_router.protocols.responses.schema import ResponsesBody
 
 OPENAI_SHAPES = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, schema.Shape)]
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
@@ -48,7 +53,7 @@ def test_every_route_is_described_with_the_key_that_it_needs(run):
             async with rig.http.request(verb, re.sub(r"\{\w+\}", "1", path)) as response:
                 assert (response.status == 401) == bool(operation["security"]), path
         chat = document["components"]["schemas"]["ChatBody"]
-        assert (chat["required"], chat["properties"]["temperature"]["maximum"]) == (["messages"], 2)
+        assert (chat["required"], chat["properties"]["n"]["maximum"]) == (["messages"], 128)
 
     run(scenario)
 
@@ -65,8 +70,8 @@ async def answer_all(rig):
 
 
 async def succeed_all(rig):
-    while await rig.operator.commands.get():
-        rig.operator.outcomes.put_nowait(Outcome())
+    while await rig.controller.commands.get():
+        rig.controller.outcomes.put_nowait(DONE)
 
 
 def fuzz(url, operation, mode):
@@ -101,7 +106,10 @@ def test_schemathesis_finds_no_server_error(run, mode):
     run(scenario, max_queue=1024)
 
 
-@pytest.mark.parametrize(("page", "shapes"), [("api.md", OPENAI_SHAPES), ("triton.md", [Inputs])])
+@pytest.mark.parametrize(
+    ("page", "shapes"),
+    [("api.md", OPENAI_SHAPES), ("agent-apis.md", [ResponsesBody, MessagesBody]), ("triton.md", [Inputs])],
+)
 def test_the_docs_name_every_parameter(page, shapes):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
     names = {name for shape in shapes for name in (*shape.__struct_fields__, *shape.ignored)}

@@ -6,35 +6,35 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline_router.api.body import parse_object
-from shardline_router.api.schema import ChatBody, CompletionBody
-from shardline_router.api.translation import chat_request, completion_request
-from shardline_router.api.validation import validate
-from shardline_router.binding import Binder
-from shardline_router.errors import ApiError
-from shardline_workers import wire
-from shardline_workers.protocol import Command, Submit
+from shardline_core import wire
+from shardline_core.errors import ApiError
+from shardline_core.messages import Command, Submit
+from shardline_router.processing.input import InputProcessor
+from shardline_router.protocols.body import parse_object
+from shardline_router.protocols.openai.schema import ChatBody, CompletionBody
+from shardline_router.protocols.openai.translation import to_request
+from shardline_router.protocols.validation import validate
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
-def binder(served):
-    return Binder(served())
+def processor(served):
+    return InputProcessor(served())
 
 
-def complete(binder, **fields):
+def complete(processor, **fields):
     body = parse_object(json.dumps({"prompt": "Hello"} | fields).encode())
-    return binder.bind(completion_request(validate(body, CompletionBody)))
+    return processor.process(to_request(validate(body, CompletionBody)))
 
 
-def chat(binder, **fields):
+def chat(processor, **fields):
     body = parse_object(json.dumps({"messages": HELLO} | fields).encode())
-    return binder.bind(chat_request(validate(body, ChatBody)))
+    return processor.process(to_request(validate(body, ChatBody)))
 
 
-def sampling(bound):
-    return bound.prompts[0].sampling
+def sampling(tokenized):
+    return tokenized.prompts[0].sampling
 
 
 def refusal(call, *args, **fields):
@@ -113,8 +113,8 @@ def test_nesting_up_to_the_limit_and_brackets_in_strings_pass():
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_refusal_names_the_parameter_the_limit_and_the_value(binder, name, value, words):
-    error = refusal(complete, binder, **{name: value})
+def test_a_refusal_names_the_parameter_the_limit_and_the_value(processor, name, value, words):
+    error = refusal(complete, processor, **{name: value})
     assert error.param == name
     assert words in error.message
 
@@ -152,77 +152,79 @@ def test_a_refusal_names_the_parameter_the_limit_and_the_value(binder, name, val
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
 )
-def test_a_chat_refusal_points_into_the_body(binder, fields, param):
-    assert refusal(chat, binder, **fields).param == param
+def test_a_chat_refusal_points_into_the_body(processor, fields, param):
+    assert refusal(chat, processor, **fields).param == param
 
 
-def test_null_and_values_that_ask_for_nothing_change_nothing(binder):
+def test_null_and_values_that_ask_for_nothing_change_nothing(processor):
     nulls = dict.fromkeys({*ChatBody.__struct_fields__, *ChatBody.unsupported} - {"messages", "seed"})
     idle = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": False, "best_of": 1}
     idle |= {"user": "u", "metadata": {"a": "b"}, "stop": [""], "top_k": -1, "n": 1.0}
     idle |= {"request_id": "a", "guided_decoding_backend": "outlines", "structured_outputs": {"disable_fallback": True}}
-    assert chat(binder, seed=1, **nulls) == chat(binder, seed=1, **idle) == chat(binder, seed=1)
+    assert chat(processor, seed=1, **nulls) == chat(processor, seed=1, **idle) == chat(processor, seed=1)
 
 
-def test_text_parts_and_echoed_messages_read_like_plain_ones(binder):
+def test_text_parts_and_echoed_messages_read_like_plain_ones(processor):
     plain = [{"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}]
     parts = [{"type": "text", "text": "a"}, "b"]
     echoed = {"tool_calls": None, "function_call": None, "refusal": None, "audio": None, "annotations": []}
     echoed |= {"provider_specific_fields": {}, "id": 1, "content": [{"type": "output_text", "text": "c"}]}
     dressed = [{"role": "user", "content": parts}, plain[1] | echoed]
-    assert chat(binder, seed=1, messages=dressed) == chat(binder, seed=1, messages=plain)
+    assert chat(processor, seed=1, messages=dressed) == chat(processor, seed=1, messages=plain)
 
 
-def test_default_lengths_give_way_to_the_context(binder):
-    assert sampling(complete(binder)).max_tokens == 16
-    assert sampling(complete(binder, prompt=[1] * 250)).max_tokens == 6
-    assert sampling(complete(binder, prompt=[1] * 256, max_tokens=0)).max_tokens == 0
-    [prompt] = chat(binder).prompts
+def test_default_lengths_give_way_to_the_context(processor):
+    assert sampling(complete(processor)).max_tokens == 16
+    assert sampling(complete(processor, prompt=[1] * 250)).max_tokens == 6
+    assert sampling(complete(processor, prompt=[1] * 256, max_tokens=0)).max_tokens == 0
+    [prompt] = chat(processor).prompts
     assert prompt.sampling.max_tokens == 256 - len(prompt.tokens)
 
 
-def test_a_prompt_is_cut_from_its_start_on_request(binder):
+def test_a_prompt_is_cut_from_its_start_on_request(processor):
     def kept(count, **fields):
-        return complete(binder, prompt=list(range(300)), truncate_prompt_tokens=count, **fields).prompts[0].tokens
+        return complete(processor, prompt=list(range(300)), truncate_prompt_tokens=count, **fields).prompts[0].tokens
 
     assert kept(3) == [297, 298, 299]
     assert kept(-1, max_tokens=6) == list(range(50, 300)) and len(kept(-1)) == 240
-    [prompt] = complete(binder, prompt="one two three", truncate_prompt_tokens=2, echo=True).prompts
+    [prompt] = complete(processor, prompt="one two three", truncate_prompt_tokens=2, echo=True).prompts
     assert (prompt.echo.text, prompt.echo.offsets) == (" two three", [0, 4])
     assert refusal(kept, -1, max_tokens=256).code == "context_length_exceeded"
 
 
-def test_every_request_has_an_unsigned_seed(binder):
-    assert sampling(complete(binder, seed=-1)).seed == sampling(complete(binder, seed=2**64 - 1)).seed == 2**64 - 1
-    assert sampling(complete(binder)).seed != sampling(complete(binder)).seed
+def test_every_request_has_an_unsigned_seed(processor):
+    assert (
+        sampling(complete(processor, seed=-2)).seed == sampling(complete(processor, seed=2**64 - 2)).seed == 2**64 - 2
+    )
+    assert sampling(complete(processor)).seed != sampling(complete(processor)).seed
 
 
-def test_ignore_eos_keeps_the_clients_own_stop_tokens(binder):
-    assert sampling(complete(binder, stop_token_ids=[9])).stop_tokens == (2, 9)
-    assert sampling(complete(binder, stop_token_ids=[9], ignore_eos=True)).stop_tokens == (9,)
+def test_ignore_eos_keeps_the_clients_own_stop_tokens(processor):
+    assert sampling(complete(processor, stop_token_ids=[9])).stop_tokens == (2, 9)
+    assert sampling(complete(processor, stop_token_ids=[9], ignore_eos=True)).stop_tokens == (9,)
 
 
 def test_a_bad_word_is_banned_with_and_without_a_space_before_it(served, tokenizer):
-    runs = sampling(complete(Binder(served(tokenizer=tokenizer)), bad_words=[" the cat", "", "\n"])).bad_words
+    runs = sampling(complete(InputProcessor(served(tokenizer=tokenizer)), bad_words=[" the cat", "", "\n"])).bad_words
     assert {b"".join(map(tokenizer.vocabulary.bytes_of, run)) for run in runs} == {b"the cat", b" the cat", b"\n"}
 
 
-def test_values_too_small_for_float32_mean_greedy(binder):
-    assert sampling(complete(binder, temperature=1e-60)).temperature == 0
-    assert sampling(complete(binder, top_p=0)).temperature == 0
+def test_values_too_small_for_float32_mean_greedy(processor):
+    assert sampling(complete(processor, temperature=1e-60)).temperature == 0
+    assert sampling(complete(processor, top_p=0)).temperature == 0
 
 
 def test_a_prompt_has_one_bos_whether_or_not_a_template_wrote_it(sentencepiece, served):
-    binder = Binder(served(tokenizer=sentencepiece))
-    assert chat(binder).prompts[0].tokens.count(1) == complete(binder).prompts[0].tokens.count(1) == 1
-    assert complete(binder, prompt="").prompts[0].tokens == [1]
-    assert chat(binder, add_special_tokens=True).prompts[0].tokens.count(1) == 2
+    processor = InputProcessor(served(tokenizer=sentencepiece))
+    assert chat(processor).prompts[0].tokens.count(1) == complete(processor).prompts[0].tokens.count(1) == 1
+    assert complete(processor, prompt="").prompts[0].tokens == [1]
+    assert chat(processor, add_special_tokens=True).prompts[0].tokens.count(1) == 2
     for echo in False, True:
-        assert 1 not in complete(binder, add_special_tokens=False, echo=echo).prompts[0].tokens
+        assert 1 not in complete(processor, add_special_tokens=False, echo=echo).prompts[0].tokens
 
 
 def test_text_whose_tokens_the_model_lacks_is_refused(served):
-    assert "0 to 99" in refusal(complete, Binder(served(vocab_size=100))).message
+    assert "0 to 99" in refusal(complete, InputProcessor(served(vocab_size=100))).message
 
 
 scalars = st.none() | st.booleans() | st.integers(-3, 30) | st.integers() | st.floats() | st.text(max_size=4)
@@ -234,16 +236,29 @@ values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.di
 @pytest.mark.parametrize(("send", "shape"), [(complete, CompletionBody), (chat, ChatBody)])
 @settings(derandomize=True, deadline=None, max_examples=500, database=None)
 @given(data=st.data())
-def test_any_value_is_refused_or_fit_for_a_rank(binder, send, shape, data):
+def test_any_value_is_refused_or_fit_for_a_rank(processor, send, shape, data):
     fields = data.draw(st.dictionaries(st.sampled_from(shape.__struct_fields__), values, min_size=1, max_size=2))
     try:
-        bound = send(binder, **fields)
+        tokenized = send(processor, **fields)
     except ApiError as error:
         assert error.status == 400
         assert error.param
         return
-    for prompt in bound.prompts:
-        submit = Submit(1, prompt.tokens, prompt.sampling, bound.cache_salt)
+    for prompt in tokenized.prompts:
+        submit = Submit(1, prompt.tokens, prompt.sampling, tokenized.cache_salt)
         assert list(wire.Decoder(Command).feed(wire.encode(submit))) == [submit]
         assert 0 < len(prompt.tokens) <= 256 - prompt.sampling.max_tokens
         assert len(dict(prompt.sampling.logit_bias)) == len(prompt.sampling.logit_bias)
+
+
+def test_no_request_draws_the_tokens_that_the_model_suppresses(served):
+    processor = InputProcessor(served(suppressed_tokens=(7, 9)))
+    assert {(7,), (9,)} == set(map(tuple, sampling(complete(processor)).bad_words))
+    assert {(7,), (9,)} < set(map(tuple, sampling(chat(processor, bad_words=["cat"])).bad_words))
+
+
+@pytest.mark.parametrize("notes", [{"functionCall": None}, {"tool_calls": None, "toolCalls": []}])
+def test_the_notes_that_frameworks_leave_in_a_message_are_ignored(processor, notes):
+    answer = {"role": "assistant", "content": "Hi"}
+    plain, noted = (chat(processor, messages=[*HELLO, answer | each, *HELLO]) for each in ({}, notes))
+    assert noted.prompts[0].tokens == plain.prompts[0].tokens

@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from shardline_router.api.schema import ChatBody
-from shardline_router.api.validation import validate
-from shardline_router.errors import ApiError
-from shardline_router.grammar.compiler import compile_draft
-from shardline_router.grammar.draft import draft_grammar
-from shardline_router.request import Structure
-from shardline_workers.grammars import Matchers
+from shardline_core.errors import ApiError
+from shardline_core.grammars import Matchers
+from shardline_router.processing.grammar.compiler import compile_grammar
+from shardline_router.processing.grammar.spec import Compiled, grammar_spec
+from shardline_router.processing.request import Structure
+from shardline_router.protocols.openai.schema import ChatBody
+from shardline_router.protocols.validation import validate
 from tiny import SMOL_VOCABULARY
 
 
@@ -21,9 +21,9 @@ def allows(byte_level):
     matchers = Matchers(byte_level.vocabulary.lexicon(SMOL_VOCABULARY))
 
     def of(schema):
-        grammar = compile_draft(draft_grammar(Structure("json", json.dumps(schema), ""), None), matchers)
-        assert isinstance(grammar, str), grammar
-        start = matchers.compile(grammar)
+        grammar = compile_grammar(grammar_spec(Structure("schema", json.dumps(schema), ""), None), matchers)
+        assert isinstance(grammar, Compiled), grammar
+        start = matchers.compile(grammar.grammar)
 
         def check(text):
             tokens = [*byte_level.encode(text, False), matchers.end]

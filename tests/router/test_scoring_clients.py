@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from replicas import LocalReplica
 from rig import OPTIONS
 from shardline.eval.command import evaluate
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 from tiny import write_servable_model
 
 TEXT = "The café by the river opens at seven.\nIts owner bakes the bread herself, and sells out by noon. " * 3

@@ -2,7 +2,7 @@ import json
 
 import sentencepiece
 
-from shardline_router.text.tokenizer import Tokenizer
+from shardline_core.tokenizer.tokenizer import Tokenizer
 
 
 def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):

@@ -8,9 +8,9 @@ import os
 import openai
 import pytest
 
-from rig import OPTIONS, ScriptedReplica, ask, open_stream, status, status_of
-from shardline_workers import wire
-from shardline_workers.protocol import Cancel, Logprobs, Output
+from rig import OPTIONS, ScriptedReplica, answer, ask, open_stream, status, status_of
+from shardline_core import wire
+from shardline_core.messages import Cancel, Logprobs, Output
 
 
 def test_only_live_answers_until_every_replica_is_linked(run):
@@ -210,3 +210,20 @@ def test_every_event_has_the_usage_so_far_on_request(run):
         assert [(len(chunk.choices), chunk.usage.completion_tokens) async for chunk in stream] == [(1, 2), (0, 2)]
 
     run(scenario)
+
+
+def test_ignored_fields_are_listed_in_a_safe_and_short_header_and_logged_once(run, caplog, monkeypatch):
+    monkeypatch.setattr("shardline_router.metrics.trace._logged_ignored", set())  # as in a new process
+
+    async def scenario(rig):
+        fields = {"zebra_crossing": 1, "é\r\nSet-Cookie: a, b": 1} | {f"{i:060}": 1 for i in range(100)}
+        for stream in False, True:
+            create = rig.client.completions.with_raw_response.create
+            pending = asyncio.create_task(create(model="org/model", prompt="Hi", stream=stream, extra_body=fields))
+            await answer(rig, 260)
+            header = (await pending).headers["X-Shardline-Ignored"]
+            assert header.startswith("zebra_crossing, %C3%A9%0D%0ASet-Cookie:%20a%2C%20b, 000")
+            assert header.endswith(", ...") and len(header) <= 1024
+
+    run(scenario)
+    assert caplog.text.count("zebra_crossing") == 1

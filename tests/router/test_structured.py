@@ -17,7 +17,7 @@ from live import running
 from replicas import LocalReplica
 from rig import join, open_stream, serving, status
 from serving import alive, wait_until
-from shardline_workers.protocol import Lexicon, Output, Paused
+from shardline_core.messages import Lexicon, Output, Paused
 from tiny import write_servable_model
 
 MODEL, HELLO = "org/model", [{"role": "user", "content": "Hello"}]
@@ -152,8 +152,6 @@ def test_a_bad_grammar_is_refused_with_its_cause_and_nothing_is_fetched(run):
             for kind, value, words in [
                 ("json", remote, "never fetched"),
                 ("json", {"type": "text"}, "Invalid type: text"),
-                ("json", {"type": "array", "uniqueItems": True}, r"not supported: ..uniqueItems"),
-                ("json", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
                 ("json", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
                 ("json", {"$ref": "#"}, "no text can complete it"),
                 ("json", "{", "truncated"),

@@ -1,16 +1,18 @@
 import codecs
 import json
+import pickle
 import shutil
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from shardline_router.chat.template import TemplateError
-from shardline_router.request import Conversation, Message
-from shardline_router.text.tokenizer import Tokenizer
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
+from shardline_core.tokenizer.conversation import Conversation, Message
+from shardline_core.tokenizer.template import TemplateError
+from shardline_core.tokenizer.tokenizer import Tokenizer
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 texts = st.lists(st.sampled_from(["the", " cat", " ", "  ", "\n", "é", "日本", "🙂", "7", ".", "a"]), min_size=1).map(
@@ -31,6 +33,20 @@ def test_every_token_decodes_as_transformers_decodes_it(byte_level, byte_level_f
     reference = AutoTokenizer.from_pretrained(byte_level_folder).backend_tokenizer
     for token in range(reference.get_vocab_size()):
         assert byte_level.vocabulary.bytes_of(token).decode(errors="replace") == reference.decode([token], False)
+
+
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_published_tokenizer_encodes_and_renders_as_transformers_does(request, kind, split_special_tokens):
+    folder = request.getfixturevalue(f"{kind}_folder")
+    reference = AutoTokenizer.from_pretrained(folder, split_special_tokens=split_special_tokens)
+    sent = pickle.dumps(Tokenizer.wrap(reference, []))
+    published, messages = pickle.loads(sent), [("system", " Be brief.\n"), ("user", "the  cat, é 日本 🙂")]
+    as_dicts = [{"role": role, "content": content} for role, content in messages]
+    prompt = reference.apply_chat_template(as_dicts, tokenize=False, add_generation_prompt=True)
+    assert published.render(chat(*messages)) == prompt
+    assert published.encode(prompt, True) == reference.encode(prompt)
+    assert pickle.loads(sent) is published
 
 
 @quick
@@ -70,9 +86,27 @@ def test_developer_is_system_to_a_template_that_does_not_know_it(byte_level):
     assert byte_level.render(chat(("developer", "Be brief."))) == byte_level.render(chat(("system", "Be brief.")))
 
 
-def test_a_template_that_raises_gives_its_reason(sentencepiece):
-    with pytest.raises(TemplateError, match="System messages come first"):
-        sentencepiece.render(chat(("user", "a"), ("system", "b")))
+def test_a_system_message_that_a_template_refuses_stays_in_place_as_a_user_turn(sentencepiece):
+    assert sentencepiece.render(chat(("user", "a"), ("system", "b"))) == "<s>[user] a[user] b[assistant]"
+
+
+@pytest.mark.parametrize("label", ["GPT2Tokenizer", "LlamaTokenizerFast", "Qwen2Tokenizer"])
+def test_byte_level_text_is_cut_as_tokenizer_json_says_whatever_its_label(byte_level_folder, tmp_path, label):
+    shutil.copy(byte_level_folder / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label}))
+    tokenizer, text = Tokenizer.load(tmp_path, []), "a  1 e\u0301 (x)\n\n    2023<|im_end|>"
+    tokens = tokenizer.encode(text, False)
+    assert tokens == tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    assert tokenizer.vocabulary.spell(tokens).text == text
+
+
+def test_a_tokenizer_that_loses_spaces_is_refused(folder):
+    path = folder / "tokenizer.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"normalizer": None, "pre_tokenizer": {"type": "Whitespace"}})
+    )
+    with pytest.raises(SetupError, match="it turns 'a a' into 'aa'"):
+        Tokenizer.load(folder, [])
 
 
 def test_a_missing_template_points_to_completions(folder):

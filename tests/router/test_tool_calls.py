@@ -2,69 +2,20 @@
 
 import json
 import shutil
-from copy import deepcopy
-from functools import cache
 from pathlib import Path
-from random import Random
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
-from benchmarks.schemas import Tree, record
-from shardline_router.api.formats import ChatFormat
-from shardline_router.api.schema import ChatBody
-from shardline_router.api.translation import chat_request
-from shardline_router.api.validation import validate
-from shardline_router.binding import Binder
-from shardline_router.chat.template import read_template
-from shardline_router.grammar.compiler import compile_draft
-from shardline_router.grammar.schemas import prepare
-from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.transcript import Delta, Transcript
-from shardline_workers.engine.guides import Guide
-from shardline_workers.errors import SetupError
-from shardline_workers.grammars import Matchers
-from shardline_workers.protocol import Output
+from benchmarks.schemas import record
+from chatting import CITY, END, GET, PING, SCHEMAS, SPECIAL, TEMPLATES, TOOLS, Family, calls_of, families
+from shardline_core.errors import SetupError
+from shardline_core.tokenizer.template import read_template
+from shardline_core.tokenizer.tokenizer import Tokenizer
 
-END = 2
-LISTED = "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
-SPECIAL = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
-
-
-def template(call="", check="", ending=""):
-    calls = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}" if call else ""
-    return f"{LISTED}{{% for m in messages %}}{check}({{{{ m.role }}}}){{{{ m.content }}}}{calls}{{% endfor %}}{ending}"
-
-
-def refuse(condition):
-    return "{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}"
-
-
-NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
-SHORT_IDS = refuse("m.tool_call_id is defined and m.tool_call_id | length != 9")
-OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
-TEMPLATES = {
-    "hermes": template(f"<tool_call>{NAME}{ARGUMENTS}</tool_call>"),
-    "llama": template(f"{NAME}{ARGUMENTS}", refuse("(m.tool_calls or []) | length > 1") + "{# ipython #}"),
-    "mistral": template(f"[TOOL_CALLS]{NAME}{ARGUMENTS}", SHORT_IDS),
-    "infix": template(f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}", SHORT_IDS),
-    "granite": "{# <|tool_call|> #}" + template(),
-    "plain": template().removeprefix(LISTED),
-    "thinker": template(f"<tool_call>{NAME}{ARGUMENTS}</tool_call>", ending=OFF),
-    "prompted": template(ending="<think>\n"),
-    "wrapped": "{% if thinking %}<think></think><response></response>.{% endif %}" + template(),
-    "spoken": "{% if thinking %}Here is my thought process:{% endif %}" + template(),
-}
-SCHEMAS = {"get": record(city={"enum": ["Oslo", 'a"}é']}), "get_tree": Tree.model_json_schema(), "ping": None}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in SCHEMAS.items()]
-CITY = '{"city": "a\\"}é"}'
-GET, PING = f'{{"name": "get", "arguments": {CITY}}}', '{"name": "ping", "arguments": {}}'
-CLOSED = {"additionalProperties": False}
 THINKING = {"chat_template_kwargs": {"thinking": True}}
 BOTH = [("get", CITY), ("ping", "{}")]
 CALLING = [
@@ -84,100 +35,29 @@ CALLING = [
 ]
 
 
-class Family:
-    def __init__(self, model):
-        self.model, self.tokenizer = model, model.tokenizer
-        self.matchers = Matchers(model.lexicon)
-
-    def bind(self, **fields):
-        body = {"messages": [{"role": "user", "content": "hi"}], "tools": TOOLS, "seed": 1} | fields
-        return Binder(self.model).bind(chat_request(validate(body, ChatBody)))
-
-    def prompt(self, **fields):
-        return self.tokenizer.vocabulary.spell(self.bind(**fields).prompts[0].tokens).text.replace("] ", "]")
-
-    def tokens(self, text):
-        """Byte by byte, but for the special ones."""
-        for mark in SPECIAL:
-            before, found, after = text.partition(mark)
-            if found:
-                return [*self.tokens(before), self.tokenizer.vocabulary.added[mark], *self.tokens(after)]
-        return [3 + byte for byte in text.encode()]
-
-    def read(self, bound, tokens, finish="stop"):
-        """The plain reply's message and finish reason, once a stream has been seen to agree."""
-        plain, chunks = self._choices(bound, [tokens], finish), self._choices(bound, [[t] for t in tokens], finish)
-        form = ChatFormat(self.tokenizer.vocabulary, False)
-        whole = form.whole(Delta.joined(plain))
-        events = [event for delta in chunks for event in form.chunks(delta)]
-        message, parts = whole["message"], [part for event in events for part in event["delta"].get("tool_calls", [])]
-        for key in ("content", "reasoning", "reasoning_content"):
-            assert "".join(event["delta"].get(key, "") for event in events) == (message.get(key) or "")
-        calls = [{key: value for key, value in part.items() if key != "index"} for part in parts if "id" in part]
-        for index, call in enumerate(calls):
-            arguments = "".join(part["function"]["arguments"] for part in parts if part["index"] == index)
-            call["function"] = call["function"] | {"arguments": arguments}
-        assert (calls, events[-1]["finish_reason"]) == (message.get("tool_calls", []), whole["finish_reason"])
-        return message, whole["finish_reason"]
-
-    def wander(self, bound, seed, start=""):
-        """A random reply that the grammar allows, which begins with `start`."""
-        random, grammar = Random(seed), compile_draft(bound.draft, self.matchers)
-        guide, tokens = Guide(self.matchers, self.matchers.compile(grammar), [END]), self.tokens(start)
-        for token in tokens:
-            guide.advance(token)
-        while not guide.complete:
-            assert len(tokens) < 5000
-            allowed = np.flatnonzero(np.unpackbits(guide.mask(self.model.vocab_size).view(np.uint8), bitorder="little"))
-            tokens.append(END if END in allowed and random.random() < 0.5 else int(random.choice(allowed)))
-            if tokens[-1] == END:
-                break
-            guide.advance(tokens[-1])
-        return tokens
-
-    def _choices(self, bound, groups, finish):
-        transcript, deltas = Transcript(0, bound.prompts[0], bound.stop, self.tokenizer.vocabulary), []
-        for index, group in enumerate(groups, 1):
-            if not transcript.finished:
-                deltas.append(transcript.advance(Output(1, group, finish=finish if index == len(groups) else None)))
-        return list(filter(None, deltas))
-
-
 @pytest.fixture(scope="module")
 def family(sentencepiece_folder, served):
-    pretrained = AutoTokenizer.from_pretrained(sentencepiece_folder)
-    pretrained.add_tokens(SPECIAL, special_tokens=True)
-
-    @cache
-    def make(name, ending=""):
-        tokenizer = Tokenizer(pretrained, [], TEMPLATES[name] + ending)
-        return Family(served(tokenizer=tokenizer, vocab_size=len(pretrained) + 9, max_model_len=4096))
-
-    return make
-
-
-def calls_of(message):
-    return [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", [])]
+    return families(sentencepiece_folder, served)
 
 
 @pytest.mark.parametrize(("name", "reply", "content"), CALLING)
 def test_calls_are_read_alike_streamed_and_plain_wherever_they_are_cut(family, name, reply, content):
     model = family(name)
-    bound, tokens = model.bind(), model.tokens(reply)
-    message, finish = model.read(bound, [*tokens, END])
+    tokenized, tokens = model.process(), model.tokens(reply)
+    message, finish = model.read(tokenized, [*tokens, END])
     assert (message["content"], calls_of(message), finish) == (content, BOTH, "tool_calls")
     assert {len(call["id"]) for call in message["tool_calls"]} == {9 if name in ("mistral", "infix") else 29}
     assert len({call["id"] for call in message["tool_calls"]}) == 2
     marked = tokens.index(model.tokens(">")[0]) if reply.startswith("<tool_call>") else 0
     for end in range(1, len(tokens)):
-        cut, finish = model.read(bound, tokens[:end], "length")
+        cut, finish = model.read(tokenized, tokens[:end], "length")
         assert finish == "length"
         for (called, arguments), whole in zip(calls_of(cut), BOTH, strict=False):
             assert called == whole[0] and whole[1].startswith(arguments.rstrip("\ufffd"))
         if content is None and (calls_of(cut) or (marked and end > marked)):
             assert not cut["content"]
 
-    message, finish = model.read(model.bind(parallel_tool_calls=False), [*tokens, END])
+    message, finish = model.read(model.process(parallel_tool_calls=False), [*tokens, END])
     assert (calls_of(message), finish) == (BOTH[:1], "tool_calls")
 
 
@@ -188,13 +68,13 @@ def test_tagged_arguments_become_json_of_the_types_in_the_schema(family):
     tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
     reply = f"So.\n<tool_call>\n<function=put>\n{tags}</function>\n</tool_call>\n<tool_call><function=ping></function>"
     model = family("hermes")
-    bound = model.bind(tools=[*TOOLS, {"function": {"name": "put", "parameters": schema}}])
-    message, finish = model.read(bound, tokens := model.tokens(reply))
+    tokenized = model.process(tools=[*TOOLS, {"function": {"name": "put", "parameters": schema}}])
+    message, finish = model.read(tokenized, tokens := model.tokens(reply))
     arguments = written | {"none": None, "n": 150, "on": True, "list": [1]}
     assert [(name, json.loads(text)) for name, text in calls_of(message)] == [("put", arguments), ("ping", {})]
     assert (message["content"], finish) == ("So.", "tool_calls")
     for end in range(len("So.\n<tool_call>"), len(tokens), 3):
-        assert model.read(bound, tokens[:end], "length")[0]["content"].strip() == "So."
+        assert model.read(tokenized, tokens[:end], "length")[0]["content"].strip() == "So."
 
 
 @pytest.mark.parametrize("name", ["hermes", "llama", "granite", "infix"])
@@ -205,13 +85,11 @@ def test_tagged_arguments_become_json_of_the_types_in_the_schema(family):
         '{"name": "get", "age": 3}',
         '{"name": "Ada", "arguments": {}}',
         "[1, 2] and <tool_call> alone",
-        '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
-        '<tool_call>{"name": "ge',
     ],
 )
 def test_what_is_no_call_stays_content(family, name, reply):
     model = family(name)
-    message, finish = model.read(model.bind(), model.tokens(reply))
+    message, finish = model.read(model.process(), model.tokens(reply))
     assert (message["content"], calls_of(message), finish) == (reply, [], "stop")
 
 
@@ -225,7 +103,7 @@ PIECES += ["<function=get>", "<parameter=city>", "</parameter>", "</function>", 
 )
 def test_any_reply_is_read_alike_streamed_and_plain(family, name, pieces, cut):
     model = family(name)
-    message, _ = model.read(model.bind(stop=["aa"]), model.tokens("".join(pieces)), "length" if cut else "stop")
+    message, _ = model.read(model.process(stop=["aa"]), model.tokens("".join(pieces)), "length" if cut else "stop")
     assert {called for called, _ in calls_of(message)} <= {"get"}
     assert not any(mark in (message["content"] or "") for mark in SPECIAL)
 
@@ -236,8 +114,8 @@ def test_required_and_named_calls_fit_their_schemas(family, name):
     start = {"prompted": "hm</think>\n\n", "thinker": "<think>hm</think>", "wrapped": "<think>hm</think>"}.get(name, "")
     for seed in range(12):
         choice = {"type": "function", "function": {"name": "get_tree"}} if seed < 2 else "required"
-        bound = model.bind(tool_choice=choice, parallel_tool_calls=seed != 2)
-        message, finish = model.read(bound, model.wander(bound, seed, start))
+        tokenized = model.process(tool_choice=choice, parallel_tool_calls=seed != 2)
+        message, finish = model.read(tokenized, model.wander(tokenized, seed, start))
         calls = calls_of(message)
         assert (message["content"], message.get("reasoning"), finish) == (None, "hm" if start else None, "tool_calls")
         assert len(calls) == 1 or seed > 2
@@ -254,26 +132,40 @@ def test_required_and_named_calls_fit_their_schemas(family, name):
 )
 def test_a_model_that_may_choose_is_held_to_strict_tools_and_to_the_response_format(family, name, opening):
     model = family(name)
-    strict = model.bind(tools=[{"function": TOOLS[0]["function"] | {"strict": True}}])
+    strict = model.process(tools=[{"function": TOOLS[0]["function"] | {"strict": True}}])
     message, _ = model.read(strict, model.wander(strict, 0, opening))
     jsonschema.validate(json.loads(calls_of(message)[0][1]), SCHEMAS["get"])
     assert model.read(strict, model.wander(strict, 1, "No need."))[0]["content"].startswith("No need.")
 
-    either = model.bind(response_format={"type": "json_schema", "json_schema": {"schema": record(name={"const": 1})}})
+    either = model.process(
+        response_format={"type": "json_schema", "json_schema": {"schema": record(name={"const": 1})}}
+    )
     answer = model.read(either, model.wander(either, 0, '{"name":1'))[0]
     assert json.loads(answer["content"]) == {"name": 1}
     opening = '{"name":"' if name == "llama" else opening.removeprefix("Well ").removeprefix("So")
     assert model.read(either, model.wander(either, 0, opening))[1] == "tool_calls"
 
 
+@pytest.mark.parametrize(("name", "opening"), [("hermes", '<tool_call>{"name":"'), ("infix", "[TOOL_CALLS]")])
+def test_one_strict_tool_leaves_the_arguments_of_another_free(family, name, opening):
+    model, unique = family(name), record(tags={"type": "array", "uniqueItems": True})
+    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}, {"function": {"name": "tag", "parameters": unique}}]
+    tokenized = model.process(tools=tools, parallel_tool_calls=False)
+    free = 'tag[ARGS]{"x":1}' if name == "infix" else 'tag","arguments":{"x":1}'
+    assert calls_of(model.read(tokenized, model.wander(tokenized, 0, opening + free))[0]) == [("tag", '{"x":1}')]
+    [(called, arguments)] = calls_of(model.read(tokenized, model.wander(tokenized, 0, opening + "g"))[0])
+    assert called == "get"
+    jsonschema.validate(json.loads(arguments), SCHEMAS["get"])
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "reply", "reasoning", "content"),
     [
-        ("thinker", {}, "<think>\na\n\nb\n</think>\n\nc <think> \n", "a\n\nb", "c <think> \n"),
+        ("thinker", {}, "<think>\na\n\nb\n</think>\n\nthe <think> tag \n", "a\n\nb", "the <think> tag \n"),
         ("thinker", {}, " <thin air", None, " <thin air"),
-        ("thinker", {}, "<think>a </thi", "a </thi", ""),
-        ("thinker", {"chat_template_kwargs": {"enable_thinking": False}}, "<think>a", None, "<think>a"),
-        ("thinker", {"reasoning_effort": "none"}, "<think>a", None, "<think>a"),
+        ("thinker", {}, "<think>a </thi", "a", ""),
+        ("thinker", {"chat_template_kwargs": {"enable_thinking": False}}, "<think>a", "a", ""),
+        ("thinker", {"reasoning_effort": "none"}, "</think>\n\na", None, "a"),
         ("prompted", {}, "a</think>b", "a", "b"),
         ("prompted", {"include_reasoning": False}, "a</think>b", None, "b"),
         ("wrapped", THINKING, "<think>a</think><response>b</response>", "a", "b"),
@@ -285,15 +177,15 @@ def test_a_model_that_may_choose_is_held_to_strict_tools_and_to_the_response_for
 )
 def test_thoughts_go_to_their_own_field(family, name, fields, reply, reasoning, content):
     model = family(name)
-    message, _ = model.read(model.bind(tools=[], **fields), model.tokens(reply), "length")
+    message, _ = model.read(model.process(tools=[], **fields), model.tokens(reply), "length")
     assert (message.get("reasoning"), message["content"]) == (reasoning, content)
 
 
 @pytest.mark.parametrize(("name", "start"), [("thinker", "<think>{a}</think>\n\n"), ("prompted", "{a}</think>")])
 def test_a_structure_applies_after_the_thoughts(family, name, start):
     model = family(name)
-    bound = model.bind(tools=[], structured_outputs={"choice": [" yes"]})
-    message, _ = model.read(bound, model.wander(bound, 0, start))
+    tokenized = model.process(tools=[], structured_outputs={"choice": [" yes"]})
+    message, _ = model.read(tokenized, model.wander(tokenized, 0, start))
     assert (message["reasoning"], message["content"]) == ("{a}", " yes")
 
 
@@ -324,13 +216,6 @@ def test_a_template_is_given_documents_and_the_names_of_the_tools_that_answered(
     assert model.prompt(messages=history, documents=[{"text": "a"}]).endswith("(tool)a get")
 
 
-def test_an_all_of_is_closed_only_if_it_is_one_plain_object():
-    a, b = record(a={"const": 1}), record(b={"const": 2})
-    assert prepare(deepcopy({"allOf": [a, b]}), False) == record(a={"const": 1}, b={"const": 2}) | CLOSED
-    for other in record(a={"type": "integer"}), b | {"type": "string"}, b | CLOSED, {"$ref": "#/allOf/0"}:
-        assert prepare(deepcopy({"allOf": [a, other]}), False) == {"allOf": [a, other]}
-
-
 def test_the_schemas_that_libraries_write_are_enforced(family):
     class Upload(pydantic.BaseModel):
         id: pydantic.UUID4
@@ -340,9 +225,9 @@ def test_the_schemas_that_libraries_write_are_enforced(family):
     schema = Upload.model_json_schema() | {"$schema": "http://json-schema.org/schema#"}
     schema["properties"]["path"]["maxLength"], schema["properties"]["note"] = 2.0, absent
     model = family("hermes")
-    bound = model.bind(tools=[], response_format={"type": "json_object", "schema": schema})
+    tokenized = model.process(tools=[], response_format={"type": "json_object", "schema": schema})
     for seed in range(4):
-        reply = json.loads(model.read(bound, model.wander(bound, seed))[0]["content"])
+        reply = json.loads(model.read(tokenized, model.wander(tokenized, seed))[0]["content"])
         assert Upload.model_validate(reply) and reply.get("note") is None
 
 

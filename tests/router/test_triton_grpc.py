@@ -13,10 +13,10 @@ from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from rig import OPTIONS, answer, join, status
+from shardline_core.errors import SetupError
+from shardline_core.messages import Cancel, Logprobs, Output
 from shardline_router.limits import MAX_BODY_BYTES
 from shardline_router.server import load_grpc
-from shardline_workers.errors import SetupError
-from shardline_workers.protocol import Cancel, Logprobs, Output
 from tensors import tensors, text_of
 
 KEY = {"authorization": f"Bearer {OPTIONS.api_key}"}
@@ -290,7 +290,7 @@ def test_requests_share_a_stream_and_one_error_ends_no_other(call):
 
 def test_a_stream_is_whole_by_default_and_may_end_with_an_empty_response(call):
     async def scenario(rig):
-        parameters = {"triton_enable_empty_final_response": {"bool_param": True}}
+        parameters = {"triton_enable_empty_final_response": service_pb2.InferParameter(bool_param=True)}
         requests = [
             service_pb2.ModelInferRequest(model_name=model, id=model, inputs=[PROMPT], parameters=parameters)
             for model in ("other", "ensemble")
@@ -389,7 +389,20 @@ def test_the_port_is_not_shared(call):
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "shardline_router.triton.rpc", raising=False)
+    monkeypatch.delitem(sys.modules, "shardline_router.protocols.kserve.rpc", raising=False)
     monkeypatch.setitem(sys.modules, "grpc", None)
     with pytest.raises(SetupError, match=r"pip install 'shardline\[grpc\]'"):
         load_grpc()
+
+
+def test_inputs_that_are_too_large_together_are_refused_before_they_are_all_read(call):
+    async def scenario(rig):
+        unknown = {f"input_{i}": np.zeros((1, 65_000), np.float32) for i in range(63)}
+        assert await refusal(infer(rig, **unknown)) == (
+            "INVALID_ARGUMENT",
+            "The inputs have at least 390001 elements; the limit is 327680.",
+        )
+        packed = typed("seed", "INT64", int64_contents=[1] * 2_200_000)
+        assert "more fields than the limit" in (await refusal(hand_written(rig, PROMPT, packed)))[1]
+
+    call(scenario)

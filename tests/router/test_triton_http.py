@@ -6,10 +6,10 @@ import json
 import pytest
 
 from rig import OPTIONS, answer, status_of
-from shardline_router.errors import ApiError
-from shardline_router.triton.inputs import Inputs, add_tokens, translate
-from shardline_router.triton.kserve import JSON_LENGTH, read_infer
-from shardline_workers.protocol import Cancel, Output
+from shardline_core.errors import ApiError
+from shardline_core.messages import Cancel, Output
+from shardline_router.protocols.kserve.http import JSON_LENGTH, read_infer
+from shardline_router.protocols.kserve.translation import Inputs, translate
 
 KEY = {"Authorization": f"Bearer {OPTIONS.api_key}"}
 THE = 260
@@ -166,8 +166,8 @@ def test_infer_takes_and_gives_json_or_raw_tensors(run):
     ],
 )
 def test_sampling_is_greedy_until_an_input_asks_for_more(inputs, temperature, top_p):
-    request = translate(Inputs(text_input="Hello", **inputs))
-    assert (request.temperature, request.top_p) == (temperature, top_p)
+    sampling = translate(Inputs(text_input="Hello", **inputs)).sampling
+    assert (sampling.temperature, sampling.top_p) == (temperature, top_p)
 
 
 def test_words_that_need_the_tokenizer(served):
@@ -178,5 +178,9 @@ def test_words_that_need_the_tokenizer(served):
         embedding_bias_words=(" the the", " the"),
         embedding_bias_weights=(1.0, -0.5),
     )
-    request = add_tokens(inputs, translate(inputs), served())
-    assert (request.stop_tokens, request.ignore_eos, request.logit_bias) == ((1,), True, ((THE, 1.5),))
+    request = translate(inputs).for_model(served())
+    assert (request.sampling.stop_tokens, request.ignore_eos, request.sampling.logit_bias) == (
+        (1,),
+        True,
+        ((THE, 1.5),),
+    )

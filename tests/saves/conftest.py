@@ -1,8 +1,8 @@
 import pytest
 
 from saving import Shards
-from shardline_workers.storage import store
-from shardline_workers.storage.keys import write_new_key
+from shardline_core.storage import store
+from shardline_core.storage.keys import write_new_key
 from stores import use_s3
 from tiny import write_model
 

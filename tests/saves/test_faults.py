@@ -18,13 +18,13 @@ import pytest
 from msgspec.structs import replace
 
 from saving import Shards, contents, flip, load_rank, resolve
+from shardline_core.errors import SetupError
+from shardline_core.storage import stamps
+from shardline_core.storage.keys import write_new_key
 from shardline_kernels.cpu import layout
-from shardline_workers.errors import SetupError
-from shardline_workers.saves import manifest as manifests
-from shardline_workers.saves.manifest import MANIFEST
-from shardline_workers.saves.target import abandon_save, begin_save, finish_save
-from shardline_workers.storage import stamps
-from shardline_workers.storage.keys import write_new_key
+from shardline_workers.checkpoints.formats import manifest as manifests
+from shardline_workers.checkpoints.formats.manifest import MANIFEST
+from shardline_workers.checkpoints.saves.target import abandon_save, begin_save, finish_save
 from stores import http_server
 
 FORMATS = ["safetensors", "tensorizer"]
@@ -86,8 +86,8 @@ def test_a_wrong_or_missing_key_is_named(int4, save, key, tmp_path, format):
 
 
 def test_a_newer_format_is_refused_with_both_versions(save):
-    (save / MANIFEST).write_text('{"format_version": 2, "all": "else is new"}')
-    with refused("has format version 2, and this release reads version 1. Upgrade"):
+    (save / MANIFEST).write_text('{"format_version": 3, "all": "else is new"}')
+    with refused("has format version 3, and this release reads versions 1 to 2. Upgrade"):
         resolve(save)
 
 
@@ -214,9 +214,9 @@ def test_no_space_for_any_one_file_is_named(int4, save, file):
 
 KILLED_AT_THE_MANIFEST = """
 import os, pathlib, signal, sys, msgspec
-from shardline_workers.saves.request import SaveRequest, ShardRecord
-from shardline_workers.saves.target import finish_save
-from shardline_workers.spec import Weights
+from shardline_workers.checkpoints.saves.target import SaveRequest, ShardRecord
+from shardline_workers.checkpoints.saves.target import finish_save
+from shardline_workers.checkpoints.weights import Weights
 
 rename = pathlib.Path.replace
 pathlib.Path.replace = lambda old, new: os.kill(os.getpid(), signal.SIGKILL) if old != new else rename(old, new)

@@ -1,4 +1,4 @@
-"""Format version 1 is permanent: old saves open, and new ones are as docs/checkpoints.md says."""
+"""Each format version is permanent: old saves open, and new ones are as docs/save-format.md says."""
 
 import hashlib
 import hmac
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from replicas import LocalReplica
 from saving import Shards
-from shardline_kernels.quantized import Quantizer
+from shardline_kernels.quantizer import Quantizer
 
 PROMPT = list(range(20))
 
@@ -40,6 +40,27 @@ def test_so_does_one_of_each_other_kind_of_scheme(old, scheme):
     """That of auto names matrices as the model's code stacks them."""
     expected = json.loads((old / f"expected-{scheme}.json").read_text())
     assert Shards(old / scheme, "reference", tp=3).checksum == expected["checksum"]
+
+
+@pytest.mark.parametrize("name", ["gguf", "nvfp4", "exl2"])
+def test_a_version_2_save_still_opens(tmp_path, name):
+    """These are never written again either. The logprobs are transformers', on the sources' dequantized weights."""
+    with tarfile.open(Path(__file__).with_name("version-2.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())[name]
+    shards = Shards(tmp_path / name, tp=3)
+    assert shards.checksum == expected["checksum"]
+    replica = LocalReplica(tmp_path / name, backend="reference")
+    assert replica.score(PROMPT) == pytest.approx(expected["logprobs"], abs=1e-3)
+    assert format_version(shards.save(tmp_path / "again")) == 2
+
+
+def test_a_save_is_written_in_the_earliest_version_that_holds_it(old, tmp_path):
+    assert format_version(Shards(old / "auto").save(tmp_path / "again")) == 1
+
+
+def format_version(save):
+    return json.loads((save / "shardline-manifest.json").read_text())["format_version"]
 
 
 def read_by_the_manual(save, secret):

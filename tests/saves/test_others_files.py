@@ -9,7 +9,7 @@ from tensorizer import EncryptionParams, TensorSerializer
 from transformers import LlamaForCausalLM
 
 from saving import Shards, flip, resolve
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 from stores import http_server
 from tiny import SIZES, write_model
 

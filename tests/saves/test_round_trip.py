@@ -15,11 +15,11 @@ from tensorizer import DecryptionParams, TensorDeserializer
 
 from replicas import LocalReplica
 from saving import Shards, contents, load_rank, resolve
-from shardline.convert import convert
-from shardline_workers.errors import SetupError
-from shardline_workers.saves import writer
-from shardline_workers.storage.keys import read_key, write_new_key
-from shardline_workers.weights.formats import grid
+from shardline.commands.convert import convert
+from shardline_core.errors import SetupError
+from shardline_core.storage.keys import read_key, write_new_key
+from shardline_workers.checkpoints.formats import grid
+from shardline_workers.checkpoints.saves import writer
 from stores import http_server
 from tiny import SIZES, write_model
 
@@ -92,7 +92,7 @@ def test_the_checksum_notices_any_change_or_move_even_in_a_copy(original):
     qkv, out = (linear.matrix for linear in second.linears[:2])  # its KV head, and its one scale, are the first's too
     seen = [shards.checksum]
     places = [qkv.weight.values[0], qkv.weight.values[-1], qkv.weight.scales[-1], qkv.bias, out.weight.scales[5]]
-    for place in [*places, second.norms[0].weight, first.vocabularies[0].head.matrix.weight.values[3]]:
+    for place in [*places, second.vectors[0].weight, first.vocabulary.head.matrix.weight.values[3]]:
         kept = place.clone()
         place.view(torch.uint8)[-1] ^= 0x80 if place.is_floating_point() else 1
         seen.append(shards.checksum)

@@ -1,6 +1,6 @@
 import pytest
 
-from shardline_workers.storage import store
+from shardline_core.storage import store
 from stores import use_s3
 
 

@@ -5,9 +5,9 @@ import stat
 import pytest
 from click.testing import CliRunner
 
-from shardline.convert import keygen
-from shardline_workers.errors import SetupError
-from shardline_workers.storage.keys import read_key
+from shardline.commands.convert import keygen
+from shardline_core.errors import SetupError
+from shardline_core.storage.keys import read_key
 from stores import http_server
 
 SECRET = bytes(range(224, 255)) + b"\n"

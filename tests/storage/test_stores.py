@@ -2,21 +2,25 @@
 
 import base64
 import os
+import re
 import socket
 import threading
+import time
 import traceback
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import pytest
 from msgspec.structs import replace
 
-from shardline_workers.errors import SetupError
-from shardline_workers.storage import s3 as s3_module
-from shardline_workers.storage.location import Location
-from shardline_workers.storage.pool import Pool
-from shardline_workers.storage.store import MissingError
-from shardline_workers.storage.stores import open_store, open_writable
-from stores import http_server
+from shardline_core.errors import SetupError
+from shardline_core.storage import s3 as s3_module
+from shardline_core.storage.location import Location
+from shardline_core.storage.pool import Pool
+from shardline_core.storage.store import MissingError
+from shardline_core.storage.stores import STOP, open_store, open_writable
+from stores import http_server, use_endpoint
 
 DATA = os.urandom(3 << 20)
 NAME = "a file+1.bin"
@@ -259,3 +263,86 @@ def test_what_is_wrong_with_s3_is_named(s3, monkeypatch, dead_port):
             monkeypatch.setenv(name, value)
         with open_store(Location.parse(uri)) as store, pytest.raises(SetupError, match=reason):
             read(store, 0, 10)
+
+
+class DistantBucket(BaseHTTPRequestHandler):
+    """A bucket in eu-west-1, which redirects other regions' requests as Amazon does, and takes uploads slowly."""
+
+    def do_GET(self):
+        here = "/eu-west-1/" in self.headers["Authorization"]
+        self.reply(*(200, b"content") if here else (301, b"<Error><Code>PermanentRedirect</Code></Error>"))
+
+    def do_PUT(self):
+        for _ in range(int(self.headers["Content-Length"]) >> 20):
+            self.server.received += len(self.rfile.read(1 << 20))
+            time.sleep(0.04)
+        self.reply(200, b"")
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.send_header("x-amz-bucket-region", "eu-west-1")
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_bucket_in_another_region_is_found_and_a_slow_upload_is_not_silence(s3, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), DistantBucket) as server:
+        server.received = 0
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("SHARDLINE_STORAGE_TIMEOUT", "2")
+        try:
+            with open_writable(Location.parse(s3.uri)) as store:
+                assert store.read(NAME, 100) == b"content"
+                store.write(NAME, bytes(64 << 20))
+        finally:
+            server.shutdown()
+    assert server.received == 64 << 20
+
+
+@pytest.mark.parametrize("way", ["whole", "range", "no ranges", "s3"])
+def test_a_read_that_trickles_ends_when_it_is_stopped(folder, way, monkeypatch):
+    def read():
+        STOP.set(stop)
+        with open_store(Location.parse("s3://bucket" if way == "s3" else web.url)) as store:
+            return store.read("slow", len(DATA)) if way == "whole" else store.read_into("slow", 0, memoryview(buffer))
+
+    (folder / "bucket").mkdir()
+    for name in ("slow", "bucket/slow"):
+        (folder / name).write_bytes(DATA)
+    stop, buffer = threading.Event(), bytearray(len(DATA))
+    with ThreadPoolExecutor(1) as threads, http_server(folder) as web:
+        web.trickle, web.ranges = True, way != "no ranges"
+        use_endpoint(monkeypatch, web.url, S3_ACCESS_KEY_ID="a", S3_SECRET_ACCESS_KEY="b")
+        reading = threads.submit(read)
+        assert web.stalled.wait(60)
+        stop.set()
+        assert isinstance(reading.exception(60), CancelledError)
+
+
+def test_a_profiles_keys_are_read_again_when_they_rotate(tmp_path, monkeypatch):
+    def rotate(key_id):
+        before = file.stat().st_ctime_ns if file.exists() else 0
+        while not file.exists() or file.stat().st_ctime_ns == before:
+            file.write_text(f"[work]\naws_access_key_id = {key_id}\naws_secret_access_key = secret\n")
+
+    def read():
+        with open_store(location) as store:
+            store.stat("file")
+        return re.search(r"Credential=(\w+)/", web.logins[-1])[1]
+
+    (tmp_path / "bucket").mkdir(), (tmp_path / "bucket/file").write_text("data")
+    file = tmp_path / "credentials"
+    with http_server(tmp_path) as web:
+        use_endpoint(monkeypatch, web.url, AWS_PROFILE="work", AWS_SHARED_CREDENTIALS_FILE=str(file))
+        rotate("first")
+        location = Location.parse("s3://bucket")
+        assert read() == "first"
+        rotate("second")
+        assert read() == "second"
+        file.unlink()  # as on a node that has no such file
+        assert read() == "first"

@@ -15,15 +15,15 @@ from transformers import PreTrainedTokenizerFast
 
 from adapters import PeftOracle, pin, write_adapter
 from replicas import LocalReplica, make_spec
-from shardline.convert import convert
-from shardline.model.adapters import Base
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
+from shardline.commands.convert import convert
+from shardline_cluster.model.adapters import AdapterFitter
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
+from shardline_core.storage.keys import write_new_key
+from shardline_core.tokenizer.conversation import Conversation, Message
+from shardline_core.tokenizer.tokenizer import Tokenizer
 from shardline_kernels.backends import available_backends
-from shardline_router.request import Conversation, Message
-from shardline_router.text.tokenizer import Tokenizer
-from shardline_workers.errors import SetupError
-from shardline_workers.storage.keys import write_new_key
 from tiny import Oracle, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice
@@ -109,7 +109,13 @@ def test_each_kind_of_adapter_matches(written, replicas, tmp_path, kind, tied):
 
 @pytest.mark.parametrize(
     ("family", "modules"),
-    [("phi3", "all-linear"), ("granite", ["q_proj", "down_proj", *EMBEDDINGS]), ("granitemoe", ["k_proj", "o_proj"])],
+    [
+        ("phi3", "all-linear"),
+        ("granite", ["q_proj", "down_proj", *EMBEDDINGS]),
+        ("granitemoe", ["k_proj", "o_proj"]),
+        ("smollm3", "all-linear"),
+        ("olmo2", "all-linear"),
+    ],
 )
 def test_adapters_match_in_other_families(written, tmp_path, family, modules):
     adapter = pin(write_adapter(tmp_path, written(family), target_modules=modules), written(family))
@@ -129,9 +135,7 @@ def test_tokens_may_be_added_as_for_vllm(written, replicas, tmp_path):
     first, second = (replica.answer([*PROMPT, 304, 301], adapter=adapter, **ASKED) for adapter in adapters)
     assert first == second
     assert_matches(second, PeftOracle(written(), whole, 305), [*PROMPT, 304, 301])
-    assert replica.runners[2].parts.vocabularies[0].heads[1].first == 301 - 224, (
-        "the model's own rows are not held twice"
-    )
+    assert replica.runners[2].layers.vocabulary.heads[1].first == 301 - 224, "the model's own rows are not held twice"
 
 
 @pytest.mark.parametrize("quantize", ["none", "int4-32"])
@@ -259,10 +263,10 @@ def test_convert_writes_adapters_that_serve_and_that_peft_reads(written, replica
 
 def test_an_adapters_tokenizer_takes_what_it_lacks_from_the_model(written, two, tmp_path):
     model = shutil.copytree(written(), tmp_path / "model")
-    words = Words(WordLevel({chr(97 + token): token for token in range(301)}, "a"))
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="the model's").save_pretrained(model)
+    words, said = Words(WordLevel({chr(97 + token): token for token in range(301)}, "a")), "{{ messages[0].content }}"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="the model's" + said).save_pretrained(model)
     resolved, folder = resolve_model(ModelSettings(model=str(model))), shutil.copytree(two[1], tmp_path / "adapter")
-    base = Base(resolved, Tokenizer.load(model, ()), Tokenizer.load)
+    base = AdapterFitter(resolved, Tokenizer.load(model, ()), Tokenizer.load)
 
     def tokenizer(**files):
         for name, content in files.items():
@@ -279,6 +283,6 @@ def test_an_adapters_tokenizer_takes_what_it_lacks_from_the_model(written, two, 
     words.add_tokens(["<w>", "<x>"])
     assert seen(tokenizer(added_tokens={}, tokenizer=json.loads(words.to_str()))) == ([302], "the model's")
     assert (
-        seen(tokenizer(tokenizer_config={"tokenizer_class": "TokenizersBackend", "chat_template": "its own"}))[1]
+        seen(tokenizer(tokenizer_config={"tokenizer_class": "TokenizersBackend", "chat_template": "its own" + said}))[1]
         == "its own"
     )

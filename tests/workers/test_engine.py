@@ -1,10 +1,13 @@
 import math
+from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from replicas import LocalReplica
-from shardline_workers.protocol import Cancel, Load
+from shardline_core.messages import Cancel, Load
+from shardline_workers.rank.endpoint import EngineEndpoint
 from tiny import write_model
 
 PROMPT = list(range(10, 50))
@@ -57,6 +60,20 @@ def test_the_repetition_penalty_counts_the_prompt_too(replica):
 def test_seeds_and_choices_draw_differently(replica):
     keys = [(1, 0), (1, 1), (2, 0), (2**64 - 1, 0)]
     assert len({tuple(replica.answer(PROMPT, max_tokens=8, seed=s, choice=c).tokens) for s, c in keys}) == 4
+
+
+def test_the_same_logits_draw_anew_at_each_position_and_alike_after_a_preemption(model):
+    replica = LocalReplica(model, kv_cache_tokens=64)
+    forward = replica.forward
+    replica.forward = lambda batch: torch.zeros_like(forward(batch))  # every token is equally likely, everywhere
+    alone = replica.answer(PROMPT[:16], max_tokens=40, seed=7).tokens
+    assert len(set(alone)) > 30
+    assert replica.answer(PROMPT[:20], max_tokens=36, seed=7).tokens == alone[4:]
+
+    replica.submit(range(16), max_tokens=40)
+    preempted = replica.answer(PROMPT[:16], max_tokens=40, seed=7)
+    assert replica.report.load.preemptions
+    assert preempted.tokens == alone
 
 
 def test_answers_to_one_prompt_share_its_blocks_within_a_step(replica):
@@ -123,6 +140,10 @@ def test_a_sequence_that_lasts_one_step_is_announced_as_running(tmp_path):
     replica, announced = LocalReplica(write_model(tmp_path), kv_cache_tokens=160), []
     for _ in range(2):
         replica.submit(range(32), max_tokens=1)
-    report = replica.engine.step(announced.append)
+    endpoint = EngineEndpoint()
+    endpoint.engines[1] = replica.engine
+    endpoint.resume(1)
+    endpoint.router = SimpleNamespace(send=announced.append)
+    report = endpoint.step()
     assert [(each.load.running, each.load.waiting) for each in (*announced, report)] == [(2, 0), (0, 0)]
     assert announced[0].load.kv_use > 0

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from replicas import LocalReplica, make_spec
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
-from shardline_workers.errors import SetupError
+from shardline_cluster.model.resolve import resolve_model
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
 from tiny import Oracle, write_model
 
 PROMPT = list(range(20))
@@ -81,7 +81,7 @@ def test_pickles_are_refused_but_dummy_weights_need_only_a_config(folder):
     with pytest.raises(SetupError, match=r"no \.safetensors file\. Pickled"):
         make_spec(folder)
     replica = LocalReplica(folder, load_format="dummy", hf_overrides={"num_hidden_layers": 5, "vocab_size": 40})
-    assert replica.spec.weights.architecture.layers == 5
+    assert len(replica.spec.weights.architecture.layer_specs) == 5
     assert len(replica.answer(PROMPT, max_tokens=1, logprobs=50).logprobs[0].top) == 40
 
 
@@ -98,14 +98,14 @@ def test_pickles_are_refused_but_dummy_weights_need_only_a_config(folder):
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
         ({"max_position_embeddings": 2**70}, "max_position_embeddings is"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps is -1.0"),
-        ({"head_dim": 512}, "head_dim is 512"),
+        ({"head_dim": 514}, "head_dim is 514"),
         ({"num_layers": 2}, "'num_layers', which is not a setting"),
     ],
     ids=str,
 )
 def test_a_config_that_cannot_be_honoured_is_refused_in_one_line(model, overrides, message):
     with pytest.raises(SetupError, match=message) as raised:
-        make_spec(model, hf_overrides=overrides)
+        make_spec(model, hf_overrides=overrides, model_impl="shardline")
     assert "\n" not in str(raised.value)
 
 

@@ -5,44 +5,14 @@ Both run the native CPU kernels, whose results do not depend on the batch, so th
 
 from random import Random
 
-import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from guided import GRAMMAR, LEXICON, check_guided_answers
+from overlapping import overlap
 from replicas import LocalReplica
-from shardline_kernels.sampling import drawn
-from shardline_workers.engine.engine import Engine
-from shardline_workers.hashing import block_hashes, root_hash
-from shardline_workers.protocol import Cancel, Load, Sampling, Submit
-
-
-class Overlapping:
-    """Stands in for a GPU's back end: only it knows the tokens of a step whose results have not been asked for."""
-
-    overlaps = True
-
-    def __init__(self, runner):
-        self._forward, self._sample, self._last = runner.forward, runner.backend.sampler(), []
-        self.fed = 0
-
-    def sampler(self):
-        return self
-
-    def forward(self, batch):
-        self.fed += int((batch.tokens < 0).sum())
-        return self._forward(batch._replace(tokens=self._resolve(batch.tokens)))
-
-    def __call__(self, logits, choices, queries):
-        for index, choice in enumerate(choices):
-            if penalties := choice.penalties:
-                choices[index] = choice._replace(penalties=penalties._replace(tokens=self._resolve(penalties.tokens)))
-        result = self._sample(logits, choices, queries)
-        self._last = result().tokens
-        return result
-
-    def _resolve(self, tokens):
-        return np.array([token if token >= 0 else max(self._last[drawn(token)], 0) for token in tokens], np.int32)
+from shardline_core.hashing import block_hashes, root_hash
+from shardline_core.messages import Cancel, Load, Sampling, Submit
+from tiny import write_model
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +23,6 @@ def waiting(model):
 @pytest.fixture(scope="module")
 def replica(model):
     return LocalReplica(model)
-
-
-def overlap(replica, **limits):
-    device = Overlapping(replica.runners[0])
-    replica.engine = Engine(replace(replica.spec, **limits), device, device.forward)
-    return device
 
 
 def random_request(random, earlier):
@@ -109,8 +73,22 @@ def test_answers_and_cached_blocks_are_those_of_an_engine_that_waits(waiting, re
         else:
             assert answer == expected
     assert cancelled and device.fed and replica.report.load.preemptions
-    assert replica.engine._pool.free == 6
+    assert replica.engine.load.kv_use == 0
     assert cached <= {each for text in texts for each in block_hashes(root_hash(replica.spec.version, ""), text)}
+
+
+@pytest.mark.parametrize("window", [1, 16, 21])
+def test_a_step_in_flight_keeps_the_blocks_that_its_window_and_the_next_turn_need(tmp_path, window):
+    write_model(tmp_path, family="gemma3_text", sliding_window=window)
+    waiting, replica = LocalReplica(tmp_path), LocalReplica(tmp_path)
+    overlap(replica, kv_cache_tokens=256)
+    prompt = list(range(100))
+    for count in (12, 16, 17, 31):
+        asked = {"max_tokens": count, "logprobs": 0, "seed": count}
+        answer = replica.answer(prompt, **asked)
+        assert answer == waiting.answer(prompt, **asked)
+        assert answer.cached_tokens == (0 if count == 12 else (len(prompt) - 1) // 16 * 16)
+        prompt += answer.tokens
 
 
 def test_a_block_that_ends_in_a_fed_token_is_cached_and_no_step_runs_past_max_tokens(replica):

@@ -1,11 +1,13 @@
 """A request's tokens and logprobs are the same bits, whatever else happens."""
 
+from functools import partial
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
 from replicas import LocalReplica
+from shardline_workers.rank import local
 from tiny import SMOL
 
 GREEDY = {"temperature": 0, "logprobs": 3}
@@ -93,11 +95,12 @@ def test_an_answer_goes_on_from_any_step_on_another_replica(model):
         assert answer == expected
 
 
-def test_ranks_on_several_nodes_and_another_share_of_the_cores_change_no_bit(model):
+def test_ranks_on_several_nodes_and_another_share_of_the_cores_change_no_bit(model, monkeypatch):
     prompt, sampling = tokens(70, 0), SEEDED | {"max_tokens": 8, "score_prompt": True}
     together = LocalReplica(model, tp=3)
     expected = together.answer(prompt, **sampling)
-    assert LocalReplica(model, tp=3, spans=True, step_tokens=32).answer(prompt, **sampling) == expected
+    monkeypatch.setattr(local, "Rendezvous", partial(local.Rendezvous, spans=True))
+    assert LocalReplica(model, tp=3, step_tokens=32).answer(prompt, **sampling) == expected
     for threads in (3, 1):
         for runner in together.runners:
             runner.tune(threads, spin=False)

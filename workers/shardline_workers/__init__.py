@@ -1,1 +1,1 @@
-"""One rank: its scheduler, KV cache, model, weights and sampling."""
+"""Implements one rank of a replica: its engine, KV cache, model, checkpoints and LoRA adapters."""

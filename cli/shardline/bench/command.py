@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from shardline.bench.settings import CapacitySettings, RemoteSettings, RunSettings
 from shardline.bench.workloads import SWEEPS, WORKLOADS, Workload, combine
-from shardline.flags import FiniteRange, flags_of
-from shardline.settings import DEFAULT_MODEL, ModelSettings
+from shardline.inputs.flags import FiniteRange, flags_of
+from shardline_core.settings import DEFAULT_MODEL, ModelSettings
 
 SHAPE_FLAGS = ("batch_size", "rate", "input_len", "output_len", "shared_len")
 MAX_LENGTH = 1 << 24
@@ -67,7 +67,7 @@ def bench(model: str | None, **flags: Any) -> int:
         if flags["find_capacity"]:
             chosen = ["batch_size", "rate", "workload", "sweep", "requests"]
             _refuse(chosen, "cannot go with --find-capacity, which chooses the load. See --max-users and --runs")
-            from shardline.bench.capacity.run import find_capacity
+            from shardline.bench.capacity import find_capacity
 
             limits = CapacitySettings(**_pick(CapacitySettings, flags))
             return find_capacity(remote, model, _workloads(flags), run, limits)

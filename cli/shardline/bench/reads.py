@@ -1,28 +1,29 @@
-"""What a step must read from memory, which bounds the speed of decoding."""
+"""Counts the bytes that a step reads from memory, which bound the speed of decoding."""
 
-from collections import Counter
-
-from shardline_workers.spec import Weights
+from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.sharding import Shard
 
 
 class Reads:
-    """`weight_bytes` is what all the ranks hold."""
+    """Estimates the bytes that a step reads, given the `weight_bytes` that all the ranks hold together."""
 
     def __init__(self, weights: Weights, weight_bytes: int) -> None:
-        self._model = model = weights.architecture
+        model = Shard(weights.architecture)
         vocabulary, float_bytes = weights.scheme.vocabulary, 4 if weights.dtype == "float32" else 2
-        self.head_bytes = model.vocab_size * model.hidden * (vocabulary.bytes_per_weight if vocabulary else float_bytes)
-        self._layer_bytes = weight_bytes - self.head_bytes * (1 if model.tied_embeddings else 2)
-        self._windows = Counter(model.windows or [0])
+        width = vocabulary.bytes_per_weight if vocabulary else float_bytes
+        self.head_bytes = model.head_weights * width
+        self._layer_bytes = weight_bytes - model.vocabulary_weights * width
+        self._idle, self._expert_share = 1 - model.active_layer_weights / model.layer_weights, model.expert_share
+        if weights.scheme.layers and (narrow := weights.scheme.layers.experts):
+            self._idle *= model.layer_weights * narrow / self._layer_bytes
+        self._caches = {cache: cache.token_values(weights.device) * layers for cache, layers in model.caches.items()}
 
     def layer_bytes(self, tokens: int) -> float:
-        """An expert is read if any of the step's tokens chooses it. They are taken to choose evenly and apart."""
-        if not (experts := self._model.experts):
-            return self._layer_bytes
-        idle = 1 - self._model.active_layer_weights / self._model.layer_weights
-        return float(self._layer_bytes * (1 - idle * (1 - experts.chosen / experts.count) ** (tokens - 1)))
+        """Returns the layers' bytes that a step reads, if tokens pick experts uniformly and independently."""
+        unread = self._idle and self._idle * (1 - self._expert_share) ** (tokens - 1)
+        return float(self._layer_bytes * (1 - unread))
 
     def positions(self, context: int, new: int = 1) -> float:
-        """Those that the last `new` tokens of a sequence see, on average over the layers."""
-        seen = (layers * min(context, (window or context) + new - 1) for window, layers in self._windows.items())
-        return sum(seen) / self._windows.total()
+        """Counts the positions that a sequence's last `new` tokens attend to, averaged over the layers by KV size."""
+        read = sum(size * cache.positions_read(context, new) for cache, size in self._caches.items())
+        return read / sum(self._caches.values())

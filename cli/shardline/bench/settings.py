@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from shardline.settings import Count, Positive, about
+from shardline_core.settings import Count, Positive, about
 
 Milliseconds = Annotated[float, Meta(gt=0, le=86_400_000)]
 

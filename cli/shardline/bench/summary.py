@@ -1,4 +1,4 @@
-"""Statistics that are None when there is too little to take them from."""
+"""Summary statistics that are None when there are too few values."""
 
 import math
 import statistics
@@ -11,11 +11,11 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def deviation(values: Iterable[float | None]) -> float | None:
-    """The sample standard deviation."""
+    """Returns the sample standard deviation."""
     known = [value for value in values if value is not None]
     return statistics.stdev(known) if len(known) > 1 else None
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
-    """By nearest rank, so it is always a value that was seen."""
+    """Returns the nearest-rank percentile, which is always one of the values."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else None

@@ -7,6 +7,8 @@ from msgspec import Struct, structs
 
 
 class Workload(Struct, frozen=True):
+    """Describes one shape of traffic: its load, and its prompt and output lengths."""
+
     users: int | None  # requests in flight at once; None when they arrive at `rate`
     input_len: int | None  # each prompt's own tokens, after the shared ones; None when prompts come from a file
     output_len: int
@@ -25,12 +27,12 @@ class Workload(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        """Such as "shared 16x(1024+32)/32"."""
+        """The workload's name in reports, such as "shared 16x(1024+32)/32"."""
         load = f"{self.rate:g}/s " if self.rate else f"{self.users}x"
         return f"{self.name} {load}{self.lengths}".lstrip()
 
     def shortened(self) -> "Workload":
-        """Enough of it to warm up with."""
+        """Returns a short version for warmup."""
         input_len, output_len = min(self.prompt_len or 32, 32), min(self.output_len, 4)
         return structs.replace(self, input_len=input_len, output_len=output_len, shared_len=0)
 
@@ -60,7 +62,7 @@ def combine(
     output_lens: Sequence[int],
     shared_lens: Sequence[int],
 ) -> list[Workload]:
-    """Every combination. The load changes fastest, so that a sweep's rows stand together."""
+    """Returns every combination. The load varies fastest, so that a sweep's rows are adjacent."""
     loads = [*((count, None) for count in users), *((None, rate) for rate in rates)]
     return [
         Workload(count, input_len, output_len, shared_len, rate)

@@ -14,7 +14,7 @@ from shardline.eval.questions import Question
 from shardline.eval.runs import Answer, Top, key_of
 from shardline.eval.scorer import Scorer, TooLongError, UnsupportedError
 from shardline.eval.settings import Method
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 log = logging.getLogger("shardline")
 
@@ -22,7 +22,7 @@ SPACES = (" ", "\u0120", "\u2581")  # as text, and as the two kinds of vocabular
 CHAT_INSTRUCTION = "Reply with the letter of the right choice for the last question, and nothing else.\n\n"
 
 
-class Asked(Struct, frozen=True):
+class PromptedQuestion(Struct, frozen=True):
     question: Question
     prompt: str
     top: int
@@ -33,7 +33,7 @@ class Asked(Struct, frozen=True):
         return key_of(self.prompt, self.question.answer)
 
     async def score(self, server: Scorer) -> Answer:
-        """A letter that is not among the likeliest tokens is less likely than one that is, so one request will do."""
+        """Finds the letter that the model favours. One request is enough if any letter is in the top logprobs."""
         letters = LETTERS[: len(self.question.choices)]
         try:
             reply = await server.next_token(self.prompt, self.top, self.chat)
@@ -52,7 +52,7 @@ class Asked(Struct, frozen=True):
         return Answer(self.key, self.question.subject, self.question.answer, chosen, reply.top, reply.prompt_tokens)
 
     async def _by_echo(self, server: Scorer, letters: str) -> int:
-        """Scores the prompt with each letter, which may be several tokens, from where the prompts differ."""
+        """Picks a letter by the logprobs of the prompt with each one appended. A letter may be several tokens."""
         echoes = [await server.echo(f"{self.prompt} {letter}", 0) for letter in letters]
         columns = zip(*(echo.tokens for echo in echoes), strict=False)
         shared = next((place for place, tokens in enumerate(columns) if len(set(tokens)) > 1), 0)
@@ -60,8 +60,8 @@ class Asked(Struct, frozen=True):
         return scores.index(max(scores))
 
 
-def ask(questions: Sequence[Question], examples: Sequence[Question], method: Method) -> list[Asked]:
-    """--limit takes each subject's first question, then each one's second, and so on."""
+def ask(questions: Sequence[Question], examples: Sequence[Question], method: Method) -> list[PromptedQuestion]:
+    """Builds the few-shot prompts. --limit takes questions from the subjects in turn."""
     if method.limit:
         in_turn = chain.from_iterable(zip_longest(*_by_subject(questions).values()))
         questions = [each for each in in_turn if each][: method.limit]
@@ -77,7 +77,7 @@ def ask(questions: Sequence[Question], examples: Sequence[Question], method: Met
             about = f" about {question.subject}" if question.subject else ""
             raise SetupError(f"--examples has {len(chosen)} other question(s){about}. Use --shots {len(chosen)}.")
         prompt = CHAT_INSTRUCTION * method.chat + layout(question, chosen)
-        asked.append(Asked(question, prompt, method.top_logprobs, method.chat))
+        asked.append(PromptedQuestion(question, prompt, method.top_logprobs, method.chat))
     return asked
 
 
@@ -101,13 +101,13 @@ def _by_subject(questions: Sequence[Question]) -> dict[str, list[Question]]:
 
 
 def _named(reply: str, letters: str) -> int | None:
-    """A and I are words too, so where one leads on to another word, any other letter comes first."""
+    """Finds a choice's letter in a reply. An "A" or "I" that reads as a word counts only if no other does."""
     named = re.search(rf"\b(?![AI] (?!is\b)[a-z])[{letters}]\b", reply) or re.search(rf"\b[{letters}]\b", reply)
     return letters.index(named[0]) if named else None
 
 
 def _written_out(reply: str, choices: Sequence[str]) -> int | None:
-    """The longest choice with which the reply begins."""
+    """Returns the index of the longest choice that the reply begins with."""
     found = [each for each in choices if re.match(rf"(?i)\s*{re.escape(each)}(?!\w|[.,][0-9])", reply)]
     return choices.index(max(found, key=len)) if found else None
 

@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from shardline.eval.settings import EvalSettings, Method
-from shardline.flags import flags_of
+from shardline.inputs.flags import flags_of
 
 
 @click.command("eval")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, stdev
 
 Z = NormalDist().inv_cdf(0.975)
 LEAST_MASS = 1e-6  # what is left of a sum of float32 probabilities is known no better than this
@@ -11,13 +11,14 @@ Interval = tuple[float, float]
 
 
 def wilson(hits: int, count: int) -> Interval:
+    """Returns the Wilson score interval of a proportion."""
     centre = (hits + Z**2 / 2) / (count + Z**2)
     reach = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
     return max(centre - reach, 0), min(centre + reach, 1)
 
 
 def paired_difference(gained: int, lost: int, count: int) -> Interval:
-    """Of two accuracies on the same questions: Agresti and Min's, which adds half a question to each outcome."""
+    """Returns Agresti and Min's interval for the difference of two accuracies on the same questions."""
     up, down, total = gained + 0.5, lost + 0.5, count + 2
     centre, reach = (up - down) / total, Z * math.sqrt(up + down - (up - down) ** 2 / total) / total
     return max(centre - reach, -1), min(centre + reach, 1)
@@ -26,8 +27,7 @@ def paired_difference(gained: int, lost: int, count: int) -> Interval:
 def mean_interval(values: Sequence[float]) -> Interval | None:
     if len(values) < 2:
         return None
-    centre = fmean(values)
-    reach = Z * math.sqrt(math.fsum((value - centre) ** 2 for value in values) / (len(values) - 1) / len(values))
+    centre, reach = fmean(values), Z * stdev(values) / math.sqrt(len(values))
     return centre - reach, centre + reach
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from shardline.datafile import read_text
 from shardline.eval.runs import Passage, key_of
 from shardline.eval.scorer import Scorer, TooLongError, UnsupportedError
 from shardline.eval.settings import Method
-from shardline_workers.errors import SetupError
+from shardline.inputs.datafile import read_text
+from shardline_core.errors import SetupError
 
 log = logging.getLogger("shardline")
 
@@ -38,7 +38,7 @@ class Window(Struct, frozen=True):
 
 
 def read_passage(path: Path) -> str:
-    """As it is written, but for blank lines at its two ends."""
+    """Reads a text, without the blank lines at its start and end."""
     text = read_text(path)
     if not (body := text.strip()):
         raise SetupError(f"{path} has no text.")
@@ -47,7 +47,7 @@ def read_passage(path: Path) -> str:
 
 
 async def cut_windows(texts: Sequence[str], servers: Sequence[Scorer], method: Method) -> tuple[list[Window], Method]:
-    """The same windows for all the servers, and the method with its window and its cut settled."""
+    """Cuts the texts into windows that suit all servers. Also returns `method` with `window` and `cut` set."""
     prompts: Sequence[str | list[int]] = ()
     window, cut = method.window or WINDOW, method.cut
     try:
@@ -77,7 +77,7 @@ async def cut_windows(texts: Sequence[str], servers: Sequence[Scorer], method: M
 
 
 def cut_text(text: str, most_bytes: int) -> Iterator[str]:
-    """Before a space or a line's end, if a piece's second half has one."""
+    """Yields pieces of at most `most_bytes`, cut at a space or line end in the second half if there is one."""
     start = 0
     while start < len(text):
         end = start + len(text[start : start + most_bytes].encode()[:most_bytes].decode(errors="ignore"))
@@ -89,9 +89,9 @@ def cut_text(text: str, most_bytes: int) -> Iterator[str]:
 
 
 async def _token_windows(server: Scorer, texts: Sequence[str], window: int, limit: int | None) -> list[list[int]]:
-    """Each starts with what the tokenizer puts before a text, such as a BOS."""
-    bare, dressed = (await server.tokenize("a")).tokens, (await server.tokenize("a", special=True)).tokens
-    opening = dressed[: dressed.index(bare[0])] if bare[0] in dressed else []
+    """Tokenizes the texts into windows. Each starts with the tokenizer's prefix, such as a BOS."""
+    bare, with_special = (await server.tokenize("a")).tokens, (await server.tokenize("a", special=True)).tokens
+    opening = with_special[: with_special.index(bare[0])] if bare[0] in with_special else []
     step = max(window - len(opening), 1)
     windows: list[list[int]] = []
     for text in texts:

@@ -1,4 +1,4 @@
-"""Multiple-choice questions, from the files that hold them."""
+"""Reads multiple-choice questions from files in the layouts of the common data sets."""
 
 import ast
 import contextlib
@@ -14,18 +14,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from shardline.datafile import field, plain
-from shardline.eval.records import SUFFIXES, TABLES, LineError, read_records
+from shardline.eval.records import ANSWER, QUESTION, SUFFIXES, TABLES, read_records
 from shardline.eval.runs import is_saved_run
 from shardline.eval.settings import AnswerForm
-from shardline_workers.errors import SetupError
+from shardline.inputs.datafile import LineError, field, normalize_key
+from shardline_core.errors import SetupError
 
 log = logging.getLogger("shardline")
 
-QUESTION = ("question", "prompt", "input", "query")
 PASSAGE = ("passage", "context", "article")
 CHOICES = ("choices", "options")
-ANSWER = ("answer", "answerkey", "correctanswer", "correct", "target", "label", "gold", "answerindex")
 SUBJECT = ("subject", "category", "topic")
 CHOICE_COLUMN = re.compile(r"(?:choice|option|answer|opt)?([a-z])|(?:choice|option|answer|opt)([0-9]{1,2})")
 NUMPY_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9.]++"""
@@ -41,7 +39,7 @@ class Question:
     place: str = dataclasses.field(default="", compare=False)  # its file and line
 
 
-class _Written(Struct, frozen=True):
+class _RawQuestion(Struct, frozen=True):
     line: int
     text: str
     choices: tuple[str, ...]
@@ -55,7 +53,7 @@ def holds_questions(path: Path) -> bool:
 
 
 def read_questions(path: Path, form: AnswerForm = "auto") -> list[Question]:
-    """Of a file, or of the files in a folder."""
+    """Reads the questions of a file, or of all the files in a folder."""
     if path.is_dir():
         files = [each for each in sorted(path.iterdir()) if each.suffix.lower() in SUFFIXES and each.name[0] != "."]
         if not (files := [file for file in files if not is_saved_run(file)]):
@@ -63,7 +61,7 @@ def read_questions(path: Path, form: AnswerForm = "auto") -> list[Question]:
         return [question for file in files for question in read_questions(file, form)]
 
     named, written = MMLU_NAME.fullmatch(path.stem), []
-    for line, record in read_records(path, _is_header):
+    for line, record in read_records(path):
         try:
             written.append(_parse(line, record, named[1] if named else ""))
         except ValueError as error:
@@ -76,12 +74,7 @@ def read_questions(path: Path, form: AnswerForm = "auto") -> list[Question]:
     ]
 
 
-def _is_header(cells: list[str]) -> bool:
-    names = set(map(plain, cells))
-    return not names.isdisjoint(QUESTION) and not names.isdisjoint(ANSWER)
-
-
-def _parse(line: int, record: Any, subject: str) -> _Written:
+def _parse(line: int, record: Any, subject: str) -> _RawQuestion:
     if not isinstance(record, dict):
         raise ValueError('it is not like {"question": "2 + 2?", "choices": ["3", "4"], "answer": "B"}')
     answer, choices = _answer(record), [_text(each, "choice") for each in _choices(record)]
@@ -95,11 +88,11 @@ def _parse(line: int, record: Any, subject: str) -> _Written:
     if "" in choices:
         raise ValueError(f"its choice {LETTERS[choices.index('')]} is empty")
     subject = " ".join((_text(field(record, SUBJECT), "subject") or subject).replace("_", " ").lower().split())
-    return _Written(line, question, tuple(choices), written, type(answer) is int, subject)
+    return _RawQuestion(line, question, tuple(choices), written, type(answer) is int, subject)
 
 
 def _question(record: Mapping[str, Any]) -> str:
-    """After its passage, if it has one."""
+    """Returns the question's text, preceded by its passage if it has one."""
     if not (question := _text(field(record, QUESTION[:1]), "question")):
         texts = {text: name for name in QUESTION[1:] if (text := _text(field(record, [name]), "question"))}
         if len(texts) > 1:
@@ -110,7 +103,7 @@ def _question(record: Mapping[str, Any]) -> str:
 
 
 def _answer(record: Mapping[str, Any]) -> Any:
-    """As a letter, if the choices have labels of their own, as ARC's do."""
+    """Returns the answer, converted to a letter if the choices have their own labels, as ARC's do."""
     answer, choices = field(record, ANSWER), field(record, CHOICES)
     labels = field(choices, ["label"]) if isinstance(choices, dict) else None
     if isinstance(labels, list) and answer in labels[: len(LETTERS)]:
@@ -132,10 +125,10 @@ def _choices(record: Mapping[str, Any]) -> Sequence[Any]:
 
 
 def _columns(record: Mapping[str, Any]) -> list[Any]:
-    """Those that are named A, B and so on, or like choice_a or "Option 1", for as far as they run."""
+    """Returns the choices in consecutive columns named A, B and so on, or like choice_a or "Option 1"."""
     places: dict[int, Any] = {}
     for key, value in record.items():
-        if match := CHOICE_COLUMN.fullmatch(plain(key)):
+        if match := CHOICE_COLUMN.fullmatch(normalize_key(key)):
             if (place := LETTERS.index(match[1].upper()) + 1 if match[1] else int(match[2])) in places:
                 raise ValueError(f"it has {key!r} and another name for the same choice")
             places[place] = value
@@ -157,24 +150,24 @@ def _text(value: Any, what: str) -> str:
     return text
 
 
-def _by_letter(question: _Written) -> int | None:
+def _by_letter(question: _RawQuestion) -> int | None:
     match = re.fullmatch(r"\(?([A-Za-z])[).]?", question.answer)
     return LETTERS.index(match[1].upper()) if match else None
 
 
-def _by_number(question: _Written, first: int) -> int | None:
+def _by_number(question: _RawQuestion, first: int) -> int | None:
     match = re.fullmatch(r"([0-9]{1,9})(\.0+)?", question.answer)
     return int(match[1]) - first if match else None
 
 
-def _by_text(question: _Written) -> int | None:
+def _by_text(question: _RawQuestion) -> int | None:
     for spell in (str, str.casefold):
         if spell(question.answer) in (choices := list(map(spell, question.choices))):
             return choices.index(spell(question.answer))
     return None
 
 
-FORMS: Mapping[str, Callable[[_Written], int | None]] = {
+FORMS: Mapping[str, Callable[[_RawQuestion], int | None]] = {
     "letter": _by_letter,
     "from-0": lambda question: _by_number(question, 0),
     "from-1": lambda question: _by_number(question, 1),
@@ -182,8 +175,8 @@ FORMS: Mapping[str, Callable[[_Written], int | None]] = {
 }
 
 
-def _answers(path: Path, written: Sequence[_Written], form: str) -> list[int]:
-    """A whole file has one form. Numbers are never taken to count from 1 unless the user says so."""
+def _answers(path: Path, written: Sequence[_RawQuestion], form: str) -> list[int]:
+    """Returns the answers' indices, read in one form for the whole file. Numbers count from 0 by default."""
 
     def read(name: str) -> list[int]:
         places = ((each, FORMS[name](each)) for each in written)

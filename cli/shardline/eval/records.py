@@ -1,23 +1,26 @@
 """Reads a CSV, JSON Lines or JSON file as records, each with the line on which it starts."""
 
+import contextlib
 import csv
 import io
 import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from shardline.datafile import filled_lines, parse_line, plain, read_text
-from shardline_workers.errors import SetupError
+from shardline.inputs.datafile import LineError, json_lines, normalize_key, read_text
 
 log = logging.getLogger("shardline")
 
 TABLES = (".csv", ".tsv")
 SUFFIXES = (*TABLES, ".jsonl", ".ndjson", ".json")
+QUESTION = ("question", "prompt", "input", "query")  # the names that a column or field may have
+ANSWER = ("answer", "answerkey", "correctanswer", "correct", "target", "label", "gold", "answerindex")
 DELIMITERS = ",;\t|"
 SAMPLED_ROWS = 50
 LEAST_CELLS = 4  # a question, two choices and an answer
@@ -25,32 +28,20 @@ MAX_CELL_CHARACTERS = 1 << 24
 
 Record = tuple[int, Any]
 Row = tuple[int, list[str]]
-IsHeader = Callable[[list[str]], bool]
 
 
-class LineError(SetupError):
-    def __init__(self, path: Path, line: int, reason: object) -> None:
-        super().__init__(f"{path}, line {line}: {reason}.")
-
-
-def read_records(path: Path, is_header: IsHeader) -> list[Record]:
-    """A CSV file with no header has MMLU's columns: the question, its choices and the answer."""
+def read_records(path: Path) -> list[Record]:
+    """Reads a file's records. A CSV file with no header has MMLU's columns: question, choices and answer."""
     text, suffix = read_text(path), path.suffix.lower()
     if suffix in TABLES:
-        return _table(path, text, is_header)
+        return _table(path, text)
     if suffix == ".json" or text.lstrip().startswith("["):
         return list(_document(path, text))
-    records = []
-    for number, line in filled_lines(text):
-        try:
-            records.append((number, parse_line(line)))
-        except ValueError as error:
-            raise LineError(path, number, error) from error
-    return records
+    return list(json_lines(path, text))
 
 
 def _document(path: Path, text: str) -> Iterator[Record]:
-    """An array of values, or values one after another, on any number of lines."""
+    """Yields the items of a JSON array, or consecutive JSON values, each with its line."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
     text = text.rstrip()
     start, stop = (text.index("[") + 1, len(text) - text.endswith("]")) if re.match(r"\s*\[", text) else (0, len(text))
@@ -66,16 +57,17 @@ def _document(path: Path, text: str) -> Iterator[Record]:
         yield line, value
 
 
-def _table(path: Path, text: str, is_header: IsHeader) -> list[Record]:
+def _table(path: Path, text: str) -> list[Record]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     if named := re.match(r'(?i)"?sep=(.)"?(?=\n)', text):  # Excel's hint
         text, delimiter = text[named.end() :], named[1]
     else:
-        delimiter = max(DELIMITERS, key=lambda each: _likelihood(path, text, each, is_header))
+        # csv.Sniffer picks the comma in a semicolon file whose cells hold decimal commas.
+        delimiter = max(DELIMITERS, key=lambda each: _likelihood(path, text, each))
     rows = list(_rows(path, text, delimiter))
     if not rows:
         return []
-    first = next((index for index, (_, cells) in enumerate(rows[:SAMPLED_ROWS]) if is_header(cells)), None)
+    first = next((index for index, (_, cells) in enumerate(rows[:SAMPLED_ROWS]) if _is_header(cells)), None)
     if first is None:
         return _without_header(path, rows)
     line, header = rows[first]
@@ -85,9 +77,15 @@ def _table(path: Path, text: str, is_header: IsHeader) -> list[Record]:
     for line, cells in rows[first + 1 :]:
         if len(cells) > len(header):
             raise LineError(path, line, _miscount(cells, len(header), "the header"))
-        if list(map(plain, cells)) != list(map(plain, header)):  # files that were joined keep a header each
+        # Concatenated files keep a header each.
+        if list(map(normalize_key, cells)) != list(map(normalize_key, header)):
             records.append((line, dict(zip(header, cells, strict=False))))
     return records
+
+
+def _is_header(cells: list[str]) -> bool:
+    names = set(map(normalize_key, cells))
+    return not names.isdisjoint(QUESTION) and not names.isdisjoint(ANSWER)
 
 
 def _without_header(path: Path, rows: list[Row]) -> list[Record]:
@@ -107,7 +105,7 @@ def _without_header(path: Path, rows: list[Row]) -> list[Record]:
 
 
 def _lead_with_ids(rows: list[list[str]]) -> bool:
-    """Numbers; or names such as q7, if what follows them reads as the question."""
+    """Returns whether the first column holds ids: numbers, or names such as q7 that a question follows."""
     if all(cells[0].isdecimal() for cells in rows):
         return True
     asking = sum(" " in cells[1] and len(cells[1]) > max(map(len, cells[2:])) for cells in rows)
@@ -120,7 +118,7 @@ def _miscount(cells: list[str], width: int, model: str) -> str:
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """Those that are not empty, without the empty cells at their ends."""
+    """Yields the rows that are not empty, without trailing empty cells."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for row in reader:
@@ -134,15 +132,10 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
         raise LineError(path, line, f"its quotes do not pair up ({error})") from error
 
 
-def _likelihood(path: Path, text: str, delimiter: str, is_header: IsHeader) -> tuple[bool, int, int]:
-    """Whether it gives a header; then how many rows it gives that end in something as short as an answer."""
+def _likelihood(path: Path, text: str, delimiter: str) -> tuple[bool, int, int]:
+    """Scores a delimiter: by whether it gives a header, then by the rows that end in a short answer."""
     rows: list[Row] = []
-    try:
-        for row in _rows(path, text, delimiter):
-            rows.append(row)
-            if len(rows) == SAMPLED_ROWS:
-                break
-    except LineError:
-        pass  # those before it still count
+    with contextlib.suppress(LineError):  # the rows before a bad one still count
+        rows.extend(islice(_rows(path, text, delimiter), SAMPLED_ROWS))
     wide = [cells for _, cells in rows if len(cells) >= LEAST_CELLS]
-    return any(is_header(cells) for _, cells in rows), sum(len(cells[-1]) <= 3 for cells in wide), len(wide)
+    return any(_is_header(cells) for _, cells in rows), sum(len(cells[-1]) <= 3 for cells in wide), len(wide)

@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from shardline.bench.remote.connection import message
 from shardline.bench.report.table import Table
 from shardline.eval.estimates import Interval
 from shardline.eval.results import Accuracy, Comparison, Perplexity, by_subject, compare_answers, compare_passages
-from shardline.eval.runs import Run
-from shardline.remote import message
+from shardline.eval.runs import EvalRun
 
 NAMES = ("this run", "baseline")
 
 
-def report(run: Run, baseline: Run | None, as_json: bool) -> None:
-    """The two have the same items, in the same order."""
+def report(run: EvalRun, baseline: EvalRun | None, as_json: bool) -> None:
+    """Prints a run's results. A baseline must have the same items in the same order."""
     runs, comparison = [run, baseline] if baseline else [run], None
     if baseline and run.answers:
         comparison = compare_answers(run.answers, baseline.answers)
@@ -37,18 +37,18 @@ def report(run: Run, baseline: Run | None, as_json: bool) -> None:
         print(*_compared(comparison, bool(run.answers)), sep="\n")
 
 
-def _figures(run: Run) -> dict[str, Any]:
+def _figures(run: EvalRun) -> dict[str, Any]:
     about = {"url": run.url, "model": run.model, "version": run.version, "time": run.time}
     if answers := run.answers:
         return about | asdict(Accuracy.of(answers)) | {"subjects": by_subject(answers)}
     return about | asdict(Perplexity.of(run.passages))
 
 
-def _version(run: Run) -> str:
+def _version(run: EvalRun) -> str:
     return f" ({message(run.version)})" if run.version else ""
 
 
-def _perplexity_table(title: str, runs: Sequence[Run]) -> Table:
+def _perplexity_table(title: str, runs: Sequence[EvalRun]) -> Table:
     method, rows = runs[0].method, []
     for name, run in zip(NAMES, runs, strict=False):
         found = Perplexity.of(run.passages)
@@ -58,7 +58,7 @@ def _perplexity_table(title: str, runs: Sequence[Run]) -> Table:
     return Table(title, ["", "perplexity", "95% interval", "tokens", "bits per byte"][: len(rows[0])], rows)
 
 
-def _accuracy_table(title: str, runs: Sequence[Run]) -> Table:
+def _accuracy_table(title: str, runs: Sequence[EvalRun]) -> Table:
     scores = [{"all": Accuracy.of(run.answers)} for run in runs]
     if len(by_subject(runs[0].answers)) > 1:
         scores = [

@@ -10,7 +10,7 @@ from msgspec import Struct
 from shardline.bench.summary import mean, percentile
 from shardline.eval.estimates import Interval, least_divergence, mean_interval, paired_difference, wilson
 from shardline.eval.runs import Answer, Passage, Top
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 LARGEST_EXPONENT = 700
 
@@ -45,7 +45,7 @@ class Accuracy(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    """What cannot be told is None, as between two tokenizers."""
+    """A run against its baseline. A figure is None if it cannot be computed, as across two tokenizers."""
 
     difference: float | None  # this run's perplexity or accuracy, less the baseline's
     difference_interval: Interval | None
@@ -69,7 +69,7 @@ def compare_passages(ours: Sequence[Passage], theirs: Sequence[Passage]) -> Comp
     changes, places = [], []
     for one, other in zip(ours, theirs, strict=True):
         changes += [before - after for before, after in zip(other.logprobs, one.logprobs, strict=True)]
-        # Servers spell a part of a character in their own ways, and such a place's lists cannot be matched.
+        # Servers spell partial characters differently, so those positions' top logprobs cannot be matched.
         rows = zip(other.tops, one.tops, other.tokens, one.tokens, strict=True)
         places += [(before, after, token) for before, after, token, same in rows if before and after and token == same]
     base, span = Perplexity.of(theirs).perplexity, mean_interval(changes)
@@ -106,7 +106,7 @@ def _comparison(
 
 
 def _best(top: Top) -> set[str]:
-    """Logits of 16 bits often tie."""
+    """Returns all the tokens with the highest logprob, since 16-bit logits often tie."""
     most = max(top.values())
     return {token for token, logprob in top.items() if logprob == most}
 

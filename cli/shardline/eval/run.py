@@ -1,33 +1,83 @@
-"""`shardline eval`."""
+"""Runs `shardline eval`: reads the files, scores them on each server, and reports."""
 
+import asyncio
 import contextlib
 import logging
 import re
+import time
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvloop
 from msgspec import structs
 
-from shardline.eval.choice import Asked, ask
+from shardline.bench.report.sheet import timestamp
+from shardline.eval.choice import PromptedQuestion, ask
 from shardline.eval.perplexity import Window, cut_windows, read_passage
 from shardline.eval.questions import holds_questions, read_questions
 from shardline.eval.report import report
-from shardline.eval.runs import Run, check_target, load_run, save_run
+from shardline.eval.runs import Answer, EvalRun, Passage, check_target, load_run, save_run
 from shardline.eval.scorer import BaselineScorer, Scorer
-from shardline.eval.scoring import Scoring
 from shardline.eval.settings import EvalSettings, Method
-from shardline.keys import check_key
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 log = logging.getLogger("shardline")
 
 ADDRESS = re.compile(r"(?i)https?://.*|[^/]+:[0-9]+(/.*)?")
 SHOTS = 5
+LOG_SECONDS = 10
+
+
+@dataclass
+class Scoring:
+    """Sends the same items to one or two servers, and keeps their answers however the run ends."""
+
+    servers: Sequence[Scorer]
+    method: Method
+    items: Sequence[PromptedQuestion | Window] = ()
+    scored: dict[int, list[Passage | Answer]] = field(default_factory=dict)  # by item, and then by server
+
+    async def score(self, concurrency: int) -> None:
+        """Scores each item on all servers together, so a server that cannot score fails at the first item."""
+        waiting, logged = enumerate(self.items), time.monotonic()
+
+        async def work() -> None:
+            nonlocal logged
+            for index, item in waiting:
+                replies: list[asyncio.Task[Passage | Answer]]
+                replies = [tasks.create_task(item.score(server)) for server in self.servers]
+                self.scored[index] = [await reply for reply in replies]
+                if time.monotonic() > logged + LOG_SECONDS:
+                    logged = time.monotonic()
+                    log.info("Scored %d of %d", len(self.scored), len(self.items))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(min(concurrency, len(self.items))):
+                    tasks.create_task(work())
+        except* SetupError as errors:
+            raise errors.exceptions[0] from None
+
+    @property
+    def runs(self) -> list[EvalRun]:
+        """Each server's run, with the items that all servers have scored."""
+        return [
+            EvalRun(
+                format="shardline-eval-1",
+                time=timestamp(),
+                url=server.url,
+                model=server.model,
+                version=server.version,
+                method=self.method,
+                items=[self.scored[index][place] for index in sorted(self.scored)],
+            )
+            for place, server in enumerate(self.servers)
+        ]
 
 
 def run_eval(files: Sequence[Path], settings: EvalSettings, method: Method, typed: Collection[str]) -> None:
-    """`typed` are the fields of `method` that the user set."""
+    """Runs an evaluation. `typed` names the fields of `method` that the user set."""
     of_questions = _check_flags(files, settings, typed)
     servers, saved = [Scorer(settings.url, settings.model, settings.api_key, settings.timeout)], None
     if settings.baseline and ADDRESS.fullmatch(settings.baseline):
@@ -54,7 +104,7 @@ def run_eval(files: Sequence[Path], settings: EvalSettings, method: Method, type
         async with contextlib.AsyncExitStack() as stack:
             for server in servers:
                 await stack.enter_async_context(server)
-            items: Sequence[Asked | Window]
+            items: Sequence[PromptedQuestion | Window]
             items, scoring.method = await cut_windows(texts, servers, method) if texts else (asked, method)
             if not items:
                 raise SetupError("The text is a single token, so there is nothing to predict. Use a longer one.")
@@ -68,8 +118,8 @@ def run_eval(files: Sequence[Path], settings: EvalSettings, method: Method, type
             _conclude(scoring, saved, settings)
 
 
-def _conclude(scoring: Scoring, saved: Run | None, settings: EvalSettings) -> None:
-    """A run that was cut short replaces no whole one, and gives no JSON that a script could take for a whole one's."""
+def _conclude(scoring: Scoring, saved: EvalRun | None, settings: EvalSettings) -> None:
+    """Reports and saves. An interrupted run goes to a .partial file and prints no JSON, so it is never mistaken."""
     (run, *others), target = scoring.runs, Path(settings.save) if settings.save else None
     if saved:
         theirs = {item.key: item for item in saved.items}
@@ -88,9 +138,7 @@ def _conclude(scoring: Scoring, saved: Run | None, settings: EvalSettings) -> No
 
 
 def _check_flags(files: Sequence[Path], settings: EvalSettings, typed: Collection[str]) -> bool:
-    """Returns whether the files hold questions."""
-    check_key("--api-key", settings.api_key)
-    check_key("--baseline-api-key", settings.baseline_api_key)
+    """Refuses flags that do not fit together, and returns whether the files hold questions."""
     for name in ("baseline", "save", "examples"):
         if getattr(settings, name) == "":
             raise SetupError(f"--{name} is empty. Give it a value, or leave it out.")
@@ -105,7 +153,7 @@ def _check_flags(files: Sequence[Path], settings: EvalSettings, typed: Collectio
     return of_questions
 
 
-def _inherit(saved: Run, method: Method, typed: Collection[str], of_questions: bool) -> Method:
+def _inherit(saved: EvalRun, method: Method, typed: Collection[str], of_questions: bool) -> Method:
     if bool(saved.answers) != of_questions:
         raise SetupError(f"The saved run is of {'a text' if of_questions else 'questions'}. Give the same files.")
     for name in {"window", "cut", "shots", "chat"}.intersection(typed):
@@ -121,7 +169,7 @@ def _with_shots(method: Method, examples: str | None) -> Method:
     return structs.replace(method, shots=SHOTS * bool(examples)) if method.shots is None else method
 
 
-def _shared(items: Sequence[Asked | Window], saved: Run) -> list[Asked | Window]:
+def _shared(items: Sequence[PromptedQuestion | Window], saved: EvalRun) -> list[PromptedQuestion | Window]:
     keys = {item.key for item in saved.items}
     if not (shared := [item for item in items if item.key in keys]):
         cause = " or with another tokenizer, which needs --cut bytes in both runs" * (saved.method.cut == "tokens")

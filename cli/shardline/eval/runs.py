@@ -10,14 +10,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shardline.eval.settings import Method
-from shardline_workers.errors import SetupError
+from shardline.inputs.datafile import check_writable
+from shardline_core.errors import SetupError
 
 Logprob = Annotated[float, Meta(le=1)]  # a server's rounding can pass 0
 Top = dict[str, Logprob]  # the likeliest tokens, by their spelling
 
 
 class Passage(Struct, frozen=True, tag=True):
-    """The lists have an entry for each token but the first."""
+    """One scored window of text. The lists have an entry for each token but the first."""
 
     key: str
     tokens: list[str]
@@ -39,7 +40,9 @@ class Answer(Struct, frozen=True, tag=True):
     prompt_tokens: int | None
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class EvalRun(Struct, frozen=True, kw_only=True):
+    """Holds one server's results, in the format that --save writes."""
+
     format: Literal["shardline-eval-1"]
     time: str
     url: str
@@ -58,13 +61,13 @@ class Run(Struct, frozen=True, kw_only=True):
 
 
 def key_of(*asked: object) -> str:
-    """Two runs are compared on the items whose keys they share."""
+    """Hashes an item's prompt. Two runs are compared on the items whose keys they share."""
     return sha256(msgspec.json.encode(asked)).hexdigest()[:20]
 
 
-def load_run(path: Path) -> Run:
+def load_run(path: Path) -> EvalRun:
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix("\ufeff".encode()), type=Run)
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=EvalRun)
     except OSError as error:
         raise SetupError(f"--baseline {path} cannot be read: {error.strerror}. Give a URL or a saved run.") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -72,11 +75,9 @@ def load_run(path: Path) -> Run:
 
 
 def check_target(path: Path) -> None:
-    """Before any work is spent. Only an earlier run is ever replaced."""
-    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-        raise SetupError(f"--save {path} cannot be written.")
-    if nearest == path and path.stat().st_size and not is_saved_run(path):
+    """Refuses a --save path that cannot be written, or that holds anything but an earlier run."""
+    check_writable("--save", path)
+    if path.exists() and path.stat().st_size and not is_saved_run(path):
         raise SetupError(f"--save {path} exists, and is not a saved run. Name a new file.")
 
 
@@ -86,7 +87,7 @@ def is_saved_run(path: Path) -> bool:
     return False
 
 
-def save_run(path: Path, run: Run) -> None:
+def save_run(path: Path, run: EvalRun) -> None:
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}") if path.is_file() else path
     try:

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from shardline.bench.remote.connection import NETWORK_ERRORS, REFUSALS, Remote, refusal
 from shardline.eval.runs import Top
-from shardline.remote import NETWORK_ERRORS, REFUSALS, Remote, refusal
-from shardline_workers.errors import SetupError, first_line
+from shardline_core.errors import SetupError, first_line
 
 log = logging.getLogger("shardline")
 
 T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each further try
-PASSING = (*REFUSALS, 502, 504)
-RETRIES_OF_500 = 2  # which may be a passing fault, or how a server says that it lacks something
+TRANSIENT = (*REFUSALS, 502, 504)
+RETRIES_OF_500 = 2  # a 500 may be transient, or may mean that the server lacks a feature
 REPLY_TOKENS = 8  # enough for "The answer is B"
 
 
@@ -25,7 +25,7 @@ class UnsupportedError(SetupError):
 
 
 class TooLongError(UnsupportedError):
-    """For the server's context."""
+    """The prompt is longer than the server's context."""
 
 
 class Tokenized(Struct):
@@ -34,7 +34,7 @@ class Tokenized(Struct):
 
 
 class Echo(Struct, frozen=True):
-    """A prompt's tokens, each with what the model gave its place. The first has no logprob."""
+    """A prompt's tokens with their logprobs and top logprobs. The first token has none."""
 
     tokens: list[str]
     logprobs: list[float | None]
@@ -61,7 +61,7 @@ class _Logprobs(Struct):
 
     @property
     def tops(self) -> list[Top]:
-        """Where two tokens are spelled alike, the likelier keeps the name."""
+        """The top logprobs at each position. Of two tokens with the same text, the likelier is kept."""
         if self.content:
             rows = [[(each.token, each.logprob) for each in entry.top_logprobs or [entry]] for entry in self.content]
         else:
@@ -92,6 +92,8 @@ class _Completion(Struct):
 
 
 class Scorer(Remote):
+    """Gets logprobs from one OpenAI-style server, with retries."""
+
     model_flag = "--model"
     version: str | None = None  # the weights', if the server says
     _reached = _changed = False
@@ -100,7 +102,7 @@ class Scorer(Remote):
         return await self._post("/tokenize", {"prompt": text, "add_special_tokens": special}, Tokenized)
 
     async def echo(self, prompt: str | list[int], top: int) -> Echo:
-        """One token is generated and dropped, as not every server takes a max_tokens of 0."""
+        """Returns a prompt's logprobs. One token is generated and dropped, since some servers refuse max_tokens 0."""
         body = {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": max(top, 1)}
         choice, usage = await self._complete("/v1/completions", body)
         found = choice.logprobs or _Logprobs()
@@ -138,7 +140,7 @@ class Scorer(Remote):
         return reply.choices[0], reply.usage or _Usage()
 
     async def _post(self, route: str, body: dict[str, Any], shape: type[T]) -> T:
-        """Tries again while the server is busy. One that has answered before may also be restarting."""
+        """Posts a request, and retries while the server is busy, or is unreachable after it has answered once."""
         url, data = self.url + route, msgspec.json.encode(body | {"model": self.model})
         for retries, pause in enumerate((*PAUSES, None)):
             try:
@@ -149,7 +151,7 @@ class Scorer(Remote):
                     problem = f"{url} answered {(await refusal(response)).rstrip('.')}."
                     if response.status in (401, 403):
                         raise SetupError(f"{problem} Check {self.key_flag}.")
-                    if response.status not in PASSING and (response.status != 500 or retries >= RETRIES_OF_500):
+                    if response.status not in TRANSIENT and (response.status != 500 or retries >= RETRIES_OF_500):
                         if "context" in problem:
                             raise TooLongError(problem)
                         raise UnsupportedError(problem + _advice(route, response.status, problem))

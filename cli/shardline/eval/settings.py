@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardline.client import DEFAULT_URL
-from shardline.settings import Count, Positive, about
+from shardline_core.settings import Count, Positive, about
 
 AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
 
 
 class Method(Struct, frozen=True, kw_only=True):
-    """How the server is asked. A saved run keeps it, and a run against that one takes it over."""
+    """How items are prompted and scored. A saved run records it, and a comparison with that run inherits it."""
 
     limit: Annotated[Positive | None, about("Score only this many questions, or windows of text.")] = None
     window: Annotated[

@@ -4,8 +4,8 @@ import logging
 import re
 from dataclasses import dataclass
 
+from shardline_core.errors import SetupError
 from shardline_kernels.gpu import Gpu
-from shardline_workers.errors import SetupError
 
 log = logging.getLogger("shardline")
 
@@ -15,6 +15,8 @@ DRIVER_BYTES = 768 * MIB  # what the driver keeps back, and a CUDA context
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU model's published figures."""
+
     name: str
     mebibytes: int  # as nvidia-smi shows. With ECC on GDDR memory, that is a sixteenth less than the label says
     gigabytes_per_second: float | None  # the maker's peak
@@ -22,7 +24,7 @@ class Card:
 
     @property
     def idle(self) -> Gpu:
-        """As a rank would find it."""
+        """Describes the card as a rank would find it, with nothing else running."""
         return Gpu(self.name, self.capability, self.mebibytes * MIB, max(self.mebibytes * MIB - DRIVER_BYTES, 0))
 
 
@@ -55,10 +57,10 @@ CARDS = (
 
 
 def find_card(name: str, gibibytes: float | None = None) -> Card | None:
-    """Takes nvidia-smi's names too, and one with no size. Of those that a name fits, it is the nearest in memory."""
-    model, size, pcie = _parts(name)
-    found = [card for card in CARDS if _parts(card.name)[0] == model and size in (None, _parts(card.name)[1])]
-    found.sort(key=lambda card: _parts(card.name)[2] != pcie)
+    """Finds a card by our name or nvidia-smi's, with or without its size. Among matches, the nearest in memory wins."""
+    model, size, pcie = _parse_name(name)
+    found = [card for card in CARDS if _parse_name(card.name)[0] == model and size in (None, _parse_name(card.name)[1])]
+    found.sort(key=lambda card: _parse_name(card.name)[2] != pcie)
     if gibibytes:
         found.sort(key=lambda card: abs(card.mebibytes - gibibytes * 1024))
     elif others := [card.name for card in found if card.mebibytes != found[0].mebibytes]:
@@ -67,7 +69,7 @@ def find_card(name: str, gibibytes: float | None = None) -> Card | None:
 
 
 def describe_card(name: str | None, gibibytes: float | None, bandwidth: float | None, capability: str | None) -> Card:
-    """The figures that are given replace those of the named card."""
+    """Builds the card that the flags describe. Figures that are given replace those of the named card."""
     known = find_card(name, gibibytes) if name else None
     mebibytes = round(gibibytes * 1024) if gibibytes else known and known.mebibytes
     if not mebibytes:
@@ -87,8 +89,8 @@ def describe_card(name: str | None, gibibytes: float | None, bandwidth: float | 
     return Card(known.name if known else name or "GPU", mebibytes, bandwidth, version)
 
 
-def _parts(name: str) -> tuple[str, str | None, bool]:
-    """The model, its size, and whether it is a PCIe board."""
+def _parse_name(name: str) -> tuple[str, str | None, bool]:
+    """Returns a name's model, its size in GB, and whether it is a PCIe board."""
     text = re.sub(r"[^a-z0-9]+", " ", name.lower())
     size = re.search(r" ([0-9]{2,3}) ?(?:gi?b?\b|$)", text)
     rest = text.replace(size[0], " ") if size else text

@@ -5,11 +5,19 @@ from typing import Any
 import click
 
 from shardline.bench.command import CommaList, bench, counts
-from shardline.flags import flags_of
+from shardline.inputs.flags import flags_of
 from shardline.plan.settings import PlanSettings
-from shardline.settings import ModelSettings
+from shardline_core.settings import ModelSettings
 
-SERVE_FLAGS = {"revision", "hf_overrides", "dtype", "max_running", "step_tokens", "gpu_memory_utilization"}
+SERVE_FLAGS = {
+    "revision",
+    "hf_overrides",
+    "model_impl",
+    "dtype",
+    "max_running",
+    "step_tokens",
+    "gpu_memory_utilization",
+}
 
 
 @click.command()
@@ -18,7 +26,7 @@ SERVE_FLAGS = {"revision", "hf_overrides", "dtype", "max_running", "step_tokens"
 @click.option("--tp", "--tensor-parallel-size", "tp", type=counts(1, 64), help="Only these TP sizes.")
 @click.option("--quantize", type=CommaList(click.STRING, "scheme,..."), help="Only these schemes.")
 def plan(model: str, tp: tuple[int, ...] | None, quantize: tuple[str, ...] | None, **flags: Any) -> None:
-    """Estimate which TP sizes and schemes fit MODEL on some GPUs, and how many users they hold.
+    """Say whether and how MODEL would serve. With --gpu, estimate which TP sizes and schemes fit, and their users.
 
     MODEL is a hub id, a folder or a config.json. No weights are read, and no GPU is needed.
     """

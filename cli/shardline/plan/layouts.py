@@ -1,4 +1,4 @@
-"""Estimates for one way to lay a model out on GPUs, by the rules that the server sizes itself with. No I/O."""
+"""Estimates the capacity and speed of a model on some GPUs, by the server's own sizing rules and with no I/O."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,15 +9,13 @@ from msgspec.structs import replace
 
 from shardline.bench.reads import Reads
 from shardline.plan.cards import Card
-from shardline_cluster.gpu_sizing import LEAST_CONTEXT, GpuRoom
-from shardline_workers.budget import MOST_KV_TOKENS
-from shardline_workers.hashing import BLOCK_TOKENS
-from shardline_workers.spec import ReplicaSpec
-from shardline_workers.weights.schemes import Precision, Scheme
+from shardline_cluster.sizing.gpus import GpuCapacity
+from shardline_workers.checkpoints.schemes import Precision, Scheme
+from shardline_workers.engine.spec import LEAST_CONTEXT, MOST_KV_TOKENS, ReplicaSpec
 
 # For each quantized weight in each step, the reference back end writes a 16-bit copy and reads it. Before that, it
 # unpacks a 4-bit one, in passes that move five bytes more.
-WIDENING_BYTES, UNPACKING_BYTES = 4, 5
+DEQUANTIZING_BYTES, UNPACKING_BYTES = 4, 5
 
 
 class Layout(Struct, frozen=True, kw_only=True):
@@ -47,7 +45,9 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Planner:
+class Estimator:
+    """Estimates layouts of one model on one kind of GPU."""
+
     spec: ReplicaSpec  # as the server would set a replica up on this kind of GPU
     card: Card
     context: int
@@ -55,37 +55,38 @@ class Planner:
     min_speed: float | None = None
 
     @property
-    def room(self) -> GpuRoom:
-        return GpuRoom(self.card.idle, self.spec.gpu_memory_utilization, self.spec.step_tokens, self.spec.logit_rows)
+    def room(self) -> GpuCapacity:
+        return GpuCapacity.of(self.card.idle, self.spec, self.max_model_len)
 
     @property
-    def widens(self) -> bool:
-        """Whether the back end has no kernel for quantized weights."""
+    def dequantizes(self) -> bool:
+        """Tells whether the back end lacks kernels for quantized weights, and so dequantizes them at every step."""
         return self.spec.backend != "cuda"
 
     def layout(self, scheme: Scheme, tp: int, *, gpus: int = 0, users: int = 0) -> Layout:
-        """With as many replicas as `gpus` hold, or else as `users` need."""
+        """Estimates one scheme at one TP size, with as many replicas as `gpus` hold, or else as `users` need."""
         weights = replace(self.spec.weights, scheme=scheme, tp=tp)
-        needed = self.max_model_len or min(weights.architecture.max_positions, LEAST_CONTEXT)
+        split = weights.cache_split(self.max_model_len)
+        needed = split.tokens_for(self.max_model_len or min(weights.architecture.max_positions, LEAST_CONTEXT))
         tokens = min(self.room.kv_tokens(weights), max(MOST_KV_TOKENS, needed))
         shards = [weights.rank_bytes(rank) for rank in range(tp)]
         reads, fits, bandwidth = Reads(weights, sum(shards)), tokens >= needed, self.card.gigabytes_per_second
         kv_read = reads.positions(self.context) * weights.rank_kv_bytes(0)
 
         def traffic(precision: Precision | None) -> float:
-            """For each byte of weights."""
-            if not (precision and self.widens):
+            """Returns the bytes that a step moves for each byte of weights."""
+            if not (precision and self.dequantizes):
                 return 1
-            return 1 + (WIDENING_BYTES + UNPACKING_BYTES * (precision.bits == 4)) / precision.bytes_per_weight
+            return 1 + (DEQUANTIZING_BYTES + UNPACKING_BYTES * (precision.bits == 4)) / precision.bytes_per_weight
 
         def speed(batch: int) -> float | None:
-            """Each step waits for the rank that has most to read."""
+            """Returns one user's tokens a second. Each step waits for the rank that has most to read."""
             read = reads.layer_bytes(batch) * traffic(scheme.layers) + reads.head_bytes * traffic(scheme.vocabulary)
             read = read * max(shards) / sum(shards) + batch * kv_read
             return 1e9 * bandwidth / read if fits and bandwidth and batch else None
 
         limits = {
-            "KV": tokens // BLOCK_TOKENS // -(-self.context // BLOCK_TOKENS),
+            "KV": split.sequences(tokens, self.context),
             "--max-running": self.spec.max_running,
             "--step-tokens": self.spec.step_tokens,
         }
@@ -100,7 +101,7 @@ class Planner:
             scheme=scheme.name,
             fits=fits,
             weight_bytes=sum(shards),
-            kv_tokens=tokens * fits,
+            kv_tokens=split.context(tokens) * fits,
             kv_bytes=tokens * fits * weights.kv_bytes_per_token,
             kv_bytes_per_token=weights.kv_bytes_per_token,
             rank_weight_bytes=max(shards),
@@ -119,6 +120,6 @@ class Planner:
         )
 
     def fewest_gpus(self, scheme: Scheme, sizes: Sequence[int], users: int) -> Layout:
-        """Of the TP `sizes`, the least of those that tie. If none serves a user, the largest."""
+        """Picks the TP size that needs the fewest GPUs, the smallest on a tie. If none serves a user, the largest."""
         layouts = [self.layout(scheme, tp, users=users) for tp in sorted(sizes)]
         return min((each for each in layouts if each.users), key=lambda each: each.gpus, default=layouts[-1])

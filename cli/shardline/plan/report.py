@@ -1,31 +1,37 @@
-"""Prints a plan."""
+"""Formats a plan: its table, the `serve` command for a layout, and the notes on what the estimates leave out."""
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from shardline.bench.report.table import Table, number
-from shardline.plan.layouts import Layout, Planner
-from shardline.settings import ModelSettings
-from shardline_cluster.sizing import GIB
+from shardline.plan.layouts import Estimator, Layout
+from shardline_cluster.model.specs import describe_runner
+from shardline_cluster.sizing.nodes import GIB
+from shardline_core.settings import ModelSettings
+from shardline_workers.checkpoints.schemes import SCHEMES
+from shardline_workers.models.sharding import Shard
 
-PASSED_ON = ("revision", "dtype", "max_running", "step_tokens", "gpu_memory_utilization")
+PASSED_ON = ("revision", "model_impl", "dtype", "max_running", "step_tokens", "gpu_memory_utilization")
+TURING = (7, 5)
+NEWEST_COMPILED = (9, 0)
+NODE_GPUS = 8
 
 
-def table(model: str, planner: Planner, layouts: Sequence[Layout], count: int, users: int | None) -> Table:
-    sizes, card, spec = planner.spec.weights.architecture, planner.card, planner.spec
-    weights = f"{number((sizes.layers * sizes.layer_weights + sizes.embedding_weights) / 1e9)} billion weights"
-    if sizes.experts:
-        weights += f", {number((sizes.layers * sizes.active_layer_weights + sizes.embedding_weights) / 1e9)} active"
+def table(model: str, estimator: Estimator, layouts: Sequence[Layout], count: int, users: int | None) -> Table:
+    sizes, card, spec = Shard(estimator.spec.weights.architecture), estimator.card, estimator.spec
+    weights = f"{number((sizes.layer_weights + sizes.vocabulary_weights) / 1e9)} billion weights"
+    if sizes.expert_share < 1:
+        weights += f", {number((sizes.active_layer_weights + sizes.vocabulary_weights) / 1e9)} active"
     bandwidth = f"{card.gigabytes_per_second:,.0f} GB/s" if card.gigabytes_per_second else "no --gpu-bandwidth"
     title = (
         f"Estimates for {model} ({weights}), "
         + (f"for {users:,} user(s) on {card.name}" if users else f"on {count:,} x {card.name}")
-        + f"\nEach GPU: {card.mebibytes / 1024:.1f} GiB, of which {planner.room.usable_bytes / GIB:.1f} are usable; "
+        + f"\nEach GPU: {card.mebibytes / 1024:.1f} GiB, of which {estimator.room.usable_bytes / GIB:.1f} are usable; "
         f"{bandwidth}; the {spec.backend} back end in {spec.weights.dtype}"
     )
     headers = ["scheme", "TP", "weights\nGiB", "largest\nshard GiB", "fits", "replicas", "GPUs", "KV tokens\na replica"]
-    headers += [f"users at\n{planner.context:,}", "limited by", "tok/s\nalone", "tok/s\nper user", "total\ntok/s"]
+    headers += [f"users at\n{estimator.context:,}", "limited by", "tok/s\nalone", "tok/s\nper user", "total\ntok/s"]
     return Table(title, headers, list(map(_row, layouts)))
 
 
@@ -51,3 +57,41 @@ def serve_command(settings: ModelSettings, layout: Layout, quantize: bool, max_m
     flags["hf_overrides"] = settings.hf_overrides and json.dumps(settings.hf_overrides)
     words = (word for name, value in flags.items() if value for word in ("--" + name.replace("_", "-"), str(value)))
     return shlex.join(["shardline", "serve", model, *words])
+
+
+def notes(estimator: Estimator, layouts: Sequence[Layout]) -> Iterator[str]:
+    card, spec, fitting = estimator.card, estimator.spec, [layout for layout in layouts if layout.fits]
+    yield (
+        "These are estimates. A speed is the most that memory bandwidth allows with every context full. Arithmetic, "
+        "prefill and the traffic between GPUs all lower it: measure with `shardline bench --find-capacity`."
+    )
+    if tight := [each for each in layouts if not each.fits and each.rank_weight_bytes < estimator.room.usable_bytes]:
+        first = tight[0]
+        yield (
+            f"The weights of {first.scheme} at TP {first.tp} fit, but not with the KV cache and "
+            f"{first.rank_workspace_bytes / GIB:.1f} GiB of workspace on each GPU. A lower --step-tokens or "
+            "--max-running needs less workspace, and a higher --gpu-memory-utilization gives more room."
+        )
+    if spec.weights.architecture.eager:
+        yield f"{describe_runner(spec.weights.architecture)}. It runs op by op, and will be well below these speeds."
+    elif estimator.dequantizes:
+        yield (
+            f"The {card.name} is too old for the CUDA kernels. Plain torch serves in {spec.weights.dtype}, op by op, "
+            "with no graphs and with one attention call for each user, so it will be well below these speeds."
+        )
+        names = {layout.scheme for layout in fitting}
+        if names - {"none"}:
+            yield "There, quantizing saves memory and costs speed: each step widens every matrix. The speeds count it."
+        if names - {scheme.name for scheme in SCHEMES}:
+            yield (
+                "Zero points and GGUF's K-quants take several times as long to widen, and a weight of 5 or 6 bits "
+                "takes a whole byte. Neither is counted."
+            )
+    if card.capability < TURING:
+        yield f"The {card.name} needs torch's CUDA 12.6 build. Those for later CUDA versions hold no code for it."
+    if card.capability > NEWEST_COMPILED:
+        yield "The CUDA kernels have not been compiled for so new a GPU."
+    if any(layout.limited_by == "--max-running" for layout in fitting):
+        yield f"A replica runs {spec.max_running} users at once, and its KV cache would hold more. See --max-running."
+    if any(layout.tp > NODE_GPUS for layout in fitting):
+        yield f"A TP size above {NODE_GPUS} usually spans nodes, which is much slower."

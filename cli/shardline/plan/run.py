@@ -1,4 +1,4 @@
-"""`shardline plan`."""
+"""Runs `shardline plan`: checks the flags, reads the model's config, estimates the layouts and prints them."""
 
 import dataclasses
 import sys
@@ -8,23 +8,23 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from shardline.model.resolve import Model, resolve_model
-from shardline.model.specs import replica_spec
 from shardline.plan.cards import Card, describe_card
-from shardline.plan.layouts import Layout, Planner
-from shardline.plan.notes import notes
-from shardline.plan.report import serve_command, table
+from shardline.plan.layouts import Estimator, Layout
+from shardline.plan.report import notes, serve_command, table
 from shardline.plan.settings import PlanSettings
-from shardline.settings import ModelSettings
-from shardline_cluster.gpu_sizing import LARGEST_TP
-from shardline_cluster.sizing import Share
-from shardline_workers.errors import SetupError
-from shardline_workers.saves.manifest import MANIFEST
-from shardline_workers.spec import ReplicaSpec
-from shardline_workers.storage.stores import open_store
-from shardline_workers.weights.places import locate
-from shardline_workers.weights.schemes import AUTO, SCHEMES, Scheme, parse_scheme
-from shardline_workers.weights.side_files import CONFIG
+from shardline.plan.verdict import show_verdict
+from shardline_cluster.model.resolve import Model, resolve_model
+from shardline_cluster.model.specs import replica_spec
+from shardline_cluster.sizing.gpus import LARGEST_TP
+from shardline_cluster.sizing.nodes import Share
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
+from shardline_core.storage.stores import open_store
+from shardline_workers.checkpoints.formats.manifest import MANIFEST
+from shardline_workers.checkpoints.schemes import AUTO, SCHEMES, Scheme, parse_scheme
+from shardline_workers.checkpoints.sources.places import locate
+from shardline_workers.checkpoints.sources.side_files import CONFIG
+from shardline_workers.engine.spec import ReplicaSpec
 
 CONTEXT = 4096
 TP_SIZES = (*range(1, 9), 16, 32, LARGEST_TP)
@@ -32,6 +32,9 @@ BOUNDLESS = 1 << 60
 
 
 def run_plan(serving: ModelSettings, settings: PlanSettings, sizes: Sequence[int], names: Sequence[str]) -> None:
+    if replace(settings, json=False) == PlanSettings() and not sizes and not names:
+        show_verdict(serving.public_model, resolve_model(_without_weights(serving)), settings.json)
+        return
     count, users, asked = settings.count or 1, settings.users, _asked_context(settings)
     card = describe_card(settings.gpu, settings.gpu_memory, settings.gpu_bandwidth, settings.gpu_capability)
     if settings.count and users:
@@ -44,28 +47,30 @@ def run_plan(serving: ModelSettings, settings: PlanSettings, sizes: Sequence[int
     if AUTO in schemes:
         raise SetupError("--quantize auto chooses from the weights, between int4-32 and int8. Plan for those two.")
 
-    serving = _reading_no_weights(serving)
+    serving = _without_weights(serving)
     model = resolve_model(serving)
     schemes, positions = _schemes(model, schemes), model.weights.architecture.max_positions
     if asked and asked > positions:
         raise SetupError(f"A context of {asked} is past the model's limit of {positions} positions.")
-    planner = Planner(_spec(serving, model, card), card, asked or min(CONTEXT, positions), asked, settings.min_speed)
+    estimator = Estimator(
+        _spec(serving, model, card), card, asked or min(CONTEXT, positions), asked, settings.min_speed
+    )
 
     if users and not sizes:
-        layouts = [planner.fewest_gpus(scheme, TP_SIZES, users) for scheme in schemes]
+        layouts = [estimator.fewest_gpus(scheme, TP_SIZES, users) for scheme in schemes]
     else:
         sizes = sizes or sorted({tp for tp in (*TP_SIZES, count) if tp <= min(count, LARGEST_TP)})
-        layouts = [planner.layout(scheme, tp, gpus=count, users=users or 0) for scheme in schemes for tp in sizes]
+        layouts = [estimator.layout(scheme, tp, gpus=count, users=users or 0) for scheme in schemes for tp in sizes]
     if settings.json:
         print(msgspec.json.format(msgspec.json.encode(layouts).decode()))
     else:
-        table(serving.public_model, planner, layouts, count, users).print()
+        table(serving.public_model, estimator, layouts, count, users).print()
         if best := _best(layouts, bool(users)):
             print(f"At the highest precision that serves a user: {best.users:,} user(s) on {best.gpus:,} GPU(s), with")
             print(f"  {serve_command(serving, best, not model.quantized, asked)}\n")
         else:
-            print(_remedy(planner, schemes), end="\n\n")
-    for note in notes(planner, layouts):
+            print(_advice(estimator, schemes), end="\n\n")
+    for note in notes(estimator, layouts):
         print(textwrap.fill(f"- {note}", 120, subsequent_indent="  "), file=sys.stderr if settings.json else sys.stdout)
 
 
@@ -76,8 +81,8 @@ def _asked_context(settings: PlanSettings) -> int | None:
     return settings.context or sum(lengths) or None
 
 
-def _reading_no_weights(serving: ModelSettings) -> ModelSettings:
-    """Only a save and a GGUF file are opened as they are, since they hold their own config and scheme."""
+def _without_weights(serving: ModelSettings) -> ModelSettings:
+    """Makes the settings load only a config. A save or a GGUF file is left as it is, since it holds its own scheme."""
     place = locate(serving.model, serving.revision, (CONFIG,))
     with open_store(place.location) as store:
         if place.gguf or (place.file in ("", MANIFEST) and store.has(MANIFEST)):
@@ -88,6 +93,10 @@ def _reading_no_weights(serving: ModelSettings) -> ModelSettings:
 
 def _schemes(model: Model, named: list[Scheme]) -> list[Scheme]:
     own = model.weights.scheme
+    if model.weights.architecture.eager:
+        if any(scheme.layers for scheme in named):
+            model.weights.architecture.require_native("be quantized")
+        return [own]
     if not model.quantized:
         return named or [scheme for scheme in SCHEMES if scheme is not AUTO]
     if any(scheme.layers and scheme.name != own.name for scheme in named):
@@ -96,25 +105,28 @@ def _schemes(model: Model, named: list[Scheme]) -> list[Scheme]:
 
 
 def _spec(serving: ModelSettings, model: Model, card: Card) -> ReplicaSpec:
-    """The back end, dtype and limits that the server would choose. None depends on the memory, or on the scheme."""
+    """Returns the back end, dtype and limits that the server would choose. None depends on memory or the scheme."""
     gpu = dataclasses.replace(card.idle, total_bytes=BOUNDLESS, free_bytes=BOUNDLESS)
     plain = dataclasses.replace(model, weights=replace(model.weights, scheme=parse_scheme("none")), quantized=False)
     return replica_spec(serving, plain, Share(1, 1, False, BOUNDLESS, gpu))
 
 
 def _best(layouts: Sequence[Layout], by_gpus: bool) -> Layout | None:
+    """Picks, at the highest precision that serves a user, the layout with the fewest GPUs or the most users."""
     serving = [layout for layout in layouts if layout.users]
     sizes = {layout.scheme: layout.weight_bytes for layout in sorted(serving, key=lambda layout: -layout.tp)}
     widest = [layout for layout in serving if layout.scheme == max(sizes, key=sizes.__getitem__)]
     return min(widest, key=lambda layout: (layout.gpus if by_gpus else -layout.users, layout.tp), default=None)
 
 
-def _remedy(planner: Planner, schemes: Sequence[Scheme]) -> str:
-    def least(scheme: Scheme) -> int | None:
-        return next((tp for tp in range(1, LARGEST_TP + 1) if planner.layout(scheme, tp, users=1).users), None)
+def _advice(estimator: Estimator, schemes: Sequence[Scheme]) -> str:
+    """Says what would serve a user, when none of the layouts does."""
 
-    problem = f"None of these serves a user at {planner.context:,} tokens."
+    def least(scheme: Scheme) -> int | None:
+        return next((tp for tp in range(1, LARGEST_TP + 1) if estimator.layout(scheme, tp, users=1).users), None)
+
+    problem = f"None of these serves a user at {estimator.context:,} tokens."
     if needs := [f"{tp} for {scheme.name}" for scheme in schemes if (tp := least(scheme))]:
         return f"{problem} The fewest GPUs that would: {', '.join(needs)}."
-    lower = "--context or --min-speed" if planner.min_speed else "--context"
+    lower = "--context or --min-speed" if estimator.min_speed else "--context"
     return f"{problem} Nor would {LARGEST_TP} of these GPUs. Use a lower {lower}, a smaller model or a larger GPU."

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from shardline.settings import Positive, about
+from shardline_core.settings import Positive, about
 
 Figure = Annotated[float, Meta(ge=0.01, le=1e6)]
 

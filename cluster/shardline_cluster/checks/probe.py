@@ -1,4 +1,4 @@
-"""What runs on the node that is checked. Importing it imports neither Ray nor torch."""
+"""Holds the check that runs on each node. Importing it imports neither Ray nor torch."""
 
 import pickle
 import sys
@@ -9,15 +9,17 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
 
-from shardline_workers.errors import SetupError, first_line
-from shardline_workers.weights.hub import Repository
-from shardline_workers.weights.source import HubModel, Source
+from shardline_core.errors import SetupError, first_line
+from shardline_workers.checkpoints.sources.hub import Repository
+from shardline_workers.checkpoints.sources.pinned import HubModel, Pinned
 
-RANK_PACKAGES = ("shardline_cluster", "shardline_workers", "shardline_kernels")
+RANK_PACKAGES = ("shardline_cluster", "shardline_workers", "shardline_kernels", "shardline_core")
 MODEL_FAULT = "it cannot read the model: "
 
 
 class Release(NamedTuple):
+    """Identifies a build of Shardline."""
+
     version: str
     code: str  # a digest, since two commits may have one version
 
@@ -34,11 +36,6 @@ def this_release(packages: tuple[str, ...] = RANK_PACKAGES) -> Release:
         for file in sorted(Path(spec.origin).parent.rglob("*.py")):
             digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
     return Release(metadata.version("shardline"), digest.hexdigest()[:8])
-
-
-def question(release: Release, source: Source) -> tuple[str, str, bytes]:
-    """The probe's arguments."""
-    return release.version, release.code, pickle.dumps(source)
 
 
 def new_probe() -> Callable[[str, str, bytes], str | None]:
@@ -67,8 +64,8 @@ def new_probe() -> Callable[[str, str, bytes], str | None]:
     return probe
 
 
-def access_fault(source: Source) -> str | None:
-    """It downloads no weights, and does not read them through."""
+def access_fault(source: Pinned) -> str | None:
+    """Says why this node cannot read the source, if it cannot. No weights are downloaded or read."""
     try:
         source.check_unchanged()
         if isinstance(source, HubModel):
@@ -82,7 +79,7 @@ def _check_hub(repository: Repository, files: list[str]) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     cached = partial(try_to_load_from_cache, repository.id, revision=repository.commit)
-    if not (file := next((name for name in files if not isinstance(cached(name), str)), None)):
+    if not (file := next((name for name in map(repository.path, files) if not isinstance(cached(name), str)), None)):
         return
     access, lacks = repository.access, f"its hub cache lacks {file} of {repository.id}"
     if access.offline or repository.cache_only:

@@ -1,1 +1,1 @@
-"""One replica: its place, its rank actors and the calls to them."""
+"""Runs one replica: it places and starts the rank actors, and sends them collective RPCs."""

@@ -1,19 +1,23 @@
-"""The Ray actor around one rank. Only its own process imports torch."""
+"""Wraps one rank in a Ray actor, and imports torch only in that actor's process."""
 
 import gc
 
 import ray
 
+from shardline_cluster.priority import restore_priority
 from shardline_cluster.replica.process import Process
+from shardline_core.wire import Address
 from shardline_kernels.gpu import select_gpu
-from shardline_workers.wire import Address
 
 
 class RankActor:
-    """The supervisor calls `open`, then `run`. All else travels through rank 0's link."""
+    """Hosts one rank. The supervisor calls `open` and then `run`; every other call goes to rank 0 over TCP."""
 
-    def open(self, rank: int, leader: Address | None) -> tuple[Process, Address]:
-        """Returns its process, and where rank 0 listens."""
+    def __init__(self) -> None:
+        self._low_priority = not restore_priority()
+
+    def open(self, rank: int, leader: Address | None) -> tuple[Process, Address, bool]:
+        """Returns its process, where rank 0 listens, and whether it is stuck at Ray's low priority."""
         self.prepare()
         from shardline_workers.rank.roles import Follower, Leader
 
@@ -26,10 +30,10 @@ class RankActor:
         else:
             self._rank = Leader(process.node)
             leader = self._rank.address
-        return process, leader
+        return process, leader, self._low_priority
 
     def prepare(self) -> None:
-        """Lets all ranks pay for their imports at once."""
+        """Imports torch and the engine. It is called ahead of `open`, so that all ranks import at once."""
         gc.disable()
         import shardline_workers.rank.roles  # noqa: F401
 
@@ -37,5 +41,5 @@ class RankActor:
         gc.enable()
 
     def run(self) -> None:
-        """The long call. Its end tells the supervisor that the rank has failed."""
+        """Runs the rank. This call ends only when the rank fails, which is how the supervisor learns of it."""
         self._rank.run()

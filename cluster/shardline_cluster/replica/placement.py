@@ -12,27 +12,32 @@ from msgspec import Struct
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from shardline_cluster.checks.inspector import Inspector
+from shardline_cluster.checks.checker import NodeChecker
+from shardline_cluster.checks.probe import Release
+from shardline_cluster.ray_compat import until_started
 from shardline_cluster.replica.actor import RankActor
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
+GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60.0, 600.0
 PLACEMENT_SECONDS = 60
 ONE_NODE_SECONDS = 5  # how long a replica waits for GPUs on one node before it takes them on several
 CROWDING_SECONDS = 5  # how long the only replica waits for cores of its own before it shares others'
 TOKEN_CORES = 0.001  # reserves nothing, and still keeps a rank off the nodes that offer no CPU
 
 
-class Needs(Struct, frozen=True):
-    """What a replica takes from Ray: cores, or a GPU for each rank."""
+class ReplicaConfig(Struct, frozen=True):
+    """Holds what never changes about the replicas: what each reserves from Ray, and the limits on it."""
 
     cores: tuple[float, ...]  # in the parts that Ray can reserve: whole numbers, or fractions of one
     gpus: bool = False
     environment: dict[str, str] = {}  # of a rank with a GPU
     spans: bool = False  # its cores may be on several nodes
     label: str = "shardline"  # begins the names of the server's placement groups
+    step_seconds: float = CPU_STEP_SECONDS
+    release: Release | None = None  # the build that every node must have; with None, no node is checked
 
-    def ask(self, bundles: list[dict[str, float]], strategy: str, where: str = "") -> PlacementGroup:
-        """`where` selects nodes by their ids."""
+    def request_group(self, bundles: list[dict[str, float]], strategy: str, where: str = "") -> PlacementGroup:
+        """Requests a placement group. `where` selects its nodes by their ids."""
         selectors = [{"ray.io/node-id": where}] * len(bundles) if where else None
         name = f"{self.label}/{secrets.token_hex(8)}"
         group: PlacementGroup = placement_group(bundles, strategy, name, bundle_label_selector=selectors)
@@ -40,33 +45,34 @@ class Needs(Struct, frozen=True):
 
 
 def release_groups(label: str) -> None:
-    """Ray would keep those of a supervisor that has died until its job ends."""
+    """Removes a server's placement groups. Ray would keep a dead supervisor's until its job ends."""
     for group_id, group in placement_group_table().items():
         if group["name"].startswith(f"{label}/") and group["state"] != "REMOVED":
             remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
 
 
 def gpu_options(environment: dict[str, str]) -> dict[str, Any]:
-    """Ray would hide the node's other GPUs from the actor, and NCCL could then not reach them peer to peer."""
+    """Returns options for an actor with one GPU. It sees its node's others too, as NCCL's peer-to-peer copies need."""
     variables = environment | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     return {"num_cpus": 0, "num_gpus": 1, "runtime_env": {"env_vars": variables}}
 
 
 class CorePlacement:
-    """The ranks share the replica's cores at every TP size. A group that is pending makes Ray's autoscaler add a node.
+    """Reserves a CPU replica's cores in one placement group, which its ranks share at every TP size.
 
-    While `needed()`, as when no other replica serves, it will crowd a node rather than wait for one.
+    A pending group makes Ray's autoscaler add a node. While `needed()`, as when no other replica serves, it
+    oversubscribes a node rather than wait for one.
     """
 
-    def __init__(self, needs: Needs, inspector: Inspector, needed: Callable[[], bool]) -> None:
-        self._needs = needs
-        self._inspector = inspector
+    def __init__(self, config: ReplicaConfig, checker: NodeChecker, needed: Callable[[], bool]) -> None:
+        self._config = config
+        self._checker = checker
         self._needed = needed
         self._group: PlacementGroup | None = None
 
     async def start(self, ranks: range, seconds: float | None) -> list[Any]:
         group = self._group or await self._reserve(seconds)
-        places = [PlacementGroupSchedulingStrategy(group, rank % len(self._needs.cores)) for rank in ranks]
+        places = [PlacementGroupSchedulingStrategy(group, rank % len(self._config.cores)) for rank in ranks]
         return [ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=place).remote() for place in places]
 
     def release(self) -> None:
@@ -74,37 +80,37 @@ class CorePlacement:
             remove_placement_group(self._group)
 
     async def _reserve(self, seconds: float | None) -> PlacementGroup:
-        cores, spans, began = self._needs.cores, self._needs.spans, time.monotonic()
+        cores, spans, began = self._config.cores, self._config.spans, time.monotonic()
         bundles, strategy, crowding = [{"CPU": each} for each in cores], "PACK" if spans else "STRICT_PACK", False
         while True:
-            avoided = self._inspector.avoided
-            group = self._group = self._needs.ask(bundles, strategy, _none_of(avoided))
-            while not (placed := await is_placed(group, CROWDING_SECONDS)) and avoided == self._inspector.avoided:
+            avoided = self._checker.avoided
+            group = self._group = self._config.request_group(bundles, strategy, _none_of(avoided))
+            while not (placed := await is_placed(group, CROWDING_SECONDS)) and avoided == self._checker.avoided:
                 if seconds is not None and time.monotonic() - began > seconds:
                     raise SetupError(
                         f"{'the cluster did not have' if spans else 'no node had'} {sum(cores):g} free CPUs within "
-                        f"{seconds:g} s. Free some, or ask for fewer with --threads.{self._inspector.explain()}"
+                        f"{seconds:g} s. Free some, or ask for fewer with --threads.{self._checker.explain()}"
                     )
                 if not crowding and self._needed():
                     bundles, crowding = [{"CPU": TOKEN_CORES}] * len(cores), True
                     strategy = "SPREAD" if spans else "STRICT_PACK"
                     break
-            if placed and await self._inspector.admits(_nodes_of(group)):
+            if placed and await self._checker.check(_nodes_of(group)):
                 return group
             self.release()
 
 
 class GpuPlacement:
-    """A placement group finds the GPUs, all or none, and then hands them over to the actors.
+    """Finds GPUs with a placement group, all or none, and then hands them over to the rank actors.
 
-    A group cannot give part of itself back, and a replica that is resharded to fewer ranks must free their GPUs.
-    `turn` keeps the server's other replicas from taking the GPUs during the handover.
+    A group cannot give part of itself back, and a replica that is resharded to fewer ranks must free their GPUs. `turn`
+    keeps the server's other replicas from taking the GPUs during the handover.
     """
 
-    def __init__(self, needs: Needs, inspector: Inspector, turn: asyncio.Lock) -> None:
-        self._needs = needs
-        self._inspector = inspector
-        self._options = gpu_options(needs.environment)
+    def __init__(self, config: ReplicaConfig, checker: NodeChecker, turn: asyncio.Lock) -> None:
+        self._config = config
+        self._checker = checker
+        self._options = gpu_options(config.environment)
         self._turn = turn
         self._home: str | None = None  # rank 0's node
 
@@ -113,15 +119,15 @@ class GpuPlacement:
             try:
                 async with asyncio.timeout(seconds):
                     await stack.enter_async_context(self._turn)
-                    while not (nodes := await self._find(len(ranks))) or not await self._inspector.admits(nodes):
+                    while not (nodes := await self._find(len(ranks))) or not await self._checker.check(nodes):
                         pass
             except TimeoutError:
                 message = f"the cluster did not have {len(ranks)} free GPUs within {seconds:g} s. Free or add some."
-                raise SetupError(message + self._inspector.explain()) from None
+                raise SetupError(message + self._checker.explain()) from None
             return await self._hand_over(nodes)
 
     def release(self) -> None:
-        """The actors hold the GPUs, and free them as they end."""
+        """Does nothing, since the actors hold the GPUs and free them as they end."""
 
     async def _hand_over(self, nodes: list[str]) -> list[Any]:
         self._home = self._home or nodes[0]
@@ -132,9 +138,7 @@ class GpuPlacement:
             for node in nodes
         ]
         try:
-            await asyncio.wait_for(
-                asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors)), PLACEMENT_SECONDS
-            )
+            await asyncio.wait_for(asyncio.gather(*map(until_started, actors)), PLACEMENT_SECONDS)
         except BaseException as error:
             for actor in actors:
                 ray.kill(actor)
@@ -144,11 +148,11 @@ class GpuPlacement:
         return actors
 
     async def _find(self, count: int) -> list[str]:
-        """A node for each of `count` more ranks: rank 0's if it has room, else any one node, else the fewest.
+        """Finds a node for each of `count` more ranks: rank 0's if it has room, else any one node, else the fewest.
 
         It gives none if the nodes that must be avoided change meanwhile.
         """
-        avoided = self._inspector.avoided
+        avoided = self._checker.avoided
         roomy = {node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU", 0) >= count}
         attempts = [self._home] if self._home and self._home in roomy - avoided else []
         for where in attempts + [_none_of(avoided)] * bool(roomy - avoided):
@@ -156,14 +160,14 @@ class GpuPlacement:
                 if await is_placed(group, ONE_NODE_SECONDS):
                     return _nodes_of(group)
         with self._group(count, "PACK", _none_of(avoided)) as group:  # while it is pending, Ray's autoscaler adds nodes
-            while avoided == self._inspector.avoided:
+            while avoided == self._checker.avoided:
                 if await is_placed(group, ONE_NODE_SECONDS):
                     return _nodes_of(group)
         return []
 
     @contextlib.contextmanager
     def _group(self, count: int, strategy: str, where: str) -> Iterator[PlacementGroup]:
-        group = self._needs.ask([{"GPU": 1}] * count, strategy, where)
+        group = self._config.request_group([{"GPU": 1}] * count, strategy, where)
         try:
             yield group
         finally:
@@ -179,7 +183,7 @@ def _nodes_of(group: PlacementGroup) -> list[str]:
 
 
 async def is_placed(group: PlacementGroup, seconds: float) -> bool:
-    """`group.ready()` would start a worker process to say so, and `group.wait` would hold a thread for each replica."""
+    """Polls the group, because `group.ready()` starts a worker process and `group.wait` holds a thread."""
     deadline, pause = time.monotonic() + seconds, 0.005
     while placement_group_table(group).get("state") != "CREATED":
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""A rank's process, as its node's kernel sees it. Ray cannot tell why an actor is silent, and asks before it kills."""
+"""Examines and kills a rank's process through its node's kernel. Ray can do neither to an actor that has hung."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from msgspec import Struct
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardline_workers.rank.vitals import Vitals, examine
+from shardline_workers.rank.process_state import ProcessState, process_state
 
 T = TypeVar("T")
 
@@ -19,6 +19,8 @@ NODE_SECONDS = 5  # for another node to answer
 
 
 class Process(Struct, frozen=True):
+    """Identifies a rank's process anywhere in the cluster."""
+
     pid: int
     created: float  # tells it from a later process with its id
     node: str  # its address
@@ -29,8 +31,8 @@ class Process(Struct, frozen=True):
         process, node_id = psutil.Process(), ray.get_runtime_context().get_node_id()
         return cls(process.pid, process.create_time(), ray.util.get_node_ip_address(), node_id)
 
-    async def examine(self) -> Vitals | None:
-        """None if its node gives no answer."""
+    async def process_state(self) -> ProcessState | None:
+        """Returns the state of the process's threads, or None if its node gives no answer."""
         return await self._on_its_node(_examine)
 
     async def kill(self) -> None:
@@ -47,8 +49,8 @@ class Process(Struct, frozen=True):
         return None
 
 
-def _examine(process: Process) -> Vitals:
-    return examine(process.pid)
+def _examine(process: Process) -> ProcessState:
+    return process_state(process.pid)
 
 
 def _kill(process: Process) -> None:

@@ -1,21 +1,24 @@
-"""A replica's rank processes: starting and ending them, calling them, and noticing that one has died or hung."""
+"""Starts, calls and ends a replica's rank processes, and notices when one dies or hangs."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from shardline_cluster.replica.calls import CallLink, OnProgress
+from shardline_cluster.priority import NICENESS
 from shardline_cluster.replica.placement import PLACEMENT_SECONDS, CorePlacement, GpuPlacement
 from shardline_cluster.replica.process import Process
+from shardline_cluster.replica.rpc import RpcClient
 from shardline_cluster.replica.watchdog import Stall, Watchdog
-from shardline_workers.errors import SetupError, first_line
-from shardline_workers.rpc.messages import PULSE_SECONDS
-from shardline_workers.rpc.methods import Method
-from shardline_workers.wire import Address
+from shardline_cluster.revision import ProgressTracker
+from shardline_core.errors import SetupError, first_line
+from shardline_core.wire import Address
+from shardline_workers.rank.rpc import HEARTBEAT_SECONDS, Method
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ OPEN_SECONDS = 300
 
 
 class ReplicaFailed(Exception):
-    """Its message names the rank and the cause."""
+    """Reports that a replica has failed as a whole. The message names the rank and the cause."""
 
 
 @dataclass(frozen=True)
@@ -35,35 +38,42 @@ class _Rank:
 
 
 class Ranks:
-    """The first `vital` ranks fail as a whole. Any other is joining or leaving, and its death only fails its calls."""
+    """Owns a replica's rank actors. The death of any of the first `required` fails the replica.
+
+    The others are spares that are joining or leaving in a reshard, and a spare's death only fails its own calls.
+    """
 
     def __init__(self, placement: CorePlacement | GpuPlacement, step_seconds: float) -> None:
         self._placement = placement
-        self._step_seconds = step_seconds
+        self.step_seconds = step_seconds
         self._errors: dict[int, BaseException] = {}
-        self._link: CallLink | None = None
+        self._rpc: RpcClient | None = None
         self._watchdog: asyncio.Task[None] | None = None
         self._ranks: list[_Rank] = []
         self._killings: set[asyncio.Task[None]] = set()
+        self._growing = asyncio.Lock()
         self.address: Address | None = None
-        self.vital = 1
+        self.required = 1
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.casualty: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # of a rank that is not vital
+        self.spare_failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     @property
     def processes(self) -> list[Process]:
         return [rank.process for rank in self._ranks]
 
     @property
-    def whole(self) -> int:
-        """How many ranks, from rank 0 on, to call. A dead one that is vital counts, so that the call fails with it."""
-        return min((rank for rank in self._errors if rank >= self.vital), default=len(self._ranks))
+    def usable(self) -> int:
+        """Counts the ranks before the first dead spare. A dead required rank counts, so that a call fails."""
+        return min((rank for rank in self._errors if rank >= self.required), default=len(self._ranks))
 
     async def grow(self, count: int, seconds: float | None = PLACEMENT_SECONDS) -> None:
-        """Raises SetupError, or ReplicaFailed, if there cannot be `count` ranks. It waits `seconds` for room."""
-        self.shrink(self.whole)
-        if count <= len(self._ranks):
-            return
+        """Starts ranks until there are `count`, waiting `seconds` for room. Raises SetupError or ReplicaFailed."""
+        async with self._growing:
+            self.shrink(self.usable)
+            if count > len(self._ranks):
+                await self._add_ranks(count, seconds)
+
+    async def _add_ranks(self, count: int, seconds: float | None) -> None:
         actors = []
         try:
             actors = await self._placement.start(range(len(self._ranks), count), seconds)
@@ -84,21 +94,23 @@ class Ranks:
             rank.watcher.cancel()
             ray.kill(rank.actor)
             self._errors.pop(len(self._ranks), None)
-            if self._link:
-                self._link.lost.pop(len(self._ranks), None)
-        if self.casualty.done() and not self._errors:
-            self.casualty = asyncio.get_running_loop().create_future()
+            if self._rpc:
+                self._rpc.lose(len(self._ranks), "it was ended")
+                del self._rpc.lost[len(self._ranks)]  # only the open calls fail, as another rank may take its number
+        if self.spare_failure.done() and not self._errors:
+            self.spare_failure = asyncio.get_running_loop().create_future()
 
     async def call(
-        self, method: Method, ranks: Iterable[int], seconds: float, on_progress: OnProgress = lambda _: None
+        self, method: Method, ranks: Iterable[int], seconds: float, progress: ProgressTracker | None = None
     ) -> list[Any]:
-        """Each rank's result. Raises CallFailed, or ReplicaFailed."""
-        assert self._link, "rank 0 has started"
-        return [
-            reply.result for reply in await self.unless_failed(self._link.call(method, ranks, seconds, on_progress))
-        ]
+        """Calls `method` on those ranks, and returns each one's result. Raises RpcFailed, or ReplicaFailed."""
+        assert self._rpc, "rank 0 has started"
+        if self.failure.done():
+            raise ReplicaFailed(self.failure.result())
+        return [reply.result for reply in await self.unless_failed(self._rpc.call(method, ranks, seconds, progress))]
 
     async def unless_failed(self, work: Awaitable[T]) -> T:
+        """Awaits `work`, but cancels it and raises ReplicaFailed if the replica fails first."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task, self.failure], return_when=asyncio.FIRST_COMPLETED)
@@ -106,6 +118,10 @@ class Ranks:
                 raise ReplicaFailed(self.failure.result())
             result: T = task.result()
             return result
+        except asyncio.CancelledError:
+            task.cancel()
+            await asyncio.wait([task, self.failure], return_when=asyncio.FIRST_COMPLETED)  # it may have to clean up
+            raise
         finally:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # or asyncio would log that nobody looked
@@ -119,18 +135,20 @@ class Ranks:
         self.shrink(0)
         if self._watchdog:
             self._watchdog.cancel()
-        if self._link:
-            self._link.close()
+        if self._rpc:
+            self._rpc.close()
         self._placement.release()
 
     async def _open(self, actor: Any) -> None:
         rank = len(self._ranks)
-        process, self.address = await actor.open.remote(rank, self.address)
+        process, self.address, low_priority = await actor.open.remote(rank, self.address)
+        if low_priority:
+            _warn_of_priority(process.node)
         if rank == 0:
             assert self.address
-            self._link = CallLink(self.address, self._blame_soon)
-            await self._link.connect()
-            self._watchdog = asyncio.create_task(self._watch_pulses(self._link))
+            self._rpc = RpcClient(self.address, self._blame_soon)
+            await self._rpc.connect()
+            self._watchdog = asyncio.create_task(self._watch_heartbeats(self._rpc))
         self._ranks.append(_Rank(actor, process, asyncio.create_task(self._watch(rank, actor))))
 
     async def _watch(self, rank: int, actor: Any) -> None:
@@ -138,56 +156,62 @@ class Ranks:
             await actor.run.remote()
         except RayError as error:
             self._errors[rank] = error
-            if rank < self.vital:
+            if rank < self.required:
                 self._blame_soon()
             else:
                 self._lose(rank, _cause(error))
 
     def _lose(self, rank: int, cause: str) -> None:
-        if self._link:
-            self._link.lose(rank, cause)
-        if not self.casualty.done():
-            self.casualty.set_result(f"rank {rank}: {cause}")
+        if self._rpc:
+            self._rpc.lose(rank, cause)
+        if not self.spare_failure.done():
+            self.spare_failure.set_result(f"rank {rank}: {cause}")
 
     def _blame_soon(self) -> None:
         asyncio.get_running_loop().call_later(BLAME_SECONDS, self._blame)
 
     def _blame(self) -> None:
-        """Names the failure that is likeliest to have caused the others."""
+        """Fails the replica, naming the error that most likely caused the others."""
         if not self._errors:
             self.fail("the supervisor lost its link to rank 0")
             return
         rank, error = min(self._errors.items(), key=lambda item: isinstance(item[1], ConnectionError))
         self.fail(f"rank {rank} died" if isinstance(error, RayActorError) else f"rank {rank}: {_cause(error)}")
 
-    async def _watch_pulses(self, link: CallLink) -> None:
-        """Nothing else times a step: torch's watchdog does not see the collectives inside a CUDA graph."""
-        watchdog = Watchdog(self._step_seconds, isinstance(self._placement, GpuPlacement))
+    async def _watch_heartbeats(self, link: RpcClient) -> None:
+        """Ends a rank that stalls. torch's own watchdog cannot, as it misses the collectives inside a CUDA graph."""
+        watchdog = Watchdog(self.step_seconds, isinstance(self._placement, GpuPlacement))
         while not self.failure.done():
-            await asyncio.sleep(PULSE_SECONDS)
-            pulses, link.pulses = link.pulses, {}
-            if stall := watchdog.tick(pulses, self.whole, self.vital) or await self._examine(watchdog, link):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            heartbeats, link.heartbeats = link.heartbeats, {}
+            if stall := watchdog.tick(heartbeats, self.usable, self.required) or await self._examine(watchdog, link):
                 self._end_stalled(stall)
 
-    async def _examine(self, watchdog: Watchdog, link: CallLink) -> Stall | None:
+    async def _examine(self, watchdog: Watchdog, link: RpcClient) -> Stall | None:
         silent = {rank: self._ranks[rank] for rank in watchdog.silent}
-        found = await asyncio.gather(*(each.process.examine() for each in silent.values()))
-        for (rank, each), vitals in zip(silent.items(), found, strict=True):
-            if each in self._ranks and rank not in link.pulses and (stall := watchdog.judge(rank, vitals)):
+        found = await asyncio.gather(*(each.process.process_state() for each in silent.values()))
+        for (rank, each), state in zip(silent.items(), found, strict=True):
+            if each in self._ranks and rank not in link.heartbeats and (stall := watchdog.judge(rank, state)):
                 return stall
         return None
 
     def _end_stalled(self, stall: Stall) -> None:
-        if stall.rank >= self.whole:  # it has died meanwhile
+        if stall.rank >= self.usable:  # it has died meanwhile
             return
         killing = asyncio.create_task(self._ranks[stall.rank].process.kill())
         self._killings.add(killing)
         killing.add_done_callback(self._killings.discard)
-        if stall.rank < self.vital:
+        if stall.rank < self.required:
             self.fail(f"rank {stall.rank} {stall.cause}")
         else:
             self._errors[stall.rank] = TimeoutError()
             self._lose(stall.rank, f"it {stall.cause}")
+
+
+@cache
+def _warn_of_priority(node: str) -> None:
+    line = "Ranks on node %s run at low priority, so any busy program there stalls them. Start its Ray with %s=0"
+    logging.getLogger("shardline").warning(line, node, NICENESS)
 
 
 def _cause(error: BaseException) -> str:

@@ -9,6 +9,7 @@
 // depend on which other queries share its tile, nor on which thread took which span.
 #pragma once
 
+#include "rows.h"
 #include "simd.h"
 
 namespace shardline {
@@ -19,9 +20,18 @@ INLINE T* keys_of(const Cache& cache, int kv_head, int block) {
   return static_cast<T*>(cache.data) + (size_t(kv_head) * cache.blocks + block) * 2 * BLOCK * cache.padded_dim;
 }
 
-// rope is [cos, sin], each `half` long. Dimension i turns with dimension i + half, and any beyond stay as they are.
-INLINE void rotate(const float* x, const float* rope, int half, int dim, float* out) {
+// Rotates one head. rope is [cos, sin], each `half` long. Dimension i is rotated with dimension i + half, or with its
+// neighbour if they are interleaved. Any beyond stay as they are.
+void rotate(const float* x, const float* rope, int half, bool interleaved, int dim, float* out) {
   for (int i = 2 * half; i < dim; i++) out[i] = x[i];
+  if (interleaved) {
+    for (int i = 0; i < half; i++) {
+      float a = x[2 * i], b = x[2 * i + 1], cos = rope[i], sin = rope[half + i];
+      out[2 * i] = a * cos - b * sin;
+      out[2 * i + 1] = b * cos + a * sin;
+    }
+    return;
+  }
   for (int i = 0; i < half; i += LANES) {
     int n = half - i;
     Floats a = load_some(x + i, n), b = load_some(x + half + i, n);
@@ -32,25 +42,20 @@ INLINE void rotate(const float* x, const float* rope, int half, int dim, float* 
 }
 
 template <class T>
-void store_kv_as(const Cache& cache, const float* qkv, int heads, const float* rope, int turned, int slot, float* q) {
+void store_kv_as(const Cache& cache, int kv_head, int slot, const float* key, const float* value) {
   int dim = cache.head_dim, token = slot % BLOCK;
-  for (int head = 0; head < heads; head++) rotate(qkv + head * dim, rope, turned / 2, dim, q + head * dim);
-  for (int head = 0; head < cache.kv_heads; head++) {
-    T* keys = keys_of<T>(cache, head, slot / BLOCK);
-    T* values = keys + (BLOCK + token) * cache.padded_dim;
-    float key[MAX_HEAD_DIM];
-    T converted[MAX_HEAD_DIM];
-    rotate(qkv + (heads + head) * dim, rope, turned / 2, dim, key);
-    for (int i = 0; i < cache.padded_dim; i += LANES) {
-      store_floats(converted + i, load_some(key + i, dim - i));
-      store_floats(values + i, load_some(qkv + (heads + cache.kv_heads + head) * dim + i, dim - i));
-    }
-    for (int i = 0; i < dim; i++) keys[i * BLOCK + token] = converted[i];
+  T* keys = keys_of<T>(cache, kv_head, slot / BLOCK);
+  T* values = keys + (BLOCK + token) * cache.padded_dim;
+  T converted[MAX_HEAD_DIM];
+  for (int i = 0; i < cache.padded_dim; i += LANES) {
+    store_floats(converted + i, load_some(key + i, dim - i));
+    store_floats(values + i, load_some(value + i, dim - i));
   }
+  for (int i = 0; i < dim; i++) keys[i * BLOCK + token] = converted[i];
 }
 
-void store_kv(const Cache& cache, const float* qkv, int heads, const float* rope, int turned, int slot, float* q) {
-  (cache.half ? store_kv_as<uint16_t> : store_kv_as<float>)(cache, qkv, heads, rope, turned, slot, q);
+void store_kv(const Cache& cache, int kv_head, int slot, const float* key, const float* value) {
+  (cache.half ? store_kv_as<uint16_t> : store_kv_as<float>)(cache, kv_head, slot, key, value);
 }
 
 void merge(const Partial& next, int padded_dim, Partial& into) {
@@ -63,7 +68,7 @@ void merge(const Partial& next, int padded_dim, Partial& into) {
 }
 
 // Turns the scores [hidden, visible) into weights, and the others up to `length` into zeros.
-INLINE void weigh(float* scores, int hidden, int visible, int length, Partial& out) {
+INLINE void softmax(float* scores, int hidden, int visible, int length, Partial& out) {
   for (int t = 0; t < hidden; t++) scores[t] = -INF;
   for (int t = visible; t < (length + LANES - 1) / LANES * LANES; t++) scores[t] = -INF;
   Floats peak = splat(-INF), sum{};
@@ -77,9 +82,9 @@ INLINE void weigh(float* scores, int hidden, int visible, int length, Partial& o
   out.sum = lane_sum(sum);
 }
 
-// Brings the next span in from memory while this one is worked on, as four streams: a core reads those fastest.
+// Prefetches the next span while this one is worked on, as four streams: a core reads those fastest.
 template <class T>
-struct Fetcher {
+struct Prefetcher {
   const T* const* blocks;  // the current one of the first stream
   int block_size, offset = 0;
 
@@ -93,7 +98,7 @@ struct Fetcher {
 
 template <class T, int R, int PANELS, bool COLD>
 INLINE void score(int dim, const float* const* q, const T* const* keys, float scale, float (*scores)[SPAN], int first,
-                  Fetcher<T>& next) {
+                  Prefetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   Floats sums[R][N] = {};
   _Pragma("GCC unroll 2") for (size_t i = 0; i < size_t(dim); i++) {
@@ -107,12 +112,12 @@ INLINE void score(int dim, const float* const* q, const T* const* keys, float sc
 
 // Sums dimensions [first, first + PANELS * PANEL) of the values, and goes on with narrower tiles for what is left.
 template <class T, int R, int PANELS, bool COLD>
-INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, int padded_dim, int first, Partial* out,
-                Fetcher<T>& next) {
+INLINE void sum_values(const float (*weights)[SPAN], const T* const* keys, int first_block, int length, int padded_dim,
+                       int first, Partial* out, Prefetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   for (; first + PANELS * PANEL <= padded_dim; first += PANELS * PANEL) {
     Floats sums[R][N] = {};
-    for (int start = 0; start < length; start += BLOCK) {
+    for (int start = first_block * BLOCK; start < length; start += BLOCK) {
       const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
       int end = smaller(length, start + BLOCK);
       _Pragma("GCC unroll 2") for (int t = start; t < end; t++, values += padded_dim) {
@@ -123,23 +128,24 @@ INLINE void mix(const float (*weights)[SPAN], const T* const* keys, int length, 
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int n = 0; n < N; n++) store(out[r].values + first + n * LANES, sums[r][n]);
   }
-  if constexpr (PANELS > 1) mix<T, R, PANELS / 2, COLD>(weights, keys, length, padded_dim, first, out, next);
+  if constexpr (PANELS > 1) sum_values<T, R, PANELS / 2, COLD>(weights, keys, first_block, length, padded_dim, first, out, next);
 }
 
-// R queries, of which query r sees the span's positions [hidden[r], visible[r]), in ascending order. COLD is for the
+// Attends R queries, in ascending order, to one span. Query r sees positions [hidden[r], visible[r]). COLD is for the
 // first tile to read a span, which finds it in memory and not in the cache.
 template <class T, int R, bool COLD>
 __attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* keys, const float* const* q,
-                                           const int* hidden, const int* visible, float scale, Partial* partials) {
+                                           const int* hidden, const int* visible, const Scoring& scoring, Partial* partials) {
   constexpr int PANELS = panels_for(R, FLOAT_SUMS);
   alignas(64) float scores[R][SPAN];
   Partial span[R];
-  Fetcher<T> next{keys + SPAN / BLOCK, 2 * BLOCK * cache.padded_dim};
-  int length = visible[R - 1];
-  for (int t = 0; t < length; t += PANELS * BLOCK)
-    score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scale, scores, t, next);
-  for (int r = 0; r < R; r++) weigh(scores[r], hidden[r], visible[r], length, span[r]);
-  mix<T, R, PANELS, COLD>(scores, keys, visible[0], cache.padded_dim, 0, span, next);
+  Prefetcher<T> next{keys + SPAN / BLOCK, 2 * BLOCK * cache.padded_dim};
+  int length = visible[R - 1], first = hidden[0] - hidden[0] % (PANELS * BLOCK);
+  for (int t = first; t < length; t += PANELS * BLOCK)
+    score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+  for (int r = 0; scoring.softcap && r < R; r++) softcap(scores[r] + first, length - first, scoring.softcap);
+  for (int r = 0; r < R; r++) softmax(scores[r], hidden[r], visible[r], length, span[r]);
+  sum_values<T, R, PANELS, COLD>(scores, keys, hidden[0] / BLOCK, visible[0], cache.padded_dim, 0, span, next);
   // A weight of zero would not hide a later token's NaN, so each query takes its last few positions alone.
   for (int r = 1; r < R; r++) {
     for (int t = visible[0]; t < visible[r]; t++) {
@@ -153,8 +159,10 @@ __attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* k
 
 template <class T>
 void attend_as(const Cache& cache, const Queries& queries, int span, Partial* partials) {
-  int start = span * SPAN, first_hidden = queries.first_position + 1 - queries.window - start;
-  int count = smaller(queries.tokens, larger(0, SPAN - first_hidden)) * queries.heads;  // later tokens' windows have passed it
+  int start = span * SPAN, tokens = 0;
+  auto hidden_from = [&](int token) { return first_seen(queries.scoring, queries.first_position + token) - start; };
+  while (tokens < queries.tokens && hidden_from(tokens) < SPAN) tokens++;  // later tokens' windows have passed the span
+  int count = tokens * queries.heads;
   if (!count) return;
   int last_block = (queries.first_position + queries.tokens - 1) / BLOCK;
   // This span's blocks and the next one's. A wide tile may run past the last: it then reads that one again, masked.
@@ -168,14 +176,14 @@ void attend_as(const Cache& cache, const Queries& queries, int span, Partial* pa
     for (int r = 0; r < rows; r++) {
       int token = (first + r) / queries.heads, head = (first + r) % queries.heads;
       q[r] = queries.q + size_t(token) * queries.stride + head * cache.head_dim;
-      hidden[r] = larger(0, first_hidden + token);
+      hidden[r] = larger(0, hidden_from(token));
       visible[r] = smaller(SPAN, queries.first_position + token + 1 - start);
     }
     if (first > 0 && rows == FLOAT_ROWS) {
-      attend_tile<T, FLOAT_ROWS, false>(cache, keys, q, hidden, visible, queries.scale, partials + first);
+      attend_tile<T, FLOAT_ROWS, false>(cache, keys, q, hidden, visible, queries.scoring, partials + first);
     } else {
       with_count<FLOAT_ROWS>(rows, [&]<int R>(Count<R>) {
-        attend_tile<T, R, true>(cache, keys, q, hidden, visible, queries.scale, partials + first);
+        attend_tile<T, R, true>(cache, keys, q, hidden, visible, queries.scoring, partials + first);
       });
     }
   }

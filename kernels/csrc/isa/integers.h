@@ -1,9 +1,11 @@
-// The integer formats, whose activations are rounded to int8. products.h gives the layout and the summation order.
+// The integer formats, whose activations are rounded to int8. formats.h gives the layout and the summation order.
 //
 // A format is a way to take exact dot products over a group, or over each of its halves, and a way to scale them.
+// Activations have a scale for each 32 columns of each token. One scale for a whole token would be simpler, but it
+// about triples int8's error.
 #pragma once
 
-#include "products.h"
+#include "formats.h"
 
 namespace shardline {
 namespace {
@@ -30,10 +32,11 @@ INLINE Ints part_total(const Rounded& values, int part) {
   return total;
 }
 
-// Signed bytes, times weights that are read as value + OFFSET. `start` takes that offset back out of the sum.
-template <int WEIGHT_BITS, int GROUP_PARTS>
+// Multiplies signed bytes by weights that are read as value + OFFSET. `start` takes that offset back out of the sum.
+// With a REACH, a value is a code for one of the matrix's 16 levels, which lie in [-REACH, REACH).
+template <int WEIGHT_BITS, int GROUP_PARTS, int REACH = 0>
 struct ByteDots : GroupSums {
-  static constexpr int BITS = WEIGHT_BITS, PARTS = GROUP_PARTS, LINES = BITS, OFFSET = 1 << (BITS - 1);
+  static constexpr int BITS = WEIGHT_BITS, PARTS = GROUP_PARTS, LINES = BITS, OFFSET = REACH ? REACH : 1 << (BITS - 1);
   struct Group {
     int8_t x[GROUP];
     float scale;
@@ -54,16 +57,17 @@ struct ByteDots : GroupSums {
     }
   }
 
-  // Four columns of each row as unsigned bytes, from line(i), which gives the rows' lanes in the group's line i.
+  // Returns four columns of each row as unsigned bytes. line(i) gives the rows' lanes in the group's line i.
   template <class Line>
   static INLINE auto unsigned_quad(int quad, Line line) {
     if constexpr (BITS == 8) return line(quad) ^ 0x80808080;
-    auto low = line(quad / 2) >> quad % 2 * 4 & 0x0f0f0f0f;
-    if constexpr (BITS == 4) return low;
-    constexpr uint32_t MASK = BITS == 5 ? 0x10101010 : 0x30303030;
-    int field = quad * (BITS - 4), at = field % 8;
-    auto high = line(4 + field / 8);
-    return low | ((at > 4 ? high >> (at - 4) : high << (4 - at)) & MASK);
+    constexpr int LOW = BITS < 4 ? 2 : 4;
+    constexpr uint32_t LOW_MASK = ((1 << LOW) - 1) * 0x01010101u, HIGH_MASK = ((1 << BITS) - (1 << LOW)) * 0x01010101u;
+    auto low = line(quad * LOW / 8) >> quad * LOW % 8 & LOW_MASK;
+    if constexpr (BITS == LOW) return low;
+    int field = quad * (BITS - LOW), at = field % 8;
+    auto high = line(LOW + field / 8);
+    return low | ((at > LOW ? high >> (at - LOW) : high << (LOW - at)) & HIGH_MASK);
   }
 
   template <int R, int N, class Row>
@@ -74,7 +78,10 @@ struct ByteDots : GroupSums {
       int quad = part * QUADS + i;
       if (quad * LINES % 8 < LINES) w.fetch<R, N>(quad * LINES / 8);
       outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 4 * quad)); },
-            [&](int n) { return (Ints)unsigned_quad(quad, [&](int line) { return w.vector<Words>(line, n); }); },
+            [&](int n) {
+              Words codes = unsigned_quad(quad, [&](int line) { return w.vector<Words>(line, n); });
+              return (Ints)(REACH ? look_up(w.levels, codes) : codes);
+            },
             [](Ints total, Ints a, Ints b) {
 #if defined(SHARDLINE_VNNI)
               return (Ints)_mm512_dpbusd_epi32((Raw)total, (Raw)b, (Raw)a);
@@ -97,17 +104,20 @@ struct ByteDots : GroupSums {
 
   static float element(const uint8_t* group, int row, int k) {
     uint32_t quad = unsigned_quad(k / 4, [&](int line) { return load<uint32_t>(group + line * LINE + row * 4); });
-    return int(quad >> k % 4 * 8 & 255) - OFFSET;
+    return int(quad >> k % 4 * 8 & 255) - (1 << (BITS - 1));
   }
 };
 
+// WideDots multiplies weights that fill a byte: int8, or 4-bit codes for any levels.
 #if defined(SHARDLINE_VNNI)
-using Int8Dots = ByteDots<8, 1>;
+template <int BITS>
+using WideDots = ByteDots<BITS, 1, BITS == 4 ? 128 : 0>;
 #else
 // Byte products of two full-range operands would saturate, so this multiplies 16-bit numbers. A weight becomes one
 // by moving to the high byte, and the activations' scale takes that factor of 256 back out.
-struct Int8Dots : GroupSums {
-  static constexpr int BITS = 8, PARTS = 1, LINES = BITS;
+template <int WEIGHT_BITS>
+struct WideDots : GroupSums {
+  static constexpr int BITS = WEIGHT_BITS, PARTS = 1, LINES = BITS, OFFSET = 0;
   struct Group {
     int16_t x[GROUP];  // each four columns in the order 0, 2, 1, 3
     float scale;
@@ -122,24 +132,26 @@ struct Int8Dots : GroupSums {
   static INLINE void dot(Ints (&totals)[R][N], const Weights& w, const Row* x, int) {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < N; n++) totals[r][n] = Ints{};
     UNROLL for (int pair = 0; pair < GROUP / 2; pair++) {
-      if (pair % 2 == 0) w.fetch<R, N>(pair / 2);
+      if (pair * LINES % 16 == 0) w.fetch<R, N>(pair * LINES / 16);
       outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 2 * pair)); },
             [&](int n) {
-              UShorts bytes = w.vector<UShorts>(pair / 2, n);
+              auto line = [&](int i) { return w.vector<Words>(i, n); };
+              auto bytes = (UShorts)(BITS == 8 ? line(pair / 2) : look_up(w.levels, ByteDots<4, 1>::unsigned_quad(pair / 2, line)));
               return (Ints)(pair % 2 ? bytes & 0xff00 : bytes << 8);
             },
             [](Ints total, Ints a, Ints b) { return total + dot_shorts(a, b); });
     }
   }
   static INLINE Floats finish(Ints total) { return to_floats(total); }
-  static float element(const uint8_t* group, int row, int k) { return int8_t(group[k / 4 * LINE + row * 4 + k % 4]); }
+  static float element(const uint8_t* group, int row, int k) { return ByteDots<BITS, 1>::element(group, row, k); }
 };
 #endif
 
-// weight = value * scale, with the scale read in place as float16.
-template <class Dots>
+// weight = value * scale, with the scale read in place.
+template <class Dots, Item SCALE_ITEM = Item::f16>
 struct Scaled : Dots {
-  static constexpr Scaling SCALING = HALF_SCALES;
+  static constexpr Scaling SCALING = IN_PLACE;
+  static constexpr Item SCALE = SCALE_ITEM;
   using Group = typename Dots::Group;
   static INLINE void prepare(const float* x, Group& out) {
     Rounded values;
@@ -150,7 +162,7 @@ struct Scaled : Dots {
     Ints totals[R][N];
     Dots::dot(totals, w, x, 0);
     UNROLL for (int n = 0; n < N; n++) {
-      Floats scale = w.scale(n);
+      Floats scale = w.number<SCALE>(w.scales, 0, n);
       UNROLL for (int r = 0; r < R; r++) sums[r][n] = fma(Dots::finish(totals[r][n]), scale * x[r].scale, sums[r][n]);
     }
   }
@@ -190,10 +202,12 @@ struct Affine : Dots {
   }
 };
 
-// The same for K-quants, whose scales and minimums are read in place, as int8 multiples of their block's units.
-template <class Dots, bool HAS_MINIMUMS>
+// This is Affine for K-quants, whose scales and minimums are read in place, as int8 multiples of their block's units.
+// NVFP4's are fp8 multiples of float32 units.
+template <class Dots, bool HAS_MINIMUMS, Item STEP = Item::i8>
 struct InUnits : Affine<Dots> {
   static constexpr Scaling SCALING = IN_UNITS;
+  static constexpr Item UNIT = STEP == Item::i8 ? Item::f16 : Item::f32;
   static constexpr bool MINIMUMS = HAS_MINIMUMS;
   template <int R, int N>
   static INLINE void add(Floats (&sums)[R][N], const Weights& w, const typename Affine<Dots>::Group* x) {
@@ -202,8 +216,8 @@ struct InUnits : Affine<Dots> {
       Dots::dot(totals, w, x, part);
       UNROLL for (int n = 0; n < N; n++) {
         const Factors& units = w.factors[n / PER_PANEL];
-        Floats scale = w.step(w.steps, part, n) * units.scale[n % PER_PANEL], shift{};
-        if (MINIMUMS) shift = fma(splat(float(Dots::OFFSET)), scale, w.step(w.low_steps, part, n) * units.shift[n % PER_PANEL]);
+        Floats scale = w.number<STEP>(w.steps, part, n) * units.scale[n % PER_PANEL], shift{};
+        if (MINIMUMS) shift = fma(splat(float(Dots::OFFSET)), scale, w.number<STEP>(w.low_steps, part, n) * units.shift[n % PER_PANEL]);
         Affine<Dots>::template add_part<MINIMUMS>(sums, totals, x, part, n, scale, shift);
       }
     }

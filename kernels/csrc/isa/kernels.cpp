@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with KERNELS naming the table.
 #include "attention.h"
-#include "ceilings.h"
+#include "peaks.h"
 #include "matmul.h"
 #include "quantize.h"
 #include "rows.h"
@@ -13,11 +13,14 @@ extern const Kernels KERNELS = {
     .multiply = multiply,
     .read_row = read_row,
     .quantize = quantize,
+    .rotate = rotate,
     .store_kv = store_kv,
     .attend = attend,
     .merge = merge,
     .add_norm = add_norm,
-    .gated_silu = gated_silu,
+    .sum_squares = sum_squares,
+    .find_activation = find_activation,
+    .softcap = softcap,
     .add_scaled = add_scaled,
     .largest = largest,
     .exponentials = exponentials,

@@ -1,4 +1,4 @@
-// out = x times a packed matrix's transpose: the loops that every format in products.h and integers.h shares.
+// The matmul loops, out = x @ weight.T, which every format shares. formats.h gives the layout and summation order.
 //
 // Rows of x are taken a tile at a time, and prepared as [tile, group, row in tile], so a tile reads one stream.
 // Few rows make wide tiles, which read several panels at once for bandwidth. Many rows make tall tiles, which reuse
@@ -22,14 +22,21 @@ INLINE auto with_format(Format format, Body body) {
     case Format::f32: return body(Float32());
     case Format::f16: return body(Float16());
     case Format::bf16: return body(BFloat16());
-    case Format::int8: return body(Scaled<Int8Dots>());
+    case Format::int8: return body(Scaled<WideDots<8>>());
     case Format::any_int4: return body(Affine<ByteDots<4, 1>>());
     case Format::any_int4_halves: return body(Affine<ByteDots<4, 2>>());
     case Format::any_int5: return body(Affine<ByteDots<5, 1>>());
-    case Format::any_int8: return body(Affine<Int8Dots>());
+    case Format::any_int6: return body(Affine<ByteDots<6, 2>>());
+    case Format::any_int8: return body(Affine<WideDots<8>>());
+    case Format::k2: return body(InUnits<ByteDots<2, 2>, true>());
+    case Format::k3: return body(InUnits<ByteDots<3, 2>, false>());
     case Format::k4: return body(InUnits<ByteDots<4, 1>, true>());
     case Format::k5: return body(InUnits<ByteDots<5, 1>, true>());
     case Format::k6: return body(InUnits<ByteDots<6, 2>, false>());
+    case Format::levels: return body(Scaled<WideDots<4>>());
+    case Format::k_levels: return body(InUnits<WideDots<4>, false>());
+    case Format::mxfp4: return body(Scaled<ByteDots<4, 1, 16>, Item::exponent>());
+    case Format::nvfp4: return body(InUnits<ByteDots<4, 2, 16>, false, Item::fp8>());
     case Format::fp8: return body(Float8());
     default: return body(Scaled<ByteDots<4, 1>>());
   }
@@ -42,7 +49,7 @@ size_t prepared_bytes(const Matrix& m) {
   return bytes;
 }
 
-// Which activation goes with a column as it is held, or -1 for padding.
+// Returns which activation goes with a column as it is held, or -1 for padding.
 INLINE int source(const Matrix& m, int held) {
   return m.sources ? m.sources[held] : held >= m.lead && held - m.lead < m.columns ? held - m.lead : -1;
 }
@@ -69,14 +76,26 @@ void prepare(const Matrix& m, const float* x, int row, uint8_t* prepared) {
   });
 }
 
-// `stride` is the floats between rows of `out`.
+// Returns the matrix's levels as the format reads its weights, in the form that look_up takes.
+template <class P>
+INLINE Words level_table(const Matrix& m) {
+  using Octets = uint8_t __attribute__((vector_size(4 * LANES)));
+  Words table{};
+  if constexpr (requires { P::OFFSET; }) {
+    UNROLL for (int i = 0; i < LANES; i++) table[i] = load<uint32_t>(m.levels + i % 4 * 4);
+    table = (Words)((Octets)table + uint8_t(P::OFFSET));
+  }
+  return table;
+}
+
+// Computes R rows by PANELS panels of the output. `stride` is the floats between rows of `out`.
 template <class P, int R, int PANELS>
 __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x, int panel, int panel_step, float* out,
                                     size_t stride) {
   constexpr int N = PANELS * PER_PANEL, GROUP_BYTES = P::LINES * LINE;
   size_t panel_bytes = size_t(m.groups) * GROUP_BYTES, panel_scales = size_t(m.scales.count) * PANEL;
   Weights w{m.data + panel * panel_bytes, panel_step * panel_bytes, nullptr, panel_step * panel_scales, nullptr,
-            m.zeros.data || m.minimums.data};
+            m.zeros.data || m.minimums.data, level_table<P>(m)};
   int groups = m.groups;
   Floats sums[R][N] = {};
   if constexpr (P::SCALING == EXPANDED) {
@@ -96,7 +115,7 @@ __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x,
     if (P::MINIMUMS) w.low_steps = m.minimums.data + panel * panel_scales;
     for (int g = 0, end = UNIT_GROUPS - m.scale_units.phase / P::PARTS; g < groups; end += UNIT_GROUPS) {
       UNROLL for (int p = 0; p < PANELS; p++) {
-        units[p] = units_of(m, panel + p * panel_step, g * P::PARTS, P::MINIMUMS);
+        units[p] = units_of<P::UNIT>(m, panel + p * panel_step, g * P::PARTS, P::MINIMUMS);
         UNROLL for (int at = 2 * UNIT_GROUPS * STEP_BYTES; at < 3 * UNIT_GROUPS * STEP_BYTES; at += LINE) {
           __builtin_prefetch(w.steps + p * w.panel_scales + at);
           if (P::MINIMUMS) __builtin_prefetch(w.low_steps + p * w.panel_scales + at);
@@ -108,14 +127,17 @@ __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x,
         if (P::MINIMUMS) w.low_steps += STEP_BYTES;
       }
     }
-  } else {
-    const uint16_t* scales = reinterpret_cast<const uint16_t*>(m.scales.data) + panel * panel_scales;
+  } else if constexpr (P::SCALING == IN_PLACE) {
+    constexpr int BYTES = bytes_of(P::SCALE);
+    const uint8_t* scales = m.scales.data + panel * panel_scales * BYTES;
     int phase = m.scales.phase, shift = m.scales.shift;
     for (int g = 0; g < groups; g++, w.data += GROUP_BYTES, x += P::ROWS) {
-      w.scales = scales + ((g + phase) >> shift) * PANEL;
-      if (P::SCALING) UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(w.scales + p * w.panel_scales + 8 * PANEL);
+      w.scales = scales + ((g + phase) >> shift) * PANEL * BYTES;
+      UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(w.scales + p * w.panel_scales * BYTES + 4 * LINE);
       P::add(sums, w, x);
     }
+  } else {
+    for (int g = 0; g < groups; g++, w.data += GROUP_BYTES, x += P::ROWS) P::add(sums, w, x);
   }
   UNROLL for (int n = 0; n < N; n++) {
     int column = (panel + n / PER_PANEL * panel_step) * PANEL + n % PER_PANEL * LANES;
@@ -126,7 +148,7 @@ __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x,
 
 INLINE int strips_of(const Matrix& m) { return (m.rows + STRIP - 1) / STRIP; }
 
-// `turn_bytes` lie between one TILE_ROWS of its prepared rows and the next.
+// Multiplies by a matrix that is not a stack. `turn_bytes` lie between one TILE_ROWS of prepared rows and the next.
 void multiply_part(const Matrix& m, const uint8_t* prepared, size_t turn_bytes, int rows, int first_strip, int end_strip,
                    float* out, size_t stride) {
   with_format(m.format, [&]<class P>(P) {
@@ -167,6 +189,7 @@ void read_row(const Matrix& m, int row, float* out) {
       RowFactors factors(m, P::BITS, row, part);
       for (int held = part * WIDTH; held < (part + 1) * WIDTH; held++) {
         float value = P::element(panel + held / GROUP * P::LINES * LINE, row % PANEL, held % GROUP);
+        if (m.has_levels) value = m.levels[int(value) + 8];
         if (int column = source(m, held); column >= 0) out[column] = P::SCALING != UNSCALED ? factors.weight(value) : value;
       }
     }

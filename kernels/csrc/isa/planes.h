@@ -1,6 +1,6 @@
 // Turns a matrix's planes into a float32 scale and shift for each group: weight = value * scale + shift.
 //
-// A tile has this done a few groups ahead, into its stack. So the products need not be compiled for each kind of plane.
+// A tile expands them onto its stack a few groups ahead, so the matmul need not be compiled for each kind of plane.
 // K-quants have small groups, for which that is too slow: only their units are widened ahead.
 #pragma once
 
@@ -26,24 +26,40 @@ INLINE Ints load_signed_bytes(const uint8_t* from) {
 #endif
 }
 
+INLINE Halves load_signed_pairs(const uint8_t* from) {
+#if defined(SHARDLINE_AVX512)
+  return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(SHARDLINE_AVX2)
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Halves);
+#endif
+}
+
+constexpr int bytes_of(Item item) { return item == Item::f32 ? 4 : item == Item::f16 || item == Item::bf16 ? 2 : 1; }
+
+template <Item ITEM>
+INLINE Floats load_numbers(const uint8_t* from) {
+  if constexpr (ITEM == Item::i8) return to_floats(load_signed_bytes(from));
+  if constexpr (ITEM == Item::f16) return widen(load<Halves>(from));
+  if constexpr (ITEM == Item::bf16) return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+  if constexpr (ITEM == Item::exponent) return (Floats)((Words)load_signed_bytes(from) << 23 & 0x7f800000);
+  if constexpr (ITEM == Item::fp8) return widen(load_signed_pairs(from) << 7 & 0xbf80) * 256;
+  return load(from);
+}
+
 // One panel of a plane.
 template <Item ITEM>
 struct Numbers {
-  static constexpr int BYTES = ITEM == Item::i8 ? 1 : ITEM == Item::f32 ? 4 : 2;
+  static constexpr int BYTES = bytes_of(ITEM);
   const uint8_t* data;
   int phase, shift;
 
   INLINE Numbers(const Plane& plane, size_t panel)
       : data(plane.data + panel * plane.count * PANEL * BYTES), phase(plane.phase), shift(plane.shift) {}
   INLINE const uint8_t* place(int part) const { return data + ((part + phase) >> shift) * PANEL * BYTES; }
-  INLINE Floats operator()(int part, int n) const {
-    const uint8_t* from = place(part) + n * LANES * BYTES;
-    if constexpr (ITEM == Item::i8) return to_floats(load_signed_bytes(from));
-    if constexpr (ITEM == Item::f16) return widen(load<Halves>(from));
-    if constexpr (ITEM == Item::bf16) return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
-    return load(from);
-  }
-  // Asks for what the chunk after the next one will read.
+  INLINE Floats operator()(int part, int n) const { return load_numbers<ITEM>(place(part) + n * LANES * BYTES); }
+  // Prefetches what the chunk after the next one will read.
   INLINE void fetch(int first, int count) const {
     for (auto *at = place(first + 2 * count), *last = place(first + 3 * count - 1); at <= last; at += 64) __builtin_prefetch(at);
   }
@@ -55,6 +71,8 @@ INLINE auto with_numbers(const Plane& plane, size_t panel, Body body) {
     case Item::i8: return body(Numbers<Item::i8>(plane, panel));
     case Item::f16: return body(Numbers<Item::f16>(plane, panel));
     case Item::bf16: return body(Numbers<Item::bf16>(plane, panel));
+    case Item::exponent: return body(Numbers<Item::exponent>(plane, panel));
+    case Item::fp8: return body(Numbers<Item::fp8>(plane, panel));
     default: return body(Numbers<Item::f32>(plane, panel));
   }
 }
@@ -79,11 +97,12 @@ __attribute__((noinline)) void expand(const Matrix& m, int bits, int panel, int 
   });
 }
 
-// The units of the block that has this part. The shift is the minimums'.
+// Loads the units of the block that holds this part: the scales' into `scale`, and the minimums' into `shift`.
+template <Item ITEM>
 INLINE Factors units_of(const Matrix& m, int panel, int part, bool minimums) {
   Factors units;
   auto read = [&](const Plane& plane, Floats (&out)[PER_PANEL]) {
-    Numbers<Item::f16> numbers(plane, panel);
+    Numbers<ITEM> numbers(plane, panel);
     __builtin_prefetch(numbers.place(part) + 128);
     UNROLL for (int n = 0; n < PER_PANEL; n++) out[n] = numbers(part, n);
   };
@@ -92,7 +111,7 @@ INLINE Factors units_of(const Matrix& m, int panel, int part, bool minimums) {
   return units;
 }
 
-// The scale and the rest for one row, rounded as Quantized.dequantize rounds.
+// One row's zero point, scale and minimum in one group. `weight` rounds as Quantized.dequantize rounds.
 struct RowFactors {
   float zero, scale, minimum;
 

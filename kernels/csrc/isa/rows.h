@@ -14,14 +14,50 @@ void add_norm(const float* x, float* residual, const float* weight, float eps, i
     squares = fma(value, value, squares);
   }
   float factor = 1 / __builtin_sqrtf(lane_sum(squares) / width + eps);
-  for (int i = 0; i < width; i += LANES)
-    store_some(out + i, load_some(residual + i, width - i) * factor * load_some(weight + i, width - i), width - i);
+  for (int i = 0; i < width; i += LANES) {
+    Floats normalized = load_some(residual + i, width - i) * factor;
+    store_some(out + i, weight ? normalized * load_some(weight + i, width - i) : normalized, width - i);
+  }
 }
 
-void gated_silu(const float* gate_up, int width, float* out) {
+float sum_squares(const float* x, int width) {
+  Floats squares{};
   for (int i = 0; i < width; i += LANES) {
-    Floats gate = load_some(gate_up + i, width - i), up = load_some(gate_up + width + i, width - i);
-    store_some(out + i, gate / (1 + exp(clamp(-gate, -INF, 80))) * up, width - i);
+    Floats value = load_some(x + i, width - i);
+    squares = fma(value, value, squares);
+  }
+  return lane_sum(squares);
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats z) { return x / (1 + exp(clamp(-z, -INF, 80))); }
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+
+template <Floats activation(Floats)>
+void act_and_mul(const float* gate_up, int width, float, float, float* out) {
+  for (int i = 0; i < width; i += LANES)
+    store_some(out + i, activation(load_some(gate_up + i, width - i)) * load_some(gate_up + width + i, width - i), width - i);
+}
+
+void clamped_swiglu(const float* gate_up, int width, float alpha, float limit, float* out) {
+  for (int i = 0; i < width; i += LANES) {
+    Floats gate = clamp(load_some(gate_up + i, width - i), -INF, limit);
+    Floats up = clamp(load_some(gate_up + width + i, width - i), -limit, limit);
+    store_some(out + i, times_sigmoid(gate, alpha * gate) * (up + 1), width - i);
+  }
+}
+
+ActAndMul find_activation(const char* name) {
+  if (!__builtin_strcmp(name, "silu")) return act_and_mul<silu>;
+  if (!__builtin_strcmp(name, "gelu_tanh")) return act_and_mul<gelu_tanh>;
+  if (!__builtin_strcmp(name, "clamped_swiglu")) return clamped_swiglu;
+  return nullptr;
+}
+
+void softcap(float* x, int width, float cap) {
+  for (int i = 0; i < width; i += LANES) {
+    Floats value = load_some(x + i, width - i), growth = exp(clamp(value * (2 / cap), -INF, 80));
+    store_some(x + i, value == ABSENT ? value : cap * ((growth - 1) / (growth + 1)), width - i);
   }
 }
 
@@ -56,20 +92,20 @@ float exponentials(const float* x, int width, float max, float temperature, floa
   return total;
 }
 
-INLINE Words scramble(Words x) {
+INLINE Words murmur_mix(Words x) {
   x = (x ^ x >> 16) * 0x85ebca6b;
   x = (x ^ x >> 13) * 0xc2b2ae35;
   return x ^ x >> 16;
 }
 
-// The exponential race that `Draw` in ops.py defines. A token's waiting time -log(1 - u) is at least u, which rules
+// Runs the exponential race that `SampleSpec` in sampling.py defines. A token's waiting time -log(1 - u) is at least u, which rules
 // nearly every token out before the logarithm is taken.
 int race(const float* weights, int width, float cutoff, uint64_t key) {
   int winner = -1;
   double best = 0;
   for (int i = 0; i < width; i += LANES) {
     Floats weight = load_some(weights + i, width - i);
-    Words bits = scramble(scramble((Words)lane_numbers() + uint32_t(i + key)) ^ uint32_t(key >> 32)) >> 1;
+    Words bits = murmur_mix(murmur_mix((Words)lane_numbers() + uint32_t(i + key)) ^ uint32_t(key >> 32)) >> 1;
     auto hopeful = (weight >= cutoff) & (weight > to_floats((Ints)bits) * float(best * 0x0.ffp-31));
     if (!any(hopeful)) continue;
     for (int lane = 0; lane < LANES; lane++) {

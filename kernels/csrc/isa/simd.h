@@ -76,7 +76,7 @@ INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-// For values that fit.
+// Narrows each lane to a byte. The values must fit.
 INLINE Bytes low_bytes(Ints x) {
 #if defined(SHARDLINE_AVX2)  // GCC would convert lane by lane
   __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((Raw)x), _mm256_extracti128_si256((Raw)x, 1));
@@ -169,7 +169,7 @@ INLINE Floats widen(Halves x) {
 #endif
 }
 
-// To float16, rounding to nearest and saturating at the largest finite value. Keeps NaN.
+// Converts to float16, rounding to nearest and saturating at the largest finite value. Keeps NaN.
 INLINE Halves narrow(Floats x) {
   x = clamp(x, -65504.f, 65504.f);
 #if defined(X86)
@@ -207,6 +207,16 @@ INLINE UShorts dot_bytes(Ints unsigned_bytes, Ints signed_bytes) {
 #else
   UShorts u = (UShorts)unsigned_bytes, s = (UShorts)signed_bytes;
   return (u & 255) * (UShorts)((Shorts)(s << 8) >> 8) + (u >> 8) * (UShorts)((Shorts)s >> 8);
+#endif
+}
+
+// Replaces each byte, which is under 16, with that byte of a table. The table fills every 16 bytes of its vector.
+INLINE Words look_up(Words table, Words codes) {
+#if defined(X86)
+  return (Words)X86(shuffle_epi8)((Raw)table, (Raw)codes);
+#else
+  using Octets = uint8_t __attribute__((vector_size(16)));
+  return (Words)__builtin_shuffle((Octets)table, (Octets)codes);
 #endif
 }
 
@@ -249,7 +259,7 @@ INLINE void outer_fma(Floats (&sums)[ROWS][WIDTH], Row row, Column column) {
   outer(sums, [&](int r) { return splat(row(r)); }, column, [](Floats s, Floats a, Floats b) { return fma(a, b, s); });
 }
 
-// How many panels (1, 2 or 4) a tile of `rows` can span with at most `sums` accumulators.
+// Returns how many panels (1, 2 or 4) a tile of `rows` can span with at most `sums` accumulators.
 constexpr int panels_for(int rows, int sums) {
   return rows * 4 * PER_PANEL <= sums ? 4 : rows * 2 * PER_PANEL <= sums ? 2 : 1;
 }

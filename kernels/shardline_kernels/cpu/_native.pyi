@@ -21,17 +21,26 @@ class Format(enum.Enum):
     any_int4 = 5
     any_int4_halves = 6
     any_int5 = 7
-    any_int8 = 8
-    k4 = 9
-    k5 = 10
-    k6 = 11
-    fp8 = 12
+    any_int6 = 8
+    any_int8 = 9
+    k2 = 10
+    k3 = 11
+    k4 = 12
+    k5 = 13
+    k6 = 14
+    levels = 15
+    k_levels = 16
+    mxfp4 = 17
+    nvfp4 = 18
+    fp8 = 19
 
 class Item(enum.Enum):
     i8 = 0
     f16 = 1
     bf16 = 2
     f32 = 3
+    exponent = 4
+    fp8 = 5
 
 class Plane:
     def __init__(self, data: NDArray[Any], item: Item, phase: int, shift: int) -> None: ...
@@ -47,6 +56,7 @@ class Matrix:
         lead: int,
         planes: dict[str, Plane],
         sources: NDArray[Any] | None,
+        levels: Sequence[int],
     ) -> None: ...
 
 class Stack(Matrix):
@@ -58,10 +68,27 @@ class Cache:
 class Rows:
     def __init__(self, data: NDArray[Any], selected: bool) -> None: ...
 
+class Scoring:
+    def __init__(self, scale: float, window: int, chunked: bool, softcap: float, /) -> None: ...
+
+class RouterRule:
+    def __init__(
+        self,
+        chosen: int,
+        normalize: bool,
+        sigmoid: bool,
+        bias: Sequence[float],
+        groups: int,
+        kept_groups: int,
+        gains: Sequence[float],
+        weighs_inputs: bool,
+        /,
+    ) -> None: ...
+
 class Processor:
     def __init__(self, instruction_set: str, threads: int, spin: bool) -> None: ...
     def resize(self, threads: int, spin: bool) -> None: ...
-    def sample(self, logits: NDArray[Any], draws: Sequence[tuple[float, int, float, float, int]]) -> list[int]: ...
+    def sample(self, logits: NDArray[Any], specs: Sequence[tuple[float, int, float, float, int]]) -> list[int]: ...
     def log_sum_exp(self, logits: NDArray[Any]) -> list[float]: ...
     def read_memory(self, memory: NDArray[Any], streams: int, prefetch: bool) -> int: ...
     def multiply_only(self, format: Format, rounds: int) -> float: ...
@@ -86,6 +113,10 @@ class Program:
     def add_norm(self, x: Rows | None, residual: Rows, weight: NDArray[Any], eps: float, out: Rows) -> None: ...
     def linear(self, x: Rows, matrix: Matrix, out: Rows, /) -> None: ...
     def scale(self, x: Rows, factor: float, /) -> None: ...
+    def scale_by_position(self, x: Rows, factors: NDArray[Any]) -> None: ...
+    def softcap(self, x: Rows, cap: float, /) -> None: ...
+    def copy_columns(self, x: Rows, first: int, width: int, out: Rows, to: int, /) -> None: ...
+    def use_window_tables(self, on: bool, /) -> None: ...
     def store_kv(
         self,
         qkv: Rows,
@@ -94,18 +125,21 @@ class Program:
         query: NDArray[Any] | None,
         key: NDArray[Any] | None,
         eps: float,
+        value_norm: bool,
+        interleaved: bool,
+        kv_parts: int,
         q: Rows,
     ) -> None: ...
-    def attention(self, q: Rows, cache: Cache, scale: float, window: int, out: Rows, /) -> None: ...
+    def attention(self, q: Rows, cache: Cache, scoring: Scoring, sinks: Sequence[float], out: Rows, /) -> None: ...
     def experts(
         self,
         x: Rows,
         scores: Rows,
         gate_ups: Sequence[Matrix],
         downs: Sequence[Matrix],
-        chosen: int,
-        normalize: bool,
+        rule: RouterRule,
         shared: Rows | None,
+        activation: tuple[str, float, float],
         out: Rows,
     ) -> None: ...
     def adapt(self, x: Rows, out: Rows, downs: Sequence[Matrix], ups: Sequence[Matrix], /) -> None: ...
@@ -113,7 +147,12 @@ class Program:
     def adapt_logits(
         self, x: Rows, logits: Rows, heads: Sequence[Matrix], firsts: Sequence[int], ends: Sequence[int], out: Rows, /
     ) -> None: ...
-    def gated_silu(self, gate_up: Rows, out: Rows, /) -> None: ...
+    def act_and_mul(self, gate_up: Rows, activation: tuple[str, float, float], out: Rows, /) -> None: ...
+    def add(self, x: Rows, residual: Rows, /) -> None: ...
+    def qk_squares(self, qkv: Rows, queries: int, keys: int, out: Rows, /) -> None: ...
+    def norm_columns(
+        self, x: Rows, first: int, weight: NDArray[Any], squares: Rows, column: int, count: int, eps: float
+    ) -> None: ...
     def select(self, x: Rows, out: Rows, /) -> None: ...
     def all_reduce(self, group: Group, x: Rows, /) -> None: ...
     def gather(self, group: Group, x: Rows, widths: Sequence[int], out: Rows, /) -> None: ...
@@ -127,5 +166,6 @@ class Program:
         logit_rows: NDArray[Any],
         adapters: NDArray[Any],
         rotations: NDArray[Any],
+        window_tables: NDArray[Any] | None = None,
     ) -> None: ...
     def profile(self, on: bool) -> dict[str, float]: ...

@@ -1,4 +1,4 @@
-"""The native kernels of one instruction set, with one team of threads."""
+"""The CPU back end runs one instruction set's native kernels on one thread pool."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,13 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, layout
 from shardline_kernels.cpu.recorder import RecordedPass
-from shardline_kernels.ops import Forward, Limits, Weight
-from shardline_kernels.sampling import Draw, HostSampler
+from shardline_kernels.ops import Backend, Forward, Limits, Weight
+from shardline_kernels.sampling import HostSampler, SampleSpec
 
 
-class CpuBackend:
+class CpuBackend(Backend):
+    """Packs weights into panels, and records a pass as a native program."""
+
     def __init__(self, instruction_set: str, threads: int, spin: bool) -> None:
         self.name = f"cpu-{instruction_set}"
         self._processor = _native.Processor(instruction_set, threads, spin)
@@ -35,8 +37,8 @@ class CpuBackend:
     def sampler(self) -> HostSampler:
         return HostSampler(self)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self._processor.sample(logits.numpy(), draws)
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int]:
+        return self._processor.sample(logits.numpy(), specs)
 
     def log_sum_exp(self, logits: Tensor) -> list[float]:
         return self._processor.log_sum_exp(logits.numpy())

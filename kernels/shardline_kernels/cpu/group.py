@@ -1,4 +1,4 @@
-"""The ranks of one replica on one host, joined by shared memory."""
+"""Joins the TP ranks on one host through shared memory."""
 
 import mmap
 import os
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
-from shardline_kernels.group import PEER_TIMEOUT_SECONDS
+from shardline_kernels.ops import PEER_TIMEOUT_SECONDS
 
 
 class SharedMemory:
@@ -24,7 +24,7 @@ class SharedMemory:
 
 
 class SharedGroup:
-    """A wait on a peer raises ConnectionError after `timeout` seconds, or as soon as any rank calls `abort`."""
+    """Runs csrc/group.h's collectives. A wait raises ConnectionError after `timeout` seconds, or on an abort."""
 
     def __init__(self, path: str, rank: int, size: int, spin: bool, timeout: float = PEER_TIMEOUT_SECONDS) -> None:
         fd = os.open(path, os.O_RDWR)

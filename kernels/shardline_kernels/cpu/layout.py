@@ -1,4 +1,4 @@
-"""Puts matrices and KV caches in the layouts that csrc/isa/products.h and attention.h describe."""
+"""Puts matrices and KV caches in the layouts that csrc/isa/formats.h and attention.h describe."""
 
 import contextlib
 import math
@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shardline_kernels.act_order import ActOrder
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu._native import GROUP, PANEL, STRIP, Format, Item
 from shardline_kernels.nibbles import Nibbles, from_words, to_words
 from shardline_kernels.ops import BLOCK_TOKENS, Weight
 from shardline_kernels.quantized import FP8, Quantized, Stack
-from shardline_kernels.sorting import Sorting
 
 FLOAT_FORMATS = {torch.float32: Format.f32, torch.float16: Format.f16, torch.bfloat16: Format.bf16}
 PLAIN_FORMATS = {4: Format.int4, 8: Format.int8}
@@ -26,10 +26,18 @@ GENERAL_FORMATS = {  # by bits, and the columns that are scaled together
     (4, 32): Format.any_int4,
     (4, 16): Format.any_int4_halves,
     (5, 32): Format.any_int5,
+    (6, 16): Format.any_int6,
     (8, 32): Format.any_int8,
 }
-K_FORMATS = {4: Format.k4, 5: Format.k5, 6: Format.k6}
+K_FORMATS = {2: Format.k2, 3: Format.k3, 4: Format.k4, 5: Format.k5, 6: Format.k6}
+LEVEL_FORMATS = {
+    torch.float16: Format.levels,
+    torch.int8: Format.k_levels,
+    torch.uint8: Format.mxfp4,
+    FP8: Format.nvfp4,
+}
 ITEMS = {torch.int8: Item.i8, torch.float16: Item.f16, torch.bfloat16: Item.bf16, torch.float32: Item.f32}
+ITEMS |= {torch.uint8: Item.exponent, FP8: Item.fp8}
 UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
@@ -59,36 +67,26 @@ class Arena:
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    native: _native.Matrix  # it points into the tensors of a subclass
+class Panels:
+    """A matrix in one format, with each PANEL rows interleaved."""
+
+    native: _native.Matrix  # it points into the tensors below
     outputs: int
     inputs: int
-
-    @property
-    def nbytes(self) -> int:
-        raise NotImplementedError
-
-    def unpack(self) -> tuple[Weight, Tensor | None]:
-        """A copy of exactly what was packed."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Panels(PackedMatrix):
-    form: Tensor | Quantized  # the weight as it is held, with no rows
+    template: Tensor | Quantized  # the weight as it is held, with no rows
     data: Tensor  # [panels, lanes, PANEL]
     planes: dict[str, Tensor]  # each [panels, count, PANEL]
     bias: Tensor | None
-    sorting: Sorting | None
+    act_order: ActOrder | None
 
     @property
     def nbytes(self) -> int:
-        held = (self.data, *self.planes.values(), self.bias, self.sorting and self.sorting.sources)
+        held = (self.data, *self.planes.values(), self.bias, self.act_order and self.act_order.sources)
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
     def put(self, first: int, rows: Tensor | Quantized | Nibbles) -> None:
         """Writes the rows from `first` on. Threads may put different rows at once."""
-        lead, columns = _lead(self.form), self.form.shape[1]
+        lead, columns = _lead(self.template), self.template.shape[1]
         padding = (lead, -(lead + columns) % GROUP)
         if isinstance(rows, Nibbles) and not any(padding):
             _interleave(rows.words, self.data, first)
@@ -98,7 +96,7 @@ class Panels(PackedMatrix):
         if isinstance(rows, Tensor):
             _interleave(_padded(_bits(rows), padding), self.data, first)
             return
-        rows = self.sorting.apply(rows) if self.sorting else rows
+        rows = self.act_order.apply(rows) if self.act_order else rows
         values = _padded(_bits(rows.values), padding)
         _interleave(to_words(values.view(np.int8), rows.bits) if rows.bits < 8 else values, self.data, first)
         for name, plane in rows.planes.items():
@@ -107,21 +105,26 @@ class Panels(PackedMatrix):
             _interleave(_padded(_bits(plane), (before, after)), self.planes[name], first)
 
     def unpack(self) -> tuple[Weight, Tensor | None]:
-        form, lead, lanes = self.form, _lead(self.form), _rows(self.data, self.outputs)
+        template, lead, lanes = self.template, _lead(self.template), _rows(self.data, self.outputs)
         bias = None if self.bias is None else self.bias[: self.outputs].clone()
-        if isinstance(form, Tensor):
-            return _columns(lanes, form, lead), bias
+        if isinstance(template, Tensor):
+            return _columns(lanes, template, lead), bias
 
         def plane(name: str, like: Tensor) -> Tensor:
-            return _columns(_rows(self.planes[name], self.outputs), like, lead // form.width(name))
+            return _columns(_rows(self.planes[name], self.outputs), like, lead // template.width(name))
 
-        values = from_words(lanes, form.bits) if form.bits < 8 else lanes
-        weight = form.remade(_columns(values, form.values, lead), plane)
-        return self.sorting.undo(weight) if self.sorting else weight, bias
+        values = from_words(lanes, template.bits) if template.bits < 8 else lanes
+        weight = template.with_values(_columns(values, template.values, lead), plane)
+        return self.act_order.undo(weight) if self.act_order else weight, bias
 
 
 @dataclass(frozen=True)
-class PackedStack(PackedMatrix):
+class PackedStack:
+    """A `Stack`, with each part in panels of its own format."""
+
+    native: _native.Matrix
+    outputs: int
+    inputs: int
     parts: tuple[Panels, ...]
 
     @property
@@ -133,8 +136,13 @@ class PackedStack(PackedMatrix):
         return Stack(weights), None if biases[0] is None else torch.cat(biases)
 
 
+PackedMatrix = Panels | PackedStack
+
+
 @dataclass(frozen=True)
 class PagedCache:
+    """One layer's KV cache, as [kv_heads, blocks, 2, BLOCK_TOKENS, padded head_dim]."""
+
     native: _native.Cache
     data: Tensor
     kv_width: int  # of a token's keys, over all heads
@@ -144,27 +152,27 @@ class PagedCache:
         return self.data.nbytes
 
 
-def blank(outputs: int, form: Tensor | Quantized, bias: Tensor | None, arena: Arena) -> Panels:
-    """A matrix whose rows are yet to be put, so that a loader need never hold it in another layout as well.
+def blank(outputs: int, template: Tensor | Quantized, bias: Tensor | None, arena: Arena) -> Panels:
+    """Allocates a matrix for `put` to fill, so that a loader need never hold it in another layout as well.
 
-    `form` is a weight like it, of any number of rows.
+    `template` is a weight in the same format, with any number of rows.
     """
-    inputs, sorting = form.shape[1], None
-    form = form[torch.arange(0)] if isinstance(form, Tensor) else form.rows(torch.arange(0))
-    if isinstance(form, Quantized) and form.index is not None:
-        sorting = Sorting.of(form)
-        form = sorting.apply(form)
-    format_, lead = _format(form), _lead(form)
-    panels, groups = (outputs + -outputs % STRIP) // PANEL, -(-(lead + form.shape[1]) // GROUP)
-    row_bytes = GROUP * (8 * form.itemsize if isinstance(form, Tensor) else form.bits) // 8  # in one group
+    inputs, act_order = template.shape[1], None
+    template = template[torch.arange(0)] if isinstance(template, Tensor) else template.rows(torch.arange(0))
+    if isinstance(template, Quantized) and template.index is not None:
+        act_order = ActOrder.of(template)
+        template = act_order.apply(template)
+    format_, lead = _format(template), _lead(template)
+    panels, groups = (outputs + -outputs % STRIP) // PANEL, -(-(lead + template.shape[1]) // GROUP)
+    row_bytes = GROUP * (8 * template.itemsize if isinstance(template, Tensor) else template.bits) // 8  # in one group
     lane = torch.uint16 if format_ in (Format.f16, Format.fp8) else torch.uint32
 
     planes, natives = {}, {}
-    if isinstance(form, Quantized):
-        part = min(form.group, GROUP)
-        for name, like in form.planes.items():
-            width = form.width(name)
-            start = max(form.offset % width - lead, 0)  # how far into its group the padding begins
+    if isinstance(template, Quantized):
+        part = _part(template)
+        for name, like in template.planes.items():
+            width = template.width(name)
+            start = max(template.offset % width - lead, 0)  # how far into its group the padding begins
             planes[name] = arena.take((panels, -(-(start + groups * GROUP) // width), PANEL), like.dtype)
             shift = (width // part).bit_length() - 1
             natives[name] = _native.Plane(_bits(planes[name]), ITEMS[like.dtype], start // part, shift)
@@ -178,9 +186,10 @@ def blank(outputs: int, form: Tensor | Quantized, bias: Tensor | None, arena: Ar
         inputs,
         lead,
         natives,
-        sorting.sources.numpy() if sorting else None,
+        act_order.sources.numpy() if act_order else None,
+        template.levels if isinstance(template, Quantized) else (),
     )
-    return Panels(native, outputs, inputs, form, data, planes, bias, sorting)
+    return Panels(native, outputs, inputs, template, data, planes, bias, act_order)
 
 
 def stack(parts: Sequence[Panels]) -> PackedStack:
@@ -198,21 +207,34 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> PackedMatrix:
     return stack(packed) if isinstance(weight, Stack) else packed[0]
 
 
-def _format(form: Tensor | Quantized) -> Format:
-    if isinstance(form, Tensor):
-        return FLOAT_FORMATS[form.dtype]
-    if form.values.dtype == FP8:
+def _format(template: Tensor | Quantized) -> Format:
+    """Picks the native format. The plain ones are the fastest, and the general ones take any planes."""
+    if isinstance(template, Tensor):
+        return FLOAT_FORMATS[template.dtype]
+    if template.values.dtype == FP8:
         return Format.fp8
-    if form.scale_units is not None:
-        return K_FORMATS[form.bits]
-    if len(form.planes) == 1 and form.scales.dtype == torch.float16 and form.group >= GROUP and form.bits in (4, 8):
-        return PLAIN_FORMATS[form.bits]
-    return GENERAL_FORMATS[form.bits, min(form.group, GROUP)]
+    if template.levels:
+        return LEVEL_FORMATS[template.scales.dtype]
+    if template.scale_units is not None:
+        return K_FORMATS[template.bits]
+    if (
+        len(template.planes) == 1
+        and template.scales.dtype == torch.float16
+        and template.group >= GROUP
+        and template.bits in (4, 8)
+    ):
+        return PLAIN_FORMATS[template.bits]
+    return GENERAL_FORMATS[template.bits, _part(template)]
 
 
-def _lead(form: Tensor | Quantized) -> int:
-    """The columns of padding before the first."""
-    return 0 if isinstance(form, Tensor) else form.offset % GROUP
+def _part(template: Quantized) -> int:
+    """Returns how many columns a kernel sums before it scales them. At 6 bits, a whole GROUP's sum could overflow."""
+    return GROUP // 2 if template.bits == 6 else min(template.group, GROUP)
+
+
+def _lead(template: Tensor | Quantized) -> int:
+    """Returns how many columns of padding come before the first real one."""
+    return 0 if isinstance(template, Tensor) else template.offset % GROUP
 
 
 def _padded(rows: NDArray[Any], padding: tuple[int, int]) -> NDArray[Any]:
@@ -220,14 +242,14 @@ def _padded(rows: NDArray[Any], padding: tuple[int, int]) -> NDArray[Any]:
 
 
 def _columns(rows: NDArray[Any], like: Tensor, first: int) -> Tensor:
-    """The rows' bytes in the type of `like`, and as many columns of them as it has."""
+    """Views the rows' bytes in the dtype of `like`, and takes as many columns from `first` on as it has."""
     if not rows.size:
         return like.new_zeros(len(rows), like.shape[1])
     return torch.from_numpy(rows).view(like.dtype)[:, first : first + like.shape[1]]
 
 
 def _bits(tensor: Tensor) -> NDArray[Any]:
-    """The same memory, for NumPy, whose copies start no threads of their own beside a step's."""
+    """Views a tensor in NumPy, whose copies start no threads to compete with a running step."""
     return tensor.detach().view(UNSIGNED[tensor.itemsize]).numpy()
 
 
@@ -240,7 +262,7 @@ def _interleave(rows: NDArray[Any], panels: Tensor, first: int) -> None:
 
 
 def _rows(panels: Tensor, outputs: int) -> NDArray[Any]:
-    """[panels, n, PANEL] to a new [outputs, n]."""
+    """Copies [panels, n, PANEL] into a new [outputs, n]."""
     return _bits(panels).transpose(0, 2, 1).copy().reshape(len(panels) * PANEL, panels.shape[1])[:outputs]
 
 

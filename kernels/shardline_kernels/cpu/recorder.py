@@ -12,12 +12,28 @@ from torch import Tensor
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu.group import SharedGroup
 from shardline_kernels.cpu.layout import Arena, PackedMatrix, PagedCache
-from shardline_kernels.group import Group
-from shardline_kernels.ops import Batch, Expert, Forward, HeadNorms, Limits, LowRank, TokenRows
+from shardline_kernels.ops import (
+    Activation,
+    Batch,
+    ClampedSwiglu,
+    Experts,
+    Forward,
+    Group,
+    KvColumns,
+    Limits,
+    LowRank,
+    QkNorms,
+    TokenRows,
+)
+
+KV_PARTS = {"both": 2, "keys": 1, "none": 0}
 
 
 class Recorder:
-    """The ops. A buffer is used again once the pass has dropped its tensor, so all layers share a few."""
+    """Implements `Ops` by appending to a program.
+
+    A buffer is reused once its tensor is dropped, so layers share them.
+    """
 
     def __init__(self, program: _native.Program, limits: Limits) -> None:
         self._program = program
@@ -27,6 +43,7 @@ class Recorder:
         self._selected: set[int] = set()  # the id of each live tensor that has a row for each logit row
         self._buffers: dict[int, NDArray[np.float32]] = {}  # by the id of the tensor that last had each
         self._held: list[object] = []  # whatever the program points into
+        self._windowed = False
 
     def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
         out = self._new(table.inputs, selected=False)
@@ -52,32 +69,89 @@ class Recorder:
     def scale(self, x: Tensor, factor: float) -> None:
         self._program.scale(self._rows(x), factor)
 
-    def store_kv(self, qkv: Tensor, rope: Tensor, cache: PagedCache, norms: HeadNorms | None = None) -> Tensor:
-        q = self._like(qkv, qkv.shape[1] - 2 * cache.kv_width)
-        query, key, eps = (norms.query.numpy(), norms.key.numpy(), norms.eps) if norms else (None, None, 0.0)
+    def scale_by_position(self, x: Tensor, factors: Tensor) -> None:
+        self._program.scale_by_position(self._rows(x), factors.numpy())
+        self._held.append(factors)
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        self._program.softcap(self._rows(x), cap)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        out = self._like(x, stop - start)
+        self._program.copy_columns(self._rows(x), start, stop - start, self._rows(out), 0)
+        return out
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        out = self._like(left, left.shape[1] + right.shape[1])
+        for part, to in ((left, 0), (right, left.shape[1])):
+            self._program.copy_columns(self._rows(part), 0, part.shape[1], self._rows(out), to)
+        return out
+
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        self._program.add(self._rows(x), self._rows(residual))
+
+    def qk_squares(self, qkv: Tensor, queries: int, keys: int) -> Tensor:
+        out = self._like(qkv, 2)
+        self._program.qk_squares(self._rows(qkv), queries, keys, self._rows(out))
+        return out
+
+    def qk_norm(self, qkv: Tensor, squares: Tensor, norms: QkNorms, counts: tuple[int, int]) -> None:
+        x, sums = self._rows(qkv), self._rows(squares)
+        self._program.norm_columns(x, 0, norms.query.numpy(), sums, 0, counts[0], norms.eps)
+        self._program.norm_columns(x, len(norms.query), norms.key.numpy(), sums, 1, counts[1], norms.eps)
+        self._held.append(norms)
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        cache: PagedCache,
+        norms: QkNorms | None = None,
+        interleaved: bool = False,
+        kv: KvColumns = "both",
+        windowed: bool = False,
+    ) -> Tensor:
+        q = self._like(qkv, qkv.shape[1] - KV_PARTS[kv] * cache.kv_width)
+        query, key = (norms.query.numpy(), norms.key.numpy()) if norms else (None, None)
+        eps, value_norm = (norms.eps, norms.values) if norms else (0.0, False)
         tables = rope.view(-1, *rope.shape[-2:]).numpy()
-        self._program.store_kv(self._rows(qkv), tables, cache.native, query, key, eps, self._rows(q))
+        self._use_window_tables(windowed)
+        self._program.store_kv(
+            self._rows(qkv), tables, cache.native, query, key, eps, value_norm, interleaved, KV_PARTS[kv], self._rows(q)
+        )
         self._held += [rope, cache, norms]
         return q
 
-    def attention(self, q: Tensor, cache: PagedCache, scale: float, window: int = 0) -> Tensor:
-        out = self._like(q, q.shape[1])
-        self._program.attention(self._rows(q), cache.native, scale, window, self._rows(out))
+    def attention(
+        self,
+        q: Tensor,
+        cache: PagedCache,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out, scoring = self._like(q, q.shape[1]), _native.Scoring(scale, window, chunked, softcap)
+        self._use_window_tables(window > 0)
+        self._program.attention(self._rows(q), cache.native, scoring, _floats(sinks), self._rows(out))
         self._held.append(cache)
         return out
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = self._like(gate_up, gate_up.shape[1] // 2)
-        self._program.gated_silu(self._rows(gate_up), self._rows(out))
+        self._program.act_and_mul(self._rows(gate_up), _activation(activation), self._rows(out))
         return out
 
-    def experts(
-        self, x: Tensor, scores: Tensor, experts: Sequence[Expert], chosen: int, normalize: bool, shared: Tensor | None
-    ) -> Tensor:
+    def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
         out = self._like(x, x.shape[1])
+        experts, chosen, normalize, activation, (sigmoid, bias, groups, kept, gains, weighs_inputs) = moe
+        rule = _native.RouterRule(
+            chosen, normalize, sigmoid, _floats(bias), groups, kept, _floats(gains), weighs_inputs
+        )
         gate_ups, downs = [each.gate_up.native for each in experts], [each.down.native for each in experts]
         rows, added = self._rows, None if shared is None else self._rows(shared)
-        self._program.experts(rows(x), rows(scores), gate_ups, downs, chosen, normalize, added, rows(out))
+        self._program.experts(rows(x), rows(scores), gate_ups, downs, rule, added, _activation(activation), rows(out))
         self._held += experts
         return out
 
@@ -123,6 +197,11 @@ class Recorder:
     def is_selected(self, x: Tensor) -> bool:
         return id(x) in self._selected
 
+    def _use_window_tables(self, on: bool) -> None:
+        if on != self._windowed:
+            self._windowed = on
+            self._program.use_window_tables(on)
+
     def _token_rows(self, by_slot: Sequence[TokenRows | None]) -> tuple[list[_native.Matrix], list[int]]:
         self._held += by_slot
         matrices = [each.matrix.native if each else _native.NO_MATRIX for each in by_slot]
@@ -132,7 +211,7 @@ class Recorder:
         return _native.Rows(x.numpy(), self.is_selected(x))
 
     def _alias(self, x: Tensor) -> Tensor:
-        """The same memory, without keeping x alive, and so its buffer from being used again."""
+        """Returns x's memory without keeping x alive, which would stop its buffer from being reused."""
         return torch.from_numpy(self._buffers[id(x)])
 
     def _like(self, x: Tensor, width: int) -> Tensor:
@@ -151,7 +230,17 @@ class Recorder:
         return out
 
 
+def _activation(activation: Activation) -> tuple[str, float, float]:
+    return ("clamped_swiglu", *activation) if isinstance(activation, ClampedSwiglu) else (activation, 0.0, 0.0)
+
+
+def _floats(vector: Tensor | None) -> list[float]:
+    return [] if vector is None else vector.tolist()
+
+
 class RecordedPass:
+    """Replays a forward pass in one native call."""
+
     def __init__(self, processor: _native.Processor, forward: Forward, limits: Limits) -> None:
         self._program = _native.Program(processor)
         self._recorder = Recorder(self._program, limits)  # owns the buffers
@@ -159,7 +248,7 @@ class RecordedPass:
         self._selected = self._recorder.is_selected(self._result)
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._program.run(*batch)
+        self._program.run(*batch.arrays)
         return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
 
     def profile(self, on: bool) -> dict[str, float]:

@@ -1,81 +1,52 @@
-"""Every call into CUDA's runtime that a rank makes, and a stand-in for them on a machine with no GPU.
+"""Wraps every call that a rank makes into CUDA's runtime, and emulates them on a machine with no GPU.
 
 All work goes to the default stream, and so runs in the order in which it was queued.
 """
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline_kernels.gpu import EMULATED_BYTES, emulated_gpus, selected_gpu
+from shardline_kernels.gpu import EMULATED_BYTES, EMULATED_NAME, emulated_gpus, selected_gpu
 from shardline_kernels.ops import Limits
 
 Arrays = list[NDArray[Any]]
 
+CYCLES_PER_SECOND = 2e9  # about a GPU's fastest clock
+
 
 class Properties(NamedTuple):
+    """The facts about a GPU that decide the kernels' tiles and launches."""
+
     capability: tuple[int, int]
     processors: int
     shared_memory: int  # bytes that one block may opt in to
     driver: int  # the CUDA version that it has, such as 12030 for 12.3
 
 
-class Device(Protocol):
-    """Making one does not touch the GPU."""
+class Device:
+    """A rank's GPU. Making one does not touch the hardware."""
 
-    name: str  # such as cuda:0
-    place: torch.device  # of its tensors
-    emulated: bool
-
-    def activate(self) -> Properties:
-        """Makes it the calling thread's device."""
-
-    def memory(self) -> tuple[int, int]:
-        """Free and total bytes, as the driver counts them. What torch has cached is not free."""
-
-    def rehearsed(self, limits: Limits) -> Limits:
-        """How large a step to run at start, to compile kernels and measure memory."""
-
-    def staging(self, size: int, dtype: torch.dtype) -> Tensor:
-        """Host memory for one non-blocking copy to the device. It is not used again before that copy has run."""
-
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Arrays]:
-        """Queues copies to the host. The result waits for them, and for nothing that was queued later."""
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """The result queues again, over the same addresses, all that `work` queues."""
-
-    def release(self) -> None:
-        """Waits for all work, destroys the graphs, and gives the driver whatever memory no tensor holds."""
-
-
-def open_device() -> Device:
-    """The process's GPU."""
-    return (EmulatedDevice if emulated_gpus() else CudaDevice)(selected_gpu())
-
-
-def upload(device: Device, array: NDArray[Any]) -> Tensor:
-    """Does not wait. A copy from memory that is not pinned would wait for all that is queued."""
-    source = torch.from_numpy(array)
-    staged = device.staging(array.size, source.dtype).view(source.shape)
-    staged.numpy()[...] = array
-    return staged.to(device.place, non_blocking=True)
-
-
-class CudaDevice:
     emulated = False
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
-        self.place = torch.device("cuda", index)
+        self.place = torch.device("cuda", index)  # where its tensors live
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._stream: torch.cuda.Stream | None = None
 
+    @property
+    def model(self) -> str:
+        """Returns the GPU's name, such as NVIDIA H100 80GB HBM3."""
+        return torch.cuda.get_device_name(self.place)
+
     def activate(self) -> Properties:
+        """Makes it the calling thread's device."""
         torch.cuda.set_device(self.place)
         found: Any = torch.cuda.get_device_properties(self.place)  # its stub lacks the last field
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver := ctypes.c_int()))
@@ -83,17 +54,21 @@ class CudaDevice:
         return Properties((found.major, found.minor), *sizes, driver.value)
 
     def memory(self) -> tuple[int, int]:
+        """Returns the free and total bytes, as the driver counts them. What torch has cached is not free."""
         torch.cuda.synchronize(self.place)
         return torch.cuda.mem_get_info(self.place)
 
-    def rehearsed(self, limits: Limits) -> Limits:
+    def warmup_limits(self, limits: Limits) -> Limits:
+        """Returns the largest step to run in warmup, which compiles kernels and measures memory."""
         return limits
 
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
+        """Allocates pinned memory for one non-blocking copy to the device."""
         # torch caches pinned blocks, and hands one out again only after the events of its copies have passed.
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Arrays]:
+        """Queues copies to the host. The result waits for them, and for nothing that was queued later."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # torch pins these
         done = torch.cuda.Event()
         done.record()
@@ -105,7 +80,10 @@ class CudaDevice:
         return wait
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Graphs share one pool of memory, which is safe because none leaves a result there."""
+        """Captures what `work` queues in a CUDA graph, and returns the function that replays it.
+
+        All graphs share one memory pool, which is safe because none leaves a result there.
+        """
         stream = self._stream = self._stream or torch.cuda.Stream(self.place)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -117,7 +95,21 @@ class CudaDevice:
             work()
         return graph.replay
 
+    def time(self, work: Callable[[], object]) -> float:
+        """Returns the device's seconds for what `work` queues, without the host's. It may run `work` twice."""
+        began = time.perf_counter()
+        work()
+        # The device idles for twice as long as that took to queue, so that it then finds all of the work waiting.
+        torch.cuda._sleep(int(2 * min(time.perf_counter() - began, 0.1) * CYCLES_PER_SECOND))
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
     def release(self) -> None:
+        """Waits for all work, destroys the graphs, and gives the driver whatever memory no tensor holds."""
         torch.cuda.synchronize(self.place)
         while self._graphs:
             self._graphs.pop().reset()  # also if a traceback still refers to it
@@ -125,13 +117,14 @@ class CudaDevice:
         torch.cuda.empty_cache()
 
 
-class EmulatedDevice:
-    """CPU tensors and Triton's interpreter. Like a graph, a replay sees nothing of a step but its fixed buffers."""
+class EmulatedDevice(Device):
+    """Emulates a GPU with CPU tensors. As with a graph, a replay sees nothing of a step but its fixed buffers."""
 
     emulated = True
+    model = EMULATED_NAME
 
     def __init__(self, index: int) -> None:
-        self.name = f"cuda:{index}"
+        super().__init__(index)
         self.place = torch.device("cpu")
 
     def activate(self) -> Properties:
@@ -140,7 +133,7 @@ class EmulatedDevice:
     def memory(self) -> tuple[int, int]:
         return EMULATED_BYTES // 2, EMULATED_BYTES
 
-    def rehearsed(self, limits: Limits) -> Limits:
+    def warmup_limits(self, limits: Limits) -> Limits:
         return Limits(1, 1, 1)  # the interpreter is slow, and compiles nothing
 
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
@@ -153,5 +146,23 @@ class EmulatedDevice:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
+    def time(self, work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
     def release(self) -> None:
         pass
+
+
+def open_device() -> Device:
+    """Returns the GPU that this process has selected."""
+    return (EmulatedDevice if emulated_gpus() else Device)(selected_gpu())
+
+
+def upload(device: Device, array: NDArray[Any]) -> Tensor:
+    """Copies an array to the device through pinned memory. Any other copy would wait for all queued work."""
+    source = torch.from_numpy(array)
+    staged = device.staging(array.size, source.dtype).view(source.shape)
+    staged.numpy()[...] = array
+    return staged.to(device.place, non_blocking=True)

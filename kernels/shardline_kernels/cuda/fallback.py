@@ -1,25 +1,29 @@
-"""The reference back end on a GPU that is too old for the kernels. It runs op by op, and waits for every step."""
+"""Runs the reference back end on a GPU that is too old for the kernels, op by op, and waits for every step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_kernels.cuda.residence import Residence
-from shardline_kernels.distributed import DistributedGroup
-from shardline_kernels.ops import Batch, Forward, HeadNorms, Limits, Weight
+from shardline_kernels.cuda.offloader import WeightOffloader
+from shardline_kernels.distributed.group import DistributedGroup
+from shardline_kernels.ops import Batch, Experts, Forward, KvColumns, Limits, QkNorms, Weight, first_seen
 from shardline_kernels.quantized import Quantized, Stack
-from shardline_kernels.reference import PlainMatrix, ReferenceBackend, ReferenceOps
-from shardline_kernels.sampling import Draw
+from shardline_kernels.reference import EagerPass, PlainMatrix, ReferenceBackend, ReferenceOps
+from shardline_kernels.sampling import SampleSpec
 
 WIDENED_WEIGHTS = 1 << 25  # of a quantized matrix at a time
+KEYS_AT_ONCE = 4096  # that attention copies to float32
+SCORES_AT_ONCE = 1 << 24  # over all heads
 
 
 @dataclass(eq=False)
 class FallbackMatrix(PlainMatrix):
-    """Its 4-bit values are held two to a byte, the even column in the low half."""
+    """A matrix whose 4-bit values are held two to a byte, with the even column in the low half."""
 
     inputs: int
 
@@ -43,8 +47,13 @@ class FallbackMatrix(PlainMatrix):
     def parts(self) -> tuple[Tensor | Quantized, ...]:
         return self.weight.parts if isinstance(self.weight, Stack) else (self.weight,)
 
+    def replace_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
+        parts = tuple(change(part) if isinstance(part, Tensor) else part.map(change) for part in self.parts)
+        self.weight = Stack(parts) if isinstance(self.weight, Stack) else parts[0]
+        self.bias = None if self.bias is None else change(self.bias)
+
     def take(self, part: Tensor | Quantized, rows: slice | Tensor = slice(None)) -> Tensor | Quantized:
-        """Some rows of one of its parts, as they were given."""
+        """Returns some rows of one of the parts, with 4-bit values unpacked."""
         if isinstance(part, Tensor):
             return part[rows]
         part = part.rows(rows)
@@ -59,11 +68,11 @@ class FallbackMatrix(PlainMatrix):
 
 
 class FallbackOps(ReferenceOps):
-    """Products are in the model's dtype, for the tensor cores. All else is float32."""
+    """Runs matmuls in the model's dtype, for the tensor cores, and everything else in float32."""
 
-    def __init__(self, batch: Batch, residence: Residence, dtype: torch.dtype) -> None:
-        super().__init__(batch, residence.device.place)
-        self._copy_of, self._dtype = residence.copy_of, dtype
+    def __init__(self, batch: Batch, offloader: WeightOffloader, dtype: torch.dtype) -> None:
+        super().__init__(batch, offloader.device.place)
+        self._copy_of, self._dtype = offloader.copy_of, dtype
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return super().add_norm(x, residual, self._copy_of(weight), eps)
@@ -72,12 +81,81 @@ class FallbackOps(ReferenceOps):
         return _multiply(x.to(self._dtype), matrix)
 
     def logits(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
-        """A router is small enough to be multiplied in float32, and its scores are often close."""
+        """Multiplies a small matrix in float32, because it may be an MoE router, whose scores are often close."""
         return _multiply(x if matrix.shape.numel() <= WIDENED_WEIGHTS else x.to(self._dtype), matrix)
 
-    def store_kv(self, qkv: Tensor, rope: Tensor, cache: Tensor, norms: HeadNorms | None = None) -> Tensor:
-        norms = norms and HeadNorms(self._copy_of(norms.query), self._copy_of(norms.key), norms.eps)
-        return super().store_kv(qkv, self._copy_of(rope), cache, norms)
+    def scale_by_position(self, x: Tensor, factors: Tensor) -> None:
+        super().scale_by_position(x, self._copy_of(factors))
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        cache: Tensor,
+        norms: QkNorms | None = None,
+        interleaved: bool = False,
+        kv: KvColumns = "both",
+        windowed: bool = False,
+    ) -> Tensor:
+        norms = norms and norms.map(self._copy_of)
+        return super().store_kv(qkv, self._copy_of(rope), cache, norms, interleaved, kv, windowed)
+
+    def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
+        bias, gains = (None if each is None else self._copy_of(each) for each in (moe.rule.bias, moe.rule.gains))
+        return super().experts(x, scores, moe._replace(rule=moe.rule._replace(bias=bias, gains=gains)), shared)
+
+    def qk_norm(self, qkv: Tensor, squares: Tensor, norms: QkNorms, counts: tuple[int, int]) -> None:
+        super().qk_norm(qkv, squares, norms.map(self._copy_of), counts)
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attends piecewise, so that unlike the reference it takes the same memory for any length of context."""
+        out, sinks = torch.empty_like(q), None if sinks is None else self._copy_of(sinks)
+        runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
+        for slots, run, length in runs if q.numel() else ():
+            step = max(SCORES_AT_ONCE // (q.shape[1] // cache.shape[3] * min(length, KEYS_AT_ONCE)), 1)
+            for first in range(run.start, run.stop, step):
+                rows = slice(first, min(first + step, run.stop))
+                seen = slots[: length - (run.stop - rows.stop)]
+                out[rows] = _attend(q[rows] * scale, cache, seen, window, chunked, softcap, sinks)
+        return out
+
+
+def _attend(
+    q: Tensor, cache: Tensor, slots: Tensor, window: int, chunked: bool, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    """Attends a sequence's last tokens, q [rows, heads * head_dim], with an online softmax over runs of keys."""
+    rows, (kv_heads, head_dim), length = len(q), cache.shape[2:], len(slots)
+    queries = q.view(rows, kv_heads, -1, head_dim).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
+    positions = torch.arange(length - rows, length, device=q.device)[:, None, None]
+    largest = torch.full_like(queries[..., :1], -1e30)  # -inf would make NaN when subtracted from itself
+    weight, mixed = torch.zeros_like(largest), torch.zeros_like(queries)
+    if sinks is not None:
+        largest, weight = sinks.view(kv_heads, 1, -1, 1).expand_as(largest), weight + 1
+    reach = positions % window + 1 if chunked else window or length
+    for first in range(first_seen(length - rows, window, chunked), length, KEYS_AT_ONCE):
+        k, v = cache[:, slots[first : first + KEYS_AT_ONCE]].float().transpose(1, 2)
+        # A weight of zero would not hide a later token's NaN, so it goes into the key, whose score is masked.
+        broken = v.isnan().any(-1, keepdim=True)
+        k, v = k.masked_fill_(broken, math.nan), v.masked_fill_(broken, 0)
+        age = positions - torch.arange(first, first + k.shape[1], device=q.device)
+        scores = torch.einsum("hrgd,hkd->hrgk", queries, k)
+        if softcap:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        scores.masked_fill_((age < 0) | (age >= reach), -math.inf)
+        raised = torch.maximum(largest, scores.amax(-1, keepdim=True))
+        weights, decay = scores.sub_(raised).exp_(), (largest - raised).exp()
+        largest, weight = raised, weight * decay + weights.sum(-1, keepdim=True)
+        mixed = mixed * decay + torch.einsum("hrgk,hkd->hrgd", weights, v)
+    return (mixed / weight).transpose(0, 1).flatten(1)
 
 
 def _multiply(x: Tensor, matrix: PlainMatrix) -> Tensor:
@@ -93,40 +171,43 @@ def _multiply(x: Tensor, matrix: PlainMatrix) -> Tensor:
 
 
 def _in_dtype(weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-    """Our own integer schemes need no float32 copy: their one product rounds to the same bits."""
+    """Dequantizes a weight. Our own integer schemes skip the float32 copy, since one multiply gives the same bits."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     simple = len(weight.planes) == 1 and weight.index is None and weight.values.dtype == torch.int8
-    if not simple or weight.scales.dtype != dtype or weight.offset or weight.shape[1] % weight.group:
+    if not simple or weight.levels or weight.scales.dtype != dtype or weight.offset or weight.shape[1] % weight.group:
         return weight.dequantize().to(dtype)
     return (weight.values.reshape(*weight.scales.shape, weight.group) * weight.scales[..., None]).flatten(1)
 
 
 @dataclass(frozen=True)
-class FallbackPass:
-    forward: Forward
-    residence: Residence
+class FallbackPass(EagerPass):
+    """Runs a step eagerly, and under TP waits for it, so that a broken group is noticed."""
+
+    offloader: WeightOffloader
     dtype: torch.dtype
     group: DistributedGroup | None
 
     def __call__(self, batch: Batch) -> Tensor:
-        out = self.forward(FallbackOps(batch, self.residence, self.dtype))
+        out = self.forward(FallbackOps(batch, self.offloader, self.dtype))
         if self.group:
-            self.residence.device.download([])()
+            self.offloader.device.download([])()
             self.group.check()
         return out
 
-    def profile(self, on: bool) -> dict[str, float]:
-        return {}
-
 
 class FallbackBackend(ReferenceBackend):
-    def __init__(self, residence: Residence, dtype: torch.dtype, group: DistributedGroup | None) -> None:
-        super().__init__(residence.device.place)
-        self._residence, self._dtype, self._group = residence, dtype, group
+    """The reference back end, with its weights and caches on a GPU."""
+
+    def __init__(self, offloader: WeightOffloader, dtype: torch.dtype, group: DistributedGroup | None) -> None:
+        super().__init__(offloader.device.place)
+        self._offloader, self._dtype, self._group = offloader, dtype, group
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
-        return self._residence.hold(FallbackMatrix.of(super().pack(weight, bias)))
+        return self._offloader.hold(FallbackMatrix.of(super().pack(weight, bias)))
+
+    def stack(self, matrices: Sequence[Any]) -> None:
+        self._offloader.stack(matrices)
 
     def unpack(self, matrix: PlainMatrix) -> tuple[Weight, Tensor | None]:
         assert isinstance(matrix, FallbackMatrix)
@@ -134,8 +215,8 @@ class FallbackBackend(ReferenceBackend):
         return super().unpack(PlainMatrix(Stack(parts) if isinstance(matrix.weight, Stack) else parts[0], matrix.bias))
 
     def record(self, forward: Forward, limits: Limits) -> FallbackPass:
-        self._residence.settle()
-        return FallbackPass(forward, self._residence, self._dtype, self._group)
+        self._offloader.settle()
+        return FallbackPass(forward, self._offloader, self._dtype, self._group)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return super().sample(logits.to(self._device), draws)
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int]:
+        return super().sample(logits.to(self._device), specs)

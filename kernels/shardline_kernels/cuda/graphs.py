@@ -1,70 +1,77 @@
-"""Runs a pass on the device: a batch of decodes by replaying the graph of its bucket, and any other op by op."""
+"""Runs a pass on the device: by replaying the CUDA graph of the first bucket that holds the batch, or else op by op."""
 
-from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shardline_kernels.cuda.batch import Bucket, DeviceBatch, fill
 from shardline_kernels.cuda.device import Device
-from shardline_kernels.ops import Batch, Limits
+from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill, long_prompts
+from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS
+from shardline_kernels.ops import Batch, Limits, Recording
 
 Pass = Callable[[DeviceBatch], Tensor]
 
+ALIGNED_ROWS = 16  # a large eager step is padded to a multiple of this, as FP8 matmuls need
 
-class GraphedPass:
-    """`run` must return a row for each logit row. No call waits for the device."""
 
-    def __init__(
-        self, device: Device, run: Pass, limits: Limits, deterministic: bool, check: Callable[[], None]
-    ) -> None:
+class GraphedPass(Recording):
+    """Replays or calls `run`, which must return a row for each logit row. Only `capture` waits for the device."""
+
+    def __init__(self, device: Device, run: Pass, deterministic: bool, check: Callable[[], None]) -> None:
         self._device, self._run, self._deterministic, self._check = device, run, deterministic, check
-        self._sizes = limits.graphs
-        self._buckets = [Bucket.decode(rows, limits.positions, deterministic) for rows in self._sizes]
-        self._replays: list[Callable[[], None]] = []
-        if self._buckets:
-            self._capture()
+        self._replays: dict[Bucket, Callable[[], None]] = {}  # the decode buckets first, and the smallest first
 
     def __call__(self, batch: Batch, stores: bool = True) -> Tensor:
-        """Unless it `stores`, it writes no KV, and its result means nothing."""
+        """Runs one step. Without `stores` it writes no KV, and its result means nothing."""
         self._check()
-        rows = len(batch.tokens)
-        if rows == len(batch.tables) and (index := bisect_left(self._sizes, rows)) < len(self._sizes):
-            self._load(batch, self._buckets[index], stores)
-            self._replays[index]()
-            return self._result[: len(batch.logit_rows)]
-        return self._eager(batch, stores)
-
-    def profile(self, on: bool) -> dict[str, float]:
-        return {}
-
-    def _eager(self, batch: Batch, stores: bool) -> Tensor:
-        bucket = Bucket.around(batch, self._deterministic)
+        needed = Bucket.for_batch(batch, self._deterministic)
+        for bucket, replay in self._replays.items():
+            if bucket.holds(needed):
+                self._load(batch, bucket, stores)
+                replay()
+                return self._result[: needed.logit_rows]
+        bucket = eager_bucket(needed)
         buffer = self._stage(batch, bucket, stores).to(self._device.place, non_blocking=True)
-        return self._run(DeviceBatch.view(buffer, bucket))
+        return self._run(DeviceBatch.view(buffer, bucket, long_prompts(batch)))
 
-    def _capture(self) -> None:
-        """All graphs read one buffer and write another. The largest is first, so that the rest fit in its memory."""
-        batch = Batch.alone([0])
-        example = self._eager(batch, stores=False)
-        self._result = example.new_empty(self._sizes[-1], example.shape[1])
-        size = max(bucket.size for bucket in self._buckets)
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=self._device.place)
-        for bucket in reversed(self._buckets):
+    def capture(self, limits: Limits) -> None:
+        """Captures a graph for each bucket, all over the same input and output buffers.
+
+        The largest is captured first, so that the rest fit in its memory.
+        """
+        windowed = limits.window_tables
+        buckets = [Bucket.decode(rows, limits.positions, self._deterministic, windowed) for rows in limits.graphs]
+        buckets += [Bucket.mixed(tokens, limits, self._deterministic) for tokens in limits.mixed_graphs]
+        if not buckets:
+            return
+        example = self(batch := Batch.alone([0]), stores=False)
+        self._result = example.new_empty(max(bucket.logit_rows for bucket in buckets), example.shape[1])
+        self._buffer = torch.zeros(max(each.size for each in buckets), dtype=torch.int32, device=self._device.place)
+        replays = {}
+        for bucket in sorted(buckets, key=lambda bucket: bucket.tokens, reverse=True):
             self._load(batch, bucket, stores=False)
-            work = partial(_run_into, self._run, DeviceBatch.view(self._buffer, bucket), self._result[: bucket.tokens])
-            self._replays.insert(0, self._device.capture(work))
+            view, result = DeviceBatch.view(self._buffer, bucket), self._result[: bucket.logit_rows]
+            replays[bucket] = self._device.capture(partial(_run_into, self._run, view, result))
+        self._replays = {bucket: replays[bucket] for bucket in buckets}
 
     def _load(self, batch: Batch, bucket: Bucket, stores: bool) -> None:
-        """The copy is queued behind the last step, which may still be reading the buffer."""
+        """Queues the batch's copy into the graphs' buffer, behind the last step, which may still be reading it."""
         staged = self._stage(batch, bucket, stores)
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
     def _stage(self, batch: Batch, bucket: Bucket, stores: bool) -> Tensor:
-        staged = self._device.staging(bucket.sections["tables"].start + batch.tables.size, torch.int32)
+        size = bucket.sections["tables"].start + batch.tables.size * (1 + bucket.windowed)
+        staged = self._device.staging(size, torch.int32)
         return staged[: fill(staged.numpy(), batch, bucket, stores)]
+
+
+def eager_bucket(needed: Bucket) -> Bucket:
+    """Pads a large step that runs outside a graph. The padding is one more prefill job."""
+    padding = -needed.tokens % ALIGNED_ROWS if needed.tokens > FUSED_ROWS else 0
+    return replace(needed, tokens=needed.tokens + padding, prefill_jobs=needed.prefill_jobs + 1) if padding else needed
 
 
 def _run_into(run: Pass, batch: DeviceBatch, result: Tensor) -> None:

@@ -9,24 +9,24 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from shardline_kernels.cuda.device import Arrays, Device, upload
-from shardline_kernels.cuda.kernels import draws
+from shardline_kernels.cuda.kernels import sampling
 from shardline_kernels.sampling import Choice, Penalties, Query, Sampled, Scores
 
-COLDEST = 1e-37  # a GPU may take a smaller float32 for 0, and divide by it
+MIN_TEMPERATURE = 1e-37  # a GPU may take a smaller float32 for 0, and divide by it
 
 
 class DeviceSampler:
-    """`drawn` gives the buffer that holds the last step's tokens. `check` raises if a step's results are rubbish."""
+    """Samples into the buffer that `last_tokens` returns. `check` raises if the TP group broke during the step."""
 
     overlaps = True
 
-    def __init__(self, device: Device, drawn: Callable[[], Tensor], check: Callable[[], None]) -> None:
-        self._device, self._drawn, self._check = device, drawn, check
+    def __init__(self, device: Device, last_tokens: Callable[[], Tensor], check: Callable[[], None]) -> None:
+        self._device, self._last_tokens, self._check = device, last_tokens, check
 
     def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
         if choices:
-            self._draw(logits, choices)
-        results = [draws.summarize(logits), self._drawn()[: len(choices)]]
+            self._sample(logits, choices)
+        results = [sampling.softmax_stats(logits), self._last_tokens()[: len(choices)]]
         wait = self._device.download([*results, *(self._look_up(logits, queries) if queries else ())])
 
         def finish() -> Sampled:
@@ -36,31 +36,33 @@ class DeviceSampler:
 
         return finish
 
-    def _draw(self, logits: Tensor, choices: Sequence[Choice]) -> None:
+    def _sample(self, logits: Tensor, choices: Sequence[Choice]) -> None:
         rows: Sequence[int] = [choice.row for choice in choices]
-        top_k = np.array([draw.top_k if draw.temperature else 0 for _, draw, *_ in choices])
+        top_k = np.array([spec.top_k if spec.temperature else 0 for _, spec, *_ in choices])
         top_k[top_k >= logits.shape[1]] = 0
         if top_k.any() or any(c.bias or c.penalties or c.banned or c.allowed is not None for c in choices):
             logits, rows = logits.index_select(0, self._upload(rows, np.int64)), range(len(rows))
             self._adjust(logits, choices)
 
-        settings = [choice.draw for choice in choices]
-        integers = [(row, draw.key & 0xFFFFFFFF, draw.key >> 32) for row, draw in zip(rows, settings, strict=True)]
-        reals = self._upload(
+        specs = [choice.spec for choice in choices]
+        integers = [(row, spec.key & 0xFFFFFFFF, spec.key >> 32) for row, spec in zip(rows, specs, strict=True)]
+        floats = self._upload(
             [
-                (each.temperature and max(each.temperature, COLDEST), each.top_p, each.min_p, -math.inf)
-                for each in settings
+                (each.temperature and max(each.temperature, MIN_TEMPERATURE), each.top_p, each.min_p, -math.inf)
+                for each in specs
             ],
             np.float32,
         )
         if top_k.any():
             limits = self._upload(top_k[:, None], np.int64)
             least = logits.topk(int(top_k.max())).values.gather(1, (limits - 1).clamp(min=0))
-            reals[:, 3:] = least.masked_fill(limits == 0, -math.inf)
-        draws.draw(logits, self._upload(np.array(integers, np.uint32).view(np.int32), np.int32), reals, self._drawn())
+            floats[:, 3:] = least.masked_fill(limits == 0, -math.inf)
+        sampling.sample(
+            logits, self._upload(np.array(integers, np.uint32).view(np.int32), np.int32), floats, self._last_tokens()
+        )
 
     def _adjust(self, logits: Tensor, choices: Sequence[Choice]) -> None:
-        """Touches only the logits that change. Where an index repeats, every write to it has the same value."""
+        """Applies biases, penalties, bans and masks. Where an index repeats, every write to it has the same value."""
         flat, width = logits.view(-1), logits.shape[1]
         if biased := [(row * width + token, bias) for row, each in enumerate(choices) for token, bias in each.bias]:
             places, biases = zip(*biased, strict=True)
@@ -72,9 +74,11 @@ class DeviceSampler:
             x = flat.gather(0, seen)
             flat.scatter_(0, seen, torch.where(x > 0, x / strength, x * strength))
         if counting := {row: each for row, each in penalized.items() if each.presence or each.frequency}:
-            said, (_, presence, frequency) = self._history(counting, width, prompts=False)
-            counts = torch.zeros_like(flat).index_add_(0, said, torch.ones_like(presence))  # whole, so exact
-            flat.scatter_(0, said, flat.gather(0, said) - (counts.gather(0, said) * frequency + presence))
+            generated, (_, presence, frequency) = self._history(counting, width, prompts=False)
+            counts = torch.zeros_like(flat).index_add_(0, generated, torch.ones_like(presence))  # whole, so exact
+            flat.scatter_(
+                0, generated, flat.gather(0, generated) - (counts.gather(0, generated) * frequency + presence)
+            )
 
         if banned := [row * width + token for row, choice in enumerate(choices) for token in choice.banned]:
             flat.scatter_(0, self._upload(banned, np.int64), -math.inf)
@@ -82,10 +86,10 @@ class DeviceSampler:
             masks = np.full((len(masked), 1 + -(-width // 32)), -1, dtype=np.int32)
             for line, (row, mask) in zip(masks, masked, strict=True):
                 line[0], line[1 : 1 + len(mask)] = row, mask[: len(line) - 1]
-            draws.forbid(logits, upload(self._device, masks))
+            sampling.apply_bitmask(logits, upload(self._device, masks))
 
     def _history(self, rows: dict[int, Penalties], width: int, prompts: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """For each token so far: where its logit lies, and its row's repetition, presence and frequency."""
+        """Returns, for each token so far, its logit's flat index and its row's three penalties."""
         histories = [each.tokens[0 if prompts else each.prompt_length :] for each in rows.values()]
         tokens = self._resolve(self._upload(np.concatenate(histories), np.int32))
         owners = self._upload(np.repeat(np.arange(len(rows), dtype=np.int32), list(map(len, histories))), np.int32)
@@ -96,7 +100,7 @@ class DeviceSampler:
         return starts.index_select(0, owners) + tokens, strengths.index_select(0, owners).unbind(1)
 
     def _look_up(self, logits: Tensor, queries: Sequence[Query]) -> list[Tensor]:
-        """The queried tokens' logits, and if any query asks, the largest logits and their tokens."""
+        """Gathers the queried tokens' logits, and if any query asks for them, the top logits and their tokens."""
         rows = self._upload([query.row for query in queries], np.int64)
         tokens = self._resolve(self._upload([query.token for query in queries], np.int32))
         chosen = logits.view(-1).gather(0, rows * logits.shape[1] + tokens)
@@ -104,9 +108,9 @@ class DeviceSampler:
         return [chosen, *(logits.index_select(0, rows).topk(top, sorted=False) if top else ())]
 
     def _resolve(self, tokens: Tensor) -> Tensor:
-        """A failed draw becomes token 0, so that it is a valid index until the host learns of it."""
+        """Fills in placeholders. A failed sample becomes token 0, a valid index until the host learns of it."""
         if len(tokens):
-            draws.feed(tokens, self._drawn())
+            sampling.fill_placeholders(tokens, self._last_tokens())
         return tokens.clamp_(min=0)
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
@@ -114,16 +118,17 @@ class DeviceSampler:
 
 
 def _read(arrays: Arrays, queries: Sequence[Query]) -> Sampled:
+    """Turns the downloaded arrays into tokens and logprobs."""
     summary, tokens, *found = arrays
     largest, sums = summary.astype(np.float64).T
     finite, scores = sums > 0, []
     if queries:
-        totals = (largest + np.log(np.where(finite, sums, 1)))[[query.row for query in queries]]
+        log_sums = (largest + np.log(np.where(finite, sums, 1)))[[query.row for query in queries]]
         tops: list[list[tuple[int, float]]] = [[] for _ in queries]
         if len(found) > 1:
             order = np.lexsort((found[2], -found[1]))
             values, others = (np.take_along_axis(each, order, 1) for each in found[1:])
-            pairs = zip(others.tolist(), (values - totals[:, None]).tolist(), queries, strict=True)
+            pairs = zip(others.tolist(), (values - log_sums[:, None]).tolist(), queries, strict=True)
             tops = [list(zip(ids, logprobs, strict=True))[: query.top] for ids, logprobs, query in pairs]
-        scores = [Scores(*each) for each in zip((found[0] - totals).tolist(), tops, strict=True)]
+        scores = [Scores(*each) for each in zip((found[0] - log_sums).tolist(), tops, strict=True)]
     return Sampled(finite.tolist(), tokens.tolist(), scores)

@@ -1,1 +1,1 @@
-"""The routes that change a running cluster, and the record of what they did."""
+"""Serves the operator's routes, and runs the autoscaling loop."""

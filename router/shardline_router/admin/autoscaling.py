@@ -2,31 +2,34 @@
 
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
-from shardline_router.admin.commands import Autoscale
-from shardline_router.admin.operations import Operations
+from shardline_core.admin.commands import Autoscale, Submission
 from shardline_router.fleet.autoscaler import Autoscaler
 from shardline_router.fleet.fleet import Fleet
+
+if TYPE_CHECKING:  # it imports Ray
+    from shardline_cluster.control.actor import ControllerActor
 
 TICK_SECONDS = 1.0
 
 
-async def autoscale(fleet: Fleet, operations: Operations, calm_seconds: float) -> None:
-    """Does not return. It leaves an operator's changes alone, since they make queues of their own."""
+async def autoscale(fleet: Fleet, controller: "ControllerActor", calm_seconds: float) -> None:
+    """Scales the fleet until it is cancelled. It waits out an operator's changes, which cause queues themselves."""
     await fleet.started.wait()
     autoscaler = Autoscaler(fleet.state.max_running, calm_seconds)
     while True:
         await asyncio.sleep(TICK_SECONDS)
         state = fleet.state
-        if state.min_replicas == state.max_replicas or state.asleep or operations.busy:
+        if state.min_replicas == state.max_replicas or state.asleep or fleet.published.busy:
             continue
-        reading = fleet.reading()
-        wanted = state.limits.clamp(autoscaler.decide(time.monotonic(), reading))
-        if wanted != reading.replicas:
+        load = fleet.measure_load()
+        wanted = state.limits.clamp(autoscaler.decide(time.monotonic(), load))
+        if wanted != load.replicas:
             command = Autoscale(
                 replicas=wanted,
-                queue_seconds=round(reading.queue_seconds, 1),
-                kv_use=round(reading.kv_use / max(1, reading.serving), 2),
-                refusals=reading.refusals,
+                queue_seconds=round(load.queue_seconds, 1),
+                kv_use=round(load.kv_use / max(1, load.serving), 2),
+                refusals=load.refusals,
             )
-            operations.begin(command, "autoscaler", None)
+            await controller.submit.remote(Submission(command, "autoscaler"))

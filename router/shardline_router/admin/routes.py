@@ -1,26 +1,37 @@
-"""POST /admin/COMMAND, and the operations that come of it."""
+"""Serves POST /admin/COMMAND, and the operations that it begins."""
 
 import asyncio
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from shardline_cluster.state import Replicas
-from shardline_router.admin.commands import COMMANDS, RPC_METHODS, Command, RemoveAdapter, Rpc, Scale
-from shardline_router.admin.operations import Operations
-from shardline_router.admin.record import USER_HEADER
-from shardline_router.api.body import parse_object, read_body
-from shardline_router.api.responses import json_response
-from shardline_router.api.validation import validate
-from shardline_router.errors import ApiError, invalid, quote, shorten
+from shardline_cluster.state import ReplicaLimits
+from shardline_core.admin.commands import COMMANDS, RPC_METHODS, Command, RemoveAdapter, Rpc, Scale, Submission
+from shardline_core.admin.record import USER_HEADER, Operation
+from shardline_core.errors import ApiError, invalid, quote, shorten
 from shardline_router.limits import MAX_ADMIN_BODY_BYTES
+from shardline_router.metrics.trace import current
+from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.replies import json_response
+from shardline_router.protocols.validation import validate
+
+if TYPE_CHECKING:  # it imports Ray
+    from shardline_cluster.control.actor import ControllerActor
 
 _FLAGS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
 class AdminRoutes:
-    def __init__(self, operations: Operations) -> None:
-        self._operations = operations
+    """Validates admin commands and forwards them to the controller."""
+
+    def __init__(self, controller: "ControllerActor") -> None:
+        self._controller = controller
+        self._waits: set[asyncio.Future[Any]] = set()
+
+    def close(self) -> None:
+        for ending in self._waits:
+            ending.cancel()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -28,27 +39,62 @@ class AdminRoutes:
             web.delete("/admin/adapters/{name:.+}", partial(self._begin, RemoveAdapter)),
             web.get("/admin/operations", self._list),
             web.get("/admin/operations/{id}", self._show),
+            web.delete("/admin/operations/{id}", self._cancel),
         ]
 
     async def _begin(self, shape: type[Command], request: web.Request) -> web.Response:
-        wait = request.query.get("wait", "false")
-        if wait.lower() not in _FLAGS:
-            raise invalid("wait", f"wait must be true or false; got {quote(wait)}.")
+        wait = _waits(request)
         command = _parse(await read_body(request), shape, dict(request.match_info))
-        user = shorten(request.headers.get(USER_HEADER, "").encode("ascii", "replace").decode()) or None
-        operation, task = self._operations.begin(command, user, request.remote)
-        if not _FLAGS[wait.lower()]:
-            return json_response(operation, 202, {"Location": f"/admin/operations/{operation.id}"})
-        await asyncio.wait([task])  # which leaves the operation running if the client goes away
-        if task.cancelled():
+        request_id = trace.id if (trace := current.get()) else ""
+        submission = Submission(command, _user(request), request.remote, request_id)
+        operation = await self._controller.submit.remote(submission)
+        if not wait:
+            return _accepted(operation)
+        operation, status = await self._until_ended(operation)
+        if trace and operation.error:
+            trace.code = operation.error.code
+        return json_response(operation, status)
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        wait = _waits(request)
+        operation = await self._controller.cancel.remote(request.match_info["id"], _user(request), request.remote)
+        if operation.state == "running":
+            if not wait:
+                return _accepted(operation)
+            operation, _ = await self._until_ended(operation)
+        if operation.state == "done":
+            raise ApiError(409, "conflict", f"{operation.id} took effect before it could be cancelled.")
+        return json_response(operation)
+
+    async def _until_ended(self, operation: Operation) -> tuple[Operation, int]:
+        self._waits.add(ending := asyncio.ensure_future(self._controller.wait.remote(operation.id)))
+        ending.add_done_callback(self._waits.discard)
+        await asyncio.wait([ending])
+        if ending.cancelled():
             raise ApiError(503, "shutting_down", "The server shut down before the operation ended.")
-        return json_response(operation, task.result())
+        ended: tuple[Operation, int] = ending.result()
+        return ended
 
     async def _list(self, _: web.Request) -> web.Response:
-        return json_response({"operations": self._operations.all()})
+        return json_response({"operations": await self._controller.operations.remote()})
 
     async def _show(self, request: web.Request) -> web.Response:
-        return json_response(self._operations.find(request.match_info["id"]))
+        return json_response(await self._controller.operation.remote(request.match_info["id"]))
+
+
+def _waits(request: web.Request) -> bool:
+    wait = request.query.get("wait", "false")
+    if wait.lower() not in _FLAGS:
+        raise invalid("wait", f"wait must be true or false; got {quote(wait)}.")
+    return _FLAGS[wait.lower()]
+
+
+def _user(request: web.Request) -> str | None:
+    return shorten(request.headers.get(USER_HEADER, "").encode("ascii", "replace").decode()) or None
+
+
+def _accepted(operation: Operation) -> web.Response:
+    return json_response(operation, 202, {"Location": f"/admin/operations/{operation.id}"})
 
 
 def _parse(body: bytes, shape: type[Command], from_path: dict[str, str]) -> Command:
@@ -62,7 +108,7 @@ def _parse(body: bytes, shape: type[Command], from_path: dict[str, str]) -> Comm
         raise invalid("args", f"{command.method} takes no args; got {quote(command.args)}.")
     if isinstance(command, Scale):
         try:
-            Replicas.parse(command.replicas)
+            ReplicaLimits.parse(command.replicas)
         except ValueError as error:
             raise invalid("replicas", f"Invalid replicas: {error}; got {quote(command.replicas)}.") from None
     return command

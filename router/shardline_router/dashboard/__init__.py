@@ -1,1 +1,1 @@
-"""The operator's page. Its files are served as they are written, from static/."""
+"""Holds the operator's web page. Its files are served as they are written, from static/."""

@@ -1,20 +1,24 @@
-"""Serves the page, which holds no data, and under /admin what it shows and its chat."""
+"""Serves the dashboard's page, which holds no data, and under /admin the data that it shows."""
 
+import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from msgspec.structs import replace
 
 from shardline_cluster.state import OperationFailed
-from shardline_router.admin.commands import Rpc
-from shardline_router.admin.operations import Operations, Operator
-from shardline_router.api.responses import json_response
-from shardline_router.api.status import StatusRoutes
+from shardline_core.admin.record import CANCELLED
+from shardline_router.admin.status import StatusRoutes
 from shardline_router.metrics.meters import Meter
+from shardline_router.protocols.replies import json_response
 
-_ENDED_OPERATIONS = 5
+if TYPE_CHECKING:  # it imports Ray
+    from shardline_cluster.control.actor import ControllerActor
+
+_ENDED_OPERATIONS = 5  # and as many failed ones, so that later calls do not hide a failure
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
@@ -30,18 +34,12 @@ _HEADERS = {
 
 
 class DashboardRoutes:
-    def __init__(
-        self,
-        status: StatusRoutes,
-        operations: Operations,
-        inference: Iterable[web.RouteDef],
-        operator: Operator,
-    ) -> None:
-        self._operator = operator
+    """Serves the page's static files and the two routes that it polls."""
+
+    def __init__(self, status: StatusRoutes, controller: "ControllerActor") -> None:
         self._status = status
-        self._operations = operations
-        [self._chat] = (route.handler for route in inference if route.path == "/v1/chat/completions")
-        self._started = time.monotonic()
+        self._controller = controller
+        self._started, self._boot_id = time.monotonic(), secrets.token_hex(8)
         static = files(__package__).joinpath("static").iterdir()
         self._files = {file.name: file.read_bytes() for file in static if file.name.rpartition(".")[2] in _TYPES}
 
@@ -52,7 +50,6 @@ class DashboardRoutes:
             web.get("/dashboard/{file}", self._file),
             web.get("/admin/dashboard", self._data),
             web.get("/admin/dashboard/ranks", self._ranks),
-            web.post("/admin/chat", self._chat),  # so that the page needs one key, and that key opens only /admin
         ]
 
     async def _file(self, request: web.Request) -> web.Response:
@@ -63,17 +60,20 @@ class DashboardRoutes:
         return web.Response(body=self._files[name], content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _redirect(self, _: web.Request) -> web.Response:
-        """It is relative, like the page's own links, so that a proxy may serve the router under a prefix."""
+        """Redirects by a relative URL, so that a proxy may serve the router under a prefix."""
         return web.Response(status=308, headers={"Location": "../dashboard"})
 
     async def _data(self, _: web.Request) -> web.Response:
-        operations = self._operations.all()
+        operations = await self._controller.operations.remote()
         running = [each for each in operations if each.state == "running"]
-        ended = [each for each in operations if each.state != "running"][::-1][:_ENDED_OPERATIONS]
-        meters = self._status.fleet.meters
+        ended = [each for each in operations if each.state != "running"][::-1]
+        failed = [each for each in ended if each.error and each.error.code != CANCELLED][:_ENDED_OPERATIONS]
+        ended = [each for index, each in enumerate(ended) if index < _ENDED_OPERATIONS or each in failed]
+        meters = self._status.frontend.fleet.meters
         data = {
             "uptime": time.monotonic() - self._started,
-            "models": [self._status.model, *self._status.fleet.model.adapters],
+            "boot_id": self._boot_id,
+            "models": self._status.frontend.names,
             "refusals": meters.refusals.total(),
             "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
             "operations": [replace(each, results=[], summary={}) for each in running + ended],
@@ -81,10 +81,10 @@ class DashboardRoutes:
         return json_response(self._status.describe() | data, headers=_UNCACHED)
 
     async def _ranks(self, _: web.Request) -> web.Response:
-        """It waits for each replica's step to end, so it is apart from the rest. Nor is it recorded as an operation."""
+        """Reports each rank's memory and CPU time. It has its own route because it waits for a step to end."""
         rows: Sequence[dict[str, object]]
         try:
-            rows = (await self._operator.perform(Rpc(method="memory"), self._status.fleet)).results
+            rows = await self._controller.memory.remote()
         except OperationFailed as failure:
             rows = [row for row in failure.results if "result" in row]
         return json_response({"uptime": time.monotonic() - self._started, "ranks": rows}, headers=_UNCACHED)

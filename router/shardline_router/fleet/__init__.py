@@ -1,1 +1,1 @@
-"""The replicas as the router sees them: links, load and the choice among them."""
+"""Links the router to the replicas, and decides where each sequence runs."""

@@ -1,7 +1,9 @@
-"""Chooses a replica for each sequence. It does no I/O and reads no clock, so it can be simulated."""
+"""Picks a replica for each prompt, by what the replicas have cached and how busy they are."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import count
 from typing import Literal
 
@@ -9,8 +11,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from shardline_router.fleet.index import PrefixIndex
-from shardline_workers.hashing import BLOCK_TOKENS
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.window import Window, window_key
+from shardline_router.fleet.shares import QueuePlaces
 
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 Slots = NDArray[np.int64]
@@ -31,7 +34,7 @@ _STATE = np.dtype([("sequences", "i8"), ("prefill_tokens", "i8"), ("last_turn", 
 
 
 class Ticket(Struct, eq=False):
-    """One sequence's share of a replica's load."""
+    """Records one sequence's share of a replica's load."""
 
     replica: str
     hashes: Sequence[bytes]
@@ -39,18 +42,21 @@ class Ticket(Struct, eq=False):
 
 
 class Balancer:
-    """A cache's *churn* is how many times over it has lately been filled. It is the price of evicting a token there.
+    """Sends each prompt to the replica with the least expected wait, counting prefix cache hits and load.
 
-    Following a prefix to a cache with more churn than another's adds to that prefix's *regret*, which counts against
-    the cost of copying it. So a system prompt spreads, even with no load, once staying has cost what a copy would.
+    A cache's *churn* is how many times over it has lately been filled, which prices an eviction there. Following a
+    prefix to a cache with more churn than another's adds to the prefix's *regret*. Once the regret exceeds the cost of
+    a copy, a popular prefix is copied to a second replica, even with no load.
     """
 
     def __init__(self, routing: Routing, *, max_running: int, max_queue: int, cache_tokens: int) -> None:
         self._routing = routing
         self.max_running = max_running
         self.cache_tokens = cache_tokens  # for each replica
+        self.window: Window | None = None  # with one, replicas report their sliding layers' blocks too
         self.capacity = max_running + max_queue  # sequences for each replica
         self.index = PrefixIndex()
+        self.places = QueuePlaces(max_running)
         self._slots: dict[str, int] = {}
         self._names: dict[int, str] = {}
         self._state = np.zeros(8, _STATE)
@@ -71,15 +77,20 @@ class Balancer:
 
     def observe(self, replica: str, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
         self.index.observe(slot := self._slots[replica], stored, evicted)
-        self._state["stored"][slot] += len(stored) * BLOCK_TOKENS
-        self._undecayed += len(stored) * BLOCK_TOKENS
+        tokens = len(stored) * BLOCK_TOKENS // (2 if self.window else 1)  # a block is then reported in two parts
+        self._state["stored"][slot] += tokens
+        self._undecayed += tokens
         if (fills := self._undecayed / (self.cache_tokens * len(self._slots))) > 1 / 16:
             self._state["stored"] *= math.exp(-fills)
             self._undecayed = 0
 
     def room(self, among: Collection[str] | None = None) -> int:
-        """How many more sequences the replicas can take."""
+        """Returns how many more sequences the replicas can take."""
         return int(np.maximum(self.capacity - self._state["sequences"][self._among(among)], 0).sum())
+
+    def admits(self, key: str, count: int, among: Collection[str]) -> bool:
+        """Tells whether a key may start that many sequences: there is room, or others hold more than their share."""
+        return count <= self.room(among) or self.places.allows(key, count, self.capacity * len(among))
 
     def place(
         self, hashes: Sequence[bytes], prompt_tokens: int, count: int = 1, among: Collection[str] | None = None
@@ -91,7 +102,7 @@ class Balancer:
             room = self.capacity - sequences[slots]
             together = min(wanted, int(room.max())) if room.max() > 0 else wanted
             fitting = slots[room >= together] if room.max() > 0 else slots
-            matched = self.index.matches(hashes, len(self._state))
+            matched = self.index.matches(hashes, len(self._state), self.window)
             slot = self._choose(fitting, matched[fitting], hashes, prompt_tokens, together)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
             uncached = prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
@@ -116,7 +127,7 @@ class Balancer:
         return np.fromiter(self._names if names is None else map(self._slots.__getitem__, names), np.int64)
 
     def _choose(self, slots: Slots, matched: Slots, hashes: Sequence[bytes], prompt_tokens: int, count: int) -> int:
-        """Of `slots`, which hold `matched` blocks of the prompt. Equals take turns."""
+        """Picks one of `slots`, which hold `matched` blocks of the prompt. Ties go round robin."""
         state = self._state[slots]
         if self._routing != "prefix":
             load = state["sequences"] * (self._routing == "least-loaded")
@@ -135,7 +146,7 @@ class Balancer:
         )
         if not longest:
             return int(slots[_least(wait, state["last_turn"])])
-        regrets, prefix, lacking = self.index.notes, hashes[longest - 1], matched < longest
+        regrets, prefix, lacking = self.index.regrets, hashes[longest - 1], matched < longest
         regret = regrets.pop(prefix, 0.0)
         chosen = _least(wait - regret * lacking, state["last_turn"])
         if not lacking[chosen] and lacking.any():
@@ -146,3 +157,76 @@ class Balancer:
 def _least(costs: NDArray[np.float64], turns: Slots) -> int:
     equals = np.flatnonzero(costs == costs.min())
     return int(equals[turns[equals].argmin()])
+
+
+class PrefixIndex:
+    """Tracks which replicas hold which KV blocks: those that they reported, and those of prompts sent to them.
+
+    A replica is a slot number, and a set of replicas is an integer with one bit for each.
+    """
+
+    def __init__(self) -> None:
+        self._holders: dict[bytes, int] = {}
+        self._cached: defaultdict[int, set[bytes]] = defaultdict(set)
+        self._expected: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
+        self.regrets: dict[bytes, float] = {}  # the balancer's regret for a block, dropped with the block
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def observe(self, slot: int, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
+        cached, expected = self._cached[slot], self._expected[slot]
+        cached.update(stored)
+        self._mark(slot, stored)
+        for block in evicted:
+            cached.discard(block)
+            if block not in expected:
+                self._unmark(slot, block)
+
+    def expect(self, slot: int, hashes: Sequence[bytes]) -> None:
+        self._expected[slot].update(hashes)
+        self._mark(slot, hashes)
+
+    def cease_expecting(self, slot: int, hashes: Iterable[bytes]) -> None:
+        cached, expected = self._cached[slot], self._expected[slot]
+        for block in hashes:
+            if count := expected.pop(block) - 1:
+                expected[block] = count
+            elif block not in cached:
+                self._unmark(slot, block)
+
+    def clear(self, slot: int) -> None:
+        for block in (*self._cached.pop(slot, ()), *self._expected.pop(slot, ())):
+            self._unmark(slot, block)
+
+    def matches(self, hashes: Sequence[bytes], slots: int, window: Window | None = None) -> NDArray[np.int64]:
+        """Returns, for each of the first `slots` slots, how many of the prompt's leading blocks it can reuse."""
+        holding, depths, leavers = (1 << slots) - 1, [], []
+        for depth, block in enumerate((*hashes, b"")):
+            if (still := holding & self._holders.get(block, 0)) != holding:
+                depths.append(depth)
+                leavers.append((holding ^ still).to_bytes(-(-slots // 8), "little"))
+                if not (holding := still):
+                    break
+        rows = np.frombuffer(b"".join(leavers), np.uint8).reshape(len(depths), -1)
+        matched: NDArray[np.int64] = np.array(depths)[np.unpackbits(rows, 1, slots, "little").argmax(0)]
+        if window:
+            for slot in np.flatnonzero(matched).tolist():
+                matched[slot] = window.longest_hit(hashes[: matched[slot]], partial(self._slides, slot))
+        return matched
+
+    def _slides(self, slot: int, block: bytes) -> bool:
+        """Tells whether a replica's sliding layers hold a block, or are about to compute it."""
+        return window_key(block) in self._cached[slot] or block in self._expected[slot]
+
+    def _mark(self, slot: int, hashes: Iterable[bytes]) -> None:
+        holders, bit = self._holders, 1 << slot
+        for block in hashes:
+            holders[block] = holders.get(block, 0) | bit
+
+    def _unmark(self, slot: int, block: bytes) -> None:
+        if rest := self._holders.get(block, 0) & ~(1 << slot):
+            self._holders[block] = rest
+        else:
+            self._holders.pop(block, None)
+            self.regrets.pop(block, None)

@@ -1,87 +1,95 @@
-"""Puts sequences on links, and moves them when a link is lost, when one is suspected, and when a replica joins."""
+"""Keeps the sequences of each open request running on some replica.
+
+A request's prompt, parameters and tokens so far describe it wholly, so a sequence can move at any moment: when its link
+is lost, when it is suspected of crashing replicas, and when a replica joins.
+"""
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from shardline_router.errors import ApiError
+from shardline_core.errors import ApiError
+from shardline_core.messages import PAUSED
 from shardline_router.fleet.balancer import Balancer
-from shardline_router.fleet.flight import Flight, Sequence
 from shardline_router.fleet.link import Link
-from shardline_workers.protocol import PAUSED
+from shardline_router.fleet.request_state import RequestState, Sequence
+from shardline_router.processing.input import TokenizedRequest
+
+if TYPE_CHECKING:
+    from shardline_router.fleet.fleet import Fleet
 
 logger = logging.getLogger(__name__)
 
 SUSPECT_CRASHES = 2
-TRIAL_TOKENS = 4  # an answer is the same on every try, and no step that crashed was further on than this
+TRIAL_TOKENS = 4  # a suspect must get this far past where it was, which covers the step that crashed
+SETTLE_SECONDS = 1.0  # from a crash to a trial. Replicas that die of one cause are noticed one by one
 
 
 class _Trial(Struct):
-    """A request that may crash replicas, with one to itself until each sequence reaches its goal or ends."""
+    """Gives a request that may crash replicas one to itself, until each sequence reaches its goal or ends."""
 
-    flight: Flight
+    request: RequestState
     link: Link
     goals: dict[int, int]
 
     def cleared(self) -> list[Sequence]:
-        return [each for index, each in self.flight.unfinished.items() if len(each.generated) >= self.goals[index]]
+        return [each for index, each in self.request.unfinished.items() if len(each.generated) >= self.goals[index]]
 
 
 class Dispatcher:
-    """A sequence that is on no link is *parked*. It fails once no link has had its epoch for `patience` seconds."""
+    """Places sequences on links, and fails them over.
 
-    def __init__(self, balancer: Balancer, patience: float, on_change: Callable[[], None]) -> None:
+    A sequence that is on no link is *parked*. It fails once no link has served its epoch for `failover_seconds`.
+    """
+
+    def __init__(self, fleet: "Fleet", balancer: Balancer, failover_seconds: float) -> None:
         self._balancer = balancer
-        self._patience = patience
-        self._on_change = on_change
-        self._links: dict[str, Link] = {}  # those that have named an epoch, or a pause
-        self._homes: dict[Sequence, Link] = {}
-        self._parked: dict[Flight, asyncio.TimerHandle] = {}  # the oldest first
+        self._failover_seconds = failover_seconds
+        self._fleet = fleet
+        self._links: dict[str, Link] = {}  # those that have reported an epoch or a pause
+        self.parked: dict[RequestState, asyncio.TimerHandle] = {}  # the oldest first
         self._trial: _Trial | None = None
+        self._settling: asyncio.TimerHandle | None = None
         self.taking: dict[int, list[str]] = {}  # by epoch, the replicas that take new sequences
+        self._running: dict[int, list[str]] = {}  # by epoch, those that can go on with its sequences
         self.lacking: dict[str, Collection[str]] = {}  # by replica, the adapters that it could not load
         self.failovers = 0
 
     @property
-    def parked(self) -> Collection[Flight]:
-        return self._parked
+    def requests(self) -> set[RequestState]:
+        return {*self.parked, *(each.request for link in self._links.values() for each in link.sequences.values())}
 
-    @property
-    def flights(self) -> set[Flight]:
-        return {*self._parked, *(sequence.flight for sequence in self._homes)}
+    def start(self, tokenized: TokenizedRequest) -> RequestState:
+        request = RequestState(tokenized, self)
+        self._place(request.sequences, self.taking[request.epoch])
+        return request
 
-    def start(self, flight: Flight) -> None:
-        self._place(flight.unfinished.values(), self.taking[flight.epoch])
-
-    def end(self, flight: Flight, index: int | None = None) -> None:
-        """Frees one of its sequences, or all. It must be called for each, even one that its replica has finished."""
-        if index is None and flight.unfinished:
-            flight.trace.abandon()  # unless an error turns out to be the cause
-        for each in flight.sequences if index is None else [flight.sequences[index]]:
-            flight.unfinished.pop(each.index, None)
+    def end(self, request: RequestState, index: int | None = None) -> None:
+        """Frees one of a request's sequences, or all. Every sequence needs it, even one that has finished."""
+        if index is None and request.unfinished:
+            request.trace.abandon()  # unless an error turns out to be the cause
+        for each in request.sequences if index is None else [request.sequences[index]]:
+            request.unfinished.pop(each.index, None)
             self._recall(each)
         if index is None:
-            flight.sequences.clear()  # they refer to it, and the collector may be long in coming
-        if not flight.unfinished:
-            self._unpark(flight)
-            if self._trial and self._trial.flight is flight:
+            request.sequences.clear()  # breaks the reference cycle, so that memory is freed now
+        if not request.unfinished:
+            self._unpark(request)
+            if self._trial and self._trial.request is request:
                 asyncio.get_running_loop().call_soon(self.on_report, self._trial.link)
 
-    def fail_all(self, error: ApiError) -> None:
-        for flight in self.flights:
-            flight.listener.fail(error)
-
     def before_pause(self, link: Link) -> None:
-        """The last link with an epoch takes all that is parked for it, suspected or not, since it may never return."""
+        """Gives an epoch's last link all that is parked for the epoch, since it may never be served again."""
         if not set(self.taking.get(link.epoch, ())) - {link.replica}:
             if self._trial and self._trial.link is link:
                 self._trial = None
-            for flight in [flight for flight in self._parked if flight.epoch == link.epoch]:
-                self._resume(flight, [link.replica])
+            for request in [request for request in self.parked if request.epoch == link.epoch]:
+                self._resume(request, [link.replica])
 
     def on_epoch(self, link: Link) -> None:
         self._links[link.replica] = link
@@ -90,124 +98,144 @@ class Dispatcher:
             self._share_queues(link)
 
     def on_report(self, link: Link) -> None:
+        """Advances the trial on this link, if there is one, and ends it once every sequence has passed."""
         if (trial := self._trial) is None or trial.link is not link:
             return
-        if len(cleared := trial.cleared()) == len(trial.flight.unfinished):
-            trial.flight.crashes, self._trial = 0, None
+        if len(cleared := trial.cleared()) == len(trial.request.unfinished):
+            trial.request.crashes, self._trial = 0, None
             self._review()
             return
-        for sequence in cleared:  # it has more than the replica runs at once, and the others need their turn
+        for sequence in cleared:  # the request may have more sequences than a replica runs at once
             self._recall(sequence)
-            self._park(trial.flight)
+            self._park(trial.request)
 
     def on_lost(self, link: Link, sequences: list[Sequence]) -> None:
+        """Parks the requests of a lost link for failover, or fails those that cannot be tried again."""
         if self._links.get(link.replica) is link:
             del self._links[link.replica]
-        for sequence in sequences:
-            del self._homes[sequence]
         tried = None
         if self._trial and self._trial.link is link:
-            tried, self._trial = self._trial.flight, None
-        flights = dict.fromkeys(sequence.flight for sequence in sequences)
-        present = set() if link.leaving else {sequence.flight for sequence in self._maybe_running(sequences)}
-        if flights:
-            logger.warning("Replica %s has gone with %d request(s) open", link.replica, len(flights))
-        for flight in flights:
-            flight.crashes += flight in present
-            if flight is tried and flight in present:
-                flight.listener.fail(_crashes_replicas(link.replica))
-            elif not self._patience:
-                flight.listener.fail(replica_lost(f"Replica {link.replica} was lost"))
+            tried, self._trial = self._trial.request, None
+        requests = dict.fromkeys(sequence.request for sequence in sequences)
+        present = set() if link.leaving else self._maybe_running(sequences)
+        if requests:
+            logger.warning("Replica %s has gone with %d request(s) open", link.replica, len(requests))
+        for request in requests:
+            request.crashes += request in present
+            if request is tried and request in present:
+                request.fail(_crashes_replicas(link.replica))
+            elif not self._failover_seconds:
+                request.fail(replica_lost(f"Replica {link.replica} was lost"))
             else:
                 self.failovers += 1
                 link.meter.failovers += 1
-                flight.trace.failovers += 1
+                request.trace.failovers += 1
                 what = "Failing over from replica %s after %d token(s)"
-                logger.warning(what, link.replica, flight.trace.completion_tokens, extra=flight.trace.tag)
-                self._park(flight)
+                logger.warning(what, link.replica, request.trace.completion_tokens, extra=request.trace.tag)
+                self._park(request)
+        if not link.leaving:
+            if self._settling:
+                self._settling.cancel()
+            self._settling = asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._settle)
         self._review()
 
-    def _maybe_running(self, sequences: list[Sequence]) -> list[Sequence]:
-        """A replica takes the oldest first, so one far back in its queue had no part in its last step."""
-        started = [sequence for sequence in sequences if sequence.started]
-        return started + [sequence for sequence in sequences if not sequence.started][: self._balancer.max_running]
+    def _settle(self) -> None:
+        self._settling = None
+        self._review()
+
+    def _maybe_running(self, sequences: list[Sequence]) -> set[RequestState]:
+        """Returns the requests that may have been in the replica's last step: those begun, and each key's next few."""
+        begun = {sequence.request for sequence in sequences if sequence.started}
+        queued = defaultdict(list)
+        for request in dict.fromkeys(sequence.request for sequence in sequences if sequence.request not in begun):
+            queued[request.trace.key].append(request)
+        for requests in queued.values():
+            requests.sort(key=lambda request: request.tokenized.priority)
+            begun.update(requests[: self._balancer.max_running])
+        return begun
 
     def _review(self) -> None:
-        """Works out who takes what, and finds a place for whatever is parked."""
+        """Works out which replicas take which epoch, and finds a place for whatever is parked."""
         self._list_takers()
-        suspects = (each for each in self._parked if each.crashes >= SUSPECT_CRASHES and each.epoch in self.taking)
-        if self._trial is None and (suspect := next(suspects, None)):
+        suspects = (each for each in self.parked if each.crashes >= SUSPECT_CRASHES and each.epoch in self._running)
+        if self._trial is None and self._settling is None and (suspect := next(suspects, None)):
             self._try_alone(suspect)
-        for flight in list(self._parked):
-            if flight.crashes < SUSPECT_CRASHES and flight.epoch in self.taking:
-                self._resume(flight, self.taking[flight.epoch])
-        self._on_change()
+        for request in list(self.parked):
+            if request.crashes < SUSPECT_CRASHES and request.epoch in self._running:
+                self._resume(request, self._running[request.epoch])
+        self._fleet.notify()
 
-    def _resume(self, flight: Flight, among: Collection[str]) -> None:
-        self._unpark(flight)
-        self._place([sequence for sequence in flight.unfinished.values() if sequence not in self._homes], among)
+    def _resume(self, request: RequestState, among: Collection[str]) -> None:
+        self._unpark(request)
+        self._place([sequence for sequence in request.unfinished.values() if not sequence.link], among)
 
     def _list_takers(self) -> None:
-        taking = defaultdict(list)
+        taking, running = defaultdict(list), defaultdict(list)
         for link in self._links.values():
             if link.epoch != PAUSED and not (self._trial and self._trial.link is link):
                 taking[link.epoch].append(link.replica)
-        self.taking = dict(taking)
+                for epoch in link.epochs:
+                    running[epoch].append(link.replica)
+        self.taking, self._running = dict(taking), dict(running)
 
-    def _try_alone(self, flight: Flight) -> None:
-        link = min((self._links[name] for name in self.taking[flight.epoch]), key=lambda link: len(link.ids))
+    def _try_alone(self, request: RequestState) -> None:
+        link = min((self._links[name] for name in self._running[request.epoch]), key=lambda link: len(link.sequences))
         what = "A request that was present at two crashes is tried alone on replica %s"
-        logger.warning(what, link.replica, extra=flight.trace.tag)
-        for sequence in [*link.ids, *flight.unfinished.values()]:
+        logger.warning(what, link.replica, extra=request.trace.tag)
+        for sequence in [*link.sequences.values(), *request.unfinished.values()]:
             self._recall(sequence)
-            self._park(sequence.flight)
-        self._resume(flight, [link.replica])
-        goals = {index: len(each.generated) + TRIAL_TOKENS for index, each in flight.unfinished.items()}
-        self._trial = _Trial(flight, link, goals)
+            self._park(sequence.request)
+        self._resume(request, [link.replica])
+        goals = {index: len(each.generated) + TRIAL_TOKENS for index, each in request.unfinished.items()}
+        self._trial = _Trial(request, link, goals)
         self._list_takers()
 
     def _share_queues(self, newcomer: Link) -> None:
-        """It takes its share of the sequences that wait elsewhere, or it would only help with those yet to come."""
+        """Moves a share of the sequences that wait elsewhere to a replica that has just joined."""
         links = [self._links[name] for name in self.taking[newcomer.epoch]]
-        share = -(-sum(len(link.ids) for link in links) // len(links))
+        share = -(-sum(len(link.sequences) for link in links) // len(links))
         for link in links:
-            if (surplus := min(len(link.ids) - share, link.load.waiting, share - len(newcomer.ids))) > 0:
+            if (surplus := min(len(link.sequences) - share, link.load.waiting, share - len(newcomer.sequences))) > 0:
                 lacking = self.lacking.get(newcomer.replica, ())
-                moving = [each for each in link.ids if not each.started and each.flight.adapter not in lacking][
-                    -surplus:
+                queued = [
+                    each
+                    for each in link.sequences.values()
+                    if not each.started and each.request.epoch == newcomer.epoch
                 ]
+                moving = [each for each in queued if each.request.adapter not in lacking][-surplus:]
                 for sequence in moving:
                     self._recall(sequence)
                 self._place(moving, [newcomer.replica])
 
     def _place(self, sequences: Iterable[Sequence], among: Collection[str]) -> None:
-        for _, group in groupby(sequences, key=lambda sequence: id(sequence.prompt)):
+        """Has the balancer pick one of those replicas for each sequence, and submits the sequence to it."""
+        for _, group in groupby(sequences, key=lambda sequence: id(sequence.hashes)):
             choices = list(group)
-            tokens = len(choices[0].prompt) + sum(len(sequence.generated) for sequence in choices)
-            adapter = choices[0].flight.adapter  # if every replica lacks it, one of them will say why
+            prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in choices}
+            tokens = sum(prompts.values()) + sum(len(sequence.generated) for sequence in choices)
+            adapter = choices[0].request.adapter  # if every replica lacks it, one of them will say why
             able = adapter and [name for name in among if adapter not in self.lacking.get(name, ())]
             tickets = self._balancer.place(choices[0].hashes, tokens, len(choices), able or among)
             for sequence, ticket in zip(choices, tickets, strict=True):
-                link = self._homes[sequence] = self._links[ticket.replica]
-                link.submit(sequence, ticket)
+                self._links[ticket.replica].submit(sequence, ticket)
 
     def _recall(self, sequence: Sequence) -> None:
-        if link := self._homes.pop(sequence, None):
-            link.recall(sequence)
+        if sequence.link:
+            sequence.link.recall(sequence)
 
-    def _park(self, flight: Flight) -> None:
-        if flight not in self._parked:
-            self._parked[flight] = asyncio.get_running_loop().call_later(self._patience, self._give_up, flight)
+    def _park(self, request: RequestState) -> None:
+        if request not in self.parked:
+            self.parked[request] = asyncio.get_running_loop().call_later(self._failover_seconds, self._give_up, request)
 
-    def _give_up(self, flight: Flight) -> None:
-        if any(link.epoch == flight.epoch for link in self._links.values()):  # it is only waiting for trials to end
-            self._parked[flight] = asyncio.get_running_loop().call_later(self._patience, self._give_up, flight)
+    def _give_up(self, request: RequestState) -> None:
+        if any(request.epoch in link.epochs for link in self._links.values()):  # it is only waiting for trials to end
+            self.parked[request] = asyncio.get_running_loop().call_later(self._failover_seconds, self._give_up, request)
         else:
-            what = f"Its replica was lost, and no other took the request within {self._patience:g} s"
-            flight.listener.fail(replica_lost(what))
+            what = f"Its replica was lost, and no other took the request within {self._failover_seconds:g} s"
+            request.fail(replica_lost(what))
 
-    def _unpark(self, flight: Flight) -> None:
-        if timer := self._parked.pop(flight, None):
+    def _unpark(self, request: RequestState) -> None:
+        if timer := self.parked.pop(request, None):
             timer.cancel()
 
 

@@ -4,144 +4,142 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
 
-from msgspec import Struct
-
+from shardline_cluster.control.publisher import Publication
 from shardline_cluster.state import ClusterState, ReplicaState
-from shardline_router.binding import BoundRequest, ServedModel
-from shardline_router.errors import ApiError, invalid, overloaded, shutting_down
-from shardline_router.fleet.autoscaler import Reading
-from shardline_router.fleet.balancer import Balancer, Routing
+from shardline_core.errors import ApiError, invalid, overloaded, shutting_down
+from shardline_core.messages import PAUSED, Load
+from shardline_core.served import ServedModel
+from shardline_core.settings import ServeSettings
+from shardline_core.wire import Address
+from shardline_router.fleet.autoscaler import FleetLoad
+from shardline_router.fleet.balancer import Balancer
 from shardline_router.fleet.dispatch import Dispatcher, replica_lost
-from shardline_router.fleet.flight import Flight, Listener
 from shardline_router.fleet.link import Link
+from shardline_router.fleet.request_state import RequestState
+from shardline_router.fleet.shares import Shares
 from shardline_router.metrics.meters import Meters
-from shardline_workers.protocol import PAUSED, Load
-from shardline_workers.wire import Address
+from shardline_router.metrics.trace import current_key
 
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.2
 _RECHECK_SECONDS = 0.1  # how soon a waiting request sees that sequences have ended and left it room
-_FAILURES_TO_REPORT = 6  # fewer are usual between a rank's death and the supervisor's word of it
-
-
-class _Follower(Struct):
-    """The task that keeps one address linked."""
-
-    address: Address
-    task: asyncio.Task[None]
+_HOLD_SECONDS = 3.0  # how long a new request waits for a change, before it is refused
+_FAILURES_TO_REPORT = 6  # fewer are usual between a rank's death and the supervisor's report of it
 
 
 class Fleet:
-    """`patience` is how long a request waits for a replica when there is none. With 0, nothing fails over."""
+    """Follows the replicas that the controller publishes, and knows which of them can take a request."""
 
-    def __init__(
-        self, model: ServedModel, state: ClusterState, routing: Routing, max_queue: int, patience: float
-    ) -> None:
-        self.state = state
+    def __init__(self, settings: ServeSettings, published: Publication) -> None:
+        self.published = published
+        state = self.state = published.state
         self.started = asyncio.Event()  # set once every replica has taken sequences at the same time
         self._balancer = Balancer(
-            routing, max_running=state.max_running, max_queue=max_queue, cache_tokens=state.kv_cache_tokens
+            settings.routing,
+            max_running=state.max_running,
+            max_queue=settings.max_queue,
+            cache_tokens=state.kv_cache_tokens,
         )
-        self.dispatcher = Dispatcher(self._balancer, patience, self._notify)
+        self.places = self._balancer.places
+        self.dispatcher = Dispatcher(self, self._balancer, settings.failover_seconds)
         self.meters = Meters()
-        self._patience = patience
-        self._followers: dict[str, _Follower] = {}
+        self._failover_seconds = settings.failover_seconds
+        self._connectors: dict[str, tuple[Address, asyncio.Task[None]]] = {}  # each task keeps a replica linked
         self._links: dict[str, Link] = {}
-        self._models = {model.epoch: model}
-        self._changing = False
-        self._waiting = 0  # requests
-        self.refusals = 0  # for want of room on the replicas
+        self._models = {model.epoch: model for model in published.models}
+        self._waiting = Shares()  # requests in `next_model`
+        self.refusals = 0  # requests refused because the replicas were full
         self._changed = asyncio.Event()
         self._closed = False
 
     @property
     def model(self) -> ServedModel:
-        """That of the desired state."""
+        """Gives the model of the desired state."""
         return self._models[self.state.epoch]
 
     @property
     def capacity(self) -> int:
-        """The most sequences, running and queued."""
+        """Gives the most sequences that the replicas can hold, running and queued."""
         return self._balancer.capacity * len(self.state.replicas)
 
-    @contextlib.contextmanager
-    def changing(self, model: ServedModel | None = None) -> Iterator[Callable[[], set[int]]]:
-        """For as long as replicas are drained in turn, maybe to come back with `model`.
+    @property
+    def waiting_requests(self) -> int:
+        """Counts the requests that wait in the router, for a change to end or for a replica to start."""
+        return self._waiting.total + len(self.dispatcher.parked)
 
-        Gives a function that names the epochs which no replica will serve again, though streams wait for them.
-        """
-        self._models |= {model.epoch: model} if model else {}
-        self._changing = True
-        try:
-            yield lambda: {flight.epoch for flight in self._stranded()}
-        finally:
-            self._models, self._changing = {self.state.epoch: self.model}, False
-            for flight in self._stranded():
-                flight.listener.fail(replica_lost("Its replica was lost, and no other serves those weights now"))
-            self._notify()
+    def follow(self, published: Publication) -> None:
+        """Applies what the controller has published. Open requests keep the model that they were tokenized for."""
+        self.published = published
+        self._models = {model.epoch: model for model in published.models} or self._models
+        self.update(published.state)
+        for request in () if published.changing else self.stranded():
+            request.fail(replica_lost("Its replica was lost, and no other serves those weights now"))
+        message = "An operator forced the removal of its adapter before the reply was complete."
+        for request in self.on_unlisted_adapters() if published.evicting else ():
+            request.fail(ApiError(503, "forced_change", message))
+
+    def stranded(self) -> list[RequestState]:
+        """Returns the requests that wait for an epoch which no replica will return to by itself."""
+        kept = () if self.state.asleep else {self.state.epoch, *(each.epoch for each in self.state.retired)}
+        return [request for request in self.dispatcher.parked if request.epoch not in kept]
+
+    def open_epochs(self) -> dict[int, int]:
+        """Counts the open requests of each epoch that has any, or that may still be given one."""
+        return dict.fromkeys(self._models, 0) | Counter(request.epoch for request in self.dispatcher.requests)
+
+    def on_unlisted_adapters(self) -> list[RequestState]:
+        listed = {"", *(each.adapter for each in self.model.adapters.values())}
+        return [request for request in self.dispatcher.requests if request.adapter not in listed]
 
     def update(self, state: ClusterState) -> None:
+        """Links to the replicas that are new in this state, and drops those that have gone."""
         if self._closed:
             return
         self.state = state
-        self._balancer.cache_tokens = state.kv_cache_tokens
+        self._balancer.cache_tokens, self._balancer.window = state.kv_cache_tokens, state.window
         self.dispatcher.lacking = {each.id: each.unusable_adapters for each in state.replicas}
         for each in state.replicas:
-            if each.leaving and each.id in self._links:
-                self._links[each.id].leaving = True
+            if each.id in self._links:
+                self._links[each.id].leaving = each.leaving
         wanted = {each.id: each.address for each in state.replicas if each.address}
-        for replica, follower in list(self._followers.items()):
-            if wanted.get(replica) != follower.address:
+        for replica, (address, _) in list(self._connectors.items()):
+            if wanted.get(replica) != address:
                 self._drop(replica)
         for replica, address in wanted.items():
-            if replica not in self._followers:
-                self._followers[replica] = _Follower(address, asyncio.create_task(self._follow(replica, address)))
-        self._notify()
+            if replica not in self._connectors:
+                self._connectors[replica] = address, asyncio.create_task(self._keep_linked(replica, address))
+        self.notify()
 
     async def close(self) -> None:
         self._closed = True
-        tasks = [follower.task for follower in self._followers.values()]
-        self.dispatcher.fail_all(shutting_down())
-        for replica in list(self._followers):
+        tasks = [task for _, task in self._connectors.values()]
+        for request in self.dispatcher.requests:
+            request.fail(shutting_down())
+        for replica in list(self._connectors):
             self._drop(replica)
-        self._notify()
+        self.notify()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def relist(self, model: ServedModel) -> None:
-        """Takes an epoch's model anew, for its adapters. Requests that are open keep theirs."""
-        self._models[model.epoch] = model
-
-    async def drain_adapters(self, seconds: float, force: bool) -> set[str]:
-        """Waits for the requests whose adapters are no longer listed, and returns the adapters still in use."""
-        listed, deadline = {"", *(each.adapter for each in self.model.adapters.values())}, time.monotonic() + seconds
-        while (left := [each for each in self.dispatcher.flights if each.adapter not in listed]) and seconds > 0:
-            await asyncio.sleep(min(seconds, _RECHECK_SECONDS))
-            seconds = deadline - time.monotonic()
-        message = "An operator forced the removal of its adapter before the reply was complete."
-        for flight in left if force else ():
-            flight.listener.fail(ApiError(503, "forced_change", message))
-        return set() if force else {flight.adapter for flight in left}
-
     def load(self, replica: str) -> Load | None:
-        """What a replica last reported, or None if it is not linked."""
+        """Returns the load that a replica last reported, or None if it is not linked."""
         link = self._links.get(replica)
         return link.load if link and link.is_open else None
 
     def is_up(self, replica: ReplicaState) -> bool:
         return replica.state in ("ready", "draining") and self.load(replica.id) is not None
 
-    def reading(self) -> Reading:
+    def measure_load(self) -> FleetLoad:
         links = [link for link in self._links.values() if link.epoch != PAUSED]
         running = sum(link.load.running for link in links)
-        return Reading(
+        return FleetLoad(
             replicas=len(self.state.replicas),
             serving=len(links),
             running=running,
-            waiting=max(0, sum(len(link.ids) for link in links) - running),
+            waiting=max(0, sum(len(link.sequences) for link in links) - running),
             queue_seconds=sum(link.queue_seconds for link in links) / max(1, len(links)),
             kv_use=sum(link.load.kv_use for link in links),
             refusals=self.refusals,
@@ -159,13 +157,13 @@ class Fleet:
     def check_room(self) -> None:
         """Refuses a request before its body is read, if not even one sequence could start or wait."""
         self._check_awake()
-        if self.takes(self.model, 1) and not self._balancer.room(self._taking(self.state.epoch)):
+        if self.takes(self.model, 1) and not self._balancer.admits(current_key(), 1, self._taking(self.state.epoch)):
             self.refusals += 1
             raise overloaded(f"each replica holds {self._balancer.capacity} sequences, running and queued")
 
     async def next_model(self, sequences: int) -> ServedModel:
-        """What to bind a request to. It waits while a change leaves too little room, or no replica is up."""
-        deadline = time.monotonic() + self._patience
+        """Returns the model to tokenize a request for. It waits while no replica is up, and briefly for a change."""
+        deadline, held = time.monotonic() + self._failover_seconds, None
         while True:
             self._check_awake()
             taking = {epoch: replicas for epoch in self._models if (replicas := self._taking(epoch))}
@@ -174,62 +172,40 @@ class Fleet:
                 if self.takes(self._models[epoch], sequences):
                     return self._models[epoch]
             if self._any_up():
-                deadline = time.monotonic() + self._patience
-                await self._wait(_RECHECK_SECONDS if taking else None)
+                deadline = time.monotonic() + self._failover_seconds
+                held = (held or time.monotonic()) if self.published.changing else None
+                if held and time.monotonic() - held > _HOLD_SECONDS:
+                    raise self._changing()
+                await self._wait(_RECHECK_SECONDS if taking or held else None)
             elif (left := deadline - time.monotonic()) > 0:
+                held = None
                 await self._wait(left)
             else:
                 self.check_healthy()
 
     def takes(self, model: ServedModel, sequences: int) -> bool:
-        """Whether `submit` would now start that many sequences, or refuse them as it would with no change."""
-        replicas = self._taking(model.epoch)
-        listed = self._models.get(model.epoch, model).adapters.values()
+        """Tells whether a request for this model can go to `admit` now, or must wait for a change to go on."""
+        if model.epoch not in self._models:  # its weights may be freed at any moment
+            return False
+        replicas, listed = self._taking(model.epoch), self._models[model.epoch].adapters.values()
         if model.adapter and not any(each is model for each in listed):
             return False
-        whole = not self._changing or len(replicas) == len(self.state.replicas)
+        whole = not self.published.changing or len(replicas) == len(self.state.replicas)
         return bool(replicas) and (whole or sequences <= self._balancer.room(replicas))
 
-    def submit(self, request: BoundRequest, listener: Listener) -> Flight:
-        """Starts all of a request's sequences, or raises and starts none. The caller must end the flight."""
-        self._admit(len(request.prompts) * request.choices, self._taking(request.model.epoch))
-        flight = Flight(request, listener)
-        self.dispatcher.start(flight)
-        return flight
-
-    def _check_awake(self) -> None:
-        if self._closed:
-            raise shutting_down()
+    def notify(self) -> None:
+        """Wakes whatever waits for the replicas, after a link or the state has changed."""
+        self._shorten_contexts()
         if not self.started.is_set():
-            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
-        if self.state.asleep:
-            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
+            links = [self._links.get(each.id) if each.state == "ready" else None for each in self.state.replicas]
+            if links and all(link and link.epoch != PAUSED for link in links):
+                self.started.set()
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    def _any_up(self) -> bool:
-        return any(map(self.is_up, self.state.replicas))
-
-    def _taking(self, epoch: int) -> list[str]:
-        return self.dispatcher.taking.get(epoch, [])
-
-    def _emptiness(self, epoch: int) -> tuple[float, int]:
-        return self._balancer.room(self._taking(epoch)) / len(self._taking(epoch)), epoch
-
-    def _stranded(self) -> list[Flight]:
-        return [flight for flight in self.dispatcher.parked if flight.epoch != self.state.epoch or self.state.asleep]
-
-    async def _wait(self, seconds: float | None) -> None:
-        if self._waiting >= self.capacity:
-            raise overloaded(f"{self.capacity} requests wait for a change to end, or for a replica to start")
-        self._waiting += 1
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._changed.wait()
-        finally:
-            self._waiting -= 1
-
-    def _admit(self, count: int, replicas: list[str]) -> None:
-        if count <= (room := self._balancer.room(replicas)):
+    def admit(self, model: ServedModel, count: int) -> None:
+        """Raises ApiError unless the replicas that serve this model have room for that many sequences."""
+        if self._balancer.admits(current_key(), count, replicas := self._taking(model.epoch)):
             return
         if count > self.capacity:
             raise invalid(
@@ -240,15 +216,49 @@ class Fleet:
         self.refusals += 1
         raise overloaded(
             f"each replica holds {self._balancer.capacity} sequences, running and queued. "
-            f"There is room for {room} and the request needs {count}"
+            f"There is room for {self._balancer.room(replicas)} and the request needs {count}"
         )
 
-    async def _follow(self, replica: str, address: Address) -> None:
+    def _check_awake(self) -> None:
+        if self._closed:
+            raise shutting_down()
+        if not self.started.is_set():
+            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
+        if self.state.asleep:
+            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
+
+    def _changing(self) -> ApiError:
+        what = f"The operation {self.published.operation}" if self.published.operation else "A change of the weights"
+        stage = f" ({self.state.progress.stage})" if self.state.progress else ""
+        return ApiError(503, "changing", f"{what} leaves no replica free for new requests{stage}. Try again shortly.")
+
+    def _any_up(self) -> bool:
+        return any(map(self.is_up, self.state.replicas))
+
+    def _taking(self, epoch: int) -> list[str]:
+        return self.dispatcher.taking.get(epoch, [])
+
+    def _emptiness(self, epoch: int) -> tuple[float, int]:
+        return self._balancer.room(self._taking(epoch)) / len(self._taking(epoch)), epoch
+
+    async def _wait(self, seconds: float | None) -> None:
+        if not self._waiting.allows(key := current_key(), 1, self.capacity):
+            raise overloaded(f"{self.capacity} requests wait for a change to end, or for a replica to start")
+        self._waiting.add(key, 1)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._changed.wait()
+        finally:
+            self._waiting.add(key, -1)
+
+    async def _keep_linked(self, replica: str, address: Address) -> None:
         failures, meter = 0, self.meters.replicas[replica]
         while True:
             link = self._links[replica] = Link(replica, address, self._balancer, self.dispatcher, meter)
             try:
-                await _connect(link, address)
+                async with asyncio.timeout(_CONNECT_SECONDS):
+                    await link.connect()
             except OSError as error:
                 failures += 1
                 if failures == _FAILURES_TO_REPORT:
@@ -260,19 +270,16 @@ class Fleet:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _drop(self, replica: str) -> None:
-        self._followers.pop(replica).task.cancel()
+        _, task = self._connectors.pop(replica)
+        task.cancel()
         if link := self._links.pop(replica, None):
             link.close()
 
-    def _notify(self) -> None:
-        if not self.started.is_set():
-            links = [self._links.get(each.id) if each.state == "ready" else None for each in self.state.replicas]
-            if links and all(link and link.epoch != PAUSED for link in links):
-                self.started.set()
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-
-async def _connect(link: Link, address: Address) -> None:
-    async with asyncio.timeout(_CONNECT_SECONDS):
-        await asyncio.get_running_loop().create_connection(lambda: link, address.host, address.port)
+    def _shorten_contexts(self) -> None:
+        """Cuts each model's context to the shortest among its replicas, so that a request fits any."""
+        for link in self._links.values():
+            if link.context and (model := self._models.get(link.epoch)) and link.context < model.max_model_len:
+                logger.info(
+                    "The context is %d tokens, which is what replica %s has room for", link.context, link.replica
+                )
+                self._models[link.epoch] = model.shortened(link.context)

@@ -1,61 +1,55 @@
-"""One connection to one replica's rank 0, and the sequences that run over it."""
+"""Sends sequences to one replica's rank 0 over TCP, and applies its reports."""
 
 import asyncio
 import logging
 import socket
 import time
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, cast
 
-from msgspec import Struct
-
-from shardline_router.errors import ApiError
+from shardline_core import wire
+from shardline_core.errors import ApiError
+from shardline_core.messages import PAUSED, Cancel, Load, Output, Paused, Report, Submit
 from shardline_router.fleet.balancer import Balancer, Ticket
-from shardline_router.fleet.flight import Sequence
 from shardline_router.metrics.meters import Meter
-from shardline_workers import wire
-from shardline_workers.protocol import PAUSED, Cancel, Load, Output, Paused, Report, Submit
+
+if TYPE_CHECKING:
+    from shardline_router.fleet.dispatch import Dispatcher
+    from shardline_router.fleet.request_state import Sequence
 
 logger = logging.getLogger(__name__)
 
-_DEAD_SECONDS = 20  # of no answer from the other end's kernel
-
-
-class Owner(Protocol):
-    def before_pause(self, link: "Link") -> None:
-        """The last moment at which it takes sequences for its epoch."""
-
-    def on_epoch(self, link: "Link") -> None: ...
-
-    def on_report(self, link: "Link") -> None: ...
-
-    def on_lost(self, link: "Link", sequences: list[Sequence]) -> None: ...
-
-
-class _Running(Struct):
-    sequence: Sequence
-    ticket: Ticket
-    queued: float | None  # since when, until its first output
+_DEAD_SECONDS = 20  # a link is dead once the other end's kernel has been silent this long
+# A replica reads its commands between steps, so a large request is sent in bursts, each about a millisecond's reading.
+_BURST_BYTES, _BURST_SECONDS = 64 << 10, 0.005
 
 
 class Link(asyncio.Protocol):
-    """While it is open, the balancer knows its replica. A new link's first report lists the whole cache."""
+    """Represents one connection to a replica. The balancer knows the replica for as long as the link is open."""
 
-    def __init__(self, replica: str, address: wire.Address, balancer: Balancer, owner: Owner, meter: Meter) -> None:
+    def __init__(
+        self, replica: str, address: wire.Address, balancer: Balancer, dispatcher: "Dispatcher", meter: Meter
+    ) -> None:
         self.replica = replica
         self.meter = meter
         self._address = address
         self._balancer = balancer
-        self._owner = owner
+        self._dispatcher = dispatcher
         self._transport: asyncio.Transport | None = None
         self._decoder = wire.Decoder[Report](Report)
-        self._running: dict[int, _Running] = {}
         self._next_id = 0
-        self._lexicons: set[bytes] = set()  # that the replica's engine has been sent
-        self._reported = 0.0  # when
-        self.ids: dict[Sequence, int] = {}  # the oldest first
+        self._lexicons: set[tuple[int, bytes]] = (
+            set()
+        )  # the grammar vocabularies that each epoch's engine has been sent
+        self._reported = 0.0  # when the last report came
+        self.sequences: dict[int, Sequence] = {}  # by id, the oldest first
+        self._unsent: dict[int, dict[int, Sequence]] = {}  # those that wait for a later burst, by request
+        self._latest = self._burst = 0  # the last request to be submitted, and the bytes that were sent of it at once
+        self._next_burst: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
         self.load = Load()
-        self.epoch = PAUSED  # what a new sequence must be bound to
+        self.epoch = PAUSED  # what a new sequence must be tokenized for
+        self.held: set[int] = set()  # the epochs that it runs, including retired ones
+        self.context: int | None = None  # the longest sequence in that epoch, if the replica has its own
         self.leaving = False  # its replica is being removed, so its end is no crash
 
     @property
@@ -64,36 +58,39 @@ class Link(asyncio.Protocol):
 
     @property
     def queue_seconds(self) -> float:
-        """The longest wait of a sequence that has yet to run."""
+        """Gives the longest wait of a sequence that has yet to run."""
         now = time.monotonic()
-        return now - next((each.queued for each in self._running.values() if each.queued), now)
+        return now - next((each.queued for each in self.sequences.values() if each.queued), now)
 
-    def submit(self, sequence: Sequence, ticket: Ticket) -> None:
-        number = self.ids[sequence] = self._next_id = self._next_id + 1
-        self._running[number] = _Running(sequence, ticket, time.monotonic())
-        flight = sequence.flight
-        flight.trace.replica = self.replica
+    @property
+    def epochs(self) -> set[int]:
+        """Gives the epochs whose sequences it can go on with."""
+        return set() if self.epoch == PAUSED else {self.epoch, *self.held}
+
+    async def connect(self) -> None:
+        await asyncio.get_running_loop().create_connection(lambda: self, self._address.host, self._address.port)
+
+    def submit(self, sequence: "Sequence", ticket: Ticket) -> None:
+        sequence.id = self._next_id = self._next_id + 1
+        sequence.link, sequence.ticket, sequence.queued = self, ticket, time.monotonic()
+        self.sequences[sequence.id] = sequence
+        request = sequence.request
+        request.trace.replica = self.replica
         if sequence.index == 0 and not sequence.generated:
-            flight.replica = self.replica
-        self._send(
-            Submit(
-                number,
-                sequence.prompt,
-                sequence.sampling,
-                flight.cache_salt,
-                sequence.generated,
-                sequence.scored,
-                flight.adapter,
-                flight.lexicon.key if flight.lexicon.key in self._lexicons else flight.lexicon,
-            )
-        )
-        self._lexicons.add(flight.lexicon.key)
+            request.replica = self.replica
+        if request.number != self._latest:
+            self._latest, self._burst = request.number, 0
+        if self._burst < _BURST_BYTES:
+            self._burst += self._send_sequence(sequence)
+        else:
+            self._unsent.setdefault(request.number, {})[sequence.id] = sequence
+            self._next_burst = self._next_burst or self._schedule_burst()
 
-    def recall(self, sequence: Sequence) -> None:
-        """Frees it on the replica. What it has yet to hear of it is ignored."""
-        if number := self.ids.get(sequence):
-            self._release(number)
-            self._send(Cancel(number))
+    def recall(self, sequence: "Sequence") -> None:
+        """Cancels a sequence on the replica. Any output of it that is still on its way is ignored."""
+        if sequence.id not in self._unsent.get(sequence.request.number, ()):
+            self._send(Cancel(sequence.id))
+        self._release(sequence)
 
     def close(self) -> None:
         self.closed.set()
@@ -102,9 +99,10 @@ class Link(asyncio.Protocol):
             return
         transport.abort()
         self.epoch = PAUSED
-        sequences = [self._release(number) for number in list(self._running)]
+        for sequence in (sequences := list(self.sequences.values())):
+            self._release(sequence)
         self._balancer.remove(self.replica)
-        self._owner.on_lost(self, sequences)
+        self._dispatcher.on_lost(self, sequences)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.closed.is_set():
@@ -138,45 +136,91 @@ class Link(asyncio.Protocol):
         if report.stored or report.evicted:
             self._balancer.observe(self.replica, report.stored, report.evicted)
         for output in report.outputs:
-            if running := self._running.get(output.id):
-                running.sequence.measure(output, self.meter, step_began, self._reported)
-                self._deliver(running, output)
+            if sequence := self.sequences.get(output.id):
+                sequence.record(output, self.meter, step_began, self._reported)
+                self._deliver(sequence, output)
         if report.epoch == PAUSED != self.epoch:
-            self._owner.before_pause(self)
+            self._dispatcher.before_pause(self)
         if report.epoch is not None:
-            self.epoch = report.epoch
-            self._lexicons.clear()
-        if report.forced:
-            message = f"An operator forced a change of replica {self.replica} before the reply was complete."
-            for flight in {sequence.flight for sequence in self.ids}:
-                flight.listener.fail(ApiError(503, "forced_change", f"{message} Send it again."))
+            self.epoch, self.context = report.epoch, report.context
+        if report.held is not None:
+            self.held = set(report.held)
+        if report.forced or report.held is not None:
+            self._fail_dropped(set() if report.forced else self.held)
         if report.epoch == PAUSED:
+            while self._unsent:
+                self._send_next()
             self._send(Paused())
-        if report.epoch is not None:
-            self._owner.on_epoch(self)
-        self._owner.on_report(self)
+        if report.epoch is not None or report.held is not None:
+            self._lexicons.clear()
+            self._dispatcher.on_epoch(self)
+        self._dispatcher.on_report(self)
 
-    def _deliver(self, running: _Running, output: Output) -> None:
-        sequence, running.queued = running.sequence, None
-        sequence.record(output)
+    def _fail_dropped(self, kept: set[int]) -> None:
+        message = f"An operator forced a change of replica {self.replica} before the reply was complete."
+        for request in {each.request for each in self.sequences.values() if each.request.epoch not in kept}:
+            request.fail(ApiError(503, "forced_change", f"{message} Send it again."))
+
+    def _deliver(self, sequence: "Sequence", output: Output) -> None:
         if output.finish is not None:
-            self._release(output.id)
-            del sequence.flight.unfinished[sequence.index]
-        elif running.ticket.prefill_tokens and output.tokens:
-            self._balancer.prefilled(running.ticket)
+            self._release(sequence)
+            del sequence.request.unfinished[sequence.index]
+        elif sequence.ticket.prefill_tokens and output.tokens:
+            self._balancer.prefilled(sequence.ticket)
         try:
-            sequence.flight.listener.receive(sequence.index, output)
+            sequence.request.receive(sequence.index, output)
         except Exception:
-            logger.exception("Cannot use an output of replica %s", self.replica, extra=sequence.flight.trace.tag)
+            logger.exception("Cannot use an output of replica %s", self.replica, extra=sequence.request.trace.tag)
             error = ApiError(500, "internal_error", "The router could not read the model's output.")
-            sequence.flight.listener.fail(error)
+            sequence.request.fail(error)
 
-    def _release(self, number: int) -> Sequence:
-        running = self._running.pop(number)
-        del self.ids[running.sequence]
-        self._balancer.release(running.ticket)
-        return running.sequence
+    def _release(self, sequence: "Sequence") -> None:
+        del self.sequences[sequence.id]
+        self._unsent.get(sequence.request.number, {}).pop(sequence.id, None)
+        self._balancer.release(sequence.ticket)
+        sequence.link = None
 
-    def _send(self, command: Submit | Cancel | Paused) -> None:
+    def _schedule_burst(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(_BURST_SECONDS, self._send_burst)
+
+    def _send_burst(self) -> None:
+        size = 0
+        while self._unsent and size < _BURST_BYTES:
+            size += self._send_next()
+        self._next_burst = self._schedule_burst() if self._unsent else None
+
+    def _send_next(self) -> int:
+        """Sends one sequence of the request whose turn it is, and returns its size in bytes."""
+        waiting = self._unsent.pop(number := next(iter(self._unsent)))
+        size = self._send_sequence(waiting.pop(next(iter(waiting)))) if waiting else 0
+        if waiting:
+            self._unsent[number] = waiting
+        return size
+
+    def _send_sequence(self, sequence: "Sequence") -> int:
+        request = sequence.request
+        size = self._send(
+            Submit(
+                sequence.id,
+                sequence.prompt,
+                sequence.sampling,
+                request.tokenized.cache_salt,
+                sequence.generated,
+                sequence.scored,
+                request.adapter,
+                request.lexicon.key if (request.epoch, request.lexicon.key) in self._lexicons else request.lexicon,
+                request.number,
+                request.trace.key,
+                request.tokenized.priority,
+                request.epoch,
+            )
+        )
+        self._lexicons.add((request.epoch, request.lexicon.key))
+        return size
+
+    def _send(self, command: Submit | Cancel | Paused) -> int:
+        """Returns the command's size in bytes."""
+        data = wire.encode(command)
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(wire.encode(command))
+            self._transport.write(data)
+        return len(data)

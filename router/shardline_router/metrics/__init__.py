@@ -1,1 +1,1 @@
-"""What the router counts and logs of its requests and replicas, and how Prometheus reads it."""
+"""Counts and logs requests and replicas, and exposes the counts to Prometheus."""

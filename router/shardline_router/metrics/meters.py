@@ -1,4 +1,4 @@
-"""The router's counts, as plain numbers: prometheus-client's take a lock, and some change with each token."""
+"""Keeps the router's counts as plain numbers, because prometheus-client would take a lock for each token."""
 
 import asyncio
 import contextlib
@@ -9,16 +9,18 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from shardline_router.errors import ApiError
+from shardline_core.errors import ApiError
 from shardline_router.metrics.trace import Trace, current
 
 WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 320, 640)
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 # These start at 0, or else `rate` would miss the first of each.
-REFUSALS = ("overloaded", "no_replica", "starting", "asleep", "shutting_down")
+REFUSALS = ("overloaded", "no_replica", "starting", "asleep", "changing", "shutting_down")
 
 
 class Histogram:
+    """Counts observations in buckets with the given upper bounds."""
+
     __slots__ = ("bounds", "counts", "sum")
 
     def __init__(self, bounds: tuple[float, ...] = WAIT_BOUNDS) -> None:
@@ -32,7 +34,7 @@ class Histogram:
 
 
 class Meter(Struct):
-    """One replica's totals, over all of its lives."""
+    """Holds one replica's totals, across all of its restarts."""
 
     first_token: Histogram = field(default_factory=Histogram)
     token_gap: Histogram = field(default_factory=lambda: Histogram(GAP_BOUNDS))
@@ -47,21 +49,24 @@ class Meter(Struct):
     _reported_preemptions: int = 0
 
     def see_preemptions(self, reported: int) -> None:
-        """A replica's own count starts again with each restart and change of weights."""
+        """Adds a replica's new preemptions. Its own count starts again at each restart or change."""
         self.preemptions += reported - (self._reported_preemptions if reported >= self._reported_preemptions else 0)
         self._reported_preemptions = reported
 
 
 class Meters:
+    """Holds every replica's meter, and counts requests as they end."""
+
     def __init__(self) -> None:
         # A new replica takes the lowest free name, so these are as many as there have ever been at once.
         self.replicas: defaultdict[str, Meter] = defaultdict(Meter)
         self.requests = Counter[tuple[str, int]]()  # by route and status
+        self.key_requests = Counter[tuple[str, int]]()  # by the name of their API key, and status
         self.refusals = Counter(dict.fromkeys(REFUSALS, 0))
 
     @contextlib.contextmanager
     def tracing(self, route: str, given_id: object = None, routine: bool = False) -> Iterator[Trace]:
-        """Around the whole of a request, in its own task. Probes and polls are `routine`: only a fault is recorded."""
+        """Traces and records one request. A probe or a poll is `routine`, and is recorded only if it fails."""
         trace = Trace.begin(route, given_id)
         token = current.set(trace)
         try:
@@ -84,6 +89,8 @@ class Meters:
     def _record(self, trace: Trace) -> None:
         seconds = time.monotonic() - trace.began
         self.requests[trace.route, trace.status] += 1
+        if trace.key:
+            self.key_requests[trace.key, trace.status] += 1
         if trace.replica is None:
             if trace.code in REFUSALS and not trace.route.startswith("/admin/"):
                 self.refusals[trace.code] += 1

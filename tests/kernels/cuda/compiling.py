@@ -9,31 +9,30 @@ without TRITON_INTERPRET. To add a kernel, add a generator that launches it to W
 import argparse
 import json
 import re
-import subprocess
-import tempfile
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from shardline_kernels.cuda.batch import Bucket, DeviceBatch
-from shardline_kernels.cuda.kernels import draws
-from shardline_kernels.cuda.kernels.tiles import Target
-from shardline_kernels.cuda.layout import DeviceMatrix, new_cache, pack
-from shardline_kernels.cuda.ops import CudaOps, Fixtures
-from shardline_kernels.cuda.rehearsal import covering_batches
-from shardline_kernels.ops import Batch, Expert, HeadNorms, Limits, LowRank, TokenRows
+from benchmarks.gpu import sass
+from benchmarks.gpu.null_driver import GPUS, NullDriver
+from shardline_kernels.cuda.graphs import eager_bucket
+from shardline_kernels.cuda.kernels import sampling
+from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch
+from shardline_kernels.cuda.kernels.layout import DeviceMatrix, new_cache, pack
+from shardline_kernels.cuda.kernels.tiles import ROW_STEPS, Target
+from shardline_kernels.cuda.ops import CudaOps, PassResources
+from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.ops import Batch, Expert, Experts, Limits, LowRank, QkNorms, TokenRows
 from shardline_kernels.quantized import Quantized
 from tests.forms import FORMS, random_quantized
 
-GPUS = {80: (108, 166_912), 86: (84, 101_376), 90: (132, 232_448)}  # processors, and a block's shared memory
-DRIVER = 13000
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCABULARY, POSITIONS = 4096, 32, 8, 128, 14336, 128_256, 131_072
 LIMITS = Limits(4096, 256, POSITIONS)
 SCHEMES = {
@@ -43,6 +42,7 @@ SCHEMES = {
     "int8": (torch.int8, 8, 32),
     "fp8": (torch.float8_e4m3fn, 8, 128),
 }
+RUN = JITFunction.run
 empty = partial(torch.empty, device="meta")
 
 
@@ -56,32 +56,35 @@ def matrix(outputs, inputs, scheme, dtype):
         codes, bits, group = SCHEMES[scheme]
         weight = Quantized(weight.to(codes), torch.zeros(1, inputs // group, dtype=torch.float16), bits, group)
     packed = pack(weight, None, dtype)
-    packed.move_to("meta")
+    packed.replace_tensors(lambda tensor: tensor.to("meta"))
     [part] = packed.parts
     data = empty(outputs, inputs, dtype=dtype) if scheme == "plain" else part.data
-    return DeviceMatrix([replace(part, outputs=outputs, data=data)])
+    row_scales = None if part.row_scales is None else empty(1, outputs)
+    return DeviceMatrix([replace(part, outputs=outputs, data=data, row_scales=row_scales)])
 
 
 def passes(target, buckets):
     """Each bucket's phase, and its ops."""
-    fixtures = Fixtures(target, lambda tensor: tensor, torch.device("meta"))
+    resources = PassResources(target, lambda tensor: tensor, torch.device("meta"))
     for phase, bucket in buckets:
-        yield phase, CudaOps(DeviceBatch.view(empty(bucket.size, dtype=torch.int32), bucket), fixtures)
+        yield phase, CudaOps(DeviceBatch.view(empty(bucket.size, dtype=torch.int32), bucket), resources)
 
 
 def buckets(target):
-    """The warm-up's buckets, and then others that requests could bring."""
-    yield from (("warm-up", Bucket.around(b, target.deterministic)) for b in covering_batches(LIMITS))
+    """The warmup's buckets, and then others that requests could bring."""
+    yield from (("warmup", eager_bucket(Bucket.for_batch(b, target.deterministic))) for b in covering_batches(LIMITS))
     for rows in (1, 8, 16, 32, 48, 256):
         yield "serving", Bucket.decode(rows, POSITIONS, target.deterministic)
+    for tokens in (8, 96, 1024):
+        yield "serving", Bucket.mixed(tokens, LIMITS, target.deterministic)
     for rows, logit_rows in [(3, 0), (255, 17), (1000, 1), (8192, 256)]:
         batch = Batch.alone([0] * rows)._replace(logit_rows=np.arange(logit_rows))
-        yield "serving", Bucket.around(batch, target.deterministic)
+        yield "serving", eager_bucket(Bucket.for_batch(batch, target.deterministic))
 
 
 def llama(gpu, scheme, deterministic=False, dtype=torch.bfloat16):
     """Runs a one-layer model, yielding the phase before each pass. As in service, an int4 model's head is int8."""
-    target = Target(dtype, deterministic, divmod(gpu, 10), *GPUS[gpu], DRIVER)
+    target = Target(dtype, deterministic, *GPUS[gpu])
     shapes = [((HEADS + 2 * KV_HEADS) * HEAD_DIM, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
     qkv, out, gate_up, down = (matrix(*shape, scheme, dtype) for shape in shapes)
     head = matrix(VOCABULARY, HIDDEN, "int8" if scheme.startswith("int4") else scheme, dtype)
@@ -93,15 +96,15 @@ def llama(gpu, scheme, deterministic=False, dtype=torch.bfloat16):
         attended = ops.attention(q, kv, HEAD_DIM**-0.5)
         for x, kept in [(attended, residual), (ops.select(attended), ops.select(residual))]:
             x = ops.linear(ops.add_norm(ops.linear(x, out), kept, norm, 1e-5), gate_up)
-            x = ops.add_norm(ops.linear(ops.gated_silu(x), down), kept, norm, 1e-5)
+            x = ops.add_norm(ops.linear(ops.act_and_mul(x, "silu"), down), kept, norm, 1e-5)
         ops.logits(x, head)
 
 
 def extras(gpu, dtype=torch.bfloat16):
     """What other families and adapters add, in the sizes of Qwen3-30B-A3B."""
-    target, hidden = Target(dtype, False, divmod(gpu, 10), *GPUS[gpu], DRIVER), 2048
+    target, hidden = Target(dtype, False, *GPUS[gpu]), 2048
     experts = [Expert(matrix(1536, hidden, "int4-128", dtype), matrix(hidden, 768, "int4-128", dtype))] * 128
-    table, norms = matrix(VOCABULARY, hidden, "plain", dtype), HeadNorms(empty(HEAD_DIM), empty(HEAD_DIM), 1e-6)
+    table, norms = matrix(VOCABULARY, hidden, "plain", dtype), QkNorms(empty(HEAD_DIM), empty(HEAD_DIM), 1e-6)
     change = LowRank(matrix(16, hidden, "plain", dtype), matrix(hidden, 16, "plain", dtype))
     added = [None, TokenRows(matrix(16, hidden, "plain", dtype), VOCABULARY)]
     kv, rope = new_cache(1 << 17, 4, HEAD_DIM, dtype, "meta"), empty(POSITIONS, 96)
@@ -109,30 +112,64 @@ def extras(gpu, dtype=torch.bfloat16):
         yield phase
         x = ops.embed(table, 0)
         ops.adapt_embedding(x, added)
-        ops.attention(ops.store_kv(x.new_empty(len(x), 40 * HEAD_DIM), rope, kv, norms), kv, 0.1, 4096)
-        ops.adapt(x, ops.experts(x, empty(len(x), 129), experts, 8, True, x), [None, change])
+        qkv = x.new_empty(len(x), 40 * HEAD_DIM)
+        ops.qk_norm(qkv, ops.qk_squares(qkv, 4096, 512), QkNorms(empty(4096), empty(512), 1e-6), (4096, 512))
+        ops.store_kv(qkv, empty(POSITIONS, 2), kv)
+        ops.attention(ops.store_kv(qkv, rope, kv, norms), kv, 0.1, 4096)
+        ops.adapt(x, ops.experts(x, empty(len(x), 129), Experts(experts, 8, True, "gelu_tanh"), x), [None, change])
         x = ops.select(x)
+        ops.softcap(empty(len(x), VOCABULARY), 30.0)
         ops.adapt_logits(x, empty(len(x), VOCABULARY), added, [VOCABULARY, VOCABULARY + 16])
 
 
 def checkpoints(gpu, dtype=torch.bfloat16):
-    """One row's product in forms that have every kind of plane, and a batch's in the one that takes the most room."""
-    target = Target(dtype, False, divmod(gpu, 10), *GPUS[gpu], DRIVER)
-    for phase, ops in passes(target, [(phase, Bucket.decode(1, 16, False)) for phase in ("warm-up", "serving")]):
+    """One row's matmul in formats that have every kind of plane, and a batch's in those that take the most room."""
+    target = Target(dtype, False, *GPUS[gpu])
+    for phase, ops in passes(target, [(phase, Bucket.decode(1, 16, False)) for phase in ("warmup", "serving")]):
         yield phase
         for form in ("gptq4-act-order", "q5_k", "q6_k"):
             ops.linear(empty(1, HIDDEN, dtype=dtype), matrix(HIDDEN, HIDDEN, form, dtype))
-        ops.linear(empty(32 if target.hopper else 64, HIDDEN, dtype=dtype), matrix(HIDDEN, HIDDEN, "q6_k", dtype))
+        for form in ("gptq4", "q4_k", "q6_k"):
+            ops.linear(empty(64, HIDDEN, dtype=dtype), matrix(HIDDEN, HIDDEN, form, dtype))
 
 
-def sampling(gpu):
-    for phase, rows in [("warm-up", 1), ("serving", 16), ("serving", 37)]:
+def every_form(gpu, dtype=torch.bfloat16):
+    """Each checkpoint's form in each tile, alone and as experts."""
+    for deterministic in (False, True):
+        target = Target(dtype, deterministic, *GPUS[gpu])
+        for phase, ops in passes(target, [(phase, Bucket.decode(1, 16, False)) for phase in ("warmup", "serving")]):
+            yield phase if deterministic else "warmup"
+            for form, rows in product(FORMS, ROW_STEPS):
+                x, square = empty(rows, HIDDEN, dtype=dtype), matrix(HIDDEN, HIDDEN, form, dtype)
+                ops.linear(x, square)
+                if rows > ROW_STEPS[0]:
+                    experts = [Expert(matrix(2 * HIDDEN, HIDDEN, form, dtype), square)] * 2
+                    ops.experts(x, empty(rows, 2), Experts(experts, 1, True, "silu"), None)
+
+
+def every_head(gpu, dtype=torch.bfloat16):
+    """Attention at each size of head, with a window and without."""
+    for deterministic in (False, True):
+        bucket = Bucket.mixed(8, LIMITS, deterministic)
+        for phase, ops in passes(Target(dtype, deterministic, *GPUS[gpu]), [("warmup", bucket), ("serving", bucket)]):
+            yield phase if deterministic else "warmup"
+            for head, window in product((64, 96, 128, 256), (0, 4096)):
+                ops.attention(
+                    empty(8, HEADS * head, dtype=dtype), new_cache(1, KV_HEADS, head, dtype, "meta"), 0.1, window
+                )
+
+
+def sampler(gpu):
+    for phase, rows in [("warmup", 1), ("serving", 16), ("serving", 37)]:
         yield phase
         logits, tokens = empty(rows, VOCABULARY), empty(rows, dtype=torch.int32)
-        draws.feed(tokens, tokens)
-        draws.summarize(logits)
-        draws.forbid(logits, empty(rows, 1 + VOCABULARY // 32, dtype=torch.int32))
-        draws.draw(logits, empty(rows, 3, dtype=torch.int32), empty(rows, 4), tokens)
+        if phase == "warmup":
+            sampling.precompile(logits)
+            continue
+        sampling.fill_placeholders(tokens, tokens)
+        sampling.softmax_stats(logits)
+        sampling.apply_bitmask(logits, empty(rows, 1 + VOCABULARY // 32, dtype=torch.int32))
+        sampling.sample(logits, empty(rows, 3, dtype=torch.int32), empty(rows, 4), tokens)
 
 
 WORKLOADS = {
@@ -140,24 +177,9 @@ WORKLOADS = {
     **{f"deterministic {scheme}": partial(llama, scheme=scheme, deterministic=True) for scheme in ("plain", "int4-32")},
     "extras": extras,
     "checkpoints": checkpoints,
-    "sampling": sampling,
+    "sampling": sampler,
 }
-
-
-class AbsentGpu:
-    """As much of Triton's driver as compiling needs."""
-
-    def __init__(self, gpu):
-        self.gpu = gpu
-
-    def get_current_device(self):
-        return self.gpu
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.gpu, 32)
+SLOW = {"every form": every_form, "every head": every_head}  # only when asked for by name
 
 
 class Variant:
@@ -166,24 +188,21 @@ class Variant:
     def __init__(self, key, kernel, arguments, args, kwargs):
         self.key, self.name, self.late = key, kernel.__name__, False
         self.constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
-        self.compile = partial(JITFunction.run, kernel, *args, **kwargs, grid=None, warmup=True)
+        self.compile = partial(RUN, kernel, *args, **kwargs, grid=None, warmup=True)
 
 
 def capture(gpu, workloads):
-    """Every variant that the workloads launch. One is late if a workload's warm-up misses it."""
-    triton.runtime.driver.set_active(AbsentGpu(gpu))
+    """Every variant that the workloads launch. One is late if a workload's warmup misses it."""
+    triton.runtime.driver.set_active(NullDriver(gpu))
     variants, launched = {}, []
 
-    def launch(kernel):
-        def record(*args, **kwargs):
-            arguments, specialization, options = kernel.device_caches[gpu][-1](*args, **kwargs)
-            launched.append(key := (kernel.__name__, str(specialization), str(options)))
-            if key not in variants:
-                variants[key] = Variant(key, kernel, arguments, args, kwargs)
+    def record(kernel, *args, grid, warmup, **kwargs):
+        arguments, specialization, options = kernel.device_caches[gpu][-1](*args, **kwargs)
+        launched.append(key := (kernel.__name__, str(specialization), str(options)))
+        if key not in variants:
+            variants[key] = Variant(key, kernel, arguments, args, kwargs)
 
-        return record
-
-    with mock.patch.object(JITFunction, "__getitem__", lambda kernel, grid: launch(kernel)):
+    with mock.patch.object(JITFunction, "run", record):
         for workload in workloads:
             launched.clear()
             warm = [len(launched) for phase in workload(gpu) if phase == "serving"][0]  # noqa: RUF015 (runs them all)
@@ -192,22 +211,23 @@ def capture(gpu, workloads):
     return list(variants.values())
 
 
-def worth_compiling(variants, twins):
-    """Each kernel once, and every variant that is late or has no twin. sm_86 has sm_80's registers and instructions."""
+def worth_compiling(gpu, variants, twins):
+    """Each kernel once, and every variant that is late or has no twin on sm_80.
+
+    sm_86 and sm_89 have sm_80's registers and instructions. Blackwell does not, so it also gets the tiles that are
+    nearest to spilling: attention's, and the tallest of each quantized form.
+    """
     known, firsts = {twin.key for twin in twins}, {each.name: each for each in reversed(variants)}
-    return [each for each in variants if each.late or each.key not in known or each is firsts[each.name]]
-
-
-def disassemble(kernel, option):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        tools = {"PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.run(command, env=tools, capture_output=True, text=True, check=True).stdout
+    chosen = [each for each in variants if each.late or each.key not in known or each is firsts[each.name]]
+    if gpu >= 100:
+        matmuls = sorted((each for each in variants if each.name == "_matmul"), key=lambda each: each.constants["ROWS"])
+        chosen += {each.constants["FORMAT"]: each for each in matmuls}.values()
+        chosen += [each for each in variants if each.name == "_attend"]
+    return list(dict.fromkeys(chosen))
 
 
 def describe(kernel):
-    usage, ptx = disassemble(kernel, "--dump-resource-usage"), kernel.asm["ptx"]
+    ptx = kernel.asm["ptx"]
     early, waits, _ = ptx.partition("griddepcontrol.wait")
     return {
         # Whether it may start early, and yet write or stream its inputs before it has waited.
@@ -215,9 +235,9 @@ def describe(kernel):
         and (not waits or bool(re.search(r"st\.global|atom\.|cp\.async\.c", early))),
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),  # where spilled registers go
-        "tensor_cores": "mma.sync" in ptx or "wgmma.mma_async" in ptx,
+        **sass.resources(kernel),
+        "hazards": sass.kernel_hazards(kernel),
+        "tensor_cores": len(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
         "wide_async_copies": "cp.async.cg.shared.global" in ptx,  # .cg exists only for 16 bytes
         "integer_conversions": len(re.findall(r"cvt\.rn\.b?f\d+\.[su]\d+", ptx)),
         "staged_operands": len(re.findall(r"ttg\.local_alloc %", kernel.asm["ttgir"])),  # stored to shared memory
@@ -228,21 +248,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", type=int, choices=GPUS, action="append")
     parser.add_argument("--dump", type=Path, help="a folder for each variant's IR, PTX and SASS")
-    parser.add_argument("--only", choices=WORKLOADS, action="append")
-    parser.add_argument("--brief", action="store_true", help="for sm_86, see `worth_compiling`")
+    parser.add_argument("--only", choices=WORKLOADS | SLOW, action="append")
+    parser.add_argument("--brief", action="store_true", help="but for sm_80 and sm_90; see `worth_compiling`")
     options = parser.parse_args()
     if options.dump:
         options.dump.mkdir(parents=True, exist_ok=True)
     captured = {}
     for gpu in options.gpu or GPUS:
-        variants = captured[gpu] = capture(gpu, map(WORKLOADS.get, options.only or WORKLOADS))
-        if options.brief and gpu == 86:
-            variants = worth_compiling(variants, captured.get(80, []))
+        variants = captured[gpu] = capture(gpu, map((WORKLOADS | SLOW).get, options.only or WORKLOADS))
+        if options.brief and gpu not in (80, 90):
+            variants = worth_compiling(gpu, variants, captured.get(80, []))
         for index, variant in enumerate(variants):
             line = {"gpu": gpu, "kernel": variant.name, "late": variant.late, "constants": variant.constants}
             kernel = variant.compile()
             for suffix in ("ttgir", "ptx", "sass") if options.dump else ():
-                text = disassemble(kernel, "-sass") if suffix == "sass" else kernel.asm[suffix]
+                text = sass.dump(kernel, "-sass") if suffix == "sass" else kernel.asm[suffix]
                 (options.dump / f"{gpu}-{index}-{variant.name}.{suffix}").write_text(text)
             print(json.dumps(line | describe(kernel)), flush=True)
 

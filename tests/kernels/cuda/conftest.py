@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from shardline_kernels.cuda.kernels.interpreter import mend_interpreter
+from shardline_kernels.cuda.kernels.launching import patch_interpreter
 
-mend_interpreter()
+patch_interpreter()
 
 
 @pytest.fixture

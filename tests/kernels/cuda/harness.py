@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from forms import FORMS, random_quantized, random_stack
-from shardline_kernels.cuda.batch import Bucket, DeviceBatch, fill
-from shardline_kernels.cuda.device import CudaDevice
-from shardline_kernels.cuda.kernels.tiles import MOST_SPLIT_TILES, Target
-from shardline_kernels.cuda.layout import pack
-from shardline_kernels.cuda.ops import CudaOps, Fixtures
+from shardline_kernels.cuda.autotune import Autotuner
+from shardline_kernels.cuda.device import Device
+from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill, long_prompts
+from shardline_kernels.cuda.kernels.layout import pack
+from shardline_kernels.cuda.kernels.tiles import MAX_SPLIT_TILES, Target
+from shardline_kernels.cuda.ops import CudaOps, PassResources
 from shardline_kernels.ops import Batch
 from shardline_kernels.quantized import Quantized
 from shardline_kernels.reference import ReferenceOps
@@ -19,7 +20,7 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SCHEMES = ["int4-32", "int4-64", "int4-128", "int8-32", "fp8-128"]
 # Shared, so that a kernel that leaves one set spoils later tests.
-COUNTERS = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=DEVICE)
+COUNTERS = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=DEVICE)
 
 checked = [
     pytest.mark.usefixtures("poisoned_allocations"),
@@ -34,18 +35,32 @@ def on_gpu(*cases):
 
 
 def target(dtype, deterministic=False):
-    return Target(dtype, deterministic, *CudaDevice(0).activate() if ON_GPU else ((9, 0), 132, 232_448, 13000))
+    return Target(dtype, deterministic, *Device(0).activate() if ON_GPU else ((9, 0), 132, 232_448, 13000))
 
 
-def cuda_ops(dtype, batch=None, deterministic=False, bucket=None):
+class Insisting(Autotuner):
+    """Takes the named path wherever it is offered, and notes what was."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path, self.offered = path, set()
+
+    def run(self, key, paths, *inputs, examples=None):
+        self.offered |= paths.keys()
+        return paths.get(self.path, next(iter(paths.values())))(*inputs)
+
+
+def cuda_ops(dtype, batch=None, deterministic=False, bucket=None, autotuner=None):
     batch = batch or Batch.alone([0])
-    bucket = bucket or Bucket.around(batch, deterministic)
+    bucket = bucket or Bucket.for_batch(batch, deterministic)
     host = np.full(bucket.size, 1 << 30, dtype=np.int32)  # as a block or a row, far out of bounds
     fill(host, batch, bucket)
-    view = DeviceBatch.view(torch.from_numpy(host).to(DEVICE), bucket)
-    fixtures = Fixtures(target(dtype, deterministic), lambda tensor: tensor.to(DEVICE), torch.device(DEVICE))
-    fixtures.counters = COUNTERS
-    return CudaOps(view, fixtures)
+    view = DeviceBatch.view(torch.from_numpy(host).to(DEVICE), bucket, long_prompts(batch))
+    resources = PassResources(
+        target(dtype, deterministic), lambda tensor: tensor.to(DEVICE), torch.device(DEVICE), autotuner
+    )
+    resources.counters = COUNTERS
+    return CudaOps(view, resources)
 
 
 class RoundingOps(ReferenceOps):
@@ -58,8 +73,8 @@ class RoundingOps(ReferenceOps):
     def linear(self, x, matrix):
         return super().linear(x, matrix).to(self._dtype).float()
 
-    def gated_silu(self, gate_up):
-        return super().gated_silu(gate_up).to(self._dtype).float()
+    def act_and_mul(self, gate_up, activation):
+        return super().act_and_mul(gate_up, activation).to(self._dtype).float()
 
 
 def random_weight(outputs, inputs, scheme, dtype):
@@ -82,7 +97,7 @@ def random_weight(outputs, inputs, scheme, dtype):
 
 def placed(weight, dtype, bias=None):
     matrix = pack(weight, bias, dtype)
-    matrix.move_to(DEVICE)
+    matrix.replace_tensors(lambda tensor: tensor.to(DEVICE))
     return matrix
 
 

@@ -4,22 +4,22 @@ import pytest
 import torch
 
 from batches import make_batch, random
-from shardline_kernels.cuda.batch import FIXED_SPLIT, Bucket
-from shardline_kernels.cuda.layout import new_cache
-from shardline_kernels.ops import BLOCK_TOKENS, HeadNorms
+from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, Bucket
+from shardline_kernels.cuda.kernels.layout import new_cache
+from shardline_kernels.ops import BLOCK_TOKENS, Limits, QkNorms
 from shardline_kernels.reference import ReferenceOps
-from tests.kernels.cuda.harness import DEVICE, DTYPES, ON_GPU, assert_near, checked, cuda_ops, on_gpu
+from tests.kernels.cuda.harness import DEVICE, DTYPES, ON_GPU, Insisting, assert_near, checked, cuda_ops, on_gpu
 
 pytestmark = checked
 BF16, F16, F32 = DTYPES
-LLAMA = (32, 8, 128)
+LLAMA, GEMMA4, GPT_OSS = (32, 8, 128), (16, 2, 512), (64, 8, 64)
 
 
 class Layer:
     """Attention over a few sequences whose blocks are scattered through a cache that starts full of NaN."""
 
-    def __init__(self, shape, dtype, lengths, deterministic=False, cache_dtype=None, window=0):
-        self.window = window
+    def __init__(self, shape, dtype, lengths, deterministic=False, cache_dtype=None, **scoring):
+        self.scoring, self.autotuner = scoring, None
         self.heads, kv_heads, head_dim = shape
         width, counts = (self.heads + 2 * kv_heads) * head_dim, [-(-length // BLOCK_TOKENS) for length in lengths]
         self.qkv = [random(length, width, seed=i).to(dtype) for i, length in enumerate(lengths)]
@@ -46,8 +46,8 @@ class Layer:
         return q.to(self.dtype)
 
     def attend(self, q, *chunks, bucket=None):
-        ops = cuda_ops(self.dtype, self.inputs(chunks)[0], self.deterministic, bucket)
-        return ops.attention(q.to(DEVICE, copy=True), self.cache, self.scale, self.window).cpu()
+        ops = cuda_ops(self.dtype, self.inputs(chunks)[0], self.deterministic, bucket, self.autotuner)
+        return ops.attention(q.to(DEVICE, copy=True), self.cache, self.scale, **self.scoring).cpu()
 
     def step(self, *chunks):
         batch, qkv = self.inputs(chunks)
@@ -57,7 +57,7 @@ class Layer:
     def check(self, *chunks):
         q = self.prefill(*chunks)
         reference = ReferenceOps(self.inputs(chunks)[0])
-        expected = reference.attention(q.float(), self.reference_cache(), self.scale, self.window)
+        expected = reference.attention(q.float(), self.reference_cache(), self.scale, **self.scoring)
         # The weights are rounded before they multiply the values, and so is a cache of another dtype.
         assert_near(self.attend(q, *chunks), expected, self.dtype, roundings=3 if self.cache.dtype == q.dtype else 8)
 
@@ -85,16 +85,47 @@ def test_storing_rotates_and_writes_only_its_own_slots(shape, dtype, cache_dtype
     assert_near(layer.reference_cache().nan_to_num(), expected.nan_to_num(), cache_dtype)
 
 
-@pytest.mark.parametrize(("shape", "turned"), [((6, 2, 24), 24), ((3, 1, 24), 6), *on_gpu((LLAMA, 96))], ids=str)
+@pytest.mark.parametrize(("shape", "rotary_dim"), [((6, 2, 24), 24), ((3, 1, 24), 6), *on_gpu((LLAMA, 96))], ids=str)
 @pytest.mark.parametrize("normed", [False, True])
-def test_storing_normalizes_heads_and_turns_some_columns_by_each_sequences_own_table(shape, turned, normed):
-    layer, rope = Layer(shape, F32, [40, 18]), random(2, 40, turned)
-    norms = HeadNorms(random(shape[2]), random(shape[2], seed=1), 0.3) if normed else None
+def test_storing_normalizes_heads_and_turns_some_columns_by_each_sequences_own_table(shape, rotary_dim, normed):
+    layer, rope = Layer(shape, F32, [40, 18]), random(2, 40, rotary_dim)
+    norms = QkNorms(random(shape[2]), random(shape[2], seed=1), 0.3) if normed else None
     (batch, qkv), expected = layer.inputs([(0, 30, 32), (1, 17, 18)]), layer.reference_cache()
     batch.rotations[1] = 1
     q = cuda_ops(F32, batch).store_kv(qkv.to(DEVICE), rope, layer.cache, norms)
     assert_near(q, ReferenceOps(batch).store_kv(qkv, rope, expected, norms), F32)
     assert_near(layer.reference_cache().nan_to_num(), expected.nan_to_num(), F32)
+
+
+@pytest.mark.parametrize(("shape", "rotary_dim"), [((6, 2, 24), 6), *on_gpu((LLAMA, 64), (GEMMA4, 512))], ids=str)
+@pytest.mark.parametrize(("kv", "parts", "interleaved"), [("both", 2, True), ("keys", 1, False), ("none", 0, True)])
+def test_storing_rotates_interleaved_pairs_and_takes_normalized_values_keys_as_values_or_no_kv(
+    shape, rotary_dim, kv, parts, interleaved
+):
+    layer, rope, (heads, kv_heads, head_dim) = Layer(shape, F32, [40, 18]), random(40, rotary_dim), shape
+    options = QkNorms(random(head_dim), random(head_dim, seed=1), 0.3, values=True), interleaved, kv
+    (batch, qkv), expected = layer.inputs([(0, 30, 32), (1, 17, 18)]), layer.reference_cache()
+    qkv = qkv[:, : (heads + parts * kv_heads) * head_dim].contiguous()
+    q = cuda_ops(F32, batch).store_kv(qkv.to(DEVICE), rope, layer.cache, *options)
+    assert_near(q, ReferenceOps(batch).store_kv(qkv, rope, expected, *options), F32)
+    assert torch.equal(layer.reference_cache().isnan(), expected.isnan())
+    assert_near(layer.reference_cache().nan_to_num(), expected.nan_to_num(), F32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "scoring"),
+    [
+        ((4, 2, 16), BF16, {"window": 100, "chunked": True, "softcap": 0.7}),
+        ((4, 2, 16), BF16, {"window": 9, "sinks": 2 * random(4)}),
+        ((2, 1, 400), BF16, {"softcap": 50.0, "sinks": 5 + random(2)}),
+        *on_gpu(*((GEMMA4, dtype, {}) for dtype in DTYPES), (GPT_OSS, BF16, {"window": 128, "sinks": random(64)})),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
+)
+def test_chunks_softcaps_sinks_and_wide_heads_match_the_reference(shape, dtype, scoring):
+    layer = Layer(shape, dtype, [270, 105, 3], **scoring)
+    layer.prefill((0, 0, 269), (1, 0, 97))
+    layer.check((0, 269, 270), (1, 97, 105), (2, 0, 3))
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -133,13 +164,22 @@ def test_a_decode_of_many_splits_matches_the_reference(shape, length, determinis
     layer.check((0, 128, 129), (1, length - 1, length))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 1, 24), BF16), ((1, 1, 16), F32), *on_gpu((LLAMA, BF16))], ids=str)
-def test_deterministic_prefill_and_decode_agree_to_the_bit(monkeypatch, shape, dtype):
+@pytest.mark.parametrize(
+    ("shape", "dtype", "scoring"),
+    [
+        ((3, 1, 24), BF16, {}),
+        ((1, 1, 16), F32, {}),
+        ((1, 1, 16), F32, {"window": 51, "chunked": True, "softcap": 2.0, "sinks": random(1)}),
+        *on_gpu((LLAMA, BF16, {}), (GEMMA4, BF16, {}), (GPT_OSS, BF16, {"softcap": 50.0, "sinks": random(64)})),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
+)
+def test_deterministic_prefill_and_decode_agree_to_the_bit(monkeypatch, shape, dtype, scoring):
     split = FIXED_SPLIT if ON_GPU else 128
-    for module in ("batch", "kernels.attention"):
+    for module in ("kernels.batch", "kernels.attention"):
         monkeypatch.setattr(f"shardline_kernels.cuda.{module}.FIXED_SPLIT", split)
     first, length = 2 * split - 6, 2 * split + 9
-    layer = Layer(shape, dtype, [length, 20], deterministic=True)
+    layer = Layer(shape, dtype, [length, 20], deterministic=True, **scoring)
     q, other = layer.prefill((0, 0, length)), layer.prefill((1, 0, 20))
     whole = layer.attend(q[first:], (0, first, length))
     for i, (start, end) in enumerate(pairwise([first, first + 1, first + 5, first + 6, first + 7, length - 1, length])):
@@ -162,6 +202,46 @@ def test_padded_rows_write_no_kv_and_get_zeros(deterministic):
     assert torch.equal(layer.attend(q, *chunks, bucket=bucket), torch.cat([expected, torch.zeros_like(expected)]))
 
 
+@pytest.mark.parametrize(("deterministic", "window"), [(False, 0), (False, 4), (True, 0)])
+def test_so_do_those_of_a_step_with_prefills(deterministic, window):
+    layer, chunks = Layer((2, 1, 16), BF16, [140, 9], deterministic, window=window), [(0, 139, 140), (1, 2, 9)]
+    layer.prefill((0, 0, 139), (1, 0, 2))
+    q, bucket = layer.prefill(*chunks), Bucket.mixed(160, Limits(160, 4, 160), deterministic)
+    result = layer.attend(torch.cat([q, torch.ones(152, 32, dtype=BF16)]), *chunks, bucket=bucket)
+    assert torch.equal(result[:8], layer.attend(q, *chunks))
+    assert not result[8:].any()
+
+
+@pytest.mark.parametrize("path", ["sdpa-flash", *on_gpu("sdpa-cudnn")])
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 1, 16), BF16), *on_gpu((LLAMA, BF16), (LLAMA, F16))], ids=str)
+def test_sdpa_takes_the_heads_of_long_uncached_prompts_and_our_kernel_the_rest(shape, dtype, path):
+    layer = Layer(shape, dtype, [1030, 30, 1024, 9])
+    layer.prefill((1, 0, 29), (3, 0, 2))
+    layer.autotuner = Insisting(path)
+    layer.check((1, 29, 30), (0, 0, 1030), (3, 2, 9), (2, 0, 1024))
+    assert path in layer.autotuner.offered
+
+
+@pytest.mark.parametrize(
+    ("options", "offered"),
+    [
+        ({"window": 1024}, True),
+        ({"window": 1023}, False),
+        ({"softcap": 50.0}, False),
+        ({"sinks": torch.zeros(1)}, False),
+        ({"deterministic": True}, False),
+        ({"cache_dtype": F32}, False),
+    ],
+    ids=str,
+)
+def test_sdpa_is_not_offered_what_it_would_get_wrong(monkeypatch, options, offered):
+    monkeypatch.setattr("shardline_kernels.cuda.kernels.attention.attend", lambda q, *_, **__: q)
+    layer = Layer((1, 1, 16), BF16, [1024], **options)
+    layer.autotuner = Insisting("paged")
+    layer.attend(layer.prefill((0, 0, 1024)), (0, 0, 1024))
+    assert bool(layer.autotuner.offered) == offered
+
+
 def test_keys_and_values_past_the_caches_range_saturate():
     layer = Layer((2, 1, 16), F32, [3], cache_dtype=F16)
     layer.qkv[0][:, 32:48], layer.qkv[0][:, 48:] = 1e6, -torch.inf
@@ -179,3 +259,21 @@ def test_a_nan_reaches_only_its_own_and_later_tokens(deterministic, columns):
     assert torch.equal(result[[0, 1, 2, 6, 7]], clean[[0, 1, 2, 6, 7]])
     assert result[3:6].isnan().all()
     assert layer.step((0, 6, 7)).isnan().all()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_window_takes_its_own_table_and_reads_no_block_behind_it(chunked, deterministic):
+    layer = Layer((2, 1, 16), F32, [120, 110], deterministic, window=21, chunked=chunked)
+    chunks = (0, 119, 120), (1, 106, 110)
+    layer.prefill((0, 0, 119), (1, 0, 106))
+    (batch, qkv), cache = layer.inputs(chunks), layer.reference_cache()
+    reference = ReferenceOps(batch)
+    expected = reference.attention(reference.store_kv(qkv, layer.rope, cache), cache, layer.scale, **layer.scoring)
+    windows = batch.tables.copy()
+    windows[:, : 6 if chunked else 5] = 0  # which holds only NaN
+    batch = batch._replace(tables=0 * windows, window_tables=windows)
+    padded = Bucket.mixed(8, Limits(8, 2, 128, window_tables=True), deterministic)
+    ops = cuda_ops(F32, batch, deterministic, padded)
+    q = ops.store_kv(torch.cat([qkv, qkv[:3]]).to(DEVICE), layer.rope, layer.cache, windowed=True)
+    assert_near(ops.attention(q, layer.cache, layer.scale, **layer.scoring)[:5].cpu(), expected, F32, roundings=3)

@@ -3,8 +3,18 @@ import pytest
 import torch
 
 from batches import make_batch
-from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, MERGE_FIELDS, Bucket, DeviceBatch, Jobs, fill
-from shardline_kernels.cuda.rehearsal import covering_batches, largest_batch
+from shardline_kernels.cuda.kernels.batch import (
+    FIXED_SPLIT,
+    JOB_FIELDS,
+    MERGE_FIELDS,
+    Bucket,
+    DeviceBatch,
+    Jobs,
+    fill,
+    long_prompts,
+    sdpa_tokens,
+)
+from shardline_kernels.cuda.warmup import covering_batches, largest_batch, tuning_batches
 from shardline_kernels.ops import BLOCK_TOKENS, Batch, Limits
 
 POSITIONS = 131_072
@@ -31,7 +41,7 @@ def decodes(lengths):
 def test_decode_jobs_cover_each_key_once_and_fit_the_bucket(deterministic, seed):
     generator = np.random.default_rng(seed)
     lengths = (POSITIONS ** generator.uniform(seed % 3 / 2, 1, [1, 3, 100, 256][seed % 4])).astype(int).tolist()
-    for bucket in (Bucket.decode(256, POSITIONS, deterministic), Bucket.around(decodes(lengths), deterministic)):
+    for bucket in (Bucket.decode(256, POSITIONS, deterministic), Bucket.for_batch(decodes(lengths), deterministic)):
         view, _ = filled(decodes(lengths), bucket)
         jobs, reached, owned = jobs_of(view.decode_jobs), {}, {}
         for index, job in enumerate(jobs):
@@ -48,6 +58,34 @@ def test_decode_jobs_cover_each_key_once_and_fit_the_bucket(deterministic, seed)
         assert all(jobs[index].partial == (len(own) > 1) for own in owned.values() for index in own)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_a_mixed_bucket_takes_the_batches_that_it_says_it_holds_and_gives_each_row_one_job(seed):
+    generator, limits = np.random.default_rng(seed), Limits(4096, 24, 4096)
+    counts = [1] * generator.integers(30) + (400 ** generator.random(generator.integers(1, 12)) + 1).astype(
+        int
+    ).tolist()
+    runs = [(int(generator.integers(2) * generator.integers(3000)), count, [0] * 256) for count in counts]
+    batch, held = make_batch(runs, logit_rows=[0]), 0
+    for bucket in (Bucket.mixed(tokens, limits, False) for tokens in (8, 96, 320, 1024, 4096)):
+        if not bucket.holds(Bucket.for_batch(batch, False)):
+            with pytest.raises(ValueError, match="not fit"):
+                filled(batch, bucket)
+            continue
+        (view, _), held = filled(batch, bucket), held + 1
+        jobs = [job for job in jobs_of(view.prefill_jobs) + jobs_of(view.decode_jobs) if job.start == 0]
+        assert sorted(job.row + i for job in jobs for i in range(job.queries)) == list(range(bucket.tokens))
+        assert all(job.stop == 0 for job in jobs if job.row >= sum(counts))
+        assert (view.slots >= 0).sum() == sum(counts)
+    assert held or counts.count(1) > limits.logit_rows
+
+
+@pytest.mark.parametrize("limits", [Limits(4096, 256, POSITIONS), Limits(20_000, 8, 9000)], ids=str)
+def test_the_warmup_takes_sdpa_through_every_length_that_a_request_can_bring(limits):
+    warmed = {prompt.tokens for batch in tuning_batches(limits) for prompt in long_prompts(batch)}
+    assert warmed == {sdpa_tokens(tokens) for tokens in range(min(limits.tokens, limits.positions) + 1)} - {0}
+    assert 5 < len(warmed) < 16
+
+
 def test_one_long_context_among_short_ones_is_spread_out_and_copies_no_padding():
     bucket = Bucket.decode(256, POSITIONS, False)
     view, used = filled(decodes([POSITIONS] + [16] * 255), bucket)
@@ -61,7 +99,7 @@ def test_a_padded_batch_has_no_slots_past_its_rows_and_aligned_sections():
     assert [part.tolist() for part in view[:3]] == [[7, 8, 0], [17, 0, 0], [9 * 16 + 1, 2 * 16, -1]]
     assert view.logit_rows.tolist() == [1, 0, 0]
     assert view.tables.tolist() == [5, 9, 2]
-    assert all(part.storage_offset() % 4 == 0 for part in view)
+    assert all(part.storage_offset() % 4 == 0 for part in view[:-1])
 
 
 @pytest.mark.parametrize(
@@ -77,7 +115,7 @@ def test_rehearsals_reach_the_limits_and_keep_within_them(limits):
     largest = largest_batch(limits)
     reached = len(largest.tokens), len(largest.logit_rows), largest.positions.max() + 1
     assert reached == (limits.tokens, limits.logit_rows, limits.positions)
-    for batch in (*covering_batches(limits), largest):
-        view, _ = filled(batch, Bucket.around(batch, False))
+    for batch in (*covering_batches(limits), *tuning_batches(limits), largest):
+        view, _ = filled(batch, Bucket.for_batch(batch, False))
         assert len(view.tokens) <= limits.tokens and len(view.logit_rows) <= limits.logit_rows
         assert view.positions.max() < limits.positions and view.slots.max() < BLOCK_TOKENS

@@ -1,14 +1,18 @@
 """Which batches replay a graph, and what a replay sees."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from batches import make_batch
-from shardline_kernels.cuda.device import CudaDevice, EmulatedDevice
+from shardline_kernels.cuda.device import Device, EmulatedDevice
 from shardline_kernels.cuda.graphs import GraphedPass
+from shardline_kernels.cuda.kernels.batch import Prompt
 from shardline_kernels.ops import Limits
 
-LIMITS = Limits(16, 16, 64, graphs=(1, 2, 4))
+LIMITS = Limits(2048, 16, 2048, graphs=(1, 2, 4))
+MIXED = replace(LIMITS, mixed_graphs=(8, 32, 256))
 
 
 def echo(batch):
@@ -18,6 +22,12 @@ def echo(batch):
     return torch.stack([*columns, writing.expand(len(rows))], dim=1)
 
 
+def record(device, limits=LIMITS, run=echo):
+    recording = GraphedPass(device, run, False, lambda: None)
+    recording.capture(limits)
+    return recording
+
+
 def decodes(count, first_token=100):
     runs = [(17 + i, 1, [0, i + 1]) for i in range(count)]
     return make_batch(runs, list(range(first_token, first_token + count)), range(count))
@@ -25,24 +35,58 @@ def decodes(count, first_token=100):
 
 @pytest.fixture
 def device():
-    yield (device := (CudaDevice if torch.cuda.is_available() else EmulatedDevice)(0))
+    yield (device := (Device if torch.cuda.is_available() else EmulatedDevice)(0))
     device.release()
 
 
 @pytest.mark.parametrize(("count", "rows"), [(1, 1), (2, 2), (3, 4), (4, 4), (5, 5)])
 def test_decodes_are_padded_to_the_next_graph_and_the_padding_writes_no_kv(device, count, rows):
-    recording = GraphedPass(device, echo, LIMITS, False, lambda: None)
+    recording = record(device)
     recording(decodes(4, first_token=7))
     assert recording(decodes(count)).tolist() == [[100 + i, 16 * (i + 1) + 1 + i, rows, count] for i in range(count)]
 
 
-def test_a_batch_with_a_prefill_is_not_padded(device):
+def test_a_small_batch_that_no_graph_holds_is_not_padded(device):
     batch = make_batch([(3, 1, [2]), (0, 2, [1])], [5, 6, 7], [0, 2])
-    assert GraphedPass(device, echo, LIMITS, False, lambda: None)(batch).tolist() == [[5, 35, 3, 3], [7, 17, 3, 3]]
+    assert record(device)(batch).tolist() == [[5, 35, 3, 3], [7, 17, 3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("counts", "rows"),
+    [
+        ([1, 2], 8),
+        ([1] * 5, 8),  # more decodes than their own graphs hold
+        ([1, 1, 7], 32),
+        ([2] * 7, 256),  # too many prefills for the jobs of a smaller bucket
+        ([1, 255], 256),
+        ([1, 256], 272),  # no graph holds it
+        ([2] * 16, 32),
+    ],
+    ids=str,
+)
+def test_a_step_with_prefills_is_padded_to_the_first_graph_that_holds_it(device, counts, rows):
+    runs = [(3, count, list(range(20 * i, 20 * i + 17))) for i, count in enumerate(counts)]
+    lasts = [sum(counts[: i + 1]) - 1 for i in range(len(counts))]
+    batch, recording = make_batch(runs, list(range(sum(counts))), lasts), record(device, MIXED)
+    recording(decodes(4))
+    expected = [
+        [last, 320 * i + count + 2, rows, sum(counts)]
+        for i, (last, count) in enumerate(zip(lasts, counts, strict=True))
+    ]
+    assert recording(batch).tolist() == expected
+
+
+def test_only_a_step_that_runs_op_by_op_offers_its_long_prompts_to_sdpa(device):
+    seen = []
+    recording = record(device, MIXED, lambda batch: seen.append(batch.prompts) or echo(batch))
+    runs = [(5, 1, [0]), (0, 1600, [1] * 100), (16, 1100, [2] * 70), (0, 1023, [3] * 64)]
+    recording(make_batch(runs, logit_rows=[0]))
+    assert seen.pop() == (Prompt(row=1, tokens=1536, table=1, window_table=236),)
+    assert set(seen) == {()}
 
 
 def test_steps_that_are_queued_without_a_wait_each_see_their_own_batch(device):
-    recording = GraphedPass(device, echo, LIMITS, False, lambda: None)
+    recording = record(device, MIXED)
     if torch.cuda.is_available():
         torch.cuda._sleep(200_000_000)  # so that the host runs far ahead
     waits = [device.download([recording(decodes(1 + step % 5, step))]) for step in range(40)]

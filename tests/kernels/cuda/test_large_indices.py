@@ -10,8 +10,8 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from batches import make_batch, random
-from shardline_kernels.cuda.kernels import products
-from shardline_kernels.cuda.layout import DeviceMatrix, new_cache
+from shardline_kernels.cuda.kernels.dequantize import dequantize
+from shardline_kernels.cuda.kernels.layout import DeviceMatrix, new_cache
 from shardline_kernels.ops import Batch
 from tests.kernels.cuda.harness import DEVICE, ON_GPU, cuda_ops, placed, random_weight
 
@@ -92,7 +92,7 @@ def test_the_last_outputs_of_a_huge_matrix_are_read(scheme):
     if scheme != "plain":
         slabs = x.new_empty(2, 64, 256)
         for slab, matrix in zip(slabs, (small, large), strict=True):
-            products.dequantize(matrix, len(matrix.data) - 1, slab)
+            dequantize(matrix, len(matrix.data) - 1, slab)
         assert torch.equal(*slabs)
 
 
@@ -102,4 +102,4 @@ def test_the_last_row_of_huge_activations_is_multiplied_and_gated():
     x, last = huge(2**23 + 1, 256), random(1, 256).to(DEVICE, F16)
     x[-1:] = last
     assert torch.equal(ops.linear(x, matrix)[-1:], ops.linear(last, matrix))
-    assert torch.equal(ops.gated_silu(x)[-1:], ops.gated_silu(last))
+    assert torch.equal(ops.act_and_mul(x, "silu")[-1:], ops.act_and_mul(last, "silu"))

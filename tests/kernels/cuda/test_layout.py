@@ -6,7 +6,7 @@ import torch
 
 from batches import random
 from forms import FORMS, same
-from shardline_kernels.cuda.layout import new_cache, pack, unpack
+from shardline_kernels.cuda.kernels.layout import new_cache, pack, unpack
 from tests.kernels.cuda.harness import DEVICE, SCHEMES, random_weight
 
 
@@ -24,7 +24,7 @@ def check_unpacking(weight):
     bias = random(weight.shape[0])
     matrix = pack(weight.to(DEVICE), bias.to(DEVICE), torch.bfloat16)
     assert {tensor.device.type for _, _, tensor in matrix._tensors()} == {"cpu"}
-    matrix.move_to(DEVICE)
+    matrix.replace_tensors(lambda tensor: tensor.to(DEVICE))
     back, back_bias = unpack(matrix)
     assert same(back, weight)
     assert torch.equal(back_bias, bias)
@@ -51,7 +51,7 @@ def test_a_gguf_form_stays_near_its_size_on_disk(form, block_bytes):
 def test_what_the_kernels_cannot_read_is_refused():
     with pytest.raises(ValueError, match="in groups of 8"):
         pack(replace(random_weight(4, 32, "int4-32", None), group=8), None, torch.float16)
-    with pytest.raises(ValueError, match="not 258"):
-        new_cache(1, 1, 258, torch.float16, "cpu")
+    with pytest.raises(ValueError, match="not 514"):
+        new_cache(1, 1, 514, torch.float16, "cpu")
     with pytest.raises(ValueError, match=r"not torch\.int8"):
         new_cache(1, 1, 64, torch.int8, "cpu")

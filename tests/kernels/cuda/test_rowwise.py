@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from batches import random
+from batches import make_batch, random
 from forms import FORMS
-from shardline_kernels.ops import Batch
-from shardline_kernels.reference import PlainMatrix, ReferenceOps
+from shardline_kernels.ops import ABSENT, Batch, ClampedSwiglu, QkNorms
+from shardline_kernels.reference import ACTIVATIONS, PlainMatrix, ReferenceOps
 from tests.kernels.cuda.harness import (
     DEVICE,
     DTYPES,
@@ -36,10 +36,50 @@ def test_the_norm_adds_in_place_and_matches_the_reference(dtype, shape):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [*SHAPES, (2, 0)], ids=str)
-def test_gated_silu_matches_the_reference(dtype, shape):
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, ClampedSwiglu(1.702, 0.8)], ids=str)
+def test_each_activation_matches_the_reference(dtype, shape, activation):
     gate_up = random(shape[0], 2 * shape[1]).to(dtype)
     gate_up[:, 1:3] = torch.tensor([-200.0, 200.0])[: max(2 * shape[1] - 1, 0)]
-    assert_near(cuda_ops(dtype).gated_silu(gate_up.to(DEVICE)), reference.gated_silu(gate_up.float()), dtype)
+    ours = cuda_ops(dtype).act_and_mul(gate_up.to(DEVICE), activation)
+    assert_near(ours, reference.act_and_mul(gate_up.float(), activation), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("queries", "keys", "counted"), [(1100, 75, 75), (48, 24, 0), (0, 0, 0)])
+def test_the_norm_of_all_queries_and_keys_matches_the_reference(dtype, queries, keys, counted):
+    qkv, norms = random(3, queries + 2 * keys).to(dtype), QkNorms(random(queries), random(keys, seed=1), 0.1)
+    ops, ours, expected = cuda_ops(dtype), qkv.to(DEVICE, copy=True), qkv.to(torch.float32, copy=True)
+    squares = ops.qk_squares(ours, queries, counted)
+    torch.testing.assert_close(squares.cpu(), reference.qk_squares(expected, queries, counted))
+    ops.qk_norm(ours, squares, norms, (2000, 90))
+    reference.qk_norm(expected, squares.cpu(), norms, (2000, 90))
+    assert_near(ours, expected, dtype)
+
+
+@pytest.mark.parametrize("shape", [(2, 1100), (0, 40), *on_gpu((64, 262_144))], ids=str)
+def test_a_softcap_matches_the_reference_and_keeps_absent_logits(shape):
+    expected = 30 * random(*shape)
+    expected[:, :5] = torch.tensor([ABSENT, 1e4, -1e4, 1e-3, torch.nan])
+    ours = expected.to(DEVICE, copy=True)
+    cuda_ops(torch.bfloat16).softcap(ours, 30.0)
+    reference.softcap(expected, 30.0)
+    torch.testing.assert_close(ours.cpu(), expected, equal_nan=True)
+
+
+def test_rows_are_scaled_by_their_positions():
+    batch, factors = make_batch([(7, 2, [0]), (3, 1, [1])]), random(9)
+    expected = random(3, 40).bfloat16().float()
+    ours = expected.to(DEVICE, torch.bfloat16)
+    cuda_ops(ours.dtype, batch).scale_by_position(ours, factors)
+    ReferenceOps(batch).scale_by_position(expected, factors)
+    assert torch.equal(ours.cpu(), expected.bfloat16())
+
+
+def test_one_rows_columns_are_a_copy():
+    ops, x = cuda_ops(torch.float32), random(1, 9).to(DEVICE)
+    swapped = ops.concat(ops.columns(x, 4, 9), left := ops.columns(x, 0, 4))
+    ops.scale(left, 2.0)
+    assert torch.equal(swapped, x.roll(5))
 
 
 @pytest.mark.parametrize("rows", [[], [4], [0, 3, 4]], ids=str)

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from batches import random
-from shardline_kernels.cuda.device import CudaDevice, EmulatedDevice
-from shardline_kernels.cuda.kernels import draws
+from shardline_kernels.cuda.device import Device, EmulatedDevice
+from shardline_kernels.cuda.kernels import sampling
 from shardline_kernels.cuda.sampling import DeviceSampler
 from shardline_kernels.reference import ReferenceBackend
-from shardline_kernels.sampling import Choice, Draw, Penalties, Query, drawn
+from shardline_kernels.sampling import Choice, Penalties, Query, SampleSpec, placeholder
 
 ON_GPU = torch.cuda.is_available()
 HOST = ReferenceBackend().sampler()
@@ -34,32 +34,32 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, on i
 
 @pytest.fixture
 def sample():
-    device = (CudaDevice if ON_GPU else EmulatedDevice)(0)
+    device = (Device if ON_GPU else EmulatedDevice)(0)
     last = torch.zeros(256, dtype=torch.int32, device=device.place)
     sampler = DeviceSampler(device, lambda: last, lambda: None)
     return lambda logits, choices, queries=(): sampler(logits.to(device.place), choices, queries)
 
 
 def plain(row, temperature=0):
-    return Choice(row, Draw(temperature, 0, 1, 0, row))
+    return Choice(row, SampleSpec(temperature, 0, 1, 0, row))
 
 
-@pytest.mark.parametrize("width", [1, 301, 128_256 if ON_GPU else draws.LONGEST_SPAN + 5])
-def test_draws_match_the_reference(sample, width):
+@pytest.mark.parametrize("width", [1, 301, 128_256 if ON_GPU else sampling.MAX_SPAN + 5])
+def test_samples_match_the_reference(sample, width):
     keys, logits = Random(width), (random(7, width) * 12).round() / 4  # with ties
     settings = SETTINGS * (20 if ON_GPU else 2 if width == 301 else 1)
-    choices = [Choice(keys.randrange(7), Draw(*each, keys.getrandbits(64))) for each in settings]
-    for some in (choices, [choice for choice in choices if not choice.draw.top_k][:4]):  # which copies no row
+    choices = [Choice(keys.randrange(7), SampleSpec(*each, keys.getrandbits(64))) for each in settings]
+    for some in (choices, [choice for choice in choices if not choice.spec.top_k][:4]):  # which copies no row
         assert sample(logits, some)().tokens == HOST(logits, some, [])().tokens
 
 
 def test_logprobs_match_for_given_and_drawn_tokens(sample):
-    logits = random(4, draws.LONGEST_SPAN + 5) * 5 + 200
+    logits = random(4, sampling.MAX_SPAN + 5) * 5 + 200
     logits[1, [3, 8000, 8195]] = 230
     choices = [plain(3, 1)._replace(bias=[(12, 100.0)])]
     for queries in (
-        [Query(0, 7, 0), Query(3, drawn(0), 0)],
-        [Query(1, 8196, 5), Query(3, drawn(0), 2), Query(2, 0, 0)],
+        [Query(0, 7, 0), Query(3, placeholder(0), 0)],
+        [Query(1, 8196, 5), Query(3, placeholder(0), 2), Query(2, 0, 0)],
     ):
         ours, theirs = sample(logits, choices, queries)(), HOST(logits, choices, queries)()
         assert ours.tokens == [12]
@@ -85,7 +85,7 @@ def test_bias_penalties_and_bans_count_a_token_that_the_host_has_not_seen(sample
     for seed in range(6):
         logits = random(6, 12, seed=seed) * 0.5
         first = sample(logits, [plain(row) for row in reversed(range(6))])
-        second = sample(logits, choices([drawn(5 - row) for row in range(6)]))
+        second = sample(logits, choices([placeholder(5 - row) for row in range(6)]))
         assert second().tokens == HOST(logits, choices(first().tokens[::-1]), [])().tokens
 
 
@@ -95,7 +95,7 @@ def test_a_mask_limits_its_own_choice_only(sample, width):
     sparse, logits = np.bitwise_and.reduce(masks), random(2, width)
     choices = [plain(row % 2, row // 2)._replace(allowed=mask) for row, mask in enumerate(sparse)]
     choices += [plain(0), plain(1)._replace(allowed=np.zeros_like(sparse[0]))]
-    ours, theirs = (each(logits, choices, [Query(0, drawn(0), 0)])() for each in (sample, HOST))
+    ours, theirs = (each(logits, choices, [Query(0, placeholder(0), 0)])() for each in (sample, HOST))
     assert ours.tokens == theirs.tokens
     assert all(mask[token // 32] >> token % 32 & 1 for mask, token in zip(sparse, ours.tokens, strict=False))
     assert ours.scores[0].chosen == pytest.approx(theirs.scores[0].chosen, abs=1e-5)
@@ -106,7 +106,7 @@ def test_only_a_broken_row_has_no_token(sample, temperature):
     logits = torch.full((5, 37), -math.inf)
     logits[0, 36], logits[1, [0, 20]], logits[2, 5], logits[4] = 1, torch.tensor([1, math.nan]), math.inf, 0
     choices = [*(plain(row, temperature) for row in range(4)), plain(4, temperature)._replace(banned=range(37))]
-    sampled = sample(logits, choices, [Query(1, drawn(1), 2)])()
+    sampled = sample(logits, choices, [Query(1, placeholder(1), 2)])()
     assert (sampled.tokens, sampled.finite) == ([36, -1, -1, -1, -1], [False] * 4 + [True])
 
 

@@ -58,6 +58,12 @@ EMULATED __m512i maddubs_epi16(__m512i x, __m512i y) {
   return out.raw;
 }
 
+EMULATED __m512i shuffle_epi8(__m512i x, __m512i y) {
+  Lanes table{x}, codes{y}, out;
+  for (int i = 0; i < 64; i++) out.u8[i] = codes.i8[i] < 0 ? 0 : table.u8[i / 16 * 16 + codes.u8[i] % 16];
+  return out.raw;
+}
+
 EMULATED __m512i dpbusd_epi32(__m512i sum, __m512i x, __m512i y) {
   Lanes a{x}, b{y}, out{sum};
   for (int i = 0; i < 64; i++) out.u32[i / 4] += a.u8[i] * b.i8[i];
@@ -81,5 +87,6 @@ EMULATED __m512 dpbf16_ps(__m512 sum, __m512bh x, __m512bh y) {
 #define _mm512_test_epi32_mask ::test_epi32_mask
 #define _mm512_madd_epi16 ::madd_epi16
 #define _mm512_maddubs_epi16 ::maddubs_epi16
+#define _mm512_shuffle_epi8 ::shuffle_epi8
 #define _mm512_dpbusd_epi32 ::dpbusd_epi32
 #define _mm512_dpbf16_ps ::dpbf16_ps

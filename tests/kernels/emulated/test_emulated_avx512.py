@@ -12,7 +12,7 @@ from wheels import EMULATES_AVX512
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-# The three builds differ only in their products of matrices.
+# The three builds differ only in their matmuls.
 CHOSEN = "avx512 and not ((avx512-vnni or avx512-bf16) and (test_attention.py or test_sampling.py))"
 
 

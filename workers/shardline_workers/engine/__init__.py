@@ -1,1 +1,1 @@
-"""Continuous batching: what runs in each step, and what comes of it."""
+"""Implements continuous batching: the engine's step, its scheduler, its model runner and its sampler."""

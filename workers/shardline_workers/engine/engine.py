@@ -1,104 +1,126 @@
-"""Rank 0's step: plan, run, sample, report."""
+"""Runs the engine's step on rank 0: schedule, forward pass, sample and report."""
 
 import time
 from array import array
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec.structs import replace
-from torch import Tensor
 
-from shardline_kernels.ops import Backend, Batch
-from shardline_workers.engine.blocks import BlockPool
-from shardline_workers.engine.guides import Guide, Guides
-from shardline_workers.engine.pace import Pace
-from shardline_workers.engine.sampler import StepSampling
+from shardline_core.messages import Cancel, Lexicon, Load, Output, Report, Submit
+from shardline_kernels.ops import Batch
+from shardline_workers.engine.budgets import PrefillBudget
+from shardline_workers.engine.grammar_state import GrammarState
+from shardline_workers.engine.grammar_workers import GrammarWorkers
+from shardline_workers.engine.model_runner import ModelRunner
+from shardline_workers.engine.sampler import SampledStep
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
-from shardline_workers.grammars import GrammarError
-from shardline_workers.protocol import Cancel, Lexicon, Load, Output, Report, Submit
-from shardline_workers.spec import ReplicaSpec
+from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.kv_cache.block_pool import BlockPool
+from shardline_workers.kv_cache.window_pool import WindowPool
 
 NO_ADAPTER = "its adapter is not loaded"
-
-
-class Step(NamedTuple):
-    chunks: list[Chunk]
-    sampling: StepSampling
-    began: float
+MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
+IDLE_WAIT_SECONDS = 0.005  # how long an engine with nothing else to run waits for one, before it checks for commands
 
 
 class Engine:
-    """`forward` runs a batch on every rank and returns its logits.
+    """Batches requests continuously: each step schedules chunks, runs the model on them, and samples.
 
     On a GPU, `step` launches the next step before it waits for the last one, so the device never waits for the host.
     A sequence that stops has then been run once more, and that result is dropped. If a grammar needs the last
     step's token, only the next step's sampling waits for it: the mask is made while the device runs the model.
+
+    Grammars are compiled and advanced on other threads. A token is reported once its grammar has taken it, since that
+    may end the sequence. If that takes long, the sequence sits out steps meanwhile.
     """
 
-    def __init__(self, spec: ReplicaSpec, backend: Backend, forward: Callable[[Batch], Tensor]) -> None:
+    def __init__(self, spec: ReplicaSpec, runner: ModelRunner) -> None:
         self._version, self._short_tokens = spec.version, spec.weights.architecture.short_tokens
-        self._sampler = backend.sampler()
-        self._forward = forward
-        self._pool = BlockPool(spec.blocks)
-        self._pace = Pace(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
-        self._scheduler = Scheduler(self._pool, self._pace, spec.max_running, spec.step_tokens, spec.logit_rows)
-        self._in_flight: Step | None = None
-        self._finished = 0.0  # when the last step's results came
-        self._slots = {"": 0}  # by adapter
+        self.context = spec.max_model_len if spec.shrink_context else None  # None if all replicas have the same
+        self._sampler = runner.sampler()
+        self._runner = runner
+        pool = BlockPool(spec.blocks.full)
+        windows = WindowPool(spec.blocks.window, spec.window) if spec.window else None
+        self._pools = [pool, windows] if windows else [pool]
+        budget = PrefillBudget(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
+        self._scheduler = Scheduler(pool, budget, spec.max_running, spec.step_tokens, spec.logit_rows, windows)
+        self._in_flight: SampledStep | None = None
+        self._finished = 0.0  # when the last step's results arrived
+        self._slots = {"": 0}  # each LoRA adapter's slot, by its id
         self._unusable: Mapping[str, str] = {}
-        self._guides = Guides()
-        self._news: list[Output] = []  # for the next report
+        self._grammars = GrammarWorkers()
+        self._compiling: dict[int, Submit] = {}
+        self._held: dict[int, tuple[Sequence, Output]] = {}  # outputs whose token the grammar has yet to take
+        self._outputs: list[Output] = []  # for the next report
 
     @property
     def idle(self) -> bool:
-        return self._scheduler.idle and not self.in_flight and not self._news and not self._guides
+        return self._scheduler.idle and not self.in_flight and not self._outputs and not self._grammars.busy
 
     @property
     def in_flight(self) -> int:
-        """Steps that have been launched and not yet reported."""
+        """Counts the steps that have been launched and not yet reported."""
         return int(self._in_flight is not None)
+
+    @property
+    def load(self) -> Load:
+        """Returns the scheduler's load, with the requests whose grammars are being compiled counted as waiting."""
+        load, compiling = self._scheduler.load, len(self._compiling)
+        return replace(load, waiting=load.waiting + compiling) if compiling else load
 
     def handle(self, command: Submit | Cancel) -> None:
         if isinstance(command, Cancel):
-            self._scheduler.remove(command.id)
-            self._guides.cancel(command.id)
+            self._drop(command.id)
             return
         if isinstance(command.lexicon, Lexicon):
-            self._guides.learn(command.lexicon)
+            self._grammars.add_lexicon(command.lexicon)
         if command.sampling.grammar:
-            self._guides.prepare(command)
+            self._compiling[command.id] = command
+            self._grammars.start(command)
         else:
             self._add(command)
 
     def set_adapters(self, held: list[str], unusable: Mapping[str, str]) -> None:
-        """`held` is in the order of their slots. `unusable` says why some of them could not be loaded."""
+        """Takes the adapters' ids in slot order, and fails the sequences whose adapter is gone or `unusable`."""
         self._slots = {adapter: slot for slot, adapter in enumerate(["", *held]) if adapter not in unusable}
         self._unusable = {adapter: f"{NO_ADAPTER}: {why}" for adapter, why in unusable.items()}
         for sequence in self._scheduler.sequences:
             if sequence.adapter not in self._slots:
-                self._scheduler.remove(sequence.id)
+                self._drop(sequence.id)
                 self._refuse(sequence.id, sequence.adapter)
 
     def reset(self) -> None:
-        """For a new router: drops every sequence, and makes the next report list the whole cache."""
+        """Drops every sequence, and makes the next report list the whole prefix cache, as a new router needs."""
         self._scheduler.clear()
-        self._guides.clear()
-        self._news.clear()
-        self._pool.report_all()
+        for sequence_id in [*self._compiling, *self._held]:
+            self._drop(sequence_id)
+        self._outputs.clear()
+        for pool in self._pools:
+            pool.report_all()
 
     def flush_cache(self) -> None:
-        self._pool.flush()
+        for pool in self._pools:
+            pool.flush()
 
-    def step(self, announce: Callable[[Report], None] = lambda _: None) -> Report:
-        """`announce` hears of the sequences that join the batch, as they may be gone by the step's own report."""
-        for request, _, guide in self._guides.take_ready(self._scheduler.idle and not self.in_flight):
-            if error := guide.exception():
-                self._news.append(_stuck(request.id, error))
-            else:
-                self._add(request, guide.result())
-        step = self._launch(announce)
+    def step(self) -> Report:
+        """Runs one whole step, and reports its outputs."""
+        return self.execute(self.schedule())
+
+    def schedule(self, wait: bool = True) -> list[Chunk]:
+        """Picks the chunks that `execute` must run next. If all sequences await grammars, it may `wait` briefly."""
+        self._collect_grammars()
+        chunks = self._scheduler.schedule()
+        if wait and not chunks and not self.in_flight and not self._outputs and self._grammars.busy:
+            self._grammars.wait_for_any(IDLE_WAIT_SECONDS)
+            self._collect_grammars()
+            chunks = self._scheduler.schedule()
+        return chunks
+
+    def execute(self, chunks: list[Chunk]) -> Report:
+        """Runs the model on the chunks and samples. On a GPU, the outputs that it reports are the previous step's."""
+        step = self._launch(chunks) if chunks else None
         if self._sampler.overlaps:
             step, self._in_flight = self._in_flight, step
         if step:
@@ -106,69 +128,91 @@ class Engine:
         return self.report()
 
     def report(self) -> Report:
-        outputs, self._news = self._news, []
-        return Report(self._load(), outputs, *self._pool.take_changes())
+        """Takes the outputs and the changes to the prefix cache since the last report."""
+        report, self._outputs = Report(self.load, self._outputs), []
+        for pool in self._pools:
+            stored, evicted = pool.take_changes()
+            report.stored += stored
+            report.evicted += evicted
+        return report
 
-    def _load(self) -> Load:
-        load = self._scheduler.load
-        return replace(load, waiting=load.waiting + len(self._guides)) if self._guides else load
-
-    def _add(self, request: Submit, guide: Guide | None = None) -> None:
-        if request.adapter in self._slots:
-            self._scheduler.add(Sequence(request, self._version, self._short_tokens, guide))
-        else:
+    def _add(self, request: Submit, grammar_state: GrammarState | None = None) -> None:
+        if request.adapter not in self._slots:
             self._refuse(request.id, request.adapter)
+            return
+        # The router may have admitted it before it heard that this replica's context is the shortest.
+        if self.context and (room := self.context - len(request.prompt)) < request.sampling.max_tokens:
+            if room <= len(request.generated):
+                error = f"its replica has room for a context of only {self.context} tokens"
+                self._outputs.append(Output(request.id, finish="error", error=error))
+                return
+            request = replace(request, sampling=replace(request.sampling, max_tokens=room))
+        self._scheduler.add(Sequence(request, self._version, self._short_tokens, grammar_state))
+
+    def _drop(self, sequence_id: int) -> None:
+        self._scheduler.remove(sequence_id)
+        self._grammars.cancel(sequence_id)
+        self._compiling.pop(sequence_id, None)
+        self._held.pop(sequence_id, None)
+
+    def _collect_grammars(self) -> None:
+        """Queues the requests whose grammars are compiled, and reports the tokens that grammars have taken."""
+        for sequence_id, state in self._grammars.take_done():
+            if not isinstance(state, GrammarState):
+                self._drop(sequence_id)
+                error = f"its grammar could not go on: {state}"
+                self._outputs.append(Output(sequence_id, finish="error", error=error, stuck=True))
+            elif request := self._compiling.pop(sequence_id, None):
+                self._add(request, state)
+            else:
+                sequence, output = self._held.pop(sequence_id)
+                sequence.awaits_mask = False
+                if state.complete:
+                    output.finish = "stop"
+                    self._scheduler.remove(sequence_id)
+                self._outputs.append(output)
 
     def _refuse(self, sequence_id: int, adapter: str) -> None:
-        self._news.append(Output(sequence_id, finish="error", error=self._unusable.get(adapter, NO_ADAPTER)))
+        self._outputs.append(Output(sequence_id, finish="error", error=self._unusable.get(adapter, NO_ADAPTER)))
 
-    def _launch(self, announce: Callable[[Report], None]) -> Step | None:
-        running = self._scheduler.load.running
-        if not (chunks := self._scheduler.plan()):
-            return None
-        if not self._in_flight and self._scheduler.load.running > running:  # or else that step's report tells
-            announce(Report(self._load()))
+    def _launch(self, chunks: list[Chunk]) -> SampledStep:
+        """Starts the forward pass and the sampling. On a GPU it waits for neither."""
         began = time.perf_counter()
-        logits = self._forward(build_batch(chunks, self._slots))
-        if self._in_flight and any(chunk.sequence.blind for chunk in chunks):
+        self._grammars.see_step(chunk.sequence.grammar_state for chunk in chunks)
+        logits = self._runner.forward(build_batch(chunks, self._slots))
+        if self._in_flight and any(chunk.sequence.needs_last_token for chunk in chunks):
             self._finish(self._in_flight)
             self._in_flight = None
-        return Step(chunks, StepSampling(self._sampler, chunks, logits), began)
+        return SampledStep(self._sampler, chunks, logits, began)
 
-    def _finish(self, step: Step) -> None:
-        for (sequence, start, _, _), output in zip(step.chunks, step.sampling.outputs(), strict=True):
-            if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was planned
+    def _finish(self, step: SampledStep) -> None:
+        """Waits for a step's tokens, gives them to their sequences, and tells the scheduler the step's time."""
+        for (sequence, start, _, _), output in zip(step.chunks, step.outputs(), strict=True):
+            if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was scheduled
                 continue
             if not sequence.started:
                 sequence.started, output.cached_tokens = True, start
             for token in output.tokens:
                 self._scheduler.accept(sequence, token)
-            if sequence.guide and output.tokens and output.finish != "stop":
-                output = _guided(output, sequence.guide)
             if output.finish:
-                self._scheduler.remove(sequence.id)
-            if output != Output(output.id):
-                self._news.append(output)
+                self._drop(sequence.id)
+            if sequence.grammar_state and output.tokens and output.finish != "stop":
+                sequence.awaits_mask, self._held[sequence.id] = True, (sequence, output)
+                self._grammars.advance(sequence.id, sequence.grammar_state, output.tokens)
+            elif output != Output(output.id):
+                self._outputs.append(output)
 
-        began, self._finished = max(step.began, self._finished), time.perf_counter()
-        work = sum(self._pace.work(chunk.start, chunk.end - chunk.start) for chunk in step.chunks)
-        self._pace.observe(sum(chunk.end - chunk.start for chunk in step.chunks), work, self._finished - began)
-
-
-def _guided(output: Output, guide: Guide) -> Output:
-    try:
-        for token in output.tokens:
-            guide.advance(token)
-    except GrammarError as error:
-        return _stuck(output.id, error)
-    return replace(output, finish="stop") if guide.complete else output
-
-
-def _stuck(sequence_id: int, error: BaseException) -> Output:
-    return Output(sequence_id, finish="error", error=f"its grammar could not go on: {error}", stuck=True)
+        began = max(step.began, self._finished)
+        if self._held:
+            share = 1 if self._sampler.overlaps else MASK_WAIT  # a GPU is running the next step meanwhile
+            self._grammars.wait_for_masks(share * (time.perf_counter() - began))
+            self._collect_grammars()
+        self._finished = time.perf_counter()
+        self._scheduler.observe(step.chunks, self._finished - began)
 
 
 def build_batch(chunks: list[Chunk], slots: Mapping[str, int]) -> Batch:
+    """Flattens the chunks into the arrays that every rank's forward pass takes."""
     tokens, positions, starts, logit_rows = array("i"), array("i"), array("i", [0]), array("i")
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), dtype=np.int32)
     for table, (sequence, start, end, first_logit) in zip(tables, chunks, strict=True):
@@ -179,6 +223,10 @@ def build_batch(chunks: list[Chunk], slots: Mapping[str, int]) -> Batch:
         table[: len(sequence.blocks)] = sequence.blocks
     adapters = np.array([slots[chunk.sequence.adapter] for chunk in chunks], dtype=np.int32)
     rotations = np.array([chunk.sequence.long for chunk in chunks], dtype=np.int32)
-    return Batch(
-        np.array(tokens), np.array(positions), np.array(starts), tables, np.array(logit_rows), adapters, rotations
-    )
+    windows = None
+    if chunks[0].sequence.window.blocks:
+        windows = np.zeros_like(tables)
+        for table, chunk in zip(windows, chunks, strict=True):
+            table[: len(chunk.sequence.window.blocks)] = chunk.sequence.window.blocks
+    rows = np.array(logit_rows)
+    return Batch(np.array(tokens), np.array(positions), np.array(starts), tables, rows, adapters, rotations, windows)

@@ -1,19 +1,20 @@
-"""Decides what each step runs: continuous batching, chunked prefill, prefix reuse and preemption. No tensors."""
+"""Decides what each step runs: continuous batching, chunked prefill, prefix caching and preemption."""
 
 import math
-from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardline_workers.engine.blocks import BlockPool
-from shardline_workers.engine.pace import Pace
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.messages import Load
+from shardline_workers.engine.budgets import PrefillBudget, Throttle
 from shardline_workers.engine.sequence import Sequence
-from shardline_workers.hashing import BLOCK_TOKENS
-from shardline_workers.protocol import Load
+from shardline_workers.engine.shares import MAX_OVERTAKES, FairShares, RequestShare
+from shardline_workers.kv_cache.block_pool import BlockPool, Claim
+from shardline_workers.kv_cache.window_pool import WindowPool
 
 
 class Chunk(NamedTuple):
-    """Positions [start, end) of a sequence, of which those from `first_logit` on need logits."""
+    """Covers the positions [start, end) of a sequence. Those from `first_logit` on need logits."""
 
     sequence: Sequence
     start: int
@@ -22,135 +23,284 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Budget:
-    """What is left of a step."""
+class StepPlan:
+    """Holds a step while it is being scheduled, and counts what is left of its limits."""
 
     tokens: int
     logit_rows: int
-    work: float
+    work: float = math.inf
+    throttled_tokens: int = 0  # for the heavy request
+    decoding: list[Sequence] = field(default_factory=list)
+    prefilling: list[Sequence] = field(default_factory=list)  # those that have no chunk yet, oldest first
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    requeued: set[Sequence] = field(default_factory=set)
+
+    @property
+    def room(self) -> float:
+        """Is positive while there is room for prefill beside the decodes."""
+        return min(self.tokens - len(self.decoding), self.logit_rows - len(self.decoding), self.work)
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest sequence gives its own up and is recomputed later.
+    """Schedules sequences in the order of `FairShares`, over a pool of KV blocks that each of them must fit alone.
 
-    Every sequence must fit the pool alone, so the oldest always makes progress. Planning needs token counts and not
-    their values, so a step may be planned before the last one's tokens are accepted, though no earlier.
+    A sequence holds blocks of `pool` for all of its tokens. Sliding layers may have `windows`, a second pool, of which
+    it holds only its window and the chunk that it is about to run.
     """
 
-    def __init__(self, pool: BlockPool, pace: Pace, max_running: int, step_tokens: int, logit_rows: int) -> None:
-        self._pool = pool
-        self._pace = pace
+    def __init__(
+        self,
+        pool: BlockPool,
+        prefill_budget: PrefillBudget,
+        max_running: int,
+        step_tokens: int,
+        logit_rows: int,
+        windows: WindowPool | None = None,
+    ) -> None:
+        self._pool, self._windows = pool, windows
+        self._prefill_budget = prefill_budget
         self._max_running = min(max_running, step_tokens, logit_rows)
         self._step_tokens = step_tokens
         self._logit_rows = logit_rows
-        self._running: dict[int, Sequence] = {}  # oldest first
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._preemptions = 0
+        self._shares = FairShares()
+        self._running = self._shares.running
+        self._heavy: RequestShare | None = None  # the request that this step throttles
+        self._throttles: dict[RequestShare, Throttle] = {}  # of the last such request
+        self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
 
     @property
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), self._preemptions, self._pool.held_share)
+        running, usage = len(self._running), max(self._pool.usage, self._windows.usage if self._windows else 0)
+        return Load(running, len(self._shares.sequences) - running, self._preemptions, usage)
 
     @property
     def idle(self) -> bool:
-        return not self._running and not self._waiting
+        return not self._shares.sequences
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self._running.values(), *self._waiting.values()]
+        return list(self._shares.sequences.values())
 
     def add(self, sequence: Sequence) -> None:
-        """One that has begun its answer elsewhere has queued once already, so it goes first."""
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=not sequence.generated)
+        self.remove(sequence.id)
+        hit = 0 if sequence.owner in self._shares.requests else self._match(sequence)[1]
+        self._shares.add(sequence, sequence.length - hit * BLOCK_TOKENS)
 
     def remove(self, sequence_id: int) -> None:
         """Ends a sequence, running or waiting. Its full blocks stay cached."""
-        self._waiting.pop(sequence_id, None)
-        if sequence := self._running.pop(sequence_id, None):
-            self._pool.release(sequence.blocks)
+        if sequence := self._shares.sequences.get(sequence_id):
+            self._shares.remove(sequence)
+            self._release(sequence)
 
     def holds(self, sequence: Sequence) -> bool:
-        """False once it has ended, even if its id has been used again."""
-        return (self._running.get(sequence.id) or self._waiting.get(sequence.id)) is sequence
+        """Returns whether this very sequence is still running or waiting, even if its id has been reused."""
+        return self._shares.sequences.get(sequence.id) is sequence
 
     def accept(self, sequence: Sequence, token: int) -> None:
-        """Its oldest unseen token has turned out to be this."""
+        """Fills the oldest placeholder with the token that was sampled."""
         sequence.tokens.append(token)
-        del sequence.unseen[:1]
+        del sequence.placeholders[:1]
         self._publish(sequence)
 
     def clear(self) -> None:
-        for sequence_id in [*self._running, *self._waiting]:
-            self.remove(sequence_id)
+        for sequence in self.sequences:
+            self.remove(sequence.id)
 
-    def plan(self) -> list[Chunk]:
-        """The next step, which the caller must run: its blocks are already offered to other sequences."""
-        preempted = self._make_room()
-        decoding = [sequence for sequence in self._running.values() if sequence.pending == 1]
-        prefilling = [sequence for sequence in self._running.values() if sequence.pending > 1]
-        streaming = any(sequence.length > sequence.prompt_length for sequence in decoding)
-        budget = Budget(self._step_tokens, self._logit_rows, math.inf)
-        chunks = [self._take(sequence, budget) for sequence in decoding]
-        if streaming:
-            budget.work = self._pace.allowance or 1
-        chunks += [self._take(sequence, budget) for sequence in prefilling]
-        while not preempted and min(budget.tokens, budget.logit_rows, budget.work) > 0 and (sequence := self._admit()):
-            chunks.append(self._take(sequence, budget))
+    def observe(self, chunks: list[Chunk], seconds: float) -> None:
+        """Tells the budgets how long a step took."""
+        sizes = [(chunk.sequence, chunk.start, chunk.end - chunk.start) for chunk in chunks]
+        work = sum(self._prefill_budget.work(start, size) for _, start, size in sizes)
+        self._prefill_budget.observe(sum(size for _, _, size in sizes), work, seconds)
+        if self._heavy:
+            throttle = self._throttles[self._heavy]
+            if any(size > 1 and not self._throttled(sequence, start) for sequence, start, size in sizes):
+                throttle.excuse()
+            else:
+                throttle.observe(sum(size for each, start, size in sizes if self._throttled(each, start)), seconds)
+
+    def schedule(self) -> list[Chunk]:
+        """Picks the next step's chunks. The caller must run them, as their blocks are already in the prefix cache.
+
+        Prefill and decode are not separate phases. A sequence has `pending` tokens whose KV is not computed yet, and a
+        step takes some of them from each sequence, until its tokens or its logit rows run out:
+
+        1. Each running sequence frees the blocks behind its window, and gets a block for its next token. If none is
+           free, the one with the weakest claim is preempted, and is recomputed later.
+        2. Each decoding sequence is promised its one token, unless its grammar's mask is late or it is throttled.
+        3. Prompts take turns at what is left. While any client is streaming, they share the prefill budget.
+        4. Before each turn, unless step 1 preempted, waiting sequences are admitted and skip their cached prefix. They
+           may take the place or the blocks of a key or request that has more than its share.
+
+        This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further.
+        """
+        step = StepPlan(self._step_tokens, self._logit_rows)
+        self._make_room(step)
+        admitting = not step.requeued
+        step.decoding = [each for each in self._running.values() if each.pending == 1 and not each.awaits_mask]
+        step.prefilling = [each for each in self._running.values() if each.pending > 1]
+        if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
+            step.work = self._prefill_budget.allowance or 1
+        self._throttle(step, streams)
+        while True:
+            while admitting and self._admit(step):
+                pass
+            ready = [each for each in step.prefilling if step.throttled_tokens or not self._throttled(each)]
+            if not ready or step.room <= 0:
+                break
+            self._prefill(step, ready)
+            if step.room <= 0:
+                break
+        chunks = [*(self._take(sequence, 1) for sequence in step.decoding), *step.chunks.values()]
         return [chunk for chunk in chunks if chunk.end > chunk.start]
 
-    def _make_room(self) -> bool:
-        """Gives each running sequence a slot for its newest token. Returns whether any was preempted for it."""
-        before = len(self._running)
+    def _make_room(self, step: StepPlan) -> None:
+        """Gives each running sequence a KV slot for its next token."""
+        if windows := self._windows:
+            for each in self._running.values():
+                windows.slide(each.window, min(each.published, each.computed // BLOCK_TOKENS))
         for sequence in list(self._running.values()):
-            if sequence.id in self._running and sequence.outgrown:
-                self._requeue(sequence)
+            if sequence.id in self._running and sequence.needs_long_rope:
+                self._requeue(sequence, step)
             while sequence.id in self._running and len(sequence.blocks) * BLOCK_TOKENS < sequence.length:
-                if block := self._pool.acquire([], 1):
-                    sequence.blocks.extend(block)
+                if self._pool.free:
+                    sequence.blocks.extend(self._pool.acquire([], 1))
                 else:
-                    self._requeue(next(reversed(self._running.values())))
-                    self._preemptions += 1
-        return len(self._running) < before
+                    self._preempt(self._shares.weakest(), step)
+            while windows and sequence.id in self._running and sequence.pending:
+                if windows.extend(sequence.window, sequence.computed + 1) > sequence.computed:
+                    break
+                self._preempt(self._shares.weakest(), step)
 
-    def _requeue(self, sequence: Sequence) -> None:
-        self._pool.release(self._running.pop(sequence.id).blocks)
+    def _preempt(self, sequence: Sequence, step: StepPlan) -> None:
+        self._requeue(sequence, step)
+        self._preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        if self._windows:
+            self._windows.release(sequence.window.held)
+
+    def _requeue(self, sequence: Sequence, step: StepPlan) -> None:
+        """Frees a running sequence's place and blocks. What the cache has lost of them by its turn is recomputed."""
+        self._shares.stop(sequence)
+        self._release(sequence)
         sequence.restart()
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+        step.requeued.add(sequence)
+        step.decoding = [each for each in step.decoding if each is not sequence]
+        step.prefilling = [each for each in step.prefilling if each is not sequence]
 
-    def _admit(self) -> Sequence | None:
-        """Starts the oldest waiting sequence, if there are blocks for all of its tokens."""
-        if not self._waiting or len(self._running) >= self._max_running:
-            return None
-        sequence = next(iter(self._waiting.values()))
+    def _throttle(self, step: StepPlan, streams: set[tuple[str, int, int]]) -> None:
+        """Limits a request that wants over twice the logits of all the others together, while one of those streams."""
+        self._heavy, requests = None, self._shares.requests.values()
+        if not streams or self._prefill_budget.unlimited or not 1 < len(requests) <= self._max_running:
+            return
+        rows = {each: len(each.running) + len(each.waiting) + each.first.unscored for each in requests}
+        heavy = max(rows, key=rows.__getitem__)
+        if rows[heavy] <= 2 * (sum(rows.values()) - rows[heavy]) or streams == {heavy.first.owner}:
+            return
+        self._heavy, self._throttles = heavy, {heavy: self._throttles.get(heavy) or Throttle()}
+        allowance = self._throttles[heavy].allowance
+        own = sorted(filter(self._throttled, step.decoding), key=lambda each: each.length - each.prompt_length)
+        step.decoding = [each for each in step.decoding if not self._throttled(each)] + own[:allowance]
+        step.throttled_tokens = max(0, allowance - len(own))
+
+    def _throttled(self, sequence: Sequence, position: int | None = None) -> bool:
+        """Returns whether the throttle counts a sequence's token. Any request may prefill one prompt at full speed."""
+        if self._heavy is None or sequence.owner != self._heavy.first.owner:
+            return False
+        in_prompt = (sequence.computed if position is None else position) < sequence.prompt_length
+        return not (sequence is self._heavy.first and in_prompt and not sequence.sampling.score_prompt)
+
+    def _admit(self, step: StepPlan) -> bool:
+        """Starts the next waiting sequence that can get a place, and blocks for all of its tokens."""
+        prefilling = [each for each in step.prefilling if not self._throttled(each)]
+        skip = self._heavy if not step.throttled_tokens or len(prefilling) < len(step.prefilling) else None
+        stuck: RequestShare | None = None  # it has no place yet, and is waiting for blocks to come free
+        full = len(self._running) >= self._max_running
+        for request in self._shares.candidates(prefilling, skip, full):
+            sequence, owing = request.head, self._shares.place_for(request) if full else None
+            if sequence in step.requeued or (full and (owing is None or owing in step.chunks)):
+                continue
+            if stuck and not _may_pass(request, stuck):
+                continue
+            if not self._allocate(request, step):
+                stuck = stuck or (None if request.running else request)
+                continue
+            if stuck:
+                stuck.head.passed += 1
+            if owing and len(self._running) >= self._max_running:
+                self._requeue(owing, step)
+            self._shares.start(sequence)
+            step.prefilling.append(sequence)
+            return True
+        return False
+
+    def _allocate(self, request: RequestShare, step: StepPlan) -> bool:
+        """Gives a request's next sequence its blocks. It preempts those who owe it some, if that makes enough."""
+        sequence, windows = request.head, self._windows
+        (shared, hit), end = self._match(sequence), -(-len(sequence.tokens) // BLOCK_TOKENS)
+        claims = [Claim(self._pool, shared[:hit], end - hit)]
+        claims += [windows.claim(sequence.hashes(0, hit), end)] if windows else []
+        if not all(claim.fits for claim in claims):
+            owing = [each for each in self._shares.blocks_for(request, end) if each not in step.chunks]
+            held = [[each.blocks for each in owing], [each.window.held for each in owing]]
+            needed = [claim.releases_needed(own) for claim, own in zip(claims, held, strict=False) if not claim.fits]
+            if not all(needed):
+                return False
+            for each in owing[: max(needed)]:
+                self._preempt(each, step)
+        sequence.blocks.extend(claims[0].take())
+        if windows:
+            branches = len(shared), sequence.prompt_length // BLOCK_TOKENS  # where later requests may part from it
+            windows.start(sequence.window, claims[1].take(), hit, branches)
+        sequence.computed, sequence.published = hit * BLOCK_TOKENS, hit
+        return True
+
+    def _match(self, sequence: Sequence) -> tuple[list[int], int]:
+        """Returns the blocks of a sequence's longest cached prefix, and how many of them every layer can go on from."""
         # The cache holds no logits, so a hit must end before the first position that needs them.
-        cached = self._pool.match(sequence.hashes(0, sequence.next_logit // BLOCK_TOKENS))
-        blocks = self._pool.acquire(cached, -(-len(sequence.tokens) // BLOCK_TOKENS) - len(cached))
-        if blocks is None:
-            return None
-        sequence.blocks.extend(blocks)
-        sequence.computed, sequence.published = len(cached) * BLOCK_TOKENS, len(cached)
-        self._running[sequence.id] = self._waiting.pop(sequence.id)
-        return sequence
+        shared = self._pool.match(hashes := sequence.hashes(0, sequence.next_logit // BLOCK_TOKENS))
+        return shared, self._windows.longest_hit(hashes[: len(shared)]) if self._windows else len(shared)
 
-    def _take(self, sequence: Sequence, budget: Budget) -> Chunk:
-        start = sequence.computed
-        most = min(sequence.pending, budget.tokens, sequence.next_logit - start + budget.logit_rows)
-        end = start + (most if most <= 1 else self._pace.tokens_within(budget.work, start, most))
+    def _prefill(self, step: StepPlan, ready: list[Sequence]) -> None:
+        """Gives the prompt whose turn it is as many tokens as the step has room for."""
+        sequence, promised = self._shares.next_prefill(ready), len(step.decoding)
+        start, throttled = sequence.computed, self._throttled(sequence)
+        wanted = min(sequence.pending, step.throttled_tokens) if throttled else sequence.pending
+        most = min(wanted, step.tokens - promised, sequence.next_logit - start + step.logit_rows - promised)
+        size = self._prefill_budget.tokens_within(step.work, start, most) if most > 1 else most
+        if self._windows:
+            size = self._windows.extend(sequence.window, start + size) - start
+        self._shares.charge(sequence, size, ready)
+        chunk = step.chunks[sequence] = self._take(sequence, size)
+        step.prefilling.remove(sequence)
+        step.tokens -= size
+        step.logit_rows -= chunk.end - chunk.first_logit
+        step.throttled_tokens -= size if throttled else 0
+        # A prefill that was cut short uses up the budget, so that nothing starts that could have shared its blocks.
+        step.work = step.work - self._prefill_budget.work(start, size) if size == wanted else 0
+
+    def _take(self, sequence: Sequence, size: int) -> Chunk:
+        """Takes a sequence's next `size` pending tokens."""
+        start, end = sequence.computed, sequence.computed + size
         first_logit = min(sequence.next_logit, end)
-        budget.tokens -= end - start
-        budget.logit_rows -= end - first_logit
-        # A sequence that was cut short uses the step up, so that nothing behind it overtakes it.
-        budget.work = budget.work - self._pace.work(start, end - start) if end == sequence.length else 0
         sequence.computed, sequence.next_logit = end, max(sequence.next_logit, end)
         # A layer stores the whole batch's KV before it attends, so these blocks serve this very step too.
         self._publish(sequence)
         return Chunk(sequence, start, end, first_logit)
 
     def _publish(self, sequence: Sequence) -> None:
-        """Offers its full blocks. One that ends in an unseen token has no hash yet."""
+        """Adds a sequence's full blocks to the prefix cache. A block that ends in a placeholder has no hash yet."""
         if (full := min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS) > sequence.published:
             for index, block_hash in enumerate(sequence.hashes(sequence.published, full), sequence.published):
                 self._pool.publish(sequence.blocks[index], block_hash)
+                if self._windows:
+                    self._windows.publish(sequence.window.blocks[index], block_hash)
             sequence.published = full
+
+
+def _may_pass(request: RequestShare, stuck: RequestShare) -> bool:
+    """Says whether `request` may take blocks that `stuck` waits for: if its key has, or it needs, far fewer."""
+    if request.key is not stuck.key and 2 * request.key.blocks < stuck.key.blocks:
+        return True
+    return stuck.head.passed < MAX_OVERTAKES and 4 * request.head.length <= stuck.head.length

@@ -1,34 +1,42 @@
-"""One answer in the making."""
+"""Holds the state of one sequence while it is generated."""
 
 from array import array
-from functools import partial
 
-from shardline_workers.engine.guides import BadWords, Guide
-from shardline_workers.hashing import BLOCK_TOKENS, block_hashes, root_hash
-from shardline_workers.protocol import Submit
+from msgspec.structs import replace
+
+from shardline_core.hashing import BLOCK_TOKENS, block_hashes, root_hash
+from shardline_core.messages import Submit
+from shardline_workers.engine.grammar_state import GrammarState
+from shardline_workers.engine.token_rules import allowed_mask, bad_words
+from shardline_workers.kv_cache.window_pool import WindowTable
 
 
 class Sequence:
-    """Its next token depends only on `sampling` and `tokens`, so it can lose its blocks and go on unchanged."""
+    """Holds one answer in progress. Its next token depends only on `sampling` and `tokens`, so its KV may be lost."""
 
-    def __init__(self, request: Submit, version: str, short_tokens: int = 0, guide: Guide | None = None) -> None:
+    def __init__(self, request: Submit, version: str, short_tokens: int = 0, state: GrammarState | None = None) -> None:
         self.id = request.id
-        self.sampling = request.sampling
+        self.key, self.priority = request.key, request.priority
+        self.owner = request.key, request.request, request.priority  # names its request
+        self.sampling = replace(request.sampling, allowed_tokens=(), bad_words=())  # they are large, and kept below
         self.adapter = request.adapter
-        self.guide = guide  # which has read `tokens`
-        self.bad_words = BadWords(self.sampling.bad_words) if self.sampling.bad_words else None
+        self.grammar_state = state  # it has consumed every generated token, unless `awaits_mask`
+        self.awaits_mask = False
+        self.bad_words = bad_words(request.sampling.bad_words) if request.sampling.bad_words else None
+        self.allowed = allowed_mask(request.sampling.allowed_tokens) if request.sampling.allowed_tokens else None
         self.tokens = array("i", request.prompt + request.generated)
         self.prompt_length = len(request.prompt)
-        self.unseen = array("i")  # stand-ins for the tokens that follow, drawn in steps whose results are not in yet
+        self.placeholders = array("i")  # for the next tokens, which steps in flight are sampling
         self.blocks = array("i")
-        self.published = 0  # how many of them have been offered to other sequences
-        self.computed = 0  # tokens whose KV is in `blocks`, or is planned to be
+        self.published = 0  # how many of the blocks are in the prefix cache
+        self.computed = 0  # tokens whose KV is in `blocks`, or is scheduled to be
         self.started = False
-        # The first position whose logits are still wanted. The logits at a position judge the token after it.
+        self.passed = 0  # how many sequences have started while it waited for blocks
+        # The first position whose logits are still wanted. The logits at a position score the token after it.
         scoring = self.sampling.score_prompt and not request.generated
         self.next_logit = request.scored if scoring else len(self.tokens) - 1
         self._short_tokens = short_tokens
-        self._roots = partial(root_hash, version, request.cache_salt, request.adapter)
+        self._version, self._cache_salt = version, request.cache_salt
         self.restart()
 
     @property
@@ -37,38 +45,49 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """The tokens to run. An unseen one is among them unless it is the answer's last."""
-        length = len(self.tokens) + len(self.unseen)
-        return length - 1 if self.unseen and length == self.prompt_length + self.sampling.max_tokens else length
+        """The number of tokens to run. It counts a placeholder, unless that is the answer's last token."""
+        length = len(self.tokens) + len(self.placeholders)
+        return length - 1 if self.placeholders and length == self.prompt_length + self.sampling.max_tokens else length
 
     @property
     def pending(self) -> int:
         return self.length - self.computed
 
     @property
-    def blind(self) -> bool:
-        """What it may say next depends on a token that is still unseen."""
-        return bool(self.unseen and (self.guide or (self.bad_words and self.bad_words.reach)))
+    def unscored(self) -> int:
+        """The number of its prompt's logprobs that are still to be computed."""
+        return max(0, self.prompt_length - 1 - self.next_logit)
 
     @property
-    def outgrown(self) -> bool:
-        """Under LongRoPE, all of a sequence takes other rotations once it is long, so its KV must be computed again."""
+    def needs_last_token(self) -> bool:
+        """Whether its token mask depends on a token that is still a placeholder."""
+        return bool(self.placeholders and (self.grammar_state or (self.bad_words and self.bad_words.reach)))
+
+    @property
+    def needs_long_rope(self) -> bool:
+        """Whether it has just crossed LongRoPE's threshold, which changes every position's rotation and so its KV."""
         return not self.long and 0 < self._short_tokens < self.length
 
     def restart(self) -> None:
-        """With no KV."""
+        """Forgets the sequence's KV, so that it is computed again from the first token."""
         del self.blocks[:]
+        self.window = WindowTable()  # its blocks in the sliding layers, if those have a pool of their own
         self.computed = self.published = 0
         self.long = 0 < self._short_tokens < self.length
-        self._root = self._roots(self.long)
+        self._root = root_hash(self._version, self._cache_salt, self.adapter, self.long)
         self._hashes: list[bytes] = []
 
+    def rewind(self) -> None:
+        """Has its last position computed again, because no token could be sampled from those logits."""
+        self.computed = self.next_logit = self.computed - 1
+
     def inputs(self, start: int, end: int) -> "array[int]":
+        """Returns the token ids at positions [start, end), including placeholders."""
         known = self.tokens[start:end]
-        return known + self.unseen if end > len(self.tokens) else known
+        return known + self.placeholders if end > len(self.tokens) else known
 
     def hashes(self, first: int, end: int) -> list[bytes]:
-        """Of the whole blocks [first, end)."""
+        """Returns the prefix cache's hashes of the full blocks [first, end)."""
         if (known := len(self._hashes)) < end:
             parent = self._hashes[-1] if known else self._root
             self._hashes += block_hashes(parent, self.tokens[known * BLOCK_TOKENS : end * BLOCK_TOKENS])

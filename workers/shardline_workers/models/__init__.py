@@ -1,1 +1,1 @@
-"""Models, written once over the ops interface."""
+"""Defines the models, each written once over the ops interface."""

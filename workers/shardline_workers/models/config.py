@@ -1,138 +1,243 @@
 """Reads a model's config files. transformers supplies the defaults and the spellings."""
 
 import json
+import logging
 import math
+import re
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-from shardline_workers.errors import SetupError
-from shardline_workers.models.architecture import Architecture
-from shardline_workers.models.families import FAMILIES
-from shardline_workers.models.rope import rope_fields
-from shardline_workers.weights.source import read_json
+import msgspec
+
+from shardline_core.errors import SetupError, quote, shorten
+from shardline_core.sampling import Tuning
+from shardline_workers.models.architecture import Architecture, LayerSpec, Mlp, MoE, Rope, Swiglu
+from shardline_workers.models.config_keys import OTHER_SPELLINGS, TrackedConfig, check_unread
+from shardline_workers.models.families import FAMILIES, Family
+from shardline_workers.models.multimodal import INHERITED, MULTIMODAL, is_multimodal, text_config
+from shardline_workers.models.rope import is_by_layer_type, read_rope
+
+log = logging.getLogger("shardline")
 
 DTYPES = ("bfloat16", "float16", "float32")
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_LAYERS = 1024
 MAX_EXPERTS = 512
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-LAYER_TYPES = ("full_attention", "sliding_attention")
-# Settings that change the mathematics, and the value of each that does not. A family that lacks one refuses it.
-NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias", "lm_head_bias", "qk_layernorm", "use_qk_norm"), False),
-    **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention", "alibi", "use_sliding_window"), False),
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
-    **dict.fromkeys(("partial_rotary_factor", "routed_scaling_factor"), 1),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_multiplier"), None),
-    **dict.fromkeys(("dual_chunk_attention_config", "query_pre_attn_scalar", "attention_chunk_size"), None),
-    **dict.fromkeys(("sliding_window", "no_rope_layers"), None),
-    **dict.fromkeys(("shared_expert_intermediate_size", "shared_intermediate_size"), 0),
-    "is_causal": True,
+# From `hidden_act` to the ops' name for it.
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+# Where a config has RoPE settings by layer type, the types whose base the older keys name.
+ROPE_BASES = {"rope_theta": "full_attention", "rope_local_base_freq": "sliding_attention"}
+# Models that write no text, by how their architecture's name ends.
+OTHER_TASKS = {
+    r"Reward\w*|ForScore|WithValueHead\w*": "a reward model",
+    r"Classification\w*|Classifier|ForRanking": "a classifier, a reranker or a reward model",
+    r"ForQuestionAnswering": "a model that marks answers in a text",
+    r"ForMaskedLM": "a masked language model",
+    r"Embedding\w*|(?<!LMHead)(?<!LM)(?<!Chat)Model": "an embedding model, or a backbone with no language model head",
 }
-# Keys that transformers reads but does not keep under these names.
-OTHER_SPELLINGS = {"rope_theta", "rope_scaling", "torch_dtype", "head_dim", "num_experts", "quantization_config"}
+
+
+class NotNative(SetupError):
+    """Refuses a valid config that asks for something that no family has. The eager runner may serve it."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """Holds what a model's config files say."""
+
     architecture: Architecture
     dtype: str | None  # that of the checkpoint, if the config says
     end_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # by the names of a request's fields
+    suppressed_tokens: tuple[int, ...]  # those that the makers never let the model draw
 
 
-def read_config(path: Path, generation: Path, overrides: dict[str, Any]) -> ModelConfig:
-    """`path` is a config.json. `generation`, if that file exists, adds end tokens unless they are overridden."""
-    written = read_json(path)
-    raw = apply_overrides(written, overrides)
-    family = _family(raw)
+def read_config(
+    written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str, overrides: dict[str, Any]
+) -> ModelConfig:
+    """Reads a config.json and a generation_config.json. The paths are for errors."""
+    whole = apply_overrides(written, overrides)
+    raw = text_config(whole) if is_multimodal(whole) else whole
+    family = _family(whole, raw, path)
     config = _parse(family, raw, path)
-    known = _parse(family, {}, path).to_dict().keys()
-    if unknown := overrides.keys() - written.keys() - known - OTHER_SPELLINGS:
+    known = _parse(family, {}, path).to_dict().keys() | written.keys() | OTHER_SPELLINGS | {*FAMILIES[family].no_effect}
+    if is_multimodal(written):
+        known, overrides = known | written["text_config"].keys(), _flattened(overrides)
+    if unknown := overrides.keys() - known:
         raise SetupError(f"--hf-overrides names {min(unknown)!r}, which is not a setting of a {family} config.")
-    for name in sorted(NEUTRAL.keys() & raw.keys() - known):
-        if raw[name] not in (None, NEUTRAL[name]) and not _is_moot(name, family, config):
-            raise SetupError(
-                f"The config's {name} is {json.dumps(raw[name])[:200]}, which is not supported in the {family} family. "
-                f"To serve the model without it, pass --hf-overrides '{json.dumps({name: NEUTRAL[name]})}'."
-            )
-    architecture = _architecture(family, config, path)
-    ends = _end_tokens(raw, path)
-    if generation.exists() and "eos_token_id" not in overrides:
-        ends |= _end_tokens(read_json(generation), generation)
-    dtype = str(config.dtype).removeprefix("torch.")
-    return ModelConfig(architecture, dtype if dtype in DTYPES else None, tuple(sorted(ends)))
+    architecture = _architecture(family, tracked := TrackedConfig(config), path)
+    check_unread(tracked, raw, architecture, FAMILIES[family])
+    return model_config(architecture, config.dtype, (raw, whole), path, generation, generation_path, overrides)
+
+
+def model_config(
+    architecture: Architecture,
+    dtype: object,
+    configs: tuple[dict[str, Any], ...],
+    path: str,
+    generation: dict[str, Any],
+    generation_path: str,
+    overrides: dict[str, Any],
+) -> ModelConfig:
+    """Adds what every runner reads alike: the end tokens, the sampling defaults and the suppressed tokens."""
+    ends = {token for config in configs for token in _token_ids(config, "eos_token_id", path)}
+    if "eos_token_id" not in overrides:
+        ends |= _token_ids(generation, "eos_token_id", generation_path)
+    name = str(dtype).removeprefix("torch.")
+    sampling = _sampling_defaults(generation, generation_path)
+    listed = _token_ids(generation, "suppress_tokens", generation_path)
+    suppressed = tuple(sorted(token for token in listed if 0 <= token < architecture.vocab_size))
+    return ModelConfig(architecture, name if name in DTYPES else None, tuple(sorted(ends)), sampling, suppressed)
 
 
 def apply_overrides(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An override wins even when it and the file use the spellings of different versions of transformers."""
-    raw = dict(written)
-    if isinstance(rope := raw.pop("rope_scaling", None) or raw.pop("rope_parameters", None), dict):
-        raw["rope_scaling"] = rope = dict(rope)
-        if "rope_theta" in rope:
-            raw["rope_theta"] = rope.pop("rope_theta")
-    raw.pop("rope_parameters", None)
+    """Applies --hf-overrides. In a multimodal config, the language model's keys may be given with no `text_config`."""
+    if not is_multimodal(written):
+        return _overridden(written, overrides)
+    overrides, text = _flattened(overrides), written["text_config"]
+    inner = {key: value for key, value in overrides.items() if key in text or key in INHERITED or key not in written}
+    outer = {key: value for key, value in overrides.items() if key in INHERITED or key in written}
+    return _overridden(written, outer) | {"text_config": _overridden(text, inner)}
+
+
+def _flattened(overrides: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := overrides.get("text_config", {}), dict):
+        raise SetupError(f"--hf-overrides gives text_config as {quote(text)}; it must be an object.")
+    return {key: value for key, value in overrides.items() if key != "text_config"} | text
+
+
+def _overridden(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override wins even if the file uses another transformers version's spelling."""
+    raw, overrides = dict(written), dict(overrides)
+    if is_by_layer_type(overrides.get("rope_parameters")):
+        raw |= {"rope_scaling": None, "rope_parameters": overrides.pop("rope_parameters")}
+    if is_by_layer_type(raw.get("rope_parameters")):
+        raw["rope_parameters"] = _overridden_ropes(raw["rope_parameters"], raw.pop("rope_scaling", None), overrides)
+    else:
+        if isinstance(rope := raw.pop("rope_scaling", None) or raw.pop("rope_parameters", None), dict):
+            raw["rope_scaling"] = rope = dict(rope)
+            if "rope_theta" in rope:
+                raw["rope_theta"] = rope.pop("rope_theta")
+            if rope.get("type") == "su":  # Phi-3's first name for it, which transformers 5.22 cannot read
+                rope["type"] = "longrope"
+        raw.pop("rope_parameters", None)
     if "torch_dtype" in raw:
         raw.setdefault("dtype", raw.pop("torch_dtype"))
     renamed = {"rope_parameters": "rope_scaling", "torch_dtype": "dtype"}
     return raw | {renamed.get(key, key): value for key, value in overrides.items()}
 
 
-def _family(raw: dict[str, Any]) -> str:
-    names, model_type = raw.get("architectures"), raw.get("model_type")
-    if not names and isinstance(model_type, str) and model_type in FAMILIES:
-        return model_type
-    name = str(names[0] if names and isinstance(names, list) else names or model_type)
+def _overridden_ropes(by_type: dict[str, Any], scaling: object, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Moves the overrides that use the older keys into settings by layer type. A scaling is the full layers'."""
+    ropes = {kind: dict(each) for kind, each in by_type.items() if isinstance(each, dict)}
+    full = ropes.setdefault("full_attention", {})
+    full |= scaling if isinstance(scaling, dict) else {}
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(given := overrides.get(key, ...), dict | None):
+            kept = {name: full[name] for name in ("rope_theta", "partial_rotary_factor") if name in full}
+            ropes["full_attention"] = kept | (given or {"rope_type": "default"})
+            del overrides[key]
+    for key, kind in ROPE_BASES.items():
+        if key in overrides:
+            ropes.setdefault(kind, {})["rope_theta"] = overrides.pop(key)
+    return ropes
+
+
+def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
+    """Finds the family of a config, or of the `text` config within it."""
+    names, model_type = whole.get("architectures"), whole.get("model_type")
+    name = shorten(str(names[0] if names and isinstance(names, list) else names or model_type))
     families = {each.architecture: family for family, each in FAMILIES.items()}
+    wrappers = [each.architecture for each in MULTIMODAL.values()]
+    check_generates(text, name, path)
+    if text is not whole and (not names or name in (*families, *wrappers)):
+        names, name = None, shorten(str(text["model_type"]))
+    if not names and name in FAMILIES:
+        return name
+    if name in wrappers:
+        raise SetupError(f"{path} describes a {name}, and lacks its model_type or its text_config.")
     if name not in families:
-        raise SetupError(f"The architecture {name} is not supported. Supported: {', '.join(families)}.")
+        raise NotNative(f"The architecture {name} is not supported. Supported: {', '.join([*families, *wrappers])}.")
     return families[name]
 
 
-def _parse(family: str, raw: dict[str, Any], path: Path) -> Any:
+def check_generates(raw: dict[str, Any], name: str, path: str) -> None:
+    if other := _other_kind(raw, name):
+        raise SetupError(f"{path} describes {other}, which is not supported. Serve a model that generates text.")
+
+
+def _other_kind(raw: dict[str, Any], name: str) -> str | None:
+    """Says what a config describes, if that is not a model that generates text."""
+    if "_diffusers_version" in raw:
+        return "a diffusers pipeline or a part of one"
+    if raw.get("is_causal") is False or raw.get("use_bidirectional_attention") in (True, "all"):
+        key = "is_causal is false" if raw.get("is_causal") is False else "use_bidirectional_attention is on"
+        return f"an embedding model or another that reads text in both directions ({key})"
+    return next((f"{kind} ({name})" for end, kind in OTHER_TASKS.items() if re.search(f"({end})$", name)), None)
+
+
+def _parse(family: str, raw: dict[str, Any], path: str) -> Any:
     from transformers import CONFIG_MAPPING
 
     if isinstance(layers := raw.get("num_hidden_layers"), int) and layers > MAX_LAYERS:  # it lists their types
         raise SetupError(f"The config's num_hidden_layers is {layers}; the limit is {MAX_LAYERS}.")
+    if type(raw.get("attn_temperature_tuning")) is int:  # Llama 4's first configs have 4, and transformers wants a bool
+        raw = raw | {"attn_temperature_tuning": bool(raw["attn_temperature_tuning"])}
     try:
         return CONFIG_MAPPING[family](**json.loads(json.dumps(raw)))  # a copy, as it edits nested values
     except Exception as error:  # its validators raise many kinds
         raise SetupError(f"{path} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
 
-def _is_moot(name: str, family: str, config: Any) -> bool:
-    """Whether a setting that transformers does not list for the family is honoured, or has no effect."""
-    if name == "sliding_window":
-        return isinstance(config.sliding_window, int) and config.sliding_window >= config.max_position_embeddings
-    return name == "partial_rotary_factor" and family == "phi3"
-
-
-def _architecture(family: str, config: Any, path: Path) -> Architecture:
+def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture:
+    own = FAMILIES[family]
+    per_layer = _per_layer_settings(config, own)
     for name in (*SIZES, "num_hidden_layers", "max_position_embeddings"):
         _check_size(name, getattr(config, name))
     head_dim = getattr(config, "head_dim", None)
     head_dim = config.hidden_size // config.num_attention_heads if head_dim is None else head_dim
-    _check_size("head_dim", head_dim)
-    _check_supported(config, head_dim)
-    config.head_dim = head_dim
+    _check_supported(config.parsed, own)
+    config.read.add("rope_parameters")
+    shared = {"head_dim": head_dim, "num_key_value_heads": config.num_key_value_heads}
+    shared["activation"] = ACTIVATIONS[getattr(config, own.activation_key)]
+    kinds, lengths = getattr(config.parsed, "layer_types", None), dict[str, int]()
+
+    @cache
+    def rope(layer_type: str, head_dim: int) -> Rope:
+        spec, found = read_rope(config.parsed, layer_type, head_dim, own.rope_settings)
+        lengths.update({name: max(length, lengths.get(name, 0)) for name, length in found.items()})
+        return spec
+
+    def layer(index: int) -> LayerSpec:
+        vars(config).update(shared | per_layer.get(index, {}))
+        _check_heads(config)
+        layer_type = kinds[index] if kinds and is_by_layer_type(config.rope_parameters) else "full_attention"
+        vars(config).update(rope=rope(layer_type, config.head_dim))
+        return own.layer(config, index)
+
     try:
-        own = FAMILIES[family].fields(config)
-    except (ArithmeticError, TypeError, ValueError) as error:
+        specs, fields = tuple(map(layer, range(config.num_hidden_layers))), own.fields(config)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise SetupError(f"{path} is not a valid {family} config: {error}") from error
     model = Architecture(
         family=family,
-        layers=config.num_hidden_layers,
+        layer_specs=specs,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
         vocab_size=config.vocab_size,
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
-        **rope_fields(config, head_dim) | own,
+        eager=None,
+        **lengths | fields,
     )
-    _check_family_fields(model)
+    _check_gain("embedding_multiplier", model.embedding_gain)
+    _check_gain("residual_multiplier", model.residual_gain)
+    _check_gain("logits_scaling", model.logit_gain)
+    _check_gain("final_logit_softcapping", model.logit_softcap or None)
+    for spec in specs:
+        _check_layer(spec, model)
     return model
 
 
@@ -142,44 +247,97 @@ def _check_size(name: str, value: object, least: int = 1, most: int = 2**31 - 1)
         raise SetupError(f"The config's {name} is {value}; it must be from {least} to {limit}.")
 
 
-def _check_supported(config: Any, head_dim: int) -> None:
+def _per_layer_settings(config: TrackedConfig, family: Family) -> dict[int, dict[str, Any]]:
+    """Takes `per_layer_config` out of the config, since transformers hides the keys that it sets while it is there."""
+    layers = config.parsed.to_dict().get("per_layer_config") or {}
+    if others := {key for each in layers.values() for key in each} - set(family.per_layer_keys):
+        raise SetupError(f"The config's per_layer_config sets {quote(min(others))}, which must be alike in all layers.")
+    if layers:
+        config.parsed.per_layer_config = None
+    config.read.add("per_layer_config")
+    return {int(index): each for index, each in layers.items()}
+
+
+def _check_supported(config: Any, family: Family) -> None:
     if not 0 <= config.rms_norm_eps < 1:
         raise SetupError(f"The config's rms_norm_eps is {config.rms_norm_eps}; it must be from 0 to 1.")
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if (activation := getattr(config, key := family.activation_key)) not in ACTIVATIONS:
+        raise NotNative(f"The config's {key} {activation!r} is not supported. Supported: {', '.join(ACTIVATIONS)}.")
+    kinds = ("full_attention", family.window_type)
+    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in kinds]:
+        raise SetupError(f"The config's layer_types has {others[0]!r}. Supported: {', '.join(kinds)}.")
+
+
+def _check_heads(config: TrackedConfig) -> None:
+    heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    _check_size("head_dim", head_dim)
+    _check_size("num_key_value_heads", kv_heads)
     if heads % kv_heads:
         raise SetupError(f"The config's {heads} attention heads are not a multiple of its {kv_heads} KV heads.")
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise SetupError(f"The config's head_dim is {head_dim}; it must be even and at most {MAX_HEAD_DIM}.")
-    if config.hidden_act not in ("silu", "swish"):
-        raise SetupError(f"The config's hidden_act {config.hidden_act!r} is not supported. Supported: silu.")
-    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in LAYER_TYPES]:
-        raise SetupError(f"The config's layer_types has {others[0]!r}. Supported: {', '.join(LAYER_TYPES)}.")
 
 
-def _check_family_fields(model: Architecture) -> None:
-    if len(model.windows) not in (0, model.layers):
-        raise SetupError(f"The config's layer_types has {len(model.windows)} entries, for {model.layers} layers.")
-    for window in model.windows:
-        _check_size("sliding_window", window, least=0)
-    gains = {
-        "attention_multiplier": 1 if model.attention_scale is None else model.attention_scale,
-        "embedding_multiplier": model.embedding_gain,
-        "residual_multiplier": model.residual_gain,
-        "logits_scaling": model.logit_gain,
-    }
-    for name, gain in gains.items():
-        if not (math.isfinite(gain) and 1e-9 < gain < 1e9):
-            raise SetupError(f"The config's {name} must be between 1e-9 and 1e9.")
-    if experts := model.experts:
-        _check_size("number of experts", experts.count, most=MAX_EXPERTS)
-        _check_size("num_experts_per_tok", experts.chosen, most=experts.count)
-        _check_size("moe_intermediate_size", experts.width)
-        _check_size("shared_expert_intermediate_size", experts.shared_width, least=0)
+def _check_gain(name: str, gain: float | None) -> None:
+    if gain is not None and not (math.isfinite(gain) and 1e-9 < gain < 1e9):
+        raise SetupError(f"The config's {name} must be between 1e-9 and 1e9.")
 
 
-def _end_tokens(settings: dict[str, Any], path: Path) -> set[int]:
-    value = settings.get("eos_token_id")
+def _check_layer(spec: LayerSpec, model: Architecture) -> None:
+    attention = spec.mixer
+    _check_size("attention_chunk_size" if attention.chunked else "sliding_window", attention.window, least=0)
+    _check_gain("attention_multiplier", attention.scale)
+    _check_gain("attn_logit_softcapping", attention.softcap or None)
+    if scaling := attention.query_scaling:
+        _check_size("floor_scale or original_max_position_embeddings", scaling.period)
+        _check_gain("attn_scale or llama_4_scaling_beta", scaling.beta or None)
+    if attention.kv_source is not None and attention.cache(0, 1) != model.layer_specs[attention.kv_source].mixer.cache(
+        0, 1
+    ):
+        raise SetupError(
+            f"The config's per_layer_config gives layer {attention.kv_source} and one that shares its KV other heads."
+        )
+    if inputs := spec.layer_input:
+        _check_size("hidden_size_per_layer_input", inputs.width, most=2**16)
+        _check_size("vocab_size_per_layer_input", inputs.vocab_size, least=model.vocab_size)
+    if isinstance(spec.feed_forward, Mlp):
+        _check_size("intermediate_size", spec.feed_forward.width)
+    else:
+        _check_experts(spec.feed_forward)
+
+
+def _check_experts(moe: MoE) -> None:
+    router = moe.routing
+    _check_size("number of experts", moe.count, most=MAX_EXPERTS)
+    _check_size("n_group", router.groups, most=max(moe.count // 2, 1))
+    _check_size("topk_group", router.kept_groups, most=router.groups)
+    if moe.count % router.groups:
+        raise SetupError(f"The config's {moe.count} experts are not a multiple of its n_group, {router.groups}.")
+    _check_size("num_experts_per_tok", moe.chosen, most=moe.count // router.groups * router.kept_groups)
+    _check_size("moe_intermediate_size", moe.expert.width)
+    _check_size("shared_expert_intermediate_size", moe.shared.width if moe.shared else 0, least=0)
+    _check_gain("routed_scaling_factor", router.gain)
+    if isinstance(swiglu := moe.expert.activation, Swiglu):
+        _check_gain("swiglu_alpha", swiglu.alpha)
+        _check_gain("swiglu_limit", swiglu.limit)
+
+
+def _token_ids(settings: dict[str, Any], key: str, path: str) -> set[int]:
+    value = settings.get(key)
     tokens = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(token, int) for token in tokens):
-        raise SetupError(f"eos_token_id in {path} is {value!r}; it must be a token id or a list of them.")
+        raise SetupError(f"{key} in {path} is {value!r}; it must be a token id or a list of them.")
     return set(tokens)
+
+
+def _sampling_defaults(generation: dict[str, Any], path: str) -> dict[str, float]:
+    """Leaves out a value that no request could have. Most servers never use these, so it is no reason to refuse."""
+    defaults: dict[str, float] = {}
+    for name in Tuning.__struct_fields__:
+        try:
+            defaults |= msgspec.convert({name: generation.get(name)}, Tuning, strict=False).given()
+        except msgspec.ValidationError:
+            log.warning(
+                "%s in %s is %s, and is ignored: a request could not ask for it", name, path, quote(generation[name])
+            )
+    return defaults

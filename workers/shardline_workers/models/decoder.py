@@ -1,85 +1,109 @@
-"""The decoder that every family is a form of. Its tensors have Llama's names, and Qwen's for experts."""
+"""Builds a decoder from its layer specs, and defines its forward pass over the ops."""
 
 from torch import Tensor
 
-from shardline_kernels.ops import Expert, Ops
-from shardline_workers.models.architecture import Architecture, Experts
-from shardline_workers.models.parts import Parts
-from shardline_workers.weights.sharding import Axis
+from shardline_kernels.ops import Group, Ops
+from shardline_workers.models import architecture as specs
+from shardline_workers.models.attention import Attention
+from shardline_workers.models.axes import Axis
+from shardline_workers.models.feed_forward import Mlp, MlpBesideMoE, MoE
+from shardline_workers.models.layer_inputs import LayerInputGate, LayerInputs
+from shardline_workers.models.layers import LayerCache, Layers, Norm
+from shardline_workers.models.sharding import Shard
 
 
-class Mlp:
-    def __init__(self, name: str, width: Axis, parts: Parts, bias: bool = False, routed: bool = False) -> None:
-        self.gate_up = parts.linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, Axis.HIDDEN, bias, routed)
-        self.down = parts.linear({f"{name}.down_proj": Axis.HIDDEN}, width, bias, routed)
-
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.down(ops, ops.gated_silu(self.gate_up(ops, x)))
+def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1) -> "Decoder":
+    """Declares one rank's part of a model, with no data. The loader fills its `layers`."""
+    return Decoder(Layers(shard, group, max_positions))
 
 
-class Mixture:
-    """Every rank holds a slice of every expert, so the ranks' work is even whatever is chosen."""
+class DecoderLayer:
+    """Runs one layer in two halves. Each returns what it adds to the residual, and the next half adds it."""
 
-    def __init__(self, name: str, experts: Experts, parts: Parts) -> None:
-        self.sizes = experts
-        gates = {f"{name}.gate": Axis.EXPERTS}
-        if experts.shared_width:
-            gates[f"{name}.shared_expert_gate"] = Axis.ONE
-        self.router = parts.linear(gates, Axis.HIDDEN)
-        self.shared = Mlp(f"{name}.shared_expert", Axis.SHARED, parts) if experts.shared_width else None
-        self.experts = [Mlp(f"{name}.experts.{i}", Axis.EXPERT, parts, routed=True) for i in range(experts.count)]
+    def __init__(
+        self, prefix: str, spec: specs.LayerSpec, eps: float, layers: Layers, shared: LayerCache | None
+    ) -> None:
+        def norm(name: str | None) -> Norm | None:
+            return layers.norm(f"{prefix}.{name}", eps, layers.hidden) if name else None
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        experts = [Expert(each.gate_up.matrix, each.down.matrix) for each in self.experts]
-        shared = self.shared(ops, x) if self.shared else None
-        return ops.experts(x, self.router(ops, x, wide=True), experts, self.sizes.chosen, self.sizes.normalized, shared)
+        self._layers, norms = layers, spec.norms
+        self._before_mixer, self._after_mixer = norm(norms.before_mixer), norm(norms.after_mixer)
+        self.mixer = Attention(prefix, spec.mixer, layers, shared)
+        self._before_mlp, self._after_mlp = norm(norms.before_feed_forward), norm(norms.after_feed_forward)
+        self._mlp = _feed_forward(prefix, spec.feed_forward, eps, layers)
+        self._input_gate = LayerInputGate(prefix, spec.layer_input, eps, layers) if spec.layer_input else None
+        self._scalar = layers.vector(f"{prefix}.layer_scalar", Axis(1)) if spec.scaled else None
 
+    def mix(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
+        """Runs the mixer up to its output projection. From there on, no row needs any other."""
+        return self.mixer(ops, _block_input(ops, self._before_mixer, x, residual))
 
-class Layer:
-    def __init__(self, index: int, model: Architecture, eps: float, parts: Parts) -> None:
-        name = f"model.layers.{index}"
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attention}.q_proj": Axis.QUERY, f"{attention}.k_proj": Axis.KV, f"{attention}.v_proj": Axis.KV}
-        self.total = parts.total
-        self.attention_norm = parts.norm(f"{name}.input_layernorm", eps)
-        self.qkv = parts.linear(qkv, Axis.HIDDEN, model.qkv_bias)
-        self.attention = parts.self_attention(attention, model.windows[index] if model.windows else 0)
-        self.out = parts.linear({f"{attention}.o_proj": Axis.HIDDEN}, Axis.QUERY, model.output_bias)
-        self.mlp_norm = parts.norm(f"{name}.post_attention_layernorm", eps)
-        self.mlp: Mlp | Mixture
-        if model.experts and index in model.experts.layers:
-            self.mlp = Mixture(mlp, model.experts, parts)
+    def feed_forward(self, ops: Ops, mixed: Tensor, residual: Tensor, layer_input: Tensor | None) -> Tensor | None:
+        x = _normed(ops, self._after_mixer, self._layers.all_reduce(ops, self.mixer.output(ops, mixed)))
+        x = _block_input(ops, self._before_mlp, x, residual)
+        if isinstance(self._mlp, MlpBesideMoE):
+            x = self._mlp(ops, x, residual)
         else:
-            self.mlp = Mlp(mlp, Axis.MLP, parts, model.mlp_bias)
-
-    def attend(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
-        return self.attention(ops, self.qkv(ops, self.attention_norm(ops, x, residual)))
-
-    def feed_forward(self, ops: Ops, attended: Tensor, residual: Tensor) -> Tensor:
-        x = self.mlp_norm(ops, self.total(ops, self.out(ops, attended)), residual)
-        return self.total(ops, self.mlp(ops, x))
+            x = self._layers.all_reduce(ops, self._mlp(ops, x))
+        x = _normed(ops, self._after_mlp, x)
+        if self._input_gate and layer_input is not None:
+            ops.add(x, residual)
+            x = self._input_gate(ops, residual, layer_input)
+        if not self._scalar:
+            return x
+        ops.add(x, residual)
+        _scaled(ops, residual, float(self._scalar.weight))
+        return None
 
 
 class Decoder:
-    """The residual is held divided by its gain. A norm sees that only in its epsilon, and no layer needs to scale."""
+    """Runs the forward pass: the embedding, the layers, the final norm and the LM head.
 
-    def __init__(self, parts: Parts) -> None:
-        model = parts.shard.architecture
+    The residual is held divided by its gain, which a pre-norm sees only in its epsilon, so no layer has to scale.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        model, self.layers = layers.shard.architecture, layers
         eps = model.norm_eps / model.residual_gain**2
-        self.gains = model.embedding_gain / model.residual_gain, model.logit_gain
-        self.vocabulary = parts.vocabulary("model.embed_tokens", "lm_head")
-        self.layers = [Layer(index, model, eps, parts) for index in range(model.layers)]
-        self.norm = parts.norm("model.norm", eps)
+        self._gains = model.embedding_gain / model.residual_gain, model.logit_gain
+        self._inputs = LayerInputs(model.layer_input, layers) if model.layer_input else None
+        self._stack: list[DecoderLayer] = []
+        for index, spec in enumerate(model.layer_specs):
+            shared = None if spec.mixer.kv_source is None else self._stack[spec.mixer.kv_source].mixer.kv
+            self._stack.append(DecoderLayer(f"model.layers.{index}", spec, eps, layers, shared))
+        self._norm = layers.norm("model.norm", eps, layers.hidden)
 
     def __call__(self, ops: Ops) -> Tensor:
-        """Returns [logit rows, vocabulary]. A layer's output is added to the residual by the norm that follows."""
-        x, residual = None, _scaled(ops, self.vocabulary.embed(ops), self.gains[0])
-        for layer in self.layers:
-            attended = layer.attend(ops, x, residual)
-            if layer is self.layers[-1]:  # every token's KV is stored by now
-                attended, residual = ops.select(attended), ops.select(residual)
-            x = layer.feed_forward(ops, attended, residual)
-        return self.vocabulary.logits(ops, _scaled(ops, self.norm(ops, x, residual), self.gains[1]))
+        """Returns the logits, [logit rows, vocabulary]."""
+        vocabulary = self.layers.vocabulary
+        x, residual = None, _scaled(ops, vocabulary.embed(ops), self._gains[0])
+        terms = self._inputs.terms(ops, residual) if self._inputs else None
+        for index, layer in enumerate(self._stack):
+            mixed = layer.mix(ops, x, residual)
+            own = self._inputs.take(ops, terms, index) if self._inputs and terms else None
+            if layer is self._stack[-1]:  # every token's KV is stored by now
+                mixed, residual, own = ops.select(mixed), ops.select(residual), None if own is None else ops.select(own)
+            x = layer.feed_forward(ops, mixed, residual, own)
+        return vocabulary.logits(ops, _scaled(ops, self._norm(ops, x, residual), self._gains[1]))
+
+
+def _feed_forward(prefix: str, spec: specs.Mlp | specs.MoE, eps: float, layers: Layers) -> Mlp | MoE | MlpBesideMoE:
+    if isinstance(spec, specs.Mlp):
+        return Mlp(prefix, spec, layers)
+    return MlpBesideMoE(prefix, spec.beside, spec, eps, layers) if spec.beside else MoE(prefix, spec, layers)
+
+
+def _block_input(ops: Ops, norm: Norm | None, x: Tensor | None, residual: Tensor) -> Tensor:
+    """Adds x to the residual in place, and returns the sum, normalized if the block has a norm before it."""
+    if norm:
+        return norm(ops, x, residual)
+    if x is not None:
+        ops.add(x, residual)
+    return residual
+
+
+def _normed(ops: Ops, norm: Norm | None, x: Tensor) -> Tensor:
+    return norm(ops, None, x) if norm else x
 
 
 def _scaled(ops: Ops, x: Tensor, gain: float) -> Tensor:

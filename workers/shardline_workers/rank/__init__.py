@@ -1,1 +1,1 @@
-"""A rank as a process: its links, the shards that it holds, and what it reports of itself."""
+"""Runs a rank as a process: its main loop, its links, its RPCs and the shards that it holds."""

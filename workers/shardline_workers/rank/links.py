@@ -1,4 +1,4 @@
-"""A rank's blocking ends of the streams that wire.py describes."""
+"""Implements a rank's blocking ends of the TCP links that shardline_core/wire.py describes."""
 
 import contextlib
 import hmac
@@ -14,16 +14,16 @@ from typing import Any
 
 import msgspec
 
-from shardline_workers.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
+from shardline_core.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
 
 logger = logging.getLogger(__name__)
 
 GREETING_SECONDS = 10.0
-SPIN_SECONDS = 0.002  # bridges rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
+SPIN_SECONDS = 0.002  # covers rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
 
 
 def spin_until_readable(descriptor: int) -> None:
-    """Keeps this core until data arrives, for a moment at most, and yields it to whatever else can run."""
+    """Busy-waits until data arrives, for at most SPIN_SECONDS, while yielding the core to any runnable thread."""
     poll, end = select.poll(), time.perf_counter() + SPIN_SECONDS
     poll.register(descriptor, select.POLLIN)
     while not poll.poll(0) and time.perf_counter() < end:
@@ -31,11 +31,14 @@ def spin_until_readable(descriptor: int) -> None:
 
 
 class Link:
+    """Sends and receives typed messages over one connection."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._sending = threading.Lock()
+        self.spin = False  # whether to busy-wait briefly before each blocking read
 
     @classmethod
     def connect(cls, address: Address, peer: int) -> "Link":
@@ -44,26 +47,25 @@ class Link:
         return cls(connection)
 
     def send(self, message: object) -> None:
-        """Any thread may call it."""
+        """Sends one message. Any thread may call it."""
         data = encode(message)
         with self._sending:
             self._socket.sendall(data)
 
-    def messages(self, message_type: Any, spins: Callable[[], bool] = bool) -> Iterator[Any]:
-        """Until either end closes the link. While `spins()`, it keeps its core for a moment before each wait."""
+    def messages(self, message_type: Any) -> Iterator[Any]:
+        """Yields the messages that arrive, until either end closes the link."""
         decoder: Decoder[Any] = Decoder(message_type)
         try:
-            while data := self._receive(spins()):
+            while True:
+                if self.spin:
+                    spin_until_readable(self._socket.fileno())
+                if not (data := self._socket.recv(1 << 16)):
+                    return
                 yield from decoder.feed(data)
         except OSError:
             pass
         except msgspec.ValidationError as error:
             logger.error("Dropping a link that sent an unknown message. Is its peer another version? %s", error)
-
-    def _receive(self, spin: bool) -> bytes:
-        if spin:
-            spin_until_readable(self._socket.fileno())
-        return self._socket.recv(1 << 16)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,47 +1,56 @@
-"""A rank's life. Rank 0 leads: it takes the router's commands and the supervisor's calls, and runs the engine.
+"""Runs a rank's main loop. Rank 0 is the leader: it runs the engines, and takes requests and collective RPCs.
 
-The others follow one stream of its batches and calls, so every rank acts on a call between the same two steps.
+The followers read one ordered stream of its batches and RPCs, so every rank acts on an RPC between the same two steps.
 """
 
 import contextlib
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from torch import Tensor
 
+from shardline_core.errors import SetupError, first_line
+from shardline_core.messages import PAUSED, Command
+from shardline_core.wire import ROUTER, SUPERVISOR, Address
 from shardline_kernels.ops import Batch
+from shardline_kernels.sampling import Sampler
+from shardline_workers.checkpoints.saves.local_weights import checksum
+from shardline_workers.checkpoints.saves.writer import write_shard
 from shardline_workers.engine.engine import Engine
-from shardline_workers.meeting import Meeting
-from shardline_workers.protocol import Command
-from shardline_workers.rank.front import Front
+from shardline_workers.engine.model_runner import BaseRunner
+from shardline_workers.rank import rpc
+from shardline_workers.rank.endpoint import EngineEndpoint
 from shardline_workers.rank.links import Link, Listener
-from shardline_workers.rank.shards import Shards
-from shardline_workers.rank.vitals import others_are_working
-from shardline_workers.rpc import methods
-from shardline_workers.rpc.executor import Executor, Job
-from shardline_workers.rpc.messages import PULSE_SECONDS, Abort, Answer, Call, Order, Pulse
-from shardline_workers.saves.checksum import checksum
-from shardline_workers.saves.writer import write_shard
-from shardline_workers.wire import ROUTER, SUPERVISOR, Address
+from shardline_workers.rank.process_state import others_are_working
+from shardline_workers.rank.rendezvous import Rendezvous
+from shardline_workers.rank.rpc import HEARTBEAT_SECONDS, Abort, Answer, Call, CallProgress, Heartbeat, Order, Reply
+from shardline_workers.rank.shards import Job, Shards
 
-WELCOME = b""  # tells a follower that calls will now reach it
+logger = logging.getLogger("shardline_workers.rpc.executor")  # a released name, which users' log filters may match
+
+WELCOME = b""  # tells a follower that RPCs will now reach it
+BACKGROUND_METHODS = (rpc.StageShard, rpc.StartShard, rpc.FetchAdapter, rpc.WriteShard, rpc.Checksum)
 
 
 class Rank(ABC):
-    """It starts with no weights. `host` is its node's address."""
+    """Executes RPCs, answers each exactly once, and sends heartbeats. It starts with no weights."""
 
     def __init__(self, rank: int, host: str) -> None:
         self._rank = rank
         self._step_began: float | None = None
+        self._stepped = PAUSED  # the epoch of the latest batch
         self._shards = Shards(rank, host)
-        self._executor = Executor(rank, self._answer)
+        self._jobs: dict[int, Job] = {}  # by the id of their call
+        self._upstream: Link | None = None  # a follower's link to the leader, or the leader's to the supervisor
 
     def run(self) -> None:
-        """Ends only by raising."""
+        """Serves until something fails. It ends only by raising."""
         try:
             self._serve()
         finally:
@@ -50,105 +59,127 @@ class Rank(ABC):
     @abstractmethod
     def _serve(self) -> None: ...
 
-    @abstractmethod
-    def _answer(self, answer: Answer) -> None: ...
-
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
         self._step_began = time.monotonic()
         yield
         self._step_began = None
 
-    def _start_pulse(self, link: Link) -> None:
-        def pulse() -> None:
-            with contextlib.suppress(OSError):
-                while True:
-                    began, runner = self._step_began, self._shards.current
-                    seconds = 0.0 if began is None else time.monotonic() - began
-                    rounds = runner.group.rounds if runner and runner.group else 0
-                    link.send(Pulse(self._rank, seconds, rounds, seconds > PULSE_SECONDS and others_are_working()))
-                    del runner  # or a discarded shard would stay in memory
-                    time.sleep(PULSE_SECONDS)
+    def _connect_upstream(self, link: Link) -> None:
+        self._upstream = link
+        threading.Thread(target=self._send_heartbeats, args=[link], daemon=True).start()
 
-        threading.Thread(target=pulse, daemon=True).start()
+    def _send_heartbeats(self, link: Link) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                began, runner = self._step_began, self._shards.running.get(self._stepped)
+                seconds = 0.0 if began is None else time.monotonic() - began
+                rounds = runner.group.rounds if runner and runner.group else 0
+                link.send(Heartbeat(self._rank, seconds, rounds, seconds > HEARTBEAT_SECONDS and others_are_working()))
+                del runner  # or a discarded shard would stay in memory
+                time.sleep(HEARTBEAT_SECONDS)
 
     def _execute(self, order: Order) -> None:
-        run, spawn = partial(self._executor.run, order.id), partial(self._executor.spawn, order.id)
-        match order if isinstance(order, Abort) else order.method:
-            case Abort():
-                self._executor.abort(order.id)
-            case methods.Stage() as stage:
-                spawn(partial(self._shards.stage, stage))
-            case methods.Swap():
-                run(self._swap)
-            case methods.Discard():
-                run(self._discard)
-            case methods.FetchAdapter() as fetch:
-                spawn(partial(self._shards.fetch_adapter, fetch))
-            case methods.HoldAdapters() as hold:
-                run(partial(self._shards.hold_adapters, hold))
-            case methods.Tune() as tune:
-                run(partial(self._shards.tune, tune))
-            case methods.WriteShard() as write:
-                spawn(partial(self._write_shard, write))
-            case methods.Checksum():
-                spawn(self._checksum)
-            case methods.Memory():
-                run(self._shards.memory_use)
-            case _:  # rank 0's alone
-                run(lambda: None)
+        """Aborts a call, starts a slow one on a thread of its own, or runs a quick one now, between two steps."""
+        if isinstance(order, Abort):
+            if job := self._jobs.get(order.id):
+                job.aborted.set()
+            return
+        job = self._jobs[order.id] = Job(partial(self._report_progress, order.id))
+        if isinstance(order.method, BACKGROUND_METHODS):
+            threading.Thread(target=self._run_call, args=[order, job], daemon=True).start()
+        else:
+            self._run_call(order, job)
 
-    def _swap(self) -> methods.Holding:
-        return self._shards.swap()
+    def _run_call(self, call: Call, job: Job) -> None:
+        try:
+            reply = Reply(call.id, self._rank, self._dispatch(call.method, job))
+        except CancelledError:
+            reply = Reply(call.id, self._rank, error="the call was aborted", secondary=True)
+        except SetupError as error:
+            reply = Reply(call.id, self._rank, error=str(error), refused=True)
+        except Exception as error:
+            logger.exception("A call failed")
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            reply = Reply(call.id, self._rank, error=cause, secondary=isinstance(error, ConnectionError))
+        self._jobs.pop(call.id, None)
+        self._answer(reply)
 
-    def _discard(self) -> methods.Holding:
-        return self._shards.discard()
+    def _dispatch(self, method: rpc.Method, job: Job) -> object:
+        """Runs an RPC method and returns its result. `Leader` overrides it to add the methods that are rank 0's."""
+        shards = self._shards
+        match method:
+            case rpc.StageShard():
+                return shards.stage(method, job)
+            case rpc.Swap(epoch, overlap):
+                shards.swap(epoch, overlap)
+            case rpc.StartShard(epoch):
+                shards.start(epoch)
+            case rpc.Discard(keep):
+                shards.discard(keep)
+            case rpc.FetchAdapter(adapter):
+                shards.fetch_adapter(adapter, job)
+            case rpc.HoldAdapters(adapters):
+                shards.require_native().hold(adapters)
+            case rpc.Tune(threads, spin):
+                shards.require_current().tune(threads, spin)
+            case rpc.WriteShard(request):
+                runner = shards.require_native()
+                return write_shard(request, runner.spec.weights, runner.layers, runner.backend, job.on_progress)
+            case rpc.Checksum():
+                runner = shards.require_native()
+                return checksum(runner.layers, runner.backend)
+            case rpc.Memory():
+                return shards.memory_use()
+            case _:
+                return None
+        return shards.status()
 
-    def _write_shard(self, write: methods.WriteShard, job: Job) -> object:
-        runner = self._shards.require_current()
-        return write_shard(write.request, runner.spec.weights, runner.parts, runner.backend, job.on_progress)
+    def _report_progress(self, call_id: int, stage: str, done: int, total: int) -> None:
+        self._answer(CallProgress(call_id, self._rank, stage, done, total))
 
-    def _checksum(self, _: Job) -> object:
-        runner = self._shards.require_current()
-        return checksum(runner.parts, runner.backend)
+    def _answer(self, answer: Answer) -> None:
+        with contextlib.suppress(OSError):  # the link's reader sees the error too
+            if self._upstream:
+                self._upstream.send(answer)
 
 
 class Follower(Rank):
+    """Runs the batches and the RPCs that the leader sends, in order."""
+
     def __init__(self, rank: int, host: str, leader: Address) -> None:
         super().__init__(rank, host)
         self._leader = Link.connect(leader, rank)
-        self._messages = self._leader.messages(bytes | Order, self._spins)
+        self._messages = self._leader.messages(bytes | rpc.Step | Order)
         if next(self._messages, None) != WELCOME:
             raise ConnectionError("rank 0 did not let it in")
-        self._start_pulse(self._leader)
+        self._connect_upstream(self._leader)
 
     def _serve(self) -> None:
         with contextlib.closing(self._leader):
             for message in self._messages:
-                if isinstance(message, bytes):
+                if isinstance(message, rpc.Step):
+                    self._stepped = message.epoch
                     with self._stepping():
-                        self._shards.require_current().forward(Batch.from_bytes(message))
+                        self._shards.running[message.epoch].forward(Batch.from_bytes(message.batch))
                 else:
                     self._execute(message)
+                    self._leader.spin = any(runner.spec.spin for runner in list(self._shards.running.values()))
         raise ConnectionError("lost its link to rank 0")
-
-    def _answer(self, answer: Answer) -> None:
-        self._leader.send(answer)
-
-    def _spins(self) -> bool:
-        return self._shards.current is not None and self._shards.current.spec.spin
 
 
 class Leader(Rank):
+    """Runs the engine loop on rank 0, and relays its batches and the supervisor's RPCs to the followers."""
+
     def __init__(self, host: str) -> None:
         super().__init__(0, host)
         self._host = host
-        self._inbox: SimpleQueue[Callable[[], None] | Exception] = SimpleQueue()  # all that the main thread must do
-        self._front = Front()
-        self._followers: dict[int, Link] = {}  # during a change of TP size, more than the current shard's group
-        self._supervisor: Link | None = None
-        self._meetings: list[Meeting | None] = [None, None]  # of the current shard's group, and of the standby's
-        self._drains: list[int] = []  # calls that wait for the last sequence to end
+        # The links' threads queue these for the main thread. A bare Link is a new router, and None is its end.
+        self._inbox: SimpleQueue[Order | Link | tuple[Link, Command | None] | Exception] = SimpleQueue()
+        self._endpoint = EngineEndpoint()
+        self._followers: dict[int, Link] = {}  # while the TP size changes, some are outside the current group
+        self._rendezvous: dict[int, Rendezvous] = {}  # of each epoch's TP group
+        self._drains: list[int] = []  # the ids of the Drain calls that wait for the last sequence to end
         self._listener = Listener(host, self._read)
         self.address = self._listener.address
 
@@ -162,123 +193,137 @@ class Leader(Rank):
             while True:
                 self._empty_inbox()
                 with self._stepping():
-                    report = self._front.step()
-                self._front.send(report)
-                while self._drains and self._front.drained:
-                    self._executor.run(self._drains.pop(), lambda: None)
+                    report = self._endpoint.step()
+                self._endpoint.send(report)
+                while self._drains and self._endpoint.drained:
+                    self._answer(Reply(self._drains.pop(), self._rank))
         finally:
             self._listener.close()
-            for link in filter(None, [self._front.router, self._supervisor, *self._followers.values()]):
+            for link in filter(None, [self._endpoint.router, self._upstream, *self._followers.values()]):
                 link.close()
 
     def _empty_inbox(self) -> None:
-        """Does all that has arrived, and waits for something if no sequence needs a step."""
-        wait = self._front.idle
-        with contextlib.suppress(Empty):
-            while not isinstance(entry := self._inbox.get(wait), Exception):
-                wait = False
-                entry()
-            raise entry
+        """Handles all that has arrived. If no sequence needs a step, it first waits for something to arrive."""
+        wait = self._endpoint.idle
+        while wait or not self._inbox.empty():
+            wait = False
+            match entry := self._inbox.get():
+                case Exception():
+                    raise entry
+                case Call() | Abort():
+                    self._relay(entry)
+                case Link():
+                    self._endpoint.connect(entry)
+                case (link, command) if link is self._endpoint.router:
+                    if command is None:
+                        self._endpoint.connect(None)
+                    else:
+                        self._endpoint.handle(command)
 
-    def _forward(self, batch: Batch) -> Tensor:
-        runner = self._shards.require_current()
-        if runner.group:
-            data = batch.to_bytes()
-            for rank in range(1, runner.spec.weights.tp):
-                self._followers[rank].send(data)
-        return runner.forward(batch)
+    def broadcast(self, epoch: int, batch: Batch, tp: int) -> None:
+        """Sends a batch to the other ranks of its epoch's TP group."""
+        self._stepped = epoch
+        if tp > 1:
+            step = rpc.Step(epoch, batch.to_bytes())
+            for rank in range(1, tp):
+                self._followers[rank].send(step)
 
     def _relay(self, order: Order) -> None:
+        """Sends a call or an abort to the followers that it concerns, and then acts on it here."""
         for rank, follower in list(self._followers.items()):
             if isinstance(order, Abort) or rank in order.ranks:
                 with contextlib.suppress(OSError):  # Ray tells the supervisor of a rank that has died
                     follower.send(order)
-        if isinstance(order, Abort):
+        if isinstance(order, Call) and 0 not in order.ranks:
+            return
+        if isinstance(order, Call) and isinstance(order.method, rpc.Drain):  # `_serve` answers it
+            self._endpoint.pause(order.method.force)
+            self._drains.append(order.id)
+        else:
             self._execute(order)
-        elif 0 in order.ranks:
-            self._lead(order)
 
-    def _lead(self, call: Call) -> None:
-        run = partial(self._executor.run, call.id)
-        match call.method:
-            case methods.Meet() as meet:
-                run(partial(self._meet, meet))
-            case methods.Drain(force):
-                self._front.pause(force)
-                self._drains.append(call.id)
-            case methods.HoldAdapters(_, unusable):
-                self._execute(call)
-                self._offer_adapters(unusable)
-            case methods.Resume(epoch, unusable):
+    def _dispatch(self, method: rpc.Method, job: Job) -> object:
+        """Adds the leader's part to each RPC method: the rendezvous, the engine and the router."""
+        match method:
+            case rpc.OpenRendezvous(epoch, spec, spans):
+                rendezvous = self._rendezvous[epoch] = Rendezvous(spec, self._host, spans)
+                return rendezvous.uri
+            case rpc.Swap(overlap=False):
+                self._endpoint.keep(frozenset())
+            case rpc.ServeRetired(epoch, unusable):
+                self._open_engine(epoch, unusable)
+                return self._shards.status()
+            case rpc.Discard(keep):
+                self._endpoint.keep(keep)
+                self._shards.discard(keep)
+                for unused in self._rendezvous.keys() - keep:
+                    self._rendezvous.pop(unused).close()
+                return self._shards.status()
+            case rpc.HoldAdapters(_, unusable):
+                try:
+                    return super()._dispatch(method, job)
+                finally:
+                    if (runner := self._shards.current) and (engine := self._endpoint.current):
+                        _offer_adapters(engine, runner, unusable)
+            case rpc.ResumeServing(epoch, unusable):
                 self._drains.clear()
-                self._offer_adapters(unusable)
-                run(partial(self._front.resume, epoch))
-            case methods.FlushCache():
-                run(self._front.flush_cache)
-            case _:
-                self._execute(call)
+                self._open_engine(epoch, unusable)
+                self._endpoint.resume(epoch)
+            case rpc.FlushCache():
+                self._endpoint.flush_cache()
+        return super()._dispatch(method, job)
 
-    def _offer_adapters(self, unusable: dict[str, str]) -> None:
-        if runner := self._shards.current:
-            self._front.set_adapters([adapter.id for adapter in runner.spec.adapters], unusable)
-
-    def _meet(self, meet: methods.Meet) -> str:
-        meeting = self._meetings[1] = Meeting(meet.spec, self._host, meet.spans)
-        return meeting.place
-
-    def _swap(self) -> methods.Holding:
-        self._front.install(None)
-        self._meetings.reverse()
-        holding = super()._swap()
-        if runner := self._shards.current:
-            self._front.install(Engine(runner.spec, runner.backend, self._forward))
-        return holding
-
-    def _discard(self) -> methods.Holding:
-        holding = super()._discard()
-        if meeting := self._meetings[1]:
-            self._meetings[1] = None
-            meeting.close()
-        return holding
-
-    def _answer(self, answer: Answer) -> None:
-        if self._supervisor:
-            self._supervisor.send(answer)
+    def _open_engine(self, epoch: int, unusable: dict[str, str]) -> None:
+        """Gives a running shard an engine, unless it has one."""
+        if epoch not in self._endpoint.engines:
+            runner = self._shards.running[epoch]
+            engine = self._endpoint.engines[epoch] = Engine(runner.spec, GroupRunner(self, epoch, runner))
+            _offer_adapters(engine, runner, unusable)
 
     def _read(self, peer: int, link: Link) -> None:
-        """Runs on each link's own thread."""
+        """Reads one link until it closes. Each link has a thread of its own for this."""
         with contextlib.closing(link):
             if peer == SUPERVISOR:
-                self._read_supervisor(link)
+                self._connect_upstream(link)
+                for order in link.messages(Order):
+                    self._inbox.put(order)
             elif peer == ROUTER:
                 self._read_router(link)
             else:
                 self._read_follower(peer, link)
 
-    def _read_supervisor(self, link: Link) -> None:
-        self._supervisor = link
-        self._start_pulse(link)
-        for order in link.messages(Order):
-            self._inbox.put(partial(self._relay, order))
-
     def _read_router(self, link: Link) -> None:
-        def if_current(action: Callable[[], None]) -> None:
-            self._inbox.put(lambda: action() if link is self._front.router else None)
-
-        self._inbox.put(partial(self._front.connect, link))
+        self._inbox.put(link)
         try:
             for command in link.messages(Command):
-                if_current(partial(self._front.handle, command))
+                self._inbox.put((link, command))
         finally:
-            if_current(partial(self._front.connect, None))
+            self._inbox.put((link, None))
 
     def _read_follower(self, rank: int, link: Link) -> None:
+        """Passes a follower's answers to the supervisor, and stops the leader if a follower in use is lost."""
         self._followers[rank] = link
         with contextlib.suppress(OSError):
             link.send(WELCOME)
         for answer in link.messages(Answer):
-            with contextlib.suppress(OSError):
-                self._answer(answer)
-        runner = self._shards.current
-        if runner and rank < runner.spec.weights.tp and self._followers[rank] is link:
+            self._answer(answer)
+        if rank < self._shards.ranks_in_use and self._followers[rank] is link:
             self.stop(ConnectionError(f"lost its link to rank {rank}"))
+
+
+class GroupRunner:
+    """Runs an epoch's batches on every rank of its TP group. It is that epoch's engine's `ModelRunner`."""
+
+    def __init__(self, leader: Leader, epoch: int, runner: BaseRunner) -> None:
+        self._leader, self._epoch, self._runner = leader, epoch, runner
+
+    def sampler(self) -> Sampler:
+        return self._runner.sampler()
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._leader.broadcast(self._epoch, batch, self._runner.spec.weights.tp)
+        return self._runner.forward(batch)
+
+
+def _offer_adapters(engine: Engine, runner: BaseRunner, unusable: dict[str, str]) -> None:
+    engine.set_adapters([adapter.id for adapter in runner.spec.adapters], unusable)

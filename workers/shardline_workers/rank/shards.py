@@ -1,32 +1,73 @@
-"""The shards that one rank holds: the current one, which serves, and a standby, which is the next or the last."""
+"""Stages, swaps and discards a rank's shards, which is how weights change while a replica serves."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
 
-from shardline_workers.errors import SetupError
-from shardline_workers.meeting import open_group
-from shardline_workers.rank import memory
-from shardline_workers.rpc.executor import Job
-from shardline_workers.rpc.methods import FetchAdapter, HoldAdapters, Holding, MemoryUse, Stage, Staged, Tune
-from shardline_workers.runner import Runner
+from shardline_core.errors import SetupError
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_workers.checkpoints.host_memory import PeakMemory, available_bytes, private_bytes, trim_heap
+from shardline_workers.checkpoints.loader import OnProgress
+from shardline_workers.engine.model_runner import BaseRunner, Runner
+from shardline_workers.lora.adapter import Adapter
+from shardline_workers.rank.rendezvous import open_group
+from shardline_workers.rank.rpc import MemoryUse, ShardStatus, Staged, StageShard
+from shardline_workers.rank.runners import runner_class
+
+PROGRESS_SECONDS = 0.2
+
+
+class Job:
+    """Lets a call that runs in the background report its progress, and notice that it was aborted."""
+
+    def __init__(self, report: OnProgress) -> None:
+        self._report = report
+        self._reported = 0.0
+        self.aborted = threading.Event()
+
+    def on_progress(self, stage: str, done: int, total: int) -> None:
+        if self.aborted.is_set():
+            raise CancelledError
+        if done == total or time.monotonic() - self._reported > PROGRESS_SECONDS:
+            self._reported = time.monotonic()
+            self._report(stage, done, total)
 
 
 class Shards:
-    """`stage` and `fetch_adapter` run on threads of their own, and the other methods between steps."""
+    """Holds a shard for each epoch. The current one takes new sequences, and others may run on to finish theirs.
+
+    `stage`, `start` and `fetch_adapter` run on background threads. The other methods run between two steps.
+    """
 
     def __init__(self, rank: int, host: str) -> None:
         self._rank = rank
         self._host = host
         self._lock = threading.Lock()
-        self._standby: Runner | None = None
-        self.current: Runner | None = None
+        self._held: dict[int, BaseRunner] = {}
+        self._starting: set[BaseRunner] = set()
+        self.running: dict[int, BaseRunner] = {}  # those that have been started, and so have a KV cache
+        self.current: BaseRunner | None = None
 
-    def require_current(self) -> Runner:
+    @property
+    def ranks_in_use(self) -> int:
+        return max((runner.spec.weights.tp for runner in list(self.running.values())), default=0)
+
+    def require_current(self) -> BaseRunner:
         if self.current is None:
             raise SetupError("it holds no weights")
         return self.current
 
-    def stage(self, order: Stage, job: Job) -> Staged:
+    def require_native(self) -> Runner:
+        """Returns the current runner, for a call that reads or changes its layers."""
+        runner = self.require_current()
+        runner.spec.weights.architecture.require_native("be saved, give a checksum or take LoRA adapters")
+        assert isinstance(runner, Runner)
+        return runner
+
+    def stage(self, order: StageShard, job: Job) -> Staged:
+        """Loads a shard without starting it, and measures the time and the memory that this takes."""
         read, began = 0, time.perf_counter()
 
         def on_progress(stage: str, done: int, total: int) -> None:
@@ -34,68 +75,90 @@ class Shards:
             read = done if stage == "loading" else read
             job.on_progress(stage, done, total)
 
-        with memory.Peak() as peak:
-            group = open_group(order.spec, self._rank, order.place, self._host)
-            runner = Runner(order.spec, group, on_progress, staged=not order.direct)
+        with PeakMemory() as peak:
+            group = open_group(order.spec, self._rank, order.rendezvous_uri, self._host)
+            runner = runner_class(order.spec)(order.spec, group, on_progress, staged=not order.direct)
         seconds = time.perf_counter() - began
+        if not order.direct:  # on one thread, since the steps need the GIL too
+            runner.precompile(1, job.on_progress)
         with self._lock:  # an abort comes before its `discard`, so nothing is staged after that
             if job.aborted.is_set():
                 runner.close()
-            job.check()
-            self._standby = runner
-        memory.give_back()
-        return Staged(self.holding(), read, seconds, peak.bytes, peak.bytes - peak.before, runner.adapters.unusable)
+                raise CancelledError
+            self._held[order.epoch] = runner
+        trim_heap()
+        return Staged(self.status(), read, seconds, peak.bytes, peak.bytes - peak.before, runner.unusable_adapters)
 
-    def swap(self) -> Holding:
-        """The two have changed places even if it raises, so calling it again undoes it."""
-        self.current, self._standby = self._standby, self.current
-        try:
-            if self._standby:
-                self._standby.stop()
-            if self.current:
+    def swap(self, epoch: int | None, overlap: bool = False) -> None:
+        """Makes a shard current, even if it raises. Without `overlap`, the others first give up their devices."""
+        self.current = None if epoch is None else self._held.get(epoch)
+        with _aborting_on_failure(self.current):
+            for other in () if overlap else set(self.running) - {epoch}:
+                self.running.pop(other).stop()
+            if epoch is not None and self.current and epoch not in self.running:
+                self.running[epoch] = self.current
                 self.current.start()
-        except BaseException:
-            self.abort()
-            raise
-        return self.holding()
 
-    def discard(self) -> Holding:
+    def start(self, epoch: int) -> None:
+        """Starts a shard ahead of its swap. Its first step faults in a page for each KV head, which is slow."""
         with self._lock:
-            if self._standby:
-                self._standby.close()
-            self._standby = None
-        memory.give_back()
-        return self.holding()
+            self._starting.add(runner := self._held[epoch])
+        try:
+            with _aborting_on_failure(runner):
+                runner.start()
+            with self._lock:
+                if self._held.get(epoch) is runner:
+                    self.running[epoch] = runner
+        finally:
+            with self._lock:
+                self._starting.remove(runner)
+                if self._held.get(epoch) is not runner:
+                    runner.close()
 
-    def tune(self, order: Tune) -> Holding:
-        self.require_current().tune(order.threads, order.spin)
-        return self.holding()
+    def discard(self, keep: frozenset[int]) -> None:
+        """Frees the other epochs' shards. One that is starting is interrupted, and its own thread closes it."""
+        with self._lock:
+            for epoch in self._held.keys() - keep:
+                self.running.pop(epoch, None)
+                if (runner := self._held.pop(epoch)) not in self._starting:
+                    runner.close()
+                elif runner.group:
+                    runner.group.abort()
+                del runner
+        trim_heap()
 
-    def fetch_adapter(self, order: FetchAdapter, job: Job) -> Holding:
-        runner = self.require_current()
-        runner.fetch(order.adapter, job.on_progress, job.aborted)
-        runner.adapters.unusable.pop(order.adapter.id, None)
-        memory.give_back()
-        return self.holding()
-
-    def hold_adapters(self, order: HoldAdapters) -> Holding:
-        self.require_current().hold(order.adapters)
-        return self.holding()
+    def fetch_adapter(self, adapter: Adapter, job: Job) -> None:
+        runner = self.require_native()
+        runner.fetch(adapter, job.on_progress, job.aborted)
+        runner.unusable_adapters.pop(adapter.id, None)
+        trim_heap()
 
     def abort(self) -> None:
-        """Ends every wait on a peer. Any thread may call it."""
-        if (runner := self.current) and runner.group:
-            runner.group.abort()
+        """Interrupts any collective that is waiting for another rank. Any thread may call it."""
+        for runner in list(self.running.values()):
+            if runner.group:
+                runner.group.abort()
 
-    def holding(self) -> Holding:
-        held = sum(runner.weight_bytes for runner in (self.current, self._standby) if runner)
+    def status(self) -> ShardStatus:
+        held = sum(runner.weight_bytes for runner in list(self._held.values()))
         if (runner := self.current) is None:
-            return Holding(held)
-        spec, name, unusable = runner.spec, runner.backend.name, dict(runner.adapters.unusable)
-        return Holding(held, runner.device, name, spec.threads, spec.kv_cache_tokens, runner.budget, unusable)
+            return ShardStatus(held)
+        spec, name, unusable = runner.spec, runner.backend_name, dict(runner.unusable_adapters)
+        tokens, windows = spec.context_tokens, spec.blocks.window * BLOCK_TOKENS
+        return ShardStatus(held, runner.device, name, spec.threads, tokens, runner.budget, unusable, windows)
 
     def memory_use(self) -> MemoryUse:
-        held = self.holding().weight_bytes
-        caches = [attention.cache for attention in runner.parts.attentions] if (runner := self.current) else []
-        kv_bytes = sum(cache.nbytes for cache in caches if cache is not None)
-        return MemoryUse(held, memory.private_bytes(), memory.available_bytes(), time.process_time(), kv_bytes)
+        held = self.status().weight_bytes
+        kv_bytes = sum(runner.kv_bytes for runner in list(self.running.values()))
+        return MemoryUse(held, private_bytes(), available_bytes(), time.process_time(), kv_bytes)
+
+
+@contextlib.contextmanager
+def _aborting_on_failure(runner: BaseRunner | None) -> Iterator[None]:
+    """Keeps the other ranks from waiting for a shard that could not start."""
+    try:
+        yield
+    except BaseException:
+        if runner and runner.group:
+            runner.group.abort()
+        raise

@@ -1,30 +1,24 @@
 """Sizes a replica to hold a list of workloads, or says why it cannot."""
 
-import os
+from bisect import bisect_left
 from collections.abc import Sequence
 
-import psutil
 from msgspec import structs
 
 from shardline.bench.workloads import Workload
-from shardline.model.resolve import Model
-from shardline.model.specs import device_defaults, replica_spec
-from shardline.settings import ModelSettings
-from shardline_cluster.sizing import GIB, Node, fixed_bytes, share_nodes
-from shardline_kernels.gpu import describe_gpu, local_gpu_ids
-from shardline_workers.errors import SetupError
-from shardline_workers.hashing import BLOCK_TOKENS
-from shardline_workers.spec import ReplicaSpec, Weights
-
-
-def this_node(device: str = "cpu", tp: int = 1) -> Node:
-    """With the GPUs that a replica would take: the first visible ones."""
-    gpus = () if device == "cpu" else tuple(map(describe_gpu, local_gpu_ids()[:tp]))
-    return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available, gpus)
+from shardline_cluster.model.resolve import Model
+from shardline_cluster.model.specs import device_defaults, replica_spec
+from shardline_cluster.sizing.nodes import GIB, Node, fixed_bytes, share_nodes
+from shardline_core.errors import SetupError
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.settings import ModelSettings
+from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.kv_cache.split import CacheSplit
 
 
 def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
-    """Every sequence of a workload runs at once, and none is preempted."""
+    """Returns a replica spec with room to run all of any workload's sequences at once, with no preemption."""
     share = share_nodes([node], 1, settings.tp, settings.threads, settings.device)
     users = max(workload.users or 1 for workload in workloads)
     defaults = device_defaults(settings, share)
@@ -39,6 +33,8 @@ def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], no
             _check_memory(model.weights, workload, node)
     length = settings.max_model_len or max(map(_length, workloads))
     tokens = settings.kv_cache_tokens or max(length, *map(_cache_tokens, workloads))
+    if not settings.kv_cache_tokens and (split := model.weights.cache_split(length)).window:
+        tokens = max(tokens, *(_window_tokens(split, each) for each in workloads))
     sized = structs.replace(settings, kv_cache_tokens=tokens, max_model_len=length)
     return replica_spec(sized, model, share)
 
@@ -68,6 +64,11 @@ def _check_memory(weights: Weights, workload: Workload, node: Node) -> None:
 
 def _length(workload: Workload) -> int:
     return workload.prompt_len + workload.output_len
+
+
+def _window_tokens(split: CacheSplit, workload: Workload) -> int:
+    """Returns the cache size at which the sliding layers' pool, too, holds every user."""
+    return bisect_left(range(1 << 40), workload.users or 1, key=lambda size: split.sequences(size, _length(workload)))
 
 
 def _cache_tokens(workload: Workload) -> int:

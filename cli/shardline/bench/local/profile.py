@@ -1,4 +1,4 @@
-"""Where a workload's time went, by op."""
+"""Breaks a workload's time down by op."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ OUTSIDE = "outside the ops"  # scheduling, sampling and Python
 
 
 class Profile(Struct, frozen=True):
-    """Seconds in a run, on rank 0."""
+    """Holds the mean seconds that rank 0 spent in each op during a run, for prefill and for decode."""
 
     workload: str
     prefill: dict[str, float]

@@ -1,10 +1,9 @@
-"""A workload's result on a model, and how it is shown."""
+"""Summarizes a workload's timings on a model, and lays them out as a table and plots."""
 
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from shardline.bench.local.replica import LocalReplica
 from shardline.bench.local.roofline import Roofline
 from shardline.bench.local.timing import Phase, Timing
 from shardline.bench.report.plot import Panel, Series
@@ -12,8 +11,9 @@ from shardline.bench.report.sheet import timestamp
 from shardline.bench.report.table import Table, number, spread
 from shardline.bench.summary import deviation, mean
 from shardline.bench.workloads import Workload
-from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.ops import Batch
+from shardline_kernels.peaks import Peaks
+from shardline_workers.rank.local import LocalReplica
 
 
 class Measured(Struct, frozen=True):
@@ -23,7 +23,7 @@ class Measured(Struct, frozen=True):
 
 
 class ModelResult(Struct, frozen=True, kw_only=True):
-    """A row of the CSV file. `_tps` is tokens a second, and `_sd` a deviation over the runs."""
+    """Holds one CSV row, in which `_tps` is tokens a second and `_sd` is the standard deviation over the runs."""
 
     time: str
     label: str
@@ -57,9 +57,11 @@ class ModelResult(Struct, frozen=True, kw_only=True):
     peak_memory_bytes: int
 
 
-def summarize(label: str, model: str, replica: LocalReplica, ceilings: Ceilings, measured: Measured) -> ModelResult:
+def summarize(
+    label: str, model: str, replica: LocalReplica, load_seconds: float, peaks: Peaks, measured: Measured
+) -> ModelResult:
     workload, timings, weights = measured.workload, measured.timings, replica.spec.weights
-    roofline = Roofline(weights, replica.weight_bytes, ceilings)
+    roofline = Roofline(weights, replica.weight_bytes, peaks)
     prefills, decodes = [timing.prefill for timing in timings], [timing.decode for timing in timings]
     totals = [(workload.users or 1) * workload.output_len / timing.seconds for timing in timings]
 
@@ -72,7 +74,7 @@ def summarize(label: str, model: str, replica: LocalReplica, ceilings: Ceilings,
         model=model,
         dtype=weights.dtype,
         quantize=weights.scheme.name,
-        backend=replica.runner.backend.name,
+        backend=replica.runners[0].backend_name,
         tp=weights.tp,
         threads=replica.spec.threads,
         workload=workload.title,
@@ -93,16 +95,16 @@ def summarize(label: str, model: str, replica: LocalReplica, ceilings: Ceilings,
         prefill_arithmetic_share=share(roofline.arithmetic_seconds, prefills),
         decode_bandwidth_share=share(roofline.memory_seconds, decodes),
         decode_arithmetic_share=share(roofline.arithmetic_seconds, decodes),
-        bandwidth_gb_s=ceilings.bytes_per_second / 1e9,
-        load_s=replica.load_seconds,
+        bandwidth_gb_s=peaks.bytes_per_second / 1e9,
+        load_s=load_seconds,
         weight_bytes=replica.weight_bytes,
         peak_memory_bytes=measured.peak_bytes,
     )
 
 
-def table(results: Sequence[ModelResult], ceilings: Ceilings) -> Table:
+def table(results: Sequence[ModelResult], peaks: Peaks) -> Table:
     last = results[-1]
-    rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in ceilings.ops_per_second.items())
+    rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in peaks.ops_per_second.items())
     title = (
         f"{last.model}: {last.dtype}, quantize {last.quantize}, {last.backend}, "
         f"TP {last.tp}, {last.threads} thread(s) a rank\n"

@@ -1,36 +1,37 @@
-"""The least time that steps could take on a machine, by the bytes that they read and by their arithmetic."""
+"""Computes the least time that steps could take on a machine, from the bytes that they read and their arithmetic."""
 
 from collections.abc import Sequence
 
 from shardline.bench.reads import Reads
-from shardline_kernels.ceilings import Ceilings
 from shardline_kernels.ops import Batch
-from shardline_workers.spec import Weights
-from shardline_workers.weights.schemes import INT8, Precision
+from shardline_kernels.peaks import Peaks
+from shardline_workers.checkpoints.schemes import INT8, Precision
+from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.sharding import Shard
 
 
 class Roofline:
-    """`weight_bytes` is what all the ranks hold."""
+    """Bounds a step's time by the machine's peaks, given the `weight_bytes` that all the ranks hold together."""
 
-    def __init__(self, weights: Weights, weight_bytes: int, ceilings: Ceilings) -> None:
-        model, scheme, on_cpu = weights.architecture, weights.scheme, weights.device == "cpu"
-        self._bandwidth = ceilings.bytes_per_second
+    def __init__(self, weights: Weights, weight_bytes: int, peaks: Peaks) -> None:
+        model, scheme, on_cpu = Shard(weights.architecture), weights.scheme, weights.device == "cpu"
+        self._bandwidth = peaks.bytes_per_second
         self._kv_bytes = weights.kv_bytes_per_token
         self._reads = Reads(weights, weight_bytes)
 
         def rate(precision: Precision | None) -> float:
-            return ceilings.ops_per_second[f"int{precision.bits}" if precision and on_cpu else weights.dtype]
+            return peaks.ops_per_second[f"int{precision.bits}" if precision and on_cpu else weights.dtype]
 
         wider = sum(scheme.wider.values())
-        narrower = model.layers * model.layer_weights - wider
+        narrower = model.layer_weights - wider
         active = model.active_layer_weights / model.layer_weights
         self._token_seconds = active * (2 * narrower / rate(scheme.layers) + 2 * wider / rate(INT8))
-        self._logits_seconds = 2 * model.vocab_size * model.hidden / rate(scheme.vocabulary)
-        attention_rate = ceilings.ops_per_second["float32" if on_cpu else weights.dtype]
-        self._pair_seconds = 4 * model.layers * model.heads * model.head_dim / attention_rate
+        self._logits_seconds = 2 * model.head_weights / rate(scheme.vocabulary)
+        attention_rate = peaks.ops_per_second["float32" if on_cpu else weights.dtype]
+        self._pair_seconds = model.attention_ops / attention_rate
 
     def memory_seconds(self, batches: Sequence[Batch]) -> float:
-        """A step reads the layers once, the head if it needs logits, and each of its sequences' KV."""
+        """Returns the least time to read each step's layers, its KV cache and, if it needs logits, the LM head."""
         read, reads = 0.0, self._reads
         for batch in batches:
             lengths, new = batch.positions[batch.starts[1:] - 1] + 1, batch.starts[1:] - batch.starts[:-1]
@@ -39,7 +40,7 @@ class Roofline:
         return read / self._bandwidth
 
     def arithmetic_seconds(self, batches: Sequence[Batch]) -> float:
-        """A token goes through the matrices that it chooses, and attends to each position that it sees."""
+        """Returns the least time to compute the steps' matmuls and attention, counting only the active experts."""
         return sum(
             len(batch.tokens) * self._token_seconds
             + len(batch.logit_rows) * self._logits_seconds

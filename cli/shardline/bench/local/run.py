@@ -1,24 +1,28 @@
-"""`shardline bench MODEL`."""
+"""Runs `shardline bench MODEL`, which loads the model, times each workload and reports the results."""
 
 import logging
+import os
+import re
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from shardline.bench.local.fit import fit, this_node
+from shardline.bench.local.fit import fit
 from shardline.bench.local.profile import Profile
-from shardline.bench.local.replica import LocalReplica
 from shardline.bench.local.results import Measured, ModelResult, panels, summarize, table
 from shardline.bench.local.timing import time_workload
 from shardline.bench.report.outputs import Outputs
 from shardline.bench.settings import RunSettings
 from shardline.bench.workloads import Workload
-from shardline.model.resolve import resolve_model
-from shardline.settings import ModelSettings
-from shardline_kernels.ceilings import Ceilings
-from shardline_kernels.cuda.ceilings import measure_gpu_ceilings
+from shardline_cluster.model.resolve import resolve_model
+from shardline_cluster.model.specs import local_node
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
 from shardline_kernels.cuda.device import open_device
-from shardline_workers.errors import SetupError
-from shardline_workers.spec import ReplicaSpec
-from shardline_workers.weights.source import Dummy
+from shardline_kernels.peaks import Peaks, measure_cpu_peaks, measure_gpu_peaks
+from shardline_workers.checkpoints.sources.pinned import Dummy
+from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.rank.local import LocalReplica
 
 log = logging.getLogger("shardline")
 
@@ -27,7 +31,7 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     if profile and settings.backend == "reference":
         raise SetupError("--backend reference does not time its ops. Use --profile with another back end.")
     outputs, model = Outputs(run, ModelResult), resolve_model(settings)
-    node = this_node(settings.device, settings.tp)
+    node = local_node(settings.device, settings.tp)
     spec = fit(settings, model, workloads, node)
     if profile and spec.weights.device == "cuda":
         raise SetupError("--profile times the CPU's ops. On a GPU, run the benchmark under nsys, or use --device cpu.")
@@ -35,31 +39,38 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     if not isinstance(source := spec.weights.source, Dummy):
         source.fetch(lambda *_: None)  # so that a download is no part of the load time
 
-    with LocalReplica(spec) as replica:
+    began = time.perf_counter()
+    with LocalReplica(spec, processes=True) as replica:
+        load_seconds = time.perf_counter() - began
         measurements = [measure(replica, workload, run.runs, profile) for workload in workloads]
     # Last, so that its buffers are no part of the peak memory.
     log.info("Measuring the machine's ceilings")
-    ceilings = replica_ceilings(spec, int(node.cores))
+    peaks = replica_peaks(spec, int(node.cores))
 
     for measured in measurements:
-        outputs.add(summarize(run.label, settings.public_model, replica, ceilings, measured))
+        outputs.add(summarize(run.label, settings.public_model, replica, load_seconds, peaks, measured))
     results, profiles = outputs.results, [Profile.of(measured) for measured in measurements if profile]
-    tables = [table(results, ceilings), *(each.table() for each in profiles)]
-    outputs.show(tables, panels(results), {"results": results, "ceilings": ceilings, "profiles": profiles})
+    tables = [table(results, peaks), *(each.table() for each in profiles)]
+    outputs.show(tables, panels(results), {"results": results, "ceilings": peaks, "profiles": profiles})
 
 
-def replica_ceilings(spec: ReplicaSpec, cores: int) -> Ceilings:
-    """Of all the ranks together. Their GPUs are taken to be like rank 0's."""
+def replica_peaks(spec: ReplicaSpec, cores: int) -> Peaks:
+    """Measures the peak bandwidth and arithmetic of all ranks together. Their GPUs are taken to be like rank 0's."""
     if spec.weights.device == "cpu":
-        from shardline_kernels.cpu.ceilings import measure_ceilings  # a GPU needs no C++ extension
-
-        return measure_ceilings(spec.backend, min(spec.threads * spec.weights.tp, cores))
-    one, tp = measure_gpu_ceilings(open_device(), spec.weights.dtype), spec.weights.tp
-    return Ceilings(one.bytes_per_second * tp, {name: rate * tp for name, rate in one.ops_per_second.items()})
+        return measure_cpu_peaks(spec.backend, min(spec.threads * spec.weights.tp, cores))
+    one, tp = measure_gpu_peaks(open_device(), spec.weights.dtype), spec.weights.tp
+    return Peaks(one.bytes_per_second * tp, {name: rate * tp for name, rate in one.ops_per_second.items()})
 
 
 def measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool) -> Measured:
     log.info("Measuring %s", workload.title)
     time_workload(replica, workload.shortened())
     timings = [time_workload(replica, workload, profile) for _ in range(runs)]
-    return Measured(workload, timings, replica.peak_bytes)
+    return Measured(workload, timings, _peak_bytes(replica))
+
+
+def _peak_bytes(replica: LocalReplica) -> int:
+    """Sums each rank's largest resident size so far."""
+    pids = [os.getpid(), *(follower.process.pid for follower in replica.followers)]
+    status = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return sum(int(kilobytes) << 10 for kilobytes in re.findall(r"VmHWM:\s*(\d+)", status))

@@ -1,17 +1,18 @@
-"""Runs a workload through the engine, and times its two phases."""
+"""Runs a workload through the engine, and times its prefill and its decode."""
 
 import time
 
 from msgspec import Struct
 from torch import Tensor
 
-from shardline.bench.local.replica import LocalReplica
 from shardline.bench.prompts import random_tokens
 from shardline.bench.workloads import Workload
+from shardline_core.errors import SetupError
+from shardline_core.messages import Sampling, Submit
 from shardline_kernels.ops import Batch
+from shardline_kernels.sampling import Sampler
 from shardline_workers.engine.engine import Engine
-from shardline_workers.errors import SetupError
-from shardline_workers.protocol import Sampling, Submit
+from shardline_workers.rank.local import LocalReplica
 
 
 class Phase(Struct):
@@ -34,16 +35,27 @@ class Timing(Struct, frozen=True):
         return self.prefill.seconds + self.decode.seconds
 
 
+class BatchLog:
+    """Implements `ModelRunner` by passing each batch to a replica, and keeps the batches for the roofline."""
+
+    def __init__(self, replica: LocalReplica) -> None:
+        self._replica = replica
+        self.batches: list[Batch] = []
+
+    def sampler(self) -> Sampler:
+        return self._replica.sampler()
+
+    def forward(self, batch: Batch) -> Tensor:
+        self.batches.append(batch)
+        return self._replica.forward(batch)
+
+
 def time_workload(replica: LocalReplica, workload: Workload, profile: bool = False) -> Timing:
-    """Each call has an engine of its own, whose prefix cache is empty."""
+    """Times one run of a workload on a new engine, so that the prefix cache starts empty."""
     users, spec = workload.users or 1, replica.spec
     prefill, decode = Phase(tokens=users * workload.prompt_len), Phase()
-    batches: list[Batch] = []
+    runner = BatchLog(replica)
     unanswered = set(range(users))
-
-    def forward(batch: Batch) -> Tensor:
-        batches.append(batch)
-        return replica.forward(batch)
 
     def step() -> int:
         outputs = engine.step().outputs
@@ -52,9 +64,9 @@ def time_workload(replica: LocalReplica, workload: Workload, profile: bool = Fal
         unanswered.difference_update(output.id for output in outputs if output.tokens)
         return sum(len(output.tokens) for output in outputs)
 
-    engine = Engine(spec, replica.runner.backend, forward)
+    engine = Engine(spec, runner)
     prompts = random_tokens(workload, users, spec.weights.architecture.vocab_size)
-    take_profile = replica.runner.forward.profile
+    take_profile = replica.runners[0].forward.profile
     take_profile(profile)
 
     began = time.perf_counter()
@@ -64,9 +76,9 @@ def time_workload(replica: LocalReplica, workload: Workload, profile: bool = Fal
         step()
     prefill.seconds, prefill.op_seconds = time.perf_counter() - began, take_profile(profile)
 
-    prefill_steps, began = len(batches) - engine.in_flight, time.perf_counter()
+    prefill_steps, began = len(runner.batches) - engine.in_flight, time.perf_counter()
     while not engine.idle:
         decode.tokens += step()
     decode.seconds, decode.op_seconds = time.perf_counter() - began, take_profile(False)
-    prefill.batches, decode.batches = batches[:prefill_steps], batches[prefill_steps:]
+    prefill.batches, decode.batches = runner.batches[:prefill_steps], runner.batches[prefill_steps:]
     return Timing(prefill, decode)

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 
 from shardline.bench.prompts import Prompt
-from shardline.remote import NETWORK_ERRORS, REFUSALS, Remote, message, refusal
-from shardline_workers.errors import first_line
+from shardline.bench.remote.connection import NETWORK_ERRORS, REFUSALS, Remote, message, refusal
+from shardline_core.errors import first_line
 
 
 class Reply(Struct):
-    """Times are those of time.perf_counter."""
+    """One request's outcome and timings, from time.perf_counter."""
 
     sent: float = msgspec.field(default_factory=time.perf_counter)
     arrivals: list[float] = []  # of the chunks that carried tokens
@@ -46,15 +46,11 @@ class _Event(Struct):
     error: Any = None
 
 
-class _BadAnswer(Exception):
-    pass
-
-
 class Endpoint(Remote):
     """A server's /v1/completions."""
 
     async def complete(self, prompt: Prompt, cache_salt: str = "", reply: Reply | None = None) -> Reply:
-        """A failure is returned, not raised. A caller that passes `reply` can watch it fill."""
+        """Streams one completion into `reply`, or a new one. A failure is recorded there, and is not raised."""
         body = {
             "model": self.model,
             "prompt": prompt.content,
@@ -74,7 +70,7 @@ class Endpoint(Remote):
                     reply.reason = await refusal(response)
         except TimeoutError:
             reply.outcome, reply.reason = "error", f"the server was silent for {self._timeout:g} s"
-        except (*NETWORK_ERRORS, ValueError, msgspec.DecodeError, _BadAnswer) as error:
+        except (*NETWORK_ERRORS, ValueError, msgspec.DecodeError) as error:
             reply.outcome, reply.reason = "error", first_line(error)
         reply.ended = time.perf_counter()
         return reply
@@ -82,14 +78,14 @@ class Endpoint(Remote):
 
 async def _read_stream(response: aiohttp.ClientResponse, prompt: Prompt, reply: Reply) -> None:
     if response.content_type != "text/event-stream":
-        raise _BadAnswer(f"the answer is {response.content_type}, not a stream")
+        raise ValueError(f"the answer is {response.content_type}, not a stream")
     usage, closing = None, None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         now, event = time.perf_counter(), msgspec.json.decode(data, type=_Event)
         if event.error:
-            raise _BadAnswer(f"the stream ended with an error: {message(event.error)}")
+            raise ValueError(f"the stream ended with an error: {message(event.error)}")
         usage = event.usage or usage
         for choice in event.choices or ():
             if choice.finish_reason and not choice.text:
@@ -98,15 +94,15 @@ async def _read_stream(response: aiohttp.ClientResponse, prompt: Prompt, reply: 
                 reply.arrivals.append(now)
 
     if usage is None:
-        raise _BadAnswer("the stream ended with no usage, so its tokens cannot be counted")
+        raise ValueError("the stream ended with no usage, so its tokens cannot be counted")
     if usage.completion_tokens < prompt.max_tokens:
-        raise _BadAnswer(f"a short reply: {usage.completion_tokens} of {prompt.max_tokens} tokens")
+        raise ValueError(f"a short reply: {usage.completion_tokens} of {prompt.max_tokens} tokens")
     if isinstance(prompt.content, list) and usage.prompt_tokens < len(prompt.content):
-        raise _BadAnswer(f"the server read {usage.prompt_tokens} of the prompt's {len(prompt.content)} tokens")
+        raise ValueError(f"the server read {usage.prompt_tokens} of the prompt's {len(prompt.content)} tokens")
     # An empty last chunk is a token with no text on some servers, and follows the last token on others.
     if closing is not None and len(reply.arrivals) < usage.completion_tokens:
         reply.arrivals.append(closing)
     if not reply.arrivals:
-        raise _BadAnswer("the stream had no tokens")
+        raise ValueError("the stream had no tokens")
     reply.prompt_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
     reply.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None

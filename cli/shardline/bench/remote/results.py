@@ -49,8 +49,8 @@ def summarize(label: str, endpoint: Endpoint, workload: Workload, runs: Sequence
     outcomes = [reply.outcome for run in runs for reply in run.replies]
     completed = [reply for run in runs for reply in run.completed]
     cached = [reply.cached_tokens for reply in completed if reply.cached_tokens is not None]
-    waits = [seconds * 1e3 for run in runs for seconds in run.first_token_waits]
-    gaps = [seconds * 1e3 for run in runs for seconds in run.token_gaps]
+    ttfts = [seconds * 1e3 for run in runs for seconds in run.first_token_waits]
+    itls = [seconds * 1e3 for run in runs for seconds in run.token_gaps]
     return ServerResult(
         time=timestamp(),
         label=label,
@@ -75,10 +75,10 @@ def summarize(label: str, endpoint: Endpoint, workload: Workload, runs: Sequence
         decode_sd=deviation(run.decode for run in runs),
         total_tps=mean(run.total for run in runs),
         total_sd=deviation(run.total for run in runs),
-        ttft_p50_ms=percentile(waits, 50),
-        ttft_p99_ms=percentile(waits, 99),
-        itl_p50_ms=percentile(gaps, 50),
-        itl_p99_ms=percentile(gaps, 99),
+        ttft_p50_ms=percentile(ttfts, 50),
+        ttft_p99_ms=percentile(ttfts, 99),
+        itl_p50_ms=percentile(itls, 50),
+        itl_p99_ms=percentile(itls, 99),
     )
 
 

@@ -9,16 +9,14 @@ from pathlib import Path
 
 import uvloop
 
-from shardline.bench.prompts import Prompt, random_prompts
+from shardline.bench.prompts import Line, Prompt, random_prompts, read_prompts
 from shardline.bench.remote.endpoint import Endpoint
-from shardline.bench.remote.prompt_file import Line, read_prompts
 from shardline.bench.remote.results import ServerResult, panels, summarize, table
 from shardline.bench.remote.traffic import Run, send
 from shardline.bench.report.outputs import Outputs
 from shardline.bench.settings import RemoteSettings, RunSettings
 from shardline.bench.workloads import Workload
-from shardline.keys import check_key
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 log = logging.getLogger("shardline")
 
@@ -27,8 +25,7 @@ REASONS_SHOWN = 3
 
 
 def bench_server(settings: RemoteSettings, model: str | None, workloads: Sequence[Workload], run: RunSettings) -> int:
-    """Returns the exit status, which is 1 if any request failed."""
-    check_key("--api-key", settings.api_key)
+    """Measures each workload, and returns the exit status, which is 1 if any request failed."""
     endpoint = Endpoint(settings.url, model, settings.api_key, settings.timeout)
     if settings.requests and settings.requests < (users := max(workload.users or 1 for workload in workloads)):
         raise SetupError(f"--requests {settings.requests} cannot keep {users} users busy. Use at least {users}.")

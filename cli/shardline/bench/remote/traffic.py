@@ -1,4 +1,4 @@
-"""Sends a run's requests, and works its speeds out from the replies."""
+"""Sends one run's requests, and computes throughput and latency from the replies."""
 
 import asyncio
 import random
@@ -15,7 +15,7 @@ from shardline.bench.workloads import Workload
 
 
 class Run(Struct, frozen=True):
-    """Speeds are in tokens a second. Only completed requests count toward speeds and waits."""
+    """The replies of one run. Speeds are in tokens a second, and count only completed requests."""
 
     replies: list[Reply]
 
@@ -25,25 +25,25 @@ class Run(Struct, frozen=True):
 
     @property
     def prefill(self) -> float | None:
-        """For one user, so it includes the wait in the server's queue."""
+        """Prefill speed per user, including time in the server's queue."""
         return mean(reply.prompt_tokens / (reply.arrivals[0] - reply.sent) for reply in self.completed)
 
     @property
     def decode(self) -> float | None:
-        """For one user, after the first token."""
+        """Decode speed per user, after the first token."""
         spans = [(reply.output_tokens - 1, reply.arrivals[-1] - reply.arrivals[0]) for reply in self.completed]
         seconds_per_token = mean(seconds / tokens for tokens, seconds in spans if tokens and seconds)
         return 1 / seconds_per_token if seconds_per_token else None
 
     @property
     def total(self) -> float | None:
-        """Every user's output over the whole run, prefill included."""
+        """Output throughput of all users over the whole run, prefill included."""
         seconds = max(reply.ended for reply in self.replies) - min(reply.sent for reply in self.replies)
         return sum(reply.output_tokens for reply in self.completed) / seconds or None
 
     @property
     def evenly_streamed(self) -> bool:
-        """Whether nearly every token had a chunk. One with no text may have none, and its time is then unknown."""
+        """Whether nearly every token came in its own chunk, so that inter-token latencies are exact."""
         completed = self.completed
         return sum(len(reply.arrivals) for reply in completed) >= 0.95 * sum(reply.output_tokens for reply in completed)
 
@@ -64,7 +64,7 @@ def arrival_times(count: int, rate: float) -> list[float]:
 
 
 async def send(endpoint: Endpoint, workload: Workload, prompts: Sequence[Prompt], cache_salt: str = "") -> Run:
-    """Each user sends its next request when its last one ends. At a rate, no request waits for another."""
+    """Sends the prompts in a closed loop for each user, or in an open loop at the workload's rate."""
     replies: list[Reply] = []
 
     async def ask(prompt: Prompt) -> None:

@@ -1,4 +1,4 @@
-"""Sends results where the flags say."""
+"""Writes results to the terminal, a CSV file and a plot, as the flags ask."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from shardline.bench.settings import RunSettings
 
 
 class Outputs(Generic[Row]):
-    """Make it before measuring, as it checks the files."""
+    """Collects a benchmark's results. Create it before measuring, since it checks the output paths."""
 
     def __init__(self, settings: RunSettings, row_type: type[Row]) -> None:
         if settings.plot:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from shardline.bench.report.table import number
-from shardline_workers.errors import SetupError
+from shardline.inputs.datafile import check_writable
+from shardline_core.errors import SetupError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,9 +51,7 @@ class Curve(Struct, frozen=True):
 def check_plot_path(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise SetupError(f"--plot {path} must end in one of {', '.join(FORMATS)}.")
-    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-        raise SetupError(f"--plot {path} cannot be written.")
+    check_writable("--plot", path)
 
 
 def draw(path: Path, title: str, panels: Sequence[Panel | Curve]) -> None:
@@ -119,7 +117,7 @@ def _draw_curve(axes: "Axes", curve: Curve) -> None:
 
 
 def _label_curve(axes: "Axes", curve: Curve) -> None:
-    """Points crowd where their kind changes. The two there are labelled first, and others where there is room."""
+    """Labels the points that have room, starting with the two on either side of the limit."""
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     filled, hollow = ([point for point in curve.points if point.kind == kind] for kind in curve.kinds)
     taken: list[Bbox] = []

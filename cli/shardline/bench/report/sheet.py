@@ -11,7 +11,7 @@ from typing import Generic, TextIO, TypeVar
 
 import msgspec
 
-from shardline_workers.errors import SetupError
+from shardline_core.errors import SetupError
 
 Row = TypeVar("Row", bound=msgspec.Struct)
 
@@ -24,7 +24,7 @@ def timestamp() -> str:
 
 
 class Sheet(Generic[Row]):
-    """Refuses a file with other columns when it is made, so that no measurement is wasted."""
+    """A CSV file of results. One with other columns is refused at once, so that no measurement is wasted."""
 
     def __init__(self, path: Path, row_type: type[Row]) -> None:
         self._path = path
@@ -45,7 +45,7 @@ class Sheet(Generic[Row]):
             writer.writerow(map(_cell, msgspec.structs.astuple(row)))
 
     def read(self) -> list[Row]:
-        """For rows whose fields are never None."""
+        """Reads all the rows. The row type must have no optional fields."""
         with self._open() as file:
             reader = csv.reader(io.StringIO(self._checked_text(file), newline=""))
             lines = (cells for cells in reader if any(map(str.strip, cells)))

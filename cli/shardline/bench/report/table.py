@@ -25,7 +25,7 @@ class Table(Struct, frozen=True):
 
 
 def number(value: float | None) -> str:
-    """About three significant digits, with no exponent."""
+    """Formats a value to about three significant digits, with no exponent."""
     return "-" if value is None else f"{value:,.{_decimals(value)}f}"
 
 

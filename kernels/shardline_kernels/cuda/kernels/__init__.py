@@ -1,1 +1,1 @@
-"""The Triton kernels, their launchers and their launch settings."""
+"""The Triton kernels, their launchers, and the layouts of the weights and batches that they read."""

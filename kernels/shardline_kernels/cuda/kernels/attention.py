@@ -1,80 +1,129 @@
-"""Causal attention over the paged cache, for the jobs that batch.py cuts.
+"""Computes causal attention over the paged KV cache, for the jobs that batch.py cuts.
 
 A program takes one job and one KV head. Its tile's rows are (query, head of the group) pairs, so keys and values are
-read once for all the heads that share them, at any GQA ratio. It walks tiles of keys in order with a running softmax,
+read once for all the heads that share them, at any GQA ratio. It walks tiles of keys in order with an online softmax,
 whose state is the largest score, the sum of weights and the weighted sum of values. A job with only some of its keys
 leaves that state in `partials` [jobs, heads, width + 4], and a second kernel merges a row's states in key order.
-Under a sliding window, a program skips the tiles that none of its rows can see.
+Under a sliding window or in chunks, a program skips the tiles that none of its rows can see. An attention sink is the
+state that the job with a row's first key starts from.
 
 When deterministic, prefills and decodes run the same compiled kernel. Tiles start at multiples of their size, the
-state starts afresh every FIXED_SPLIT keys, and states are merged one by one by `_merged`, in either kernel. A tile
-that a row cannot see leaves its state exactly as it was, so the row's neighbours do not matter.
+state starts afresh every FIXED_SPLIT keys, and states are merged one by one by `_merge_states`, in either kernel. A
+tile that a row cannot see leaves its state exactly as it was, so the row's neighbours do not matter.
 """
 
-# mypy: allow-untyped-decorators
-
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from shardline_kernels.cuda.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, MERGE_FIELDS, DeviceBatch
-from shardline_kernels.cuda.kernels.chain import admit_next, await_last
-from shardline_kernels.cuda.kernels.precision import dot, narrow
+from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, MERGE_FIELDS, DeviceBatch
+from shardline_kernels.cuda.kernels.launching import Kernel
+from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait
+from shardline_kernels.cuda.kernels.precision import dot, round_to, tanh
 from shardline_kernels.cuda.kernels.tiles import Target, attention_tile
 
 LOWEST = tl.constexpr(-1e30)  # the largest of no scores; -inf would make NaN when subtracted from itself
+LOG2_E = tl.constexpr(math.log2(math.e))
+MAX_SDPA_HEAD = 256
+# torch's math back end is left out, because it would hold a score for every pair of tokens.
+SDPA_BACKENDS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
-def attend(q: Tensor, cache: Tensor, scale: float, window: int, batch: DeviceBatch, target: Target) -> Tensor:
+class Scoring(NamedTuple):
+    """Says which keys a query sees and how it scores them, as `Ops.attention` defines it. `sinks` is on the device."""
+
+    scale: float
+    window: int
+    chunked: bool
+    softcap: float
+    sinks: Tensor | None
+
+
+def attend(q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, target: Target) -> Tensor:
     out = torch.empty_like(q)
     if not out.numel():
         return out
     _, kv_heads, _, block_tokens, head_dim = cache.shape
     heads, width = q.shape[1] // head_dim, max(triton.next_power_of_2(head_dim), 16)
-    group = heads // kv_heads
+    group, softcap = heads // kv_heads, scoring.softcap
+    # A capped score is softcap * tanh(score * scale / softcap), so the cap takes the scale's place.
+    scale, tanh_scale = (softcap, scoring.scale / softcap) if softcap else (scoring.scale, None)
     # The last axis is the weighted values, the largest score, the sum of weights, and padding to 16 bytes.
     partials = q.new_empty(max(len(batch.decode_jobs) // JOB_FIELDS, 1), heads, width + 4, dtype=torch.float32)
     for jobs, queries in ((batch.prefill_jobs, JOB_TOKENS), (batch.decode_jobs, 1)):
         if len(jobs):
             tile = attention_tile(target, width, cache.dtype, decode=queries == 1)
             _attend[kv_heads * triton.cdiv(queries * group, tile.rows), len(jobs) // JOB_FIELDS](
-                q, cache, jobs, batch.tables, out, partials, scale * math.log2(math.e),
+                q, cache, jobs, batch.tables, out, partials, scale * LOG2_E.value, tanh_scale, scoring.sinks,
                 kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, tile.rows, tile.columns,
-                FIXED_SPLIT if target.deterministic else 0, window,
-                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=target.chained,
+                FIXED_SPLIT if target.deterministic else 0, scoring.window, scoring.chunked,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=target.use_pdl,
             )  # fmt: skip
     if len(batch.merges):
         at_once, warps = (1, 1) if target.deterministic else (32, 4)
         _merge[heads, len(batch.merges) // MERGE_FIELDS](
-            partials,
-            batch.merges,
-            out,
-            heads,
-            head_dim,
-            width,
-            MERGE_FIELDS,
-            at_once,
-            num_warps=warps,
-            launch_pdl=target.chained,
-        )
+            partials, batch.merges, out, heads, head_dim, width, MERGE_FIELDS, at_once,
+            num_warps=warps, maxnreg=255, launch_pdl=target.use_pdl,
+        )  # fmt: skip
     return out
 
 
+def sdpa_paths(
+    q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, target: Target
+) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """Returns ways to run long prompts with no cached prefix through torch's SDPA, if the batch has any."""
+    longest = max((prompt.tokens for prompt in batch.prompts), default=0)
+    if target.deterministic or not (q.numel() and longest) or 0 < scoring.window < longest:
+        return {}
+    if scoring.softcap or scoring.sinks is not None:
+        return {}
+    if cache.shape[-1] > MAX_SDPA_HEAD or not cache.dtype == q.dtype != torch.float32:
+        return {}
+    return {
+        name: partial(_attend_with_sdpa, backend, scoring, batch, target) for name, backend in SDPA_BACKENDS.items()
+    }
+
+
+def _attend_with_sdpa(
+    backend: SDPBackend, scoring: Scoring, batch: DeviceBatch, target: Target, q: Tensor, cache: Tensor
+) -> Tensor:
+    """Gives each long prompt's leading tokens to SDPA, and the rest of the batch to the paged kernel."""
+    _, kv_heads, _, block_tokens, head_dim = cache.shape
+    taken = sum(prompt.tokens for prompt in batch.prompts) // JOB_TOKENS * JOB_FIELDS
+    out = attend(q, cache, scoring, batch._replace(prefill_jobs=batch.prefill_jobs[:-taken]), target)
+    for row, tokens, table, _ in batch.prompts:
+        blocks = cache.index_select(0, batch.tables[table : table + tokens // block_tokens])
+        keys, values = blocks.permute(2, 1, 0, 3, 4).reshape(2, 1, kv_heads, tokens, head_dim)
+        queries, results = (x[row : row + tokens].view(1, tokens, -1, head_dim).transpose(1, 2) for x in (q, out))
+        with sdpa_kernel(backend):
+            mixed = scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=scoring.scale, enable_gqa=True
+            )
+        results.copy_(mixed)
+    return out
+
+
+@Kernel
 @triton.jit
 def _attend(
     q: tl.tensor, cache: tl.tensor, jobs: tl.tensor, tables: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, FIELDS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
-    WINDOW: tl.constexpr,
+    scale: tl.tensor, tanh_scale: tl.tensor | None, sinks: tl.tensor | None, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FIELDS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
 ) -> None:  # fmt: skip
-    admit_next()
+    pdl_trigger()
     kv_head, first_pair = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
     job = jobs + tl.program_id(1) * FIELDS  # the fields of batch.Jobs
     row, count, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
-    start, stop, partial = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+    start, stop, is_partial = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
     if first_pair >= count * GROUP:
         return
 
@@ -83,57 +132,72 @@ def _attend(
     origin = row.to(tl.int64) * (KV_HEADS * GROUP * HEAD)
     places = ((query * (KV_HEADS * GROUP) + head) * HEAD)[:, None] + columns
     live = (query < count)[:, None] & (columns < HEAD)
-    await_last()
+    pdl_wait()
     queries = tl.load(q + origin + places, live, 0.0)
     stop = tl.minimum(stop, position + (first_pair + ROWS - 1) // GROUP + 1)
     ends = tl.minimum(stop, position + query + 1)
-    begins = position + query + 1 - WINDOW
-    earliest = tl.maximum(position + first_pair // GROUP + 1 - WINDOW, 0) // KEYS * KEYS if WINDOW else 0
+    begins = _first_seen(position + query, WINDOW, CHUNKED)
+    earliest = 0
+    if WINDOW:
+        earliest = tl.maximum(_first_seen(position + first_pair // GROUP, WINDOW, CHUNKED), 0)
     cache += kv_head * (2 * BLOCK * HEAD)
 
+    largest, weight, acc = _empty_state(ROWS, WIDTH)
+    if sinks is not None:
+        largest = tl.where(start == 0, tl.load(sinks + head) * LOG2_E, largest)
+        weight = tl.where(start == 0, 1.0, weight)
     if SPLIT:
-        largest, weight, mixed = _empty(ROWS, WIDTH)
         for first in range(start, stop, SPLIT):
-            next_largest, next_weight, next_mixed = _walk(
-                queries, cache, tables + table, tl.maximum(first, earliest), tl.minimum(first + SPLIT, stop),
-                begins, ends, scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
+            next_largest, next_weight, next_acc = _attend_keys(
+                *_empty_state(ROWS, WIDTH), queries, cache, tables + table, tl.maximum(first, earliest),
+                tl.minimum(first + SPLIT, stop), begins, ends, scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
             )  # fmt: skip
-            largest, weight, mixed = _merged(largest, weight, mixed, next_largest, next_weight, next_mixed)
+            largest, weight, acc = _merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
     else:
-        largest, weight, mixed = _walk(
-            queries, cache, tables + table, tl.maximum(start, earliest), stop, begins, ends, scale,
-            KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
+        largest, weight, acc = _attend_keys(
+            largest, weight, acc, queries, cache, tables + table, tl.maximum(start, earliest), stop, begins, ends,
+            scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
         )  # fmt: skip
 
-    if partial != 0:
+    if is_partial != 0:
         state = partials + tl.program_id(1).to(tl.int64) * (KV_HEADS * GROUP * (WIDTH + 4)) + head * (WIDTH + 4)
-        tl.store(state[:, None] + columns, mixed, (query < count)[:, None])
+        tl.store(state[:, None] + columns, acc, (query < count)[:, None])
         tl.store(state + WIDTH, largest, query < count)
         tl.store(state + WIDTH + 1, weight, query < count)
     else:
-        tl.store(out + origin + places, _finished(weight, mixed, out.dtype.element_ty), live)
+        tl.store(out + origin + places, _normalize(weight, acc, out.dtype.element_ty), live)
 
 
 @triton.jit
-def _walk(
-    queries: tl.tensor, cache: tl.tensor, table: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    begins: tl.tensor, ends: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
+def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """Returns where a query's window or chunk begins, which may be before the sequence does."""
+    return position // WINDOW * WINDOW if CHUNKED else position + 1 - WINDOW
+
+
+@triton.jit
+def _attend_keys(
+    largest: tl.tensor, weight: tl.tensor, acc: tl.tensor, queries: tl.tensor, cache: tl.tensor, table: tl.tensor,
+    start: tl.tensor, stop: tl.tensor, begins: tl.tensor, ends: tl.tensor, scale: tl.tensor,
+    tanh_scale: tl.tensor | None, KV_HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The state of keys [start, stop), of which a row sees [its begin, its end). Scores are in powers of two."""
-    largest, weight, mixed = _empty(queries.shape[0], queries.shape[1])
+    """Carries a softmax state over keys [start, stop), of which a row sees [begin, end). Scores are in base 2."""
     lanes, columns = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     within = (lanes % BLOCK * HEAD)[:, None] + columns
-    for first in range(start, stop, KEYS):
+    for first in range(start // KEYS * KEYS if WINDOW else start, stop, KEYS):
         written = lanes < stop - first  # any later slot may hold another sequence's NaN
+        if WINDOW:
+            written &= lanes >= start - first  # and so may a block that was freed behind the window
         blocks = tl.load(table + first // BLOCK + lanes // BLOCK, written, 0).to(tl.int64)
         places = cache + (blocks * (KV_HEADS * 2 * BLOCK * HEAD))[:, None] + within
         keys = tl.load(places, written[:, None] & (columns < HEAD), 0.0)
         values = tl.load(places + BLOCK * HEAD, written[:, None] & (columns < HEAD), 0.0)
         if keys.dtype != queries.dtype:
-            keys, values = narrow(keys.to(tl.float32), queries.dtype), narrow(values.to(tl.float32), queries.dtype)
+            keys, values = round_to(keys.to(tl.float32), queries.dtype), round_to(values.to(tl.float32), queries.dtype)
 
         scores = dot(queries, tl.trans(keys), tl.full((queries.shape[0], KEYS), 0.0, tl.float32))
+        if tanh_scale is not None:
+            scores = tanh(scores * tanh_scale)
         # Every tile is masked: a branch here makes Triton pass the weights through shared memory on sm_80.
         scores = tl.where(lanes[None, :] < (ends - first)[:, None], scores, -float("inf"))
         if WINDOW:
@@ -141,59 +205,58 @@ def _walk(
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - raised[:, None]), tl.exp2(largest - raised)
         largest, weight = raised, weight * decay + tl.sum(weights, 1)
-        mixed = dot(narrow(weights, queries.dtype), values, mixed * decay[:, None])
-    return largest, weight, mixed
+        acc = dot(round_to(weights, queries.dtype), values, acc * decay[:, None])
+    return largest, weight, acc
 
 
+@Kernel
 @triton.jit
 def _merge(
     partials: tl.tensor, merges: tl.tensor, out: tl.tensor,
     HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    admit_next()
+    pdl_trigger()
     head, merge = tl.program_id(0), merges + tl.program_id(1) * FIELDS
     row, first_job, count = tl.load(merge).to(tl.int64), tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
-    await_last()
+    pdl_wait()
     if count == 0:
         return
     columns = tl.arange(0, WIDTH)[None, :]
-    largest, weight, mixed = _empty(1, WIDTH)
+    largest, weight, acc = _empty_state(1, WIDTH)
     for done in range(0, count, AT_ONCE):
         jobs = done + tl.arange(0, AT_ONCE)
         states = partials + ((first_job + jobs) * HEADS + head) * (WIDTH + 4)
         next_largest = tl.load(states + WIDTH, jobs < count, LOWEST)
         next_weight = tl.load(states + WIDTH + 1, jobs < count, 0.0)
-        next_mixed = tl.load(states[:, None] + columns, (jobs < count)[:, None], 0.0)
+        next_acc = tl.load(states[:, None] + columns, (jobs < count)[:, None], 0.0)
         if AT_ONCE > 1:
             shared = tl.max(next_largest, 0, keep_dims=True)
             decay = tl.exp2(next_largest - shared)
             next_largest, next_weight = shared, tl.sum(next_weight * decay, 0, keep_dims=True)
-            next_mixed = tl.sum(next_mixed * decay[:, None], 0, keep_dims=True)
-        largest, weight, mixed = _merged(largest, weight, mixed, next_largest, next_weight, next_mixed)
-    tl.store(
-        out + (row * HEADS + head) * HEAD + columns, _finished(weight, mixed, out.dtype.element_ty), columns < HEAD
-    )
+            next_acc = tl.sum(next_acc * decay[:, None], 0, keep_dims=True)
+        largest, weight, acc = _merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
+    tl.store(out + (row * HEADS + head) * HEAD + columns, _normalize(weight, acc, out.dtype.element_ty), columns < HEAD)
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     largest, weight = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
     return largest, weight, tl.full((ROWS, WIDTH), 0.0, tl.float32)
 
 
 @triton.jit
-def _merged(
-    largest: tl.tensor, weight: tl.tensor, mixed: tl.tensor,
-    next_largest: tl.tensor, next_weight: tl.tensor, next_mixed: tl.tensor,
+def _merge_states(
+    largest: tl.tensor, weight: tl.tensor, acc: tl.tensor,
+    next_largest: tl.tensor, next_weight: tl.tensor, next_acc: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The fused multiply-adds are spelled out, so that the compiler cannot fuse differently in the two kernels."""
+    """Merges two softmax states. The FMAs are explicit, so the compiler cannot fuse differently in the two kernels."""
     raised = tl.maximum(largest, next_largest)
     decay, next_decay = tl.exp2(largest - raised), tl.exp2(next_largest - raised)
     weight = tl.fma(weight, decay, next_weight * next_decay)
-    return raised, weight, tl.fma(mixed, tl.broadcast_to(decay[:, None], mixed.shape), next_mixed * next_decay[:, None])
+    return raised, weight, tl.fma(acc, tl.broadcast_to(decay[:, None], acc.shape), next_acc * next_decay[:, None])
 
 
 @triton.jit
-def _finished(weight: tl.tensor, mixed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A padded row has no keys and so no weight. It gets zeros."""
-    return narrow(mixed * tl.div_rn(1.0, tl.where(weight == 0, 1.0, weight))[:, None], dtype)
+def _normalize(weight: tl.tensor, acc: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Divides the weighted values by the sum of weights. A padded row has no keys, and gets zeros."""
+    return round_to(acc * tl.div_rn(1.0, tl.where(weight == 0, 1.0, weight))[:, None], dtype)

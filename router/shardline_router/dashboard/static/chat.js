@@ -27,6 +27,8 @@ export function offerModels(names) {
 export function startChat(call) {
   const box = byId("message");
   byId("clear").addEventListener("click", forgetChat);
+  // The first click of a double click has already turned Send into Stop, or Stop into Send.
+  byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
@@ -41,14 +43,14 @@ export function startChat(call) {
     box.focus();
     answering = new AbortController();
     byId("send").textContent = "Stop";
-    const failed = !(await ask(call, question, answering.signal));
-    if (failed && !box.value) box.value = question;
+    const lost = !(await ask(call, question, answering.signal));
+    if (lost && !box.value) box.value = question;
     answering = null;
     byId("send").textContent = "Send";
   });
 }
 
-/** Returns false if it failed. Only a turn that has an answer joins the conversation. */
+/** Only a turn that has an answer joins the conversation. Returns false if this one should be asked again. */
 async function ask(call, question, signal) {
   const turn = create("turn");
   const turns = byId("turns");
@@ -82,8 +84,13 @@ async function ask(call, question, signal) {
     });
     id = response.headers.get("X-Request-Id");
     if (!response.ok) throw new Error((await response.json().catch(() => null))?.error?.message ?? `HTTP ${response.status}`);
-    following(() => fill(turn, { replica: `replica ${response.headers.get("X-Shardline-Replica")}` }));
+    const replicas = [];
     for await (const event of events(response)) {
+      if (event.replica) {
+        if (event.replica !== replicas.at(-1)) replicas.push(event.replica);
+        following(() => fill(turn, { replica: `replica ${replicas.join(", then ")}` }));
+        continue;
+      }
       if (event.error) throw new Error(event.error.message);
       first ??= performance.now();
       usage = event.usage ?? usage;
@@ -113,7 +120,7 @@ async function ask(call, question, signal) {
     id: id ?? "",
   }));
   turn.ariaBusy = "false";
-  return !error;
+  return conversation !== messages || conversation.includes(asked);
 }
 
 async function* events(response) {
@@ -123,9 +130,10 @@ async function* events(response) {
     if (done) throw new Error("The connection closed before the answer was complete.");
     const parts = (rest + value).split("\n\n");
     rest = parts.pop();
-    for (const data of parts.filter((each) => each.startsWith("data: ")).map((each) => each.slice(6))) {
-      if (data === "[DONE]") return;
-      yield JSON.parse(data);
+    for (const line of parts) {
+      if (line === "data: [DONE]") return;
+      if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+      if (line.startsWith(": replica ")) yield { replica: line.slice(10) };
     }
   }
 }

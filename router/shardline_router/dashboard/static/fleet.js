@@ -49,16 +49,23 @@ export function showHealth(text, tone) {
 
 export function showFleet(data) {
   history.add(data);
-  write(byId("model"), data.model);
+  // A load keeps the name that clients use, so the weights may be another model's.
+  const renamed = data.source && data.source.split("@")[0] !== data.model;
+  write(byId("model"), renamed ? data.source : data.model);
+  document.title = `${byId("model").textContent} · Shardline`;
   const weights = data.quantize === "none" ? data.dtype : data.quantize;
-  write(byId("about"), joined(weights, `${number(data.max_model_len)}-token context`, `up ${duration(data.uptime)}`));
+  write(byId("about"), joined(
+    renamed && `served as ${data.model}`, weights, `${number(data.max_model_len)}-token context`, `up ${duration(data.uptime)}`,
+  ));
   const scaling = data.min_replicas < data.max_replicas && `autoscaling ${data.min_replicas} to ${data.max_replicas}`;
   write(byId("counts"), joined(
     scaling, `${data.routing} routing`, counted(data.failovers, "failover"), counted(data.refusals, "refusal"),
+    ...data.retired.map((old) => `version ${old.version.slice(0, 8)} is finishing ${counted(old.requests, "request")}`),
   ));
 
   const up = data.replicas.filter((each) => each.linked && ["ready", "draining"].includes(each.state)).length;
-  if (data.asleep) showHealth("Asleep", "");
+  if (data.stopping) showHealth("Stopping", "bad");
+  else if (data.asleep) showHealth("Asleep", "");
   else showHealth(`${up} of ${counted(data.replicas.length, "replica")} up`, toneOfFleet(up, data.replicas.length));
 
   for (const [element, tile] of list(byId("tiles"), "tile", TILES, (each) => each.title)) showTile(element, tile);
@@ -66,7 +73,7 @@ export function showFleet(data) {
     showReplica(element, replica, data);
   }
   const faults = data.node_faults.map((node) => `Node ${node.address} (${node.hostname}) gets no ranks: ${node.cause}`);
-  write(byId("faults"), faults.join("\n"));
+  write(byId("faults"), [...faults, ...data.source_faults].join("\n"));
   for (const pair of list(byId("operations"), "operation", data.operations, (each) => each.id)) showOperation(...pair);
   byId("no-operations").hidden = data.operations.length > 0;
 }
@@ -86,7 +93,9 @@ function showTile(element, { title, over, of, show, note, top = 0 }) {
   const points = history.series(over);
   const value = of(points.at(-1));
   const idle = over > RATE_SECONDS && !Number.isFinite(value);
-  fill(element, { title, value: show(value), note: idle ? `none in ${over} s` : note?.(points.at(-1)) ?? `${over} s mean` });
+  const watched = Math.min(over, Math.round(points.at(-1).seconds + 0.5)); // less than `over` just after the page opens
+  const none = points.at(-1).seconds ? `none in ${watched} s` : "measuring";
+  fill(element, { title, value: show(value), note: idle ? none : note?.(points.at(-1)) ?? `${watched} s mean` });
 
   // The chart's line breaks wherever there was nothing to measure.
   const peak = Math.max(0, ...points.map(of).filter(Number.isFinite));
@@ -155,7 +164,9 @@ function showOperation(element, operation) {
     .filter(([name, value]) => !EVERY_OPERATIONS.includes(name) && value !== false)
     .filter(([name, value]) => name !== "load_format" || value !== "auto")
     .map(([name, value]) => `${name} ${typeof value === "object" ? JSON.stringify(value) : value}`);
-  showState(element, queued ? "queued" : operation.state);
+  const cancelled = operation.error?.code === "cancelled";
+  showState(element, queued ? "queued" : cancelled ? "cancelled" : operation.state);
+  part(element, "cancel").hidden = operation.state !== "running";
   fill(element, {
     kind: operation.kind,
     parameters: parameters.join(", "),

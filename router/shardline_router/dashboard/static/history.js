@@ -4,9 +4,11 @@ export const SPAN_SECONDS = 60;
 
 export class History {
   #readings = [];
+  #bootId;
 
-  add({ uptime, totals, replicas }) {
-    if (uptime < this.#readings.at(-1)?.uptime) this.#readings = []; // the router has restarted
+  add({ uptime, totals, replicas, boot_id, waiting_requests }) {
+    if (boot_id !== this.#bootId) this.#readings = []; // another router's totals began at 0
+    this.#bootId = boot_id;
     const sum = (of) => replicas.reduce((total, replica) => total + of(replica), 0);
     const all = {};
     for (const each of Object.values(totals)) {
@@ -16,7 +18,7 @@ export class History {
       uptime,
       totals: { ...totals, all },
       running: sum((replica) => replica.running),
-      waiting: sum((replica) => replica.waiting),
+      waiting: sum((replica) => replica.waiting) + waiting_requests,
       kv: sum((replica) => replica.kv_use * replica.kv_cache_tokens) / sum((replica) => replica.kv_cache_tokens),
     });
     this.#readings = this.#readings.filter((each) => each.uptime > uptime - 2 * SPAN_SECONDS);

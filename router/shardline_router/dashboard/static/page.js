@@ -64,7 +64,12 @@ async function watch(key) {
     const { status, data } = await read("admin/dashboard");
     if (session !== own) return;
     if (status === 401) return lock(answered ? "The admin key has changed." : WRONG_KEY);
-    if (!data && !answered) return lock("The router does not answer.");
+    if (!data && !answered) {
+      byId("gate").hidden = false;
+      byId("gate-error").textContent = "The router does not answer. Trying again.";
+      await pause(POLL_MILLISECONDS);
+      continue;
+    }
     if (!answered) {
       stored((storage) => storage.setItem(STORED, key));
       byId("key").value = "";
@@ -75,7 +80,6 @@ async function watch(key) {
     byId("fleet").classList.toggle("stale", !data);
     if (data) {
       answered = new Date();
-      document.title = `${data.model} · Shardline`;
       showFleet(data);
       offerModels(data.models);
     } else {
@@ -90,6 +94,12 @@ byId("gate").addEventListener("submit", (event) => {
   watch(byId("key").value.trim());
 });
 byId("lock").addEventListener("click", () => lock());
+byId("operations").addEventListener("click", async ({ target }) => {
+  if (target.dataset.part !== "cancel") return;
+  target.disabled = true;
+  const response = await call(`admin/operations/${target.closest("li").dataset.key}`, { method: "DELETE" }).catch(() => null);
+  target.disabled = Boolean(response?.ok);
+});
 startChat(call);
 
 const key = stored((storage) => storage.getItem(STORED));

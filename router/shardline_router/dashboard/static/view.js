@@ -45,7 +45,11 @@ const NONE = "–";
 export const number = (value) =>
   Number.isFinite(value) ? value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }) : NONE;
 
-export const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : NONE);
+/** Only nothing reads as 0%. */
+export function percent(share) {
+  if (!Number.isFinite(share)) return NONE;
+  return share > 0 && share < 0.001 ? "<0.1%" : `${number(100 * share)}%`;
+}
 
 export function duration(seconds) {
   if (!Number.isFinite(seconds)) return NONE;

@@ -1,0 +1,1 @@
+"""`make test-gpu` and `make gpu-kit`."""

@@ -1,1 +1,0 @@
-"""Finds the most users that a server holds within limits on latency."""

@@ -1,0 +1,280 @@
+"""Defines `shardline admin`, which has a subcommand for each admin route."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+import msgspec
+
+from shardline.client import DEFAULT_URL, Client, ClientError, OperationError
+from shardline.commands.convert import keygen
+from shardline.inputs.flags import JsonObject
+from shardline_core.admin.record import Operation
+
+Decorated = Callable[..., Any]
+
+url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
+admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
+key_file_flag = click.option("--key-file", help="A key from `keygen`: a file or a URI that the server can read.")
+drain_seconds_flag = partial(
+    click.option, "--drain-seconds", type=click.FloatRange(0, 86400), default=120.0, show_default=True
+)
+DRAIN_FLAGS = (
+    drain_seconds_flag(help="How long a replica's running requests may take to end. Past that, the change rolls back."),
+    click.option("--force", is_flag=True, help="Past --drain-seconds, end the requests instead."),
+    click.option("--timeout-seconds", type=float, help="Cancel the operation if it runs longer than this."),
+)
+ADAPTER_DRAIN_FLAGS = (
+    drain_seconds_flag(help="How long to wait for the old adapter's requests. Past that, a later change frees it."),
+    *DRAIN_FLAGS[1:],
+)
+
+
+@click.group()
+@url_flag
+@admin_key_flag
+def admin(url: str, admin_key: str | None) -> None:
+    """Inspect and change a running server."""
+
+
+admin.add_command(keygen)
+
+
+def operation(*flags: Callable[[Decorated], Decorated]) -> Callable[[Decorated], click.Command]:
+    """Turns a function that starts an operation into a subcommand, which also waits for it and prints the result."""
+
+    def decorate(start: Decorated) -> click.Command:
+        def command(url: str, admin_key: str | None, as_json: bool, wait: bool, **parameters: Any) -> None:
+            client = _client()
+            _follow(client, start(client, **parameters), as_json, wait)
+
+        json_flag = click.option("--json", "as_json", is_flag=True, help="Print the operation as JSON.")
+        wait_flag = click.option("--wait/--no-wait", default=True, help="--no-wait prints its id and returns.")
+        for flag in reversed((*flags, json_flag, wait_flag, url_flag, admin_key_flag)):
+            command = flag(command)
+        return admin.command(start.__name__.replace("_", "-"), help=start.__doc__)(command)
+
+    return decorate
+
+
+@admin.command()
+@url_flag
+@admin_key_flag
+def status(**_: object) -> None:
+    """Print the replicas and their ranks as JSON."""
+    _print_json(_client().status())
+
+
+@admin.command()
+@click.argument("operation_id", metavar="[ID]", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@url_flag
+@admin_key_flag
+def operations(operation_id: str | None, as_json: bool, **_: object) -> None:
+    """List who changed what, or print one operation as JSON."""
+    if operation_id or as_json:
+        _print_json(_client().operation(operation_id) if operation_id else _client().operations())
+        return
+    for each in _client().operations():
+        what = {name: value for name, value in each.parameters.items() if name not in ("drain_seconds", "force")}
+        who = "@".join(filter(None, [each.user, each.address]))
+        click.echo(f"{each.created}  {each.id}  {each.state:7}  {who}  {each.kind} {json.dumps(what) if what else ''}")
+
+
+@admin.command()
+@click.argument("operation_id", metavar="[ID]", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the operation as JSON.")
+@click.option("--wait/--no-wait", default=True, help="--no-wait returns while it rolls back.")
+@url_flag
+@admin_key_flag
+def cancel(operation_id: str | None, as_json: bool, wait: bool, **_: object) -> None:
+    """Cancel the operation ID, or the one that is running, and roll it back."""
+    client = _client()
+    if operation_id is None:
+        if not (running := [each.id for each in client.operations() if each.state == "running"]):
+            raise ClientError("No operation is running or queued.")
+        operation_id = running[0]
+    ended = client.cancel(operation_id, wait=wait)
+    if as_json:
+        _print_json(ended)
+    else:
+        click.echo(f"{ended.id} ({ended.kind}) is {'rolling back' if ended.state == 'running' else 'cancelled'}.")
+
+
+@operation(
+    click.argument("source"),
+    key_file_flag,
+    click.option("--revision", help="A branch, tag or commit of a hub model."),
+    click.option("--tokenizer", help="Where the tokenizer is, if not with the weights."),
+    click.option("--model-config", help="Where the config is, if not with the weights."),
+    click.option("--hf-overrides", type=JsonObject(), help="JSON that replaces values of the config."),
+    click.option("--load-format", help="auto, safetensors, tensorizer or dummy."),
+    click.option("--readers", type=int, help="Reads that a rank runs at once."),
+    *DRAIN_FLAGS,
+)
+def load(client: Client, source: str, **parameters: Any) -> Operation:
+    """Serve other weights, or another model: a hub id, a folder, a file or a URI."""
+    parameters |= {name: _absolute(client, parameters[name]) for name in ("tokenizer", "model_config", "key_file")}
+    return client.load(_absolute(client, source) or source, **parameters, wait=False)
+
+
+@operation(click.argument("scheme"), *DRAIN_FLAGS)
+def quantize(client: Client, scheme: str, **parameters: Any) -> Operation:
+    """Quantize the source's weights anew: none, int8, int4-32, int4-64, int4-128, fp8 or auto."""
+    return client.quantize(scheme, **parameters, wait=False)
+
+
+@operation(click.argument("tp", type=int), *DRAIN_FLAGS)
+def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
+    """Change the number of ranks in each replica."""
+    return client.reshard(tp, **parameters, wait=False)
+
+
+@operation(
+    click.argument("replicas"),
+    drain_seconds_flag(
+        help="How long a replica may take to find a place, or to drain. Past that, its requests move to the others."
+    ),
+)
+def scale(client: Client, replicas: str, **parameters: Any) -> Operation:
+    """Set the number of replicas, or a range MIN:MAX for autoscaling."""
+    return client.scale(replicas, **parameters, wait=False)
+
+
+@operation(*DRAIN_FLAGS)
+def rollback(client: Client, **parameters: Any) -> Operation:
+    """Go back to the state before the last load, quantize, reshard or rollback.
+
+    With --force, the operations that are ahead of it are cancelled if they have not ended in 10 s.
+    """
+    return client.rollback(**parameters, wait=False)
+
+
+@operation(
+    click.argument("target"),
+    click.option("--format", type=click.Choice(["safetensors", "tensorizer"], False), default="safetensors"),
+    key_file_flag,
+    click.option("--overwrite", is_flag=True, help="Replace an earlier save."),
+)
+def save(client: Client, target: str, key_file: str | None, **parameters: Any) -> Operation:
+    """Write the weights as they are held, with config and tokenizer, to a folder or to s3://."""
+    target = os.path.abspath(target) if client.is_local and "://" not in target else target  # noqa: PTH100 (no links)
+    return client.save(target, key_file=_absolute(client, key_file), **parameters, wait=False)
+
+
+@operation(
+    click.argument("name"),
+    click.argument("source"),
+    key_file_flag,
+    click.option("--revision", help="A branch, tag or commit on the hub."),
+    *ADAPTER_DRAIN_FLAGS,
+)
+def add_adapter(client: Client, name: str, source: str, key_file: str | None, **parameters: Any) -> Operation:
+    """Serve a PEFT adapter as the model NAME, in place of any of that name: a hub id, a folder or a URI."""
+    source, key_file = _absolute(client, source) or source, _absolute(client, key_file)
+    return client.add_adapter(name, source, key_file=key_file, **parameters, wait=False)
+
+
+admin.add_command(add_adapter, "adapters")  # as the route is named
+
+
+@operation(click.argument("name"), *ADAPTER_DRAIN_FLAGS)
+def remove_adapter(client: Client, name: str, **parameters: Any) -> Operation:
+    """Stop serving an adapter. Its open requests run to their end."""
+    return client.remove_adapter(name, **parameters, wait=False)
+
+
+@operation(*DRAIN_FLAGS)
+def sleep(client: Client, **parameters: Any) -> Operation:
+    """Stop serving, and free the devices' memory."""
+    return client.sleep(**parameters, wait=False)
+
+
+@operation()
+def wake(client: Client) -> Operation:
+    """Serve again after `sleep`."""
+    return client.wake(wait=False)
+
+
+@operation()
+def flush_cache(client: Client) -> Operation:
+    """Forget every cached prefix."""
+    return client.flush_cache(wait=False)
+
+
+@operation(click.argument("method"))
+def rpc(client: Client, method: str) -> Operation:
+    """Call checksum or memory on every rank."""
+    return client.rpc(method, wait=False)
+
+
+def _client() -> Client:
+    """Makes the client from --url and --admin-key, which may come before or after the subcommand."""
+    context = click.get_current_context()
+
+    def flag(name: str) -> Any:
+        typed_here = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+        return (context if typed_here else context.parent or context).params[name]
+
+    return Client(flag("url"), admin_key=flag("admin_key"))
+
+
+def _absolute(client: Client, name: str | None) -> str | None:
+    """Makes a local path absolute for a server on this machine, whose current folder may differ."""
+    if name and client.is_local and "://" not in name and (name.startswith(".") or os.path.exists(name.split("%")[0])):  # noqa: PTH110
+        return os.path.abspath(name)  # noqa: PTH100
+    return name
+
+
+def _follow(client: Client, started: Operation, as_json: bool, wait: bool) -> None:
+    from shardline.commands.progress import Bars
+
+    if not wait:
+        click.echo(json.dumps(msgspec.to_builtins(started), indent=2) if as_json else started.id)
+        return
+    try:
+        with Bars() as bars:
+            ended = client.wait(started.id, bars.show_operation)
+    except KeyboardInterrupt:
+        click.echo(f"It goes on in the server. To stop it, run `shardline admin cancel {started.id}`.", err=True)
+        raise
+    except OperationError as error:
+        if as_json:
+            _print_json(error.operation)
+        raise
+    if as_json:
+        _print_json(ended)
+    elif ended.kind == "rpc":
+        _print_json(ended.results)
+    else:
+        click.echo(_summarize(ended))
+
+
+def _summarize(ended: Operation) -> str:
+    summary, line = ended.summary, f"{ended.kind} is done in {ended.seconds:.1f} s."
+    if "target" in summary:
+        line += (
+            f" Wrote {summary['bytes'] / 1e6:,.0f} MB to {summary['target']} at {summary['gb_per_second']:.2f} GB/s."
+        )
+    if "read_bytes" in summary:
+        line += (
+            f" Read {summary['read_bytes'] / 1e6:,.0f} MB at {summary['gb_per_second']:.2f} GB/s;"
+            f" a rank's peak memory was {summary['peak_memory_bytes'] / 1e6:,.0f} MB."
+        )
+    if "undone" in summary:
+        line += (
+            f" {summary['undone']} did not take effect, so the version is still {ended.version}."
+            " Roll back again for the one before."
+        )
+    if "replicas" in summary:
+        line += f" There are {summary['replicas']} replica(s)."
+    if ended.version != ended.previous_version:
+        line += f" The version is {ended.version}, from {ended.previous_version}."
+    return line
+
+
+def _print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))

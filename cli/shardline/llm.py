@@ -1,0 +1,261 @@
+"""Runs a model inside the caller's process, with the server's request handling, scheduler and kernels."""
+
+import asyncio
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Self, SupportsIndex, TypeVar
+
+import torch
+from msgspec.structs import replace
+
+from shardline.inputs.flags import from_keywords
+from shardline_cluster.control.startup import first_plan, pin_model
+from shardline_cluster.model.specs import local_node
+from shardline_cluster.state import ReplicaLimits
+from shardline_core.errors import ApiError, SetupError, invalid, quote
+from shardline_core.messages import Cancel, Output, Submit
+from shardline_core.settings import DEFAULT_MODEL, ServeSettings
+from shardline_router.processing.defaults import RequestDefaults
+from shardline_router.processing.grammar.checker import GrammarChecker
+from shardline_router.processing.input import InputProcessor, TokenizedRequest
+from shardline_router.processing.output import Delta, OutputProcessor
+from shardline_router.processing.scores import Scores
+from shardline_router.processing.tools.round_trip import check_tool_calls
+from shardline_router.protocols.body import parse_object
+from shardline_router.protocols.openai.replies import tool_call
+from shardline_router.protocols.openai.schema import ChatBody, CompletionBody
+from shardline_router.protocols.openai.translation import to_request
+from shardline_router.protocols.validation import validate
+from shardline_workers.engine.engine import Engine
+from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.rank.local import LocalReplica
+
+T = TypeVar("T")
+Prompt = str | Iterable[int]
+Messages = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """Holds one choice for one prompt. The lists of logprobs are empty unless the call asked for them."""
+
+    text: str
+    token_ids: list[int]  # with the stop token, if one ended it
+    finish_reason: Literal["stop", "length", "tool_calls", "error"]
+    prompt_token_ids: list[int]
+    cached_tokens: int
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # in OpenAI's shape
+    logprobs: list[float]  # of each of `token_ids`
+    top_logprobs: list[dict[int, float]]  # the likeliest token ids at each of those places
+    prompt_logprobs: list[float | None]  # with `echo` or by that name. Nothing predicts the first token, so it has None
+    error: str | None
+
+
+class LLM:
+    """Loads a model for offline inference. It takes the settings of `shardline serve`, and starts no server or Ray.
+
+    A bad setting raises SetupError. A bad prompt or field raises ApiError, before any prompt of that call has run.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        defaults = {"prefill_seconds": 0}  # no stream is waiting, so a prefill chunk may take as long as it needs
+        given = replace(from_keywords(ServeSettings, defaults | settings), model=os.fspath(model))
+        if given.replicas != "1" or given.ray_address or given.detach:
+            raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
+        self._defaults = RequestDefaults(given)
+        _, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), [local_node(given.device, given.tp)])
+        check_tool_calls(plan.served.tokenizer)
+        self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
+        self._grammars, self._loop, self._loaded = (
+            GrammarChecker(self._lenient),
+            asyncio.Runner(),
+            contextlib.ExitStack(),
+        )
+        # One thread does all the work, so any thread may call, and Ctrl-C never lands in the middle of a step.
+        self._thread = ThreadPoolExecutor(1, "shardline")
+        torch_threads = torch.get_num_threads()
+        try:
+            self._model = plan.served.shortened(self._call(partial(self._load, plan.desired.spec)))
+        except BaseException:
+            self.close()  # the traceback keeps this object, and with it the GPUs that a second try needs
+            raise
+        finally:
+            torch.set_num_threads(torch_threads)  # a rank lowers it, and the caller may be a trainer
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
+        """Continues one prompt or many, each as text or token ids, with the fields of /v1/completions.
+
+        The results are in the prompts' order, with `n` for each prompt.
+        """
+        batch = _as_batch(prompts, "prompt")
+        if batch and isinstance(first := batch[0], SupportsIndex) and not getattr(first, "ndim", 0):  # one prompt's ids
+            batch = [batch]
+        return self._call(partial(self._run, CompletionBody, "prompt", [[each] for each in batch], fields))
+
+    def chat(self, messages: Messages | Iterable[Messages], **fields: Any) -> list[Result]:
+        """Answers one conversation or many, with the fields of /v1/chat/completions."""
+        batch = _as_batch(messages, "messages")
+        conversations = [batch] if batch and isinstance(batch[0], Mapping) else batch
+        return self._call(partial(self._run, ChatBody, "messages", conversations, fields))
+
+    def close(self) -> None:
+        """Frees the model, once any running call has ended."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            unloading = self._thread.submit(self._unload)
+        except RuntimeError:  # Python is exiting, and has ended the thread. The replica closes itself
+            return
+        self._thread.shutdown()
+        unloading.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, work: Callable[[threading.Event], T]) -> T:
+        """Runs `work` on the engine's thread. Its argument is set if the caller stops waiting."""
+        if self._closed:
+            raise SetupError("This LLM has been closed. Make a new one.")
+        abandoned = threading.Event()
+        try:
+            return self._thread.submit(work, abandoned).result()
+        finally:
+            abandoned.set()
+
+    def _load(self, spec: ReplicaSpec, abandoned: threading.Event) -> int:
+        """Starts the replica and its engine, and returns the context length that they have room for."""
+        replica = self._loaded.enter_context(LocalReplica(spec, on_progress=lambda *_: _stop_if(abandoned)))
+        for why in replica.runners[0].unusable_adapters.values():
+            raise SetupError(why)
+        self._engine, self._next_id = Engine(replica.spec, replica), 0
+        self._engine.set_adapters([adapter.id for adapter in spec.adapters], {})
+        return replica.spec.max_model_len
+
+    def _unload(self) -> None:
+        self._loaded.close()
+        vars(self).pop("_engine", None)
+        self._loop.get_loop().call_soon(self._grammars.close)  # it needs a running loop, which closing gives it
+        self._loop.close()
+
+    def _run(
+        self,
+        shape: type[CompletionBody | ChatBody],
+        key: str,
+        prompts: list[Any],
+        fields: dict[str, Any],
+        abandoned: threading.Event,
+    ) -> list[Result]:
+        """Makes a request of each prompt, and steps the engine until all of their choices have ended."""
+        requests = []
+        for index, prompt in enumerate(prompts):
+            _stop_if(abandoned)
+            try:
+                requests.append(self._process(shape, fields | {key: prompt}))
+            except ApiError as error:
+                error.add_note(f"This is about prompt {index} of the call, counting from 0.")
+                raise
+        choices = [_Choice(each, choice) for each in requests for choice in range(each.choices)]
+        running = dict(enumerate(choices, self._next_id))
+        self._next_id += len(choices)
+        try:
+            for number, choice in running.items():
+                self._engine.handle(choice.submit(number))
+            while running:
+                _stop_if(abandoned)
+                for output in self._engine.step().outputs:
+                    if output.id in running and running[output.id].advance(output):
+                        del running[output.id]
+                        self._engine.handle(Cancel(output.id))  # a stop string ends it before the engine knows
+        finally:
+            for number in running:
+                self._engine.handle(Cancel(number))
+        return [choice.result() for choice in choices]
+
+    def _process(self, shape: type[CompletionBody | ChatBody], fields: dict[str, Any]) -> TokenizedRequest:
+        """Validates and tokenizes a request as the router does, and compiles its grammar."""
+        try:
+            text = json.dumps(fields, default=_as_list)
+        except (TypeError, ValueError) as error:
+            raise invalid(None, f"A request's fields must be JSON values: {error}.") from None
+        body = validate(parse_object(text.encode()), shape)
+        if body.stream:
+            raise invalid("stream", "An LLM returns whole results. To stream, use `shardline serve`.")
+        model = self._model.pick(body.model or "", self._name)
+        request = InputProcessor(model).process(self._defaults.apply(to_request(body, self._lenient), model))
+        if request.spec:
+            request.grammar = self._loop.run(self._grammars.compile(request.spec, model.lexicon))
+        return request
+
+
+class _Choice:
+    """Collects the output of one sequence."""
+
+    def __init__(self, request: TokenizedRequest, index: int) -> None:
+        self._request, self._index = request, index
+        self._prompt = request.prompts[0]
+        self._processor = OutputProcessor(index, self._prompt, request.stop, request.model.tokenizer.vocabulary)
+        self._deltas = [Delta(index, "")]
+        self._error: str | None = None
+
+    def submit(self, number: int) -> Submit:
+        request, model = self._request, self._request.model
+        sampling = request.sampling(self._prompt, self._index)
+        submit = Submit(number, self._prompt.tokens, sampling, request.cache_salt, priority=request.priority)
+        return replace(submit, adapter=model.adapter, lexicon=model.lexicon)
+
+    def advance(self, output: Output) -> bool:
+        """Adds an output, and returns whether the sequence has ended."""
+        if output.finish == "error":
+            self._error = f"Generation failed: {output.error}"
+        elif delta := self._processor.advance(output):
+            self._deltas.append(delta)
+        return self._processor.finished or self._error is not None
+
+    def result(self) -> Result:
+        whole, tokens = Delta.joined(self._deltas), self._processor.tokens
+        generated = [each.logprobs for each in whole.scored if each.logprobs]
+        prompt = scores.scores if (scores := self._prompt.scores) and scores.complete else Scores()
+        return Result(
+            text=whole.text,
+            token_ids=tokens,
+            finish_reason=whole.finish or "error",
+            prompt_token_ids=self._prompt.tokens,
+            cached_tokens=self._processor.cached_tokens,
+            reasoning=whole.reasoning,
+            tool_calls=list(map(tool_call, whole.calls)),
+            logprobs=[each.chosen for each in generated],
+            top_logprobs=[dict(each.top) for each in generated],
+            prompt_logprobs=[each.logprobs.chosen if each.logprobs else None for each in prompt],
+            error=self._error,
+        )
+
+
+def _stop_if(abandoned: threading.Event) -> None:
+    if abandoned.is_set():
+        raise CancelledError
+
+
+def _as_batch(given: object, field: str) -> list[Any]:
+    if not isinstance(given, Iterable):
+        raise invalid(field, f"Invalid {field}: expected one or a list; got {quote(given)}.")
+    return [given] if isinstance(given, str | bytes | Mapping) else list(given)
+
+
+def _as_list(value: Any) -> Any:
+    """Converts an array, a tensor, a range or an iterator for JSON."""
+    if isinstance(value, range | Iterator):
+        return list(value)
+    if not hasattr(value, "tolist"):
+        raise invalid(None, f"A request's fields must be JSON values; got a {type(value).__name__}.")
+    return value.tolist()

@@ -1,1 +1,0 @@
-"""`shardline serve`: the process that joins the router to the cluster."""

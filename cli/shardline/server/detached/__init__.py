@@ -1,1 +1,0 @@
-"""A service that runs on a Ray cluster, with no terminal: how it is started, hosted, seen and stopped."""

@@ -1,0 +1,281 @@
+"""Turns each admin command into a new desired state, and has the supervisor bring that about."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from shardline_cluster.blocking import off_loop
+from shardline_cluster.control.cancellation import Cancellation
+from shardline_cluster.control.desired import DesiredState, Outcome
+from shardline_cluster.control.keeper import SourceKeeper
+from shardline_cluster.control.planner import DeploymentPlan
+from shardline_cluster.control.publisher import Publisher
+from shardline_cluster.control.retirement import Retirement
+from shardline_cluster.model.adapters import ServedAdapter
+from shardline_cluster.rolling_update import RankResults
+from shardline_cluster.service import Service
+from shardline_cluster.state import ClusterState, DrainPolicy, OperationFailed, ReplicaLimits
+from shardline_cluster.supervisor import Supervisor
+from shardline_core.admin import commands
+from shardline_core.errors import ApiError, SetupError
+from shardline_workers.checkpoints.saves.target import (
+    ShardRecord,
+    abandon_save,
+    combine_checksums,
+    finish_save,
+)
+from shardline_workers.lora.adapter import Adapter
+from shardline_workers.rank.rpc import WriteShard
+
+RESCUES = 4  # the replica that rescues stranded streams may be lost too
+RESCUE_SECONDS = 600  # for a rescue, beyond its drains
+
+
+class Controller:
+    """Performs one admin command at a time, apart from `rpc memory`. It starts from the state in the ledger."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        state: DesiredState = service.read("state")
+        self._state, self._planner, has_served = state, state.planner, bool(service.read("has_served"))
+        self.operation_id, self.cancellation = "", Cancellation()  # of the command that `perform` is given
+        self.supervisor = Supervisor(state.plan.desired, state.limits, state.asleep, state.config)
+        self.supervisor.start(state.replicas, has_served)
+        self.keeper = SourceKeeper(service, state, self.supervisor)
+        self.publisher = Publisher(self.supervisor)
+        self.retirement = Retirement(self.supervisor, self.publisher, service)
+        self.publisher.has_served, self.publisher.changing = has_served, bool(state.pending)
+        self.publisher.list_models(*(plan.served for plan in (state.plan, state.pending) if plan))
+
+    def outcome_of(self, operation_id: str) -> Outcome | None:
+        """Returns an interrupted operation's outcome, if it had taken effect before the last controller died."""
+        applied = self._state.applied
+        return applied[1] if applied and applied[0] == operation_id else None
+
+    async def recover(self) -> None:
+        """Cleans up after a controller that died: it removes a partial save, and rescues streams on new weights."""
+        if self._state.saving:
+            await off_loop(abandon_save, self._state.saving)
+            self._state.saving = None
+        if pending := self._state.pending:
+            async with self._serving_both(pending, DrainPolicy(commands.DRAIN_SECONDS, force=False)):
+                pass
+        await self._commit()
+
+    async def perform(self, command: commands.Command) -> Outcome:
+        """Runs a command, and returns once the router has applied the new state.
+
+        It raises SetupError or ApiError to refuse the command, and OperationFailed if the replicas could not follow.
+        If it is cancelled before it takes effect, it rolls back and raises the cancellation's reason.
+        """
+        if isinstance(command, commands.Rpc):
+            if command.method == "memory":
+                return await self.supervisor.memory(), {}
+            self._state.plan.model.weights.architecture.require_native("give a checksum")
+            return _checksums(await self.supervisor.checksum())
+        try:
+            outcome = await self._perform(command, DrainPolicy(command.drain_seconds, command.force))
+            self._state.applied = self.operation_id, outcome
+            return outcome
+        finally:
+            await self._commit()
+            await self.publisher.sync()
+
+    def limit_retired(self, command: commands.Command) -> None:
+        """Gives the requests on retired weights their deadline, if a command with nothing else to do is forced."""
+        self.supervisor.retired.limit(DrainPolicy(command.drain_seconds, command.force))
+
+    async def _perform(self, command: commands.Command, draining: DrainPolicy) -> Outcome:
+        """Runs a command. Load, quantize, reshard and rollback match no case, and share the code after the `match`."""
+        now, cancellable = self._state.plan, self.cancellation.run
+        match command:
+            case commands.TakeOver():
+                return [], {}
+            case commands.Save():
+                return await self._save(command)
+            case commands.FlushCache():
+                return await cancellable(self.supervisor.flush_cache()), {}
+            case commands.Sleep():
+                keep_weights = bool(now.share.gpu) or not await cancellable(off_loop(self._source_is_readable))
+                async with self.publisher.change():
+                    return await cancellable(self.supervisor.sleep(draining, keep_weights)), {}
+            case commands.Wake():
+                async with self.publisher.change():
+                    return _loaded(await cancellable(self.supervisor.wake(draining)))
+            case commands.Scale():
+                return await self._scale(ReplicaLimits.parse(command.replicas), draining)
+            case commands.Autoscale():
+                count = (limits := self._state.limits).clamp(command.replicas)
+                await cancellable(self.supervisor.scale(count, limits, now.desired, draining.seconds, wait=False))
+                return [], {"replicas": count}
+            case commands.AddAdapter():
+                names = (await self.publisher.sync()).model_names
+                adapters = await cancellable(off_loop(self._planner.add_adapter, now, command, names))
+                return await self._set_adapters(adapters, (adapters[command.name].adapter,), draining)
+            case commands.RemoveAdapter():
+                return await self._set_adapters(self._planner.remove_adapter(now, command.name), (), draining)
+        cluster = self.supervisor.describe()
+        held = any(rank.weight_bytes for replica in cluster.replicas for rank in replica.ranks)
+        if cluster.asleep and held and not await cancellable(off_loop(self._source_is_readable)):
+            raise OperationFailed(
+                "The server is asleep, and holds the only copy of its weights, since their source has changed or gone. "
+                "A change that failed would lose them. Wake it first.",
+                conflict=True,
+            )
+        plan = await cancellable(off_loop(self._make_plan, command, cluster))
+        plan = await cancellable(off_loop(self._planner.carry_adapters, now, plan))
+        outcome = await self._change(plan, draining)
+        self._state.previous = now
+        return outcome
+
+    def _make_plan(self, command: commands.Command, cluster: ClusterState) -> DeploymentPlan:
+        match command:
+            case commands.LoadModel():
+                return self._planner.load(self._state.plan, command)
+            case commands.Quantize():
+                return self._planner.quantize(self._state.plan, command.scheme)
+            case commands.Reshard():
+                return self._planner.reshard(self._state.plan, command.tp, cluster)
+            case commands.Rollback() if self._state.previous:
+                return self._planner.roll_back(self._state.plan, self._state.previous, cluster)
+        raise OperationFailed("Nothing has changed since the server started, so there is nothing to roll back.", True)
+
+    async def _change(self, plan: DeploymentPlan, draining: DrainPolicy) -> Outcome:
+        """Saves `plan` as pending, and has the supervisor roll the replicas to it."""
+        self._state.pending = plan
+        await self._commit()  # before any rank serves the epoch, so that a restarted controller never uses it again
+        async with self._serving_both(plan, draining):
+            results = await self.cancellation.run(self.supervisor.change(plan.desired, draining))
+            self._state.plan = plan
+        return _loaded(results)
+
+    @contextlib.asynccontextmanager
+    async def _serving_both(self, plan: DeploymentPlan, draining: DrainPolicy) -> AsyncIterator[None]:
+        """Publishes the old and new models during a change, then finishes the streams whose epoch has no replica."""
+        both = {each.desired.epoch: each for each in (self._state.plan, plan)}
+        self.publisher.list_models(*(each.served for each in both.values()))
+        async with self.publisher.change():
+            try:
+                yield
+            finally:
+                await self._rescue(both, DrainPolicy(max(draining.seconds, 1), force=False))
+                self._state.pending = None
+                self.publisher.list_models(self._state.plan.served)
+                await self.retirement.free_unused()
+
+    async def _rescue(self, plans: dict[int, DeploymentPlan], draining: DrainPolicy) -> None:
+        """Has a replica serve the streams whose epoch has lost its last replica, since no other weights may."""
+        for _ in range(RESCUES):
+            if not (epochs := (await self.publisher.sync()).stranded & plans.keys()) or self._state.asleep:
+                return
+            try:
+                async with asyncio.timeout(RESCUE_SECONDS + 2 * draining.seconds):
+                    await self.supervisor.serve_stranded(plans[min(epochs)].desired, draining)
+            except OperationFailed:
+                continue
+            except TimeoutError:
+                return
+
+    async def _set_adapters(
+        self, adapters: dict[str, ServedAdapter], new: tuple[Adapter, ...], draining: DrainPolicy
+    ) -> Outcome:
+        """Switches all adapter names at once, and frees a removed one when its requests end or at a later change."""
+        before = self._state.plan
+        plan = before.with_adapters(adapters, before.desired.spec.adapters)
+        await self.cancellation.run(self.supervisor.set_adapters(plan.desired, new))
+        outcome: Outcome = [], {"adapter": new[0].id} if new else {}
+        await self._list_adapters(plan, (self.operation_id, outcome))
+        try:
+            used = await self.cancellation.run(self.publisher.drain_adapters(draining.seconds, force=False))
+        except ApiError:  # it was cancelled. The ranks still hold the earlier adapters, so only the names go back
+            await self._list_adapters(plan.with_adapters(before.adapters, plan.desired.spec.adapters), None)
+            await self._free_adapters(await self.publisher.drain_adapters(0, force=False))
+            raise
+        await self._free_adapters(used and await self.publisher.drain_adapters(0, draining.force))
+        return outcome
+
+    async def _list_adapters(self, plan: DeploymentPlan, applied: tuple[str, Outcome] | None) -> None:
+        """Gives the router the plan's adapter names. They hold from here on, even if the controller dies."""
+        self._state.plan, self._state.applied = plan, applied
+        await self._commit()
+        self.publisher.list_models(plan.served)
+
+    async def _free_adapters(self, used: frozenset[str]) -> None:
+        """Has the ranks drop the adapters that have no name, apart from those whose ids are `used` by requests."""
+        plan = self._state.plan
+        freed = plan.with_adapters(plan.adapters, (each for each in plan.desired.spec.adapters if each.id in used))
+        if len(freed.desired.spec.adapters) < len(plan.desired.spec.adapters):
+            with contextlib.suppress(OperationFailed):
+                await self.supervisor.set_adapters(freed.desired, ())
+                self._state.plan = freed
+
+    async def _scale(self, limits: ReplicaLimits, draining: DrainPolicy) -> Outcome:
+        plan = await self.cancellation.run(off_loop(self._planner.scale, self._state.plan, limits))
+        if plan.desired.epoch != self._state.plan.desired.epoch:
+            await self._change(plan, draining)
+        count = limits.clamp(self._state.replicas)
+        await self.cancellation.run(self.supervisor.scale(count, limits, plan.desired, draining.seconds, wait=True))
+        self._state.plan = plan
+        return [], {"replicas": count}
+
+    async def _commit(self) -> None:
+        """Writes the desired state to the ledger, and holds on to its sources."""
+        state, cluster = self._state, self.supervisor.describe()
+        state.limits, state.replicas, state.asleep = cluster.limits, len(cluster.replicas), cluster.asleep
+        await off_loop(self._service.write, "state", self._state)
+        await self.keeper.follow()
+
+    def _source_is_readable(self) -> bool:
+        """Says whether the weights and adapters can be read again, so that sleeping CPU ranks may drop them."""
+        with contextlib.suppress(SetupError):
+            self._state.plan.model.weights.source.check_unchanged()
+            self._planner.carry_adapters(self._state.plan, self._state.plan)
+            return True
+        return False
+
+    async def _save(self, command: commands.Save) -> Outcome:
+        began, model, weights = time.monotonic(), self._state.plan.model, self._state.plan.desired.spec.weights
+        request = await self.cancellation.run(off_loop(self._planner.begin_save, self._state.plan, command))
+        self._state.saving = msgspec.structs.replace(request, key=None)
+        try:
+            await self._commit()
+            rows = await self.cancellation.run(self.supervisor.write_shards(WriteShard(request)))
+            records = msgspec.convert([row["result"] for row in rows], list[ShardRecord])
+            saved = await off_loop(finish_save, request, weights, model.files, records)
+        except Exception:
+            await off_loop(abandon_save, request)
+            raise
+        finally:
+            self._state.saving = None
+        speed = saved.bytes / (time.monotonic() - began) / 1e9
+        results = [
+            {"replica": rows[0]["replica"], "rank": record.rank, "files": list(record.files), "bytes": record.bytes}
+            for record in records
+        ]
+        return results, {"target": saved.target, "bytes": saved.bytes, "gb_per_second": speed}
+
+
+def _loaded(results: RankResults) -> Outcome:
+    """Summarizes a load. The speed is that of all ranks together."""
+    if not results:
+        return [], {}
+    read, seconds = sum(row["read_bytes"] for row in results), max(row["seconds"] for row in results)
+    peak = max(row["peak_memory_bytes"] for row in results)
+    return results, {"read_bytes": read, "gb_per_second": read / seconds / 1e9, "peak_memory_bytes": peak}
+
+
+def _checksums(rows: RankResults) -> Outcome:
+    shards: dict[str, list[dict[str, int]]] = {}
+    for row in rows:
+        shards.setdefault(row["replica"], []).append(row["result"])
+    whole = {replica: combine_checksums(parts) for replica, parts in shards.items()}
+    results = [
+        row | {"result": {"checksum": whole[row["replica"]], "shard": combine_checksums([row["result"]])}}
+        for row in rows
+    ]
+    if len(set(whole.values())) > 1:
+        raise OperationFailed(f"The replicas' weights differ: {whole}. Load them again.", results=results)
+    return results, {"checksum": results[0]["result"]["checksum"]}

@@ -1,0 +1,292 @@
+"""Works out the desired state that an operator's command asks for. It reads sources, and changes nothing."""
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+
+import msgspec
+from msgspec.structs import replace
+
+from shardline_cluster.model.adapters import AdapterFitter, ServedAdapter
+from shardline_cluster.model.resolve import Model, resolve_model
+from shardline_cluster.model.specs import replica_spec
+from shardline_cluster.sizing.nodes import Node, Share, reshare, share_nodes, size_cache
+from shardline_cluster.state import ClusterState, EpochSpec, ReplicaLimits
+from shardline_core.admin.commands import AddAdapter, LoadModel, Save
+from shardline_core.errors import ApiError, SetupError, first_line, quote, without_secrets
+from shardline_core.served import ALIASES, ServedModel
+from shardline_core.settings import ServeSettings
+from shardline_core.storage.access import copy_limit
+from shardline_core.storage.confinement import confined
+from shardline_core.storage.location import Location, parse_roots
+from shardline_core.tokenizer.tokenizer import Tokenizer
+from shardline_workers.checkpoints.saves.target import SaveRequest, begin_save
+from shardline_workers.checkpoints.schemes import parse_scheme
+from shardline_workers.checkpoints.sources.pinned import Located
+from shardline_workers.lora.adapter import MAX_ADAPTERS, Adapter
+
+log = logging.getLogger("shardline")
+
+MAX_NAME_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class DeploymentPlan:
+    """Describes one epoch: the model, its tokenizer and adapters, and each replica's resources."""
+
+    model: Model  # with the scheme as it was measured, so that a reshard or a rollback keeps it
+    tokenizer: Tokenizer
+    share: Share
+    desired: EpochSpec  # it may also hold removed adapters that still have requests
+    adapters: dict[str, ServedAdapter] = field(default_factory=dict)  # by name
+
+    @property
+    def served(self) -> ServedModel:
+        """Returns what the router needs to process requests for this epoch."""
+        spec = self.desired.spec
+        base = ServedModel(
+            epoch=self.desired.epoch,
+            version=spec.version,
+            tokenizer=self.tokenizer,
+            vocab_size=spec.weights.architecture.vocab_size,
+            max_model_len=spec.max_model_len,
+            short_tokens=spec.weights.architecture.short_tokens,
+            sampling_defaults=self.model.sampling_defaults,
+            suppressed_tokens=self.model.suppressed_tokens,
+        )
+
+        def view(adapter: Adapter, tokenizer: Tokenizer) -> ServedModel:
+            source = adapter.origin.describe()
+            return replace(base, adapter=adapter.id, source=source, tokenizer=tokenizer, vocab_size=adapter.vocab_size)
+
+        return replace(
+            base, adapters={name: view(each.adapter, each.tokenizer) for name, each in self.adapters.items()}
+        )
+
+    def with_adapters(self, adapters: dict[str, ServedAdapter], nameless: Iterable[Adapter] = ()) -> "DeploymentPlan":
+        held = {each.id: each for each in (*nameless, *(each.adapter for each in adapters.values()))}
+        desired = EpochSpec(self.desired.epoch, replace(self.desired.spec, adapters=tuple(held.values())))
+        return dataclasses.replace(self, desired=desired, adapters=adapters)
+
+
+class Planner:
+    """Makes each epoch's plan for the `nodes` found at start-up. Its methods block, and raise SetupError."""
+
+    def __init__(
+        self, settings: ServeSettings, limits: ReplicaLimits, nodes: list[Node], template: str | None = None
+    ) -> None:
+        self._load_tokenizer = partial(Tokenizer.load, chat_template=template)
+        self.settings = replace(settings, api_key=None, admin_key=None)  # since a planner is kept in Ray's head
+        self.first_limits = limits
+        self._nodes = nodes
+        self._epoch = 0
+        self._roots = parse_roots(settings.admin_paths)
+        self.copy_limit = copy_limit()
+        self.server_id = secrets.token_hex(8)  # sets this server's holds apart from others' on the same node
+        # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
+        self.private = settings.ray_address is None
+        sharers = limits.most if self.private else limits.least
+        self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device)
+
+    def first(self, model: Model, tokenizer: Tokenizer) -> DeploymentPlan:
+        plan = self._fit(self.settings, self._holdable(model), tokenizer, self._first_share)
+        for name, source in first_adapters(self.settings).items():
+            command = AddAdapter(name=name, source=source)
+            plan = plan.with_adapters(self._add_adapter(plan, command, self.settings.model_names))
+        return plan
+
+    def add_adapter(self, now: DeploymentPlan, command: AddAdapter, taken: tuple[str, ...]) -> dict[str, ServedAdapter]:
+        with self._reading_source():
+            return self._add_adapter(now, command, taken)
+
+    def _add_adapter(
+        self, now: DeploymentPlan, command: AddAdapter, taken: tuple[str, ...]
+    ) -> dict[str, ServedAdapter]:
+        name = command.name
+        if name in (*taken, *ALIASES):
+            raise SetupError(f"{quote(name)} names the model itself. Give the adapter another name.")
+        if len(name) > MAX_NAME_CHARACTERS or name != name.strip() or not name.isprintable() or not name.strip("./"):
+            raise SetupError(
+                f"An adapter's name has up to {MAX_NAME_CHARACTERS} printable characters, no space at either end, and "
+                f"more than dots and slashes; got {quote(name)}."
+            )
+        if len(now.adapters.keys() - {name}) >= MAX_ADAPTERS:
+            raise SetupError(f"There are {MAX_ADAPTERS} adapters, which is the limit. Remove one first.")
+        added = self._base(now).add(command.source, command.revision, command.key_file, now.adapters.values())
+        origin = added.adapter.origin
+        origin = replace(origin, location=self._with_hold(origin.location, added.adapter.source))
+        return now.adapters | {name: dataclasses.replace(added, adapter=replace(added.adapter, origin=origin))}
+
+    def remove_adapter(self, now: DeploymentPlan, name: str) -> dict[str, ServedAdapter]:
+        if name not in now.adapters:
+            raise ApiError(404, "adapter_not_found", f"There is no adapter {quote(name)}. /v1/models lists them.")
+        return {other: each for other, each in now.adapters.items() if other != name}
+
+    def carry_adapters(self, now: DeploymentPlan, plan: DeploymentPlan) -> DeploymentPlan:
+        """Adds the present adapters to `plan`, since they outlast every change of the weights, even a rollback."""
+        same = plan.tokenizer is now.tokenizer and plan.model.weights.architecture == now.model.weights.architecture
+        return plan.with_adapters(self._base(plan).carry(now.adapters, same))
+
+    def load(self, now: DeploymentPlan, command: LoadModel) -> DeploymentPlan:
+        """Plans another model. The flags that described the first model's source do not apply to it."""
+        weights = now.model.weights
+        settings = replace(
+            self.settings,
+            model=command.source,
+            revision=command.revision,
+            model_config=command.model_config,
+            hf_overrides=command.hf_overrides,
+            load_format=command.load_format,
+            key_file=command.key_file,
+            readers=command.readers or self.settings.readers,
+            quantize="none",
+            tp=weights.tp,
+        )
+        with self._reading_source():
+            model = resolve_model(settings, command.tokenizer, now.model)
+            folder = model.tokenizer_folder
+            try:
+                tokenizer = self._load_tokenizer(folder, model.end_tokens)
+            except SetupError as error:  # it may name a private copy
+                name = without_secrets(command.tokenizer or command.source)
+                raise SetupError(str(error).replace(str(folder), name)) from error
+            return self._refit(_quantized(self._holdable(model), now.model.asked_scheme), tokenizer, now.share)
+
+    def begin_save(self, now: DeploymentPlan, command: Save) -> SaveRequest:
+        now.model.weights.architecture.require_native("be saved")
+        in_use = [now.model.weights.source]
+        with confined(self._roots):
+            return begin_save(command.target, command.format, command.key_file, command.overwrite, in_use)
+
+    def quantize(self, now: DeploymentPlan, scheme: str) -> DeploymentPlan:
+        model, weights = _quantized(now.model, scheme), now.model.weights
+        if now.model.quantized:
+            raise SetupError(
+                f"The source, {weights.source.describe()}, is already quantized to {weights.scheme.name}, and "
+                "quantizing it again would add error. Load the original weights first."
+            )
+        weights.source.check_unchanged()
+        return self._refit(model, now.tokenizer, now.share)
+
+    def reshard(self, now: DeploymentPlan, tp: int, cluster: ClusterState) -> DeploymentPlan:
+        now.model.weights.source.check_unchanged()
+        return self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp, cluster))
+
+    def roll_back(self, now: DeploymentPlan, earlier: DeploymentPlan, cluster: ClusterState) -> DeploymentPlan:
+        earlier.model.weights.source.check_unchanged()
+        plan = dataclasses.replace(earlier, desired=EpochSpec(self._next_epoch(), earlier.desired.spec))
+        return self._with_share(plan, self._share(now, earlier.model.weights.tp, cluster))
+
+    def scale(self, now: DeploymentPlan, limits: ReplicaLimits) -> DeploymentPlan:
+        if not self.private:
+            return now
+        weights = now.desired.spec.weights
+        share = share_nodes(self._nodes, limits.most, weights.tp, self.settings.threads, weights.device)
+        return self._with_share(now, share)
+
+    @contextlib.contextmanager
+    def _reading_source(self) -> Iterator[None]:
+        """Confines what the block reads, and blames the source for content that makes a library fail."""
+        try:
+            with confined(self._roots):
+                yield
+        except (SetupError, CancelledError):
+            raise
+        except Exception as error:
+            log.warning("A source could not be read", exc_info=error)
+            raise SetupError(f"The source cannot be read: {type(error).__name__}: {first_line(error)}") from error
+
+    def _holdable(self, model: Model) -> Model:
+        if not isinstance(source := model.weights.source, Located):
+            return model
+        return _with_weights(model, source=replace(source, location=self._with_hold(source.location, source)))
+
+    def _with_hold(self, location: Location, source: Located | None) -> Location:
+        """Names the hold of a local source after its files, so that loading them again shares it."""
+        if not (source and location.is_local):
+            return location
+        digest = sha256(msgspec.msgpack.encode((location.base, source.identity))).hexdigest()[:16]
+        return replace(location, hold=f"{self.server_id}/{digest}")
+
+    def _base(self, plan: DeploymentPlan) -> AdapterFitter:
+        return AdapterFitter(plan.model, plan.tokenizer, self._load_tokenizer)
+
+    def _next_epoch(self) -> int:
+        self._epoch += 1
+        return self._epoch
+
+    def _with_share(self, plan: DeploymentPlan, share: Share) -> DeploymentPlan:
+        """Gives the plan another share of the cores. It keeps its epoch unless its KV cache has to shrink."""
+        spec = plan.desired.spec
+        if share.gpu:
+            return plan
+        try:
+            size_cache(spec.weights, share.replica_memory_bytes, spec.kv_cache_tokens, None)
+        except SetupError:
+            return self._shrink(plan, share).with_adapters(plan.adapters)
+        desired = EpochSpec(plan.desired.epoch, replace(spec, threads=share.threads, spin=share.spin))
+        return dataclasses.replace(plan, share=share, desired=desired)
+
+    def _shrink(self, plan: DeploymentPlan, share: Share) -> DeploymentPlan:
+        """Plans a smaller KV cache. The context shrinks too if it must, unless --max-model-len set it."""
+        spec = plan.desired.spec
+        with contextlib.suppress(SetupError):
+            settings = replace(self.settings, tp=spec.weights.tp, max_model_len=spec.max_model_len)
+            return self._fit(settings, plan.model, plan.tokenizer, share)
+        return self._refit(plan.model, plan.tokenizer, share)
+
+    def _share(self, now: DeploymentPlan, tp: int, cluster: ClusterState) -> Share:
+        """Returns each rank's resources at another TP size."""
+        replicas, held, threads = len(cluster.replicas), now.model.weights.tp, self.settings.threads
+        if not now.share.gpu and self.private:
+            return share_nodes(self._nodes, cluster.max_replicas, tp, threads)
+        if not now.share.gpu:
+            return reshare(self._first_share, self.settings.tp, tp, threads)
+        from shardline_cluster.nodes import free_gpus  # it imports Ray, which the first plan does without
+
+        if (more := replicas * (tp - held)) > (free := free_gpus()):
+            raise SetupError(
+                f"TP {tp} needs {more} more GPUs for {replicas} replica(s); the cluster has {free} free. "
+                f"The most that fits is TP {held + free // replicas}."
+            )
+        return dataclasses.replace(now.share, replica_memory_bytes=now.share.replica_memory_bytes * tp // held)
+
+    def _refit(self, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
+        """Sizes a changed model. A flag cannot change while serving, so a --max-model-len past its limit is cut."""
+        settings, positions = replace(self.settings, tp=model.weights.tp), model.weights.architecture.max_positions
+        if (settings.max_model_len or 0) > positions:
+            log.info("The context will be the model's %d tokens, not --max-model-len", positions)
+            settings = replace(settings, max_model_len=positions)
+        return self._fit(settings, model, tokenizer, share)
+
+    def _fit(self, settings: ServeSettings, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
+        spec = replica_spec(settings, model, share)
+        model = _with_weights(model, scheme=spec.weights.scheme)
+        return DeploymentPlan(model, tokenizer, share, EpochSpec(self._next_epoch(), spec))
+
+
+def first_adapters(settings: ServeSettings) -> dict[str, str]:
+    """Parses --adapters into each adapter's source, by name."""
+    sources: dict[str, str] = {}
+    for pair in filter(str.strip, (settings.adapters or "").split(",")):
+        name, _, source = map(str.strip, pair.partition("="))
+        if not name or not source or name in sources:
+            raise SetupError("--adapters takes NAME=SOURCE pairs with commas between them, and each name once.")
+        sources[name] = source
+    return sources
+
+
+def _quantized(model: Model, scheme: str) -> Model:
+    """Records the operator's choice of scheme, and applies it unless the source is already quantized."""
+    parsed, model = parse_scheme(scheme), dataclasses.replace(model, asked_scheme=scheme)
+    return model if model.quantized else _with_weights(model, scheme=parsed)
+
+
+def _with_weights(model: Model, **changes: object) -> Model:
+    return dataclasses.replace(model, weights=replace(model.weights, **changes))

@@ -1,0 +1,121 @@
+"""Carries state from the controller to the router, and the router's reports back. It imports no Ray."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from shardline_cluster.revision import Revision
+from shardline_cluster.state import ClusterState
+from shardline_core.served import ServedModel
+
+if TYPE_CHECKING:
+    from shardline_cluster.supervisor import Supervisor
+
+ADAPTER_POLL_SECONDS = 0.1
+KEPT_LOG_LINES = 1000  # while no router takes them
+
+
+class Publication(Struct, frozen=True, kw_only=True):
+    """Holds all that the router needs to know from the controller, as of one revision."""
+
+    state: ClusterState
+    models: tuple[ServedModel, ...]  # one for each epoch that may serve; empty if the router has them already
+    revision: int = 0
+    has_served: bool = False
+    busy: bool = False  # an operation is running or queued
+    operation: str = ""  # the one that is running, as "quantize (op-1234abcd)"
+    changing: bool = False  # replicas are draining in turn, so a request waits for room instead of being refused
+    evicting: bool = False  # the requests of adapters that are no longer listed must end now
+    logs: tuple[logging.LogRecord, ...] = ()
+
+
+class RouterReport(Struct, frozen=True):
+    """Holds what the controller needs to know from the router, which sends it with each poll."""
+
+    seen: int = 0  # the revision that the router has applied
+    model_names: tuple[str, ...] = ()
+    stranded: frozenset[int] = frozenset()  # epochs that streams wait for, though no replica will return to them
+    unlisted_adapters: frozenset[str] = frozenset()  # the ids of removed adapters that still have requests
+    epochs: dict[int, int] = {}  # how many open requests each has, if it has any or may still be given one
+
+
+class Publisher(logging.Handler):
+    """Answers the router's long poll. It is also a log handler, which forwards the controller's lines to the router."""
+
+    def __init__(self, supervisor: "Supervisor") -> None:
+        super().__init__()
+        self.supervisor, self.revision = supervisor, supervisor.revision
+        self._report = RouterReport()
+        self.has_served = self.busy = self.changing = self._evicting = False
+        self.operation = ""
+        self._models: tuple[ServedModel, ...] = ()
+        self._models_revision = 0
+        self._logs: deque[tuple[int, logging.LogRecord]] = deque(maxlen=KEPT_LOG_LINES)
+        self._reports = Revision()
+        self._loop = asyncio.get_running_loop()
+
+    async def watch(self, report: RouterReport) -> Publication:
+        """Takes the router's report, and waits for a revision that it has not seen."""
+        self._report = report
+        self._reports.advance()
+        while self._logs and self._logs[0][0] <= report.seen:
+            self._logs.popleft()
+        await self.revision.until(lambda: self.revision.number > report.seen)
+        return Publication(
+            state=self.supervisor.describe(),
+            models=self._models if self._models_revision > report.seen else (),
+            revision=self.revision.number,
+            has_served=self.has_served,
+            busy=self.busy,
+            operation=self.operation,
+            changing=self.changing,
+            evicting=self._evicting,
+            logs=tuple(record for _, record in self._logs),
+        )
+
+    async def sync(self) -> RouterReport:
+        """Waits until the router has applied the present state, and returns its report from then."""
+        self.revision.advance()
+        wanted = self.revision.number
+        await self._reports.until(lambda: self._report.seen >= wanted)
+        return self._report
+
+    def list_models(self, *models: ServedModel) -> None:
+        self.revision.advance()
+        self._models, self._models_revision = models, self.revision.number
+
+    @contextlib.asynccontextmanager
+    async def change(self) -> AsyncIterator[None]:
+        """Tells the router that replicas may drain. When the block ends, the router fails any stranded streams."""
+        self.changing = True
+        try:
+            await self.sync()
+            yield
+        finally:
+            self.changing = False
+            self.revision.advance()
+
+    async def drain_adapters(self, seconds: float, force: bool) -> frozenset[str]:
+        """Waits for the requests of adapters that are no longer listed, and returns the ids that are still in use."""
+        deadline = time.monotonic() + seconds
+        while (used := (await self.sync()).unlisted_adapters) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(ADAPTER_POLL_SECONDS)
+        if used and force:
+            self._evicting = True
+            used, self._evicting = (await self.sync()).unlisted_adapters, False
+        return used
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.format(record)  # which turns its arguments and traceback, that may not pickle, into text
+        record.msg, record.args, record.exc_info = record.message, None, None
+        self._loop.call_soon_threadsafe(self._keep, record)
+
+    def _keep(self, record: logging.LogRecord) -> None:
+        self.revision.advance()
+        self._logs.append((self.revision.number, record))

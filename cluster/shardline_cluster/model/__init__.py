@@ -1,0 +1,1 @@
+"""Turns a model's name into weights that fit the machines: it pins, sizes, calibrates and converts them."""

@@ -1,0 +1,176 @@
+"""Resolves settings to a model whose source is pinned to one commit or one set of files."""
+
+import contextlib
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_source, other_tokenizer
+from shardline_core.errors import SetupError
+from shardline_core.settings import ModelSettings
+from shardline_core.storage.keys import read_key
+from shardline_core.storage.stores import open_store
+from shardline_workers.checkpoints.schemes import parse_scheme
+from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, HubModel, Source, parse_json
+from shardline_workers.checkpoints.sources.places import locate
+from shardline_workers.checkpoints.sources.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, SideFolder
+from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.architecture import Architecture
+
+if TYPE_CHECKING:
+    from shardline_workers.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Model:
+    """Describes a model whose source is pinned to one commit or one set of files."""
+
+    weights: Weights
+    end_tokens: tuple[int, ...]
+    quantized: bool  # whether the source is quantized, and so can be held in no other scheme
+    files: dict[str, bytes] = field(repr=False)  # the config with its overrides, and the tokenizer: what a save needs
+    tokenizer: SideFolder = field(repr=False, compare=False)
+    asked_scheme: str = "none"  # the operator's choice, which a quantized source overrides only for itself
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    suppressed_tokens: tuple[int, ...] = ()
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Returns a folder that stays readable for as long as this model lives, whatever becomes of its source."""
+        return self.tokenizer.path
+
+
+def resolve_model(
+    settings: ModelSettings, tokenizer: str | None = None, replaced: Model | None = None, pickles: bool = False
+) -> Model:
+    """Pins the source and reads its config and tokenizer files. The ranks read the weights later.
+
+    Weights that come with no config or tokenizer take those of the `replaced` model. `pickles` permits .bin files.
+    """
+    scheme = parse_scheme(settings.quantize)
+    key = None if settings.key_file is None else read_key(settings.key_file)
+    place = locate(settings.model, settings.revision, SIDE_FILES, settings.readers, settings.load_format)
+    if settings.revision and not place.repository:
+        raise SetupError(
+            f"--revision {settings.revision} is for hub models, and {place.location.describe()} is a folder."
+        )
+    with open_store(place.location) as store:
+        found = find_source(settings, place, store, key, not tokenizer, replaced.files if replaced else None, pickles)
+    source, files, folder, manifest = found.source, found.files, found.tokenizer, found.manifest
+
+    from shardline_kernels.backends import BACKENDS  # this imports torch, which a wrong name need not wait for
+    from shardline_workers.models.families import FAMILIES
+
+    if settings.backend not in ("auto", *BACKENDS):
+        raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
+    written, generation_path = parse_json(files[CONFIG], found.config_name), place.location.describe(GENERATION_CONFIG)
+    generation = parse_json(files.get(GENERATION_CONFIG, b"{}"), generation_path)
+    config = _read_config(settings, written, found.config_name, generation, generation_path)
+    if config.architecture.eager:
+        _check_eager_source(settings, found)
+    files |= _overridden(files, settings.hf_overrides)
+
+    dtype: str | None = settings.dtype
+    if dtype == "auto":
+        dtype = manifest.dtype if manifest else config.dtype
+    if found.packing:
+        found = found._replace(scheme=found.packing.scheme(config.architecture))
+        if not FAMILIES[config.architecture.family].first_release:  # gpt-oss names no dtype, and is large to download
+            dtype = dtype or "bfloat16"
+    if found.scheme:
+        if scheme.layers and scheme.name != found.scheme.name:
+            raise SetupError(
+                f"{settings.public_model} is already quantized to "
+                f"{found.scheme.name}, so it cannot be quantized to {scheme.name}. Leave --quantize out, or load an "
+                "unquantized source."
+            )
+        scheme = found.scheme
+    if tokenizer:
+        theirs, folder = other_tokenizer(tokenizer)
+        files = {name: data for name, data in files.items() if name not in TOKENIZER_FILES} | theirs
+    elif replaced and files.keys().isdisjoint(TOKENIZER_FILES):
+        if config.architecture.vocab_size != replaced.weights.architecture.vocab_size:
+            raise SetupError(
+                f"{source.describe()} has no tokenizer, and its vocabulary of {config.architecture.vocab_size} is not "
+                f"the served model's {replaced.weights.architecture.vocab_size}. Name its tokenizer."
+            )
+        files |= {name: data for name, data in replaced.files.items() if name in TOKENIZER_FILES}
+        folder = replaced.tokenizer
+    weights = Weights(
+        architecture=config.architecture,
+        source=source,
+        dtype=dtype or _stored_dtype(source, config.architecture),
+        scheme=scheme,
+        tp=settings.tp,
+    )
+    return Model(
+        weights,
+        config.end_tokens,
+        bool(found.scheme),
+        files,
+        folder,
+        settings.quantize,
+        config.sampling_defaults,
+        config.suppressed_tokens,
+    )
+
+
+def _read_config(
+    settings: ModelSettings, written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str
+) -> "ModelConfig":
+    """Reads the config for the first runner that --model-impl allows and that can serve it."""
+    from shardline_workers.models.config import NotNative, read_config
+
+    arguments, not_native = (written, path, generation, generation_path, settings.hf_overrides), ""
+    if settings.model_impl != "transformers":
+        try:
+            return read_config(*arguments)
+        except NotNative as error:
+            if settings.model_impl == "shardline":
+                raise SetupError(f"{error} Without --model-impl shardline, the eager runner may serve it.") from None
+            not_native = f" {error}"
+    from shardline_workers.eager.attention import Unservable  # transformers' modelling code takes seconds to import
+    from shardline_workers.eager.config import architecture_name, read_eager_config
+
+    try:
+        return read_eager_config(*arguments)
+    except Unservable as cause:
+        name = architecture_name(written | settings.hf_overrides)
+        raise SetupError(f"The eager runner cannot serve {name}: {cause}.{not_native}") from cause
+
+
+def _check_eager_source(settings: ModelSettings, found: OpenedSource) -> None:
+    source, quantized = found.source, found.packing or found.scheme
+    if quantized or not (isinstance(source, Dummy | Folder) or (isinstance(source, HubModel) and not source.gguf)):
+        kind = f"quantized to {quantized.name}" if quantized else "in another format"
+        raise SetupError(
+            f"{settings.public_model} needs the eager runner, which reads only unquantized safetensors checkpoints, "
+            f"and this one is {kind}. Serve the model's original checkpoint."
+        )
+
+
+def _overridden(files: dict[str, bytes], overrides: dict[str, Any]) -> dict[str, bytes]:
+    """Returns the config files that --hf-overrides changes, with the changes applied."""
+    from shardline_workers.models.config import apply_overrides
+
+    changed = {CONFIG: apply_overrides(parse_json(files[CONFIG], CONFIG), overrides)} if overrides else {}
+    if "eos_token_id" in overrides and GENERATION_CONFIG in files:
+        generation = parse_json(files[GENERATION_CONFIG], GENERATION_CONFIG)
+        changed[GENERATION_CONFIG] = generation | {"eos_token_id": overrides["eos_token_id"]}
+    return {name: json.dumps(value, indent=2).encode() for name, value in changed.items()}
+
+
+def _stored_dtype(source: Source, architecture: Architecture) -> str:
+    """Finds the commonest dtype in the weight files, for a config that names none. It downloads a hub model's."""
+    from shardline_workers.checkpoints.formats.checkpoint import FLOAT_TYPES
+    from shardline_workers.checkpoints.opening import read_index
+
+    counts: Counter[str] = Counter()
+    if not isinstance(source, Dummy):
+        with contextlib.ExitStack() as cleanup:
+            for tensor in read_index(source, architecture, cleanup).tensors.values():
+                counts[tensor.dtype] += math.prod(tensor.shape) * (tensor.dtype in FLOAT_TYPES)
+    return max(counts, key=counts.__getitem__, default="bfloat16")

@@ -1,0 +1,1 @@
+"""Defines the admin commands and operations, which the client, the router and the controller share."""

@@ -1,0 +1,164 @@
+"""Declares the bodies of the admin routes: each parameter's type, range and default."""
+
+import secrets
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct, field
+
+from shardline_core.body import Shape
+
+DRAIN_SECONDS = 120.0
+
+Name = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]
+
+
+class Command(Shape, frozen=True, kw_only=True):
+    """Serves as the base of the admin commands.
+
+    Open requests get `drain_seconds` to end, and `force` then cuts them off. An operation that has run for
+    `timeout_seconds` is cancelled.
+    """
+
+    route: ClassVar[str]
+
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = DRAIN_SECONDS
+    force: bool = False
+    timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] | None = None
+
+
+class LoadModel(Command, frozen=True, kw_only=True):
+    """Loads other weights while serving."""
+
+    route = "load"
+
+    source: Name
+    key_file: Name | None = None
+    revision: Name | None = None
+    tokenizer: Name | None = None
+    model_config: Name | None = None
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    load_format: Literal["auto", "safetensors", "tensorizer", "gguf", "dummy"] = "auto"
+    readers: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+
+class Quantize(Command, frozen=True, kw_only=True):
+    """Quantizes the served weights."""
+
+    route = "quantize"
+
+    scheme: Annotated[str, Meta(max_length=32)]
+
+
+class Reshard(Command, frozen=True, kw_only=True):
+    """Changes the tensor-parallel size."""
+
+    route = "reshard"
+
+    tp: Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Scale(Command, frozen=True, kw_only=True):
+    """Sets the number of replicas, or the range to autoscale in."""
+
+    route = "scale"
+
+    replicas: int | Annotated[str, Meta(max_length=32)]  # a range turns autoscaling on, and a number turns it off
+
+
+class Autoscale(Command, frozen=True, kw_only=True):
+    """Sets the number of replicas for the autoscaler, and has no route. The last three fields are its reasons."""
+
+    route = "autoscale"
+
+    replicas: int
+    queue_seconds: float
+    kv_use: float
+    refusals: int
+
+
+class TakeOver(Command, frozen=True, kw_only=True):
+    """Waits for the earlier operations to end. It has no route: a router that replaces another queues it."""
+
+    route = "resume"
+
+
+class Rollback(Command, frozen=True, kw_only=True):
+    """Returns to the previous weights. With `force`, it soon cancels what is ahead of it, apart from a save."""
+
+    route = "rollback"
+
+
+class Save(Command, frozen=True, kw_only=True):
+    """Saves the served weights."""
+
+    route = "save"
+
+    target: Name
+    format: Literal["safetensors", "tensorizer"] = "safetensors"
+    key_file: Name | None = None
+    overwrite: bool = False
+
+
+class AddAdapter(Command, frozen=True, kw_only=True):
+    """Adds a LoRA adapter, and replaces any of that name."""
+
+    route = "adapters"
+
+    name: Name
+    source: Name
+    revision: Name | None = None
+    key_file: Name | None = None
+
+
+class RemoveAdapter(Command, frozen=True, kw_only=True):
+    """Removes a LoRA adapter. Its route is DELETE /admin/adapters/NAME."""
+
+    route = "remove-adapter"
+
+    name: Name
+
+
+class Sleep(Command, frozen=True, kw_only=True):
+    """Frees the replicas' memory until the next wake."""
+
+    route = "sleep"
+
+
+class Wake(Command, frozen=True, kw_only=True):
+    """Resumes serving after a sleep."""
+
+    route = "wake"
+
+
+class FlushCache(Command, frozen=True, kw_only=True):
+    """Empties every replica's prefix cache."""
+
+    route = "flush-cache"
+
+
+class Rpc(Command, frozen=True, kw_only=True):
+    """Calls a registered method on every rank."""
+
+    route = "rpc"
+
+    method: Annotated[str, Meta(max_length=256)]
+    args: dict[str, Any] | list[Any] = field(default_factory=dict)
+
+
+class Submission(Struct, frozen=True):
+    """Carries a command from a router to the controller, with who gave it."""
+
+    command: Command
+    user: str | None
+    address: str | None = None
+    request_id: str = ""
+    id: str = field(default_factory=lambda: f"op-{secrets.token_hex(8)}")  # of its operation
+
+    @property
+    def tag(self) -> dict[str, str]:
+        """Gives the `extra` of its log lines."""
+        return {"request_id": self.request_id}
+
+
+COMMANDS = (LoadModel, Quantize, Reshard, Scale, Rollback, Save, AddAdapter, Sleep, Wake, FlushCache, Rpc)
+RPC_METHODS = ("checksum", "memory")

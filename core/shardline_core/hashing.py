@@ -1,0 +1,23 @@
+"""Computes the block hashes by which the router and the ranks both name a cached prefix."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+BLOCK_TOKENS = 16
+
+
+def root_hash(version: str, cache_salt: str, adapter: str = "", long: bool = False) -> bytes:
+    """Returns the parent of a sequence's first block. `long` is true if LongRoPE uses its long factors."""
+    return sha256(b"root" + sha256(f"{version}+{adapter}+{long:d}".encode()).digest() + cache_salt.encode()).digest()
+
+
+def block_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """Returns one hash for each whole block of `tokens`, each chained to the one before."""
+    data = array("i", tokens)
+    raw, size = data.tobytes(), BLOCK_TOKENS * data.itemsize
+    hashes = []
+    for end in range(size, len(raw) + 1, size):
+        parent = sha256(b"block" + parent + raw[end - size : end]).digest()
+        hashes.append(parent)
+    return hashes

@@ -1,0 +1,46 @@
+"""Describes a model as the controller publishes it to the router."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardline_core.errors import ApiError, quote
+from shardline_core.messages import Lexicon
+from shardline_core.tokenizer.tokenizer import Tokenizer
+
+ALIASES = ("ensemble", "tensorrt_llm_bls")  # Triton's clients may call the model by these, so no adapter can
+_NAMES_IN_AN_ERROR = 8
+
+
+class ServedModel(Struct, frozen=True, kw_only=True):
+    """Holds what the router needs to know of one epoch's model, or of one adapter over it."""
+
+    epoch: int
+    version: str
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+    short_tokens: int = 0  # as the architecture's
+    sampling_defaults: dict[str, float] = {}  # from generation_config.json, by the names of a request's fields
+    suppressed_tokens: tuple[int, ...] = ()  # from the same file. No request draws them
+    adapter: str = ""  # the id of the adapter that this is the view of, which may add tokens
+    source: str = ""  # of that adapter
+    adapters: dict[str, "ServedModel"] = {}  # by name
+
+    @property
+    def lexicon(self) -> Lexicon:
+        return self.tokenizer.vocabulary.lexicon(self.vocab_size)
+
+    def pick(self, name: str, own_name: str) -> "ServedModel":
+        """Returns the model or the adapter that has this name, or raises a 404. An empty name is the model's."""
+        if name in ("", own_name):
+            return self
+        if name not in self.adapters:
+            names = [own_name, *self.adapters]
+            listed = ", ".join(map(repr, names[:_NAMES_IN_AN_ERROR])) + " and more" * (len(names) > _NAMES_IN_AN_ERROR)
+            message = f"The model {quote(name)} does not exist. This server has {listed}."
+            raise ApiError(404, "model_not_found", message, "model")
+        return self.adapters[name]
+
+    def shortened(self, context: int) -> "ServedModel":
+        adapters = {name: adapter.shortened(context) for name, adapter in self.adapters.items()}
+        return replace(self, max_model_len=context, adapters=adapters)

@@ -1,0 +1,206 @@
+"""Every setting, declared once. The flags, their help and docs/serving.md's table are made from these."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from shardline_core.errors import without_secrets
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_SERVICE = "default"
+# At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
+GC_THRESHOLD = 20_000
+
+
+def about(description: str, *, alias: str = "", env: str = "", default: str = "", listed: bool = False) -> Meta:
+    """Describes a flag.
+
+    `alias` holds vLLM's names for it, `default` explains a computed default, and a `listed` flag may repeat or have
+    commas.
+    """
+    return Meta(description=description, extra={"alias": alias, "env": env, "default": default, "listed": listed})
+
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Count = Annotated[int, Meta(ge=1, le=4096)]
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """Says which model to load and how to run it."""
+
+    model: str = DEFAULT_MODEL
+    revision: Annotated[str | None, about("A branch, tag or commit of a hub model.", default="main")] = None
+    model_config: Annotated[
+        str | None, about("A config.json, or a folder or hub id that has one.", alias="--hf-config-path")
+    ] = None
+    hf_overrides: Annotated[dict[str, Any], about("JSON that replaces values of the config.")] = field(
+        default_factory=dict
+    )
+    load_format: Annotated[
+        Literal["auto", "safetensors", "tensorizer", "gguf", "dummy"], about("dummy makes random weights.")
+    ] = "auto"
+    key_file: Annotated[str | None, about("The key of an encrypted checkpoint: a file or a URI.")] = None
+    readers: Annotated[Annotated[int, Meta(ge=1, le=64)], about("Reads of a checkpoint that a rank runs at once.")] = 4
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("auto takes GPUs if there are any.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        about("The weights' type; auto is the checkpoint's, half is float16. float32 holds for the KV cache too."),
+    ] = "auto"
+    quantize: Annotated[
+        str, about("none, int8, int4-32, int4-64, int4-128, fp8 (on a GPU) or auto.", alias="--quantization -q")
+    ] = "none"
+    backend: Annotated[str, about("The kernels, such as cuda, cpu-avx2 or reference; auto is each node's best.")] = (
+        "auto"
+    )
+    model_impl: Annotated[
+        Literal["auto", "shardline", "transformers"],
+        about("shardline runs its own model families, transformers the eager runner, and auto the first that can."),
+    ] = "auto"
+    tp: Annotated[Count, about("Ranks in each replica.", alias="--tensor-parallel-size -tp")] = 1
+    threads: Annotated[Count | None, about("Threads in each rank.", default="the cores, shared out")] = None
+    kv_cache_tokens: Annotated[
+        Positive | None,
+        about(
+            "Each replica's KV cache. Sliding layers make it hold more.",
+            default="a GPU's free memory; on a CPU half, up to 4 GiB",
+        ),
+    ] = None
+    max_model_len: Annotated[
+        Positive | None, about("The longest prompt plus answer.", default="the model's, or what the cache holds")
+    ] = None
+    max_running: Annotated[
+        Count | None,
+        about("Sequences that a replica runs at once.", alias="--max-num-seqs", default="64; 256 on a GPU"),
+    ] = None
+    step_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=65536)] | None,
+        about(
+            "The most tokens in one step, and so in a prefill chunk.",
+            alias="--max-num-batched-tokens",
+            default="512; 4096 on a GPU",
+        ),
+    ] = None
+    prefill_seconds: Annotated[
+        Annotated[float, Meta(ge=0, le=3600)],
+        about("How long a step may spend on new prompts while streams wait for it. 0 is no limit."),
+    ] = 0.4
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], about("The share of each GPU's memory to fill.")
+    ] = 0.9
+    enforce_eager: Annotated[bool, about("Capture no CUDA graphs.")] = False
+    disable_pdl: Annotated[
+        bool, about("On Hopper, let no kernel start before the last has ended (programmatic dependent launch).")
+    ] = False
+    deterministic: Annotated[
+        bool, about("On a GPU, give a request the same bits whatever shares its batch. A CPU always does.")
+    ] = False
+
+    @property
+    def public_model(self) -> str:
+        """Returns the model's name without a URL's password or signature."""
+        return without_secrets(self.model)
+
+
+class ServeSettings(ModelSettings, frozen=True, kw_only=True):
+    tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
+    chat_template: Annotated[str | None, about("A Jinja file that replaces the model's chat template.")] = None
+    adapters: Annotated[
+        str | None,
+        about("LoRA adapters to start with: NAME=SOURCE, with commas between.", alias="--lora-modules", listed=True),
+    ] = None
+    served_model_name: Annotated[
+        tuple[str, ...],
+        about("The model's name in the API. Repeat it for aliases; the first is the main name.", default="MODEL"),
+    ] = ()
+    generation_config: Annotated[
+        Literal["openai", "auto"], about("auto takes sampling defaults from the model's generation_config.json.")
+    ] = "openai"
+    override_generation_config: Annotated[
+        dict[str, Any], about('JSON with sampling defaults of your own, such as {"temperature": 0.6}.')
+    ] = field(default_factory=dict)
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], about("JSON with variables for the chat template, which a request may override.")
+    ] = field(default_factory=dict)
+    seed: Annotated[
+        int | None, about("Makes the seeds of requests that send none the same from one start to the next.")
+    ] = None
+    strict_requests: Annotated[
+        bool, about("Refuse unknown fields and schema keywords that cannot be enforced, and take seed -1 as a seed.")
+    ] = False
+    step_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=86400)] | None,
+        about(
+            "The seconds after which a step counts as hung, however busy its ranks.",
+            default="60 on a GPU, 600 on a CPU",
+        ),
+    ] = None
+    host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
+    grpc_port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None, about("Serve Triton's gRPC interface here too.", default="off")
+    ] = None
+    ssl_certfile: Annotated[str | None, about("A PEM certificate chain, which turns on TLS for HTTP and gRPC.")] = None
+    ssl_keyfile: Annotated[str | None, about("Its private key.", default="in the certificate's file")] = None
+    allowed_origins: Annotated[
+        str | None,
+        about("The web origins that may call the API, with commas between, or *.", default="none", listed=True),
+    ] = None
+    log_format: Annotated[Literal["text", "json"], about("json writes one object on each line.")] = "text"
+    log_requests: Annotated[Literal["all", "failed", "none"], about("Which requests get a line in the log.")] = "all"
+    replicas: Annotated[
+        str,
+        about(
+            "Copies of the model behind the router. MIN:MAX scales them with the load.",
+            alias="--data-parallel-size -dp",
+        ),
+    ] = "1"
+    scale_down_seconds: Annotated[Seconds, about("How long fewer replicas must have been enough before some go.")] = (
+        60.0
+    )
+    failover_seconds: Annotated[
+        Seconds, about("How long a request waits for a replica when none is up. 0 turns failover off.")
+    ] = 300.0
+    shutdown_seconds: Annotated[
+        Seconds, about("How long open requests may take to end after SIGTERM.", alias="--shutdown-timeout")
+    ] = 120.0
+    ray_address: Annotated[str | None, about("A Ray cluster to join: HOST:PORT or auto.", default="embedded")] = None
+    max_queue: Annotated[Annotated[int, Meta(ge=0)], about("Sequences that may wait for each replica.")] = 1024
+    routing: Annotated[Literal["prefix", "least-loaded", "round-robin"], about("How a replica is chosen.")] = "prefix"
+    api_key: Annotated[str | None, about("The Bearer token for inference.", env="SHARDLINE_API_KEY")] = None
+    api_keys_file: Annotated[
+        str | None, about("A YAML file of named API keys with their limits. It is read again when it changes.")
+    ] = None
+    admin_key: Annotated[
+        str | None, about("The Bearer token for /admin.", env="SHARDLINE_ADMIN_KEY", default="generated")
+    ] = None
+    admin_paths: Annotated[
+        str | None,
+        about(
+            "The only folders and URIs that /admin may read and write, with commas between.", default="any", listed=True
+        ),
+    ] = None
+    allow_anonymous: Annotated[bool, about("Allow listening beyond loopback with no API key.")] = False
+    state_dir: Annotated[
+        str | None, about("Where stored responses are kept.", default="shardline in XDG_STATE_HOME")
+    ] = None
+    detach: Annotated[bool, about("Leave it running on the Ray cluster, and return once it serves.")] = False
+    name: Annotated[str, about("The detached service's name.")] = DEFAULT_SERVICE
+    replace: Annotated[bool, about("If that service runs with other settings, change it to these.")] = False
+    wait_for_nodes: Annotated[
+        Seconds, about("The seconds that a Ray cluster gets to add the first replicas' GPUs or CPUs.")
+    ] = 10.0
+    skip_faulty_nodes: Annotated[
+        bool, about("Start without the nodes that have another Shardline, or cannot read the model.")
+    ] = False
+
+    @property
+    def model_name(self) -> str:
+        return next(filter(None, self.served_model_name), self.public_model)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, [self.model_name, *self.served_model_name])))
+
+    def __repr__(self) -> str:
+        return f"ServeSettings({self.public_model!r})"  # without the keys

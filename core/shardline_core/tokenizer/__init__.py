@@ -1,0 +1,1 @@
+"""Holds a model's tokenizer and chat template."""

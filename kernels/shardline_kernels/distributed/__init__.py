@@ -1,0 +1,1 @@
+"""Collectives over torch.distributed, and the store through which ranks find each other."""

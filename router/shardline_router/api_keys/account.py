@@ -1,0 +1,85 @@
+"""Counts what one API key has used, and holds it to its own limits. Time is an argument, in seconds."""
+
+import math
+
+from shardline_core.errors import ApiError, invalid
+from shardline_router.api_keys.file import ApiKey
+
+
+class RateLimited(ApiError):
+    """Reports that a key has reached a limit of its own, and in how many seconds it may try again."""
+
+    def __init__(self, key: ApiKey, limit: str, seconds: float = 1) -> None:
+        self.retry_seconds = math.ceil(seconds)
+        message = f"The API key {key.name!r} has reached its limit of {limit}. Try again in {self.retry_seconds} s."
+        super().__init__(429, "rate_limit_exceeded", message)
+
+
+def retry_seconds(error: ApiError) -> int:
+    """Returns the Retry-After of a 429 or a 503."""
+    return error.retry_seconds if isinstance(error, RateLimited) else 1
+
+
+class LeakyBucket:
+    """Holds recent use, of which the limit drains away in each minute. The limit may change at any time."""
+
+    def __init__(self) -> None:
+        self._level = self._updated = 0.0
+
+    def add(self, amount: int, per_minute: int | None, now: float) -> None:
+        if per_minute:
+            self._level = max(0.0, self._level - (now - self._updated) * per_minute / 60) + amount
+            self._updated = now
+
+    def wait(self, per_minute: int | None, now: float) -> float:
+        """Returns the seconds until there is room for one more."""
+        self.add(0, per_minute, now)
+        return max(0.0, (self._level + 1 - per_minute) * 60 / per_minute) if per_minute else 0.0
+
+
+class Account:
+    """Holds one name's use. It lasts through any change of that name's secrets and limits.
+
+    A reply's length is not known when it starts, so tokens are charged as they come. A key that is over its limit
+    starts nothing until it has made up for that, and no reply is cut short.
+    """
+
+    def __init__(self, key: ApiKey) -> None:
+        self.key = key
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self._requests, self._tokens = LeakyBucket(), LeakyBucket()
+
+    def open_request(self, already_open: int, now: float) -> None:
+        """Charges for one request, or raises RateLimited and charges nothing."""
+        self._check_rates(self._requests.wait(self.key.requests_per_minute, now), now)
+        if (limit := self.key.max_open_requests) and already_open >= limit:
+            raise RateLimited(self.key, f"{limit} open request(s)")
+        self._requests.add(1, self.key.requests_per_minute, now)
+
+    def check_start(self, sequences: int, held: int, now: float) -> None:
+        """Raises ApiError unless the key may start that many sequences beside those that it holds."""
+        key = self.key
+        if key.max_sequences and sequences > key.max_sequences:
+            raise invalid(
+                "n",
+                f"The request needs {sequences} sequences (prompts times n); this API key may hold "
+                f"{key.max_sequences}. Split the request.",
+            )
+        self._check_rates(0, now)
+        if key.max_sequences and held + sequences > key.max_sequences:
+            raise RateLimited(key, f"{key.max_sequences} sequence(s) at once")
+
+    def priority(self, asked: int) -> int:
+        """Returns the priority that a request gets, which is no sooner than its key allows."""
+        return asked if self.key.min_priority is None else max(asked, self.key.min_priority)
+
+    def charge(self, tokens: int, now: float) -> None:
+        self._tokens.add(tokens, self.key.tokens_per_minute, now)
+
+    def _check_rates(self, request_wait: float, now: float) -> None:
+        """Raises RateLimited for the rate that needs the longer wait."""
+        key = self.key
+        if (token_wait := self._tokens.wait(key.tokens_per_minute, now)) > request_wait:
+            raise RateLimited(key, f"{key.tokens_per_minute} tokens per minute", token_wait)
+        if request_wait:
+            raise RateLimited(key, f"{key.requests_per_minute} request(s) per minute", request_wait)

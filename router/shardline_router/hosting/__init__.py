@@ -1,0 +1,1 @@
+"""Hosts a router: in `shardline serve` itself, or in a Ray actor under --detach."""

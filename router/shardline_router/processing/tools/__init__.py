@@ -1,0 +1,1 @@
+"""Parses the reasoning and the tool calls in a reply."""

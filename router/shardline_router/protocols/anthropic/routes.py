@@ -1,0 +1,55 @@
+"""Handles Anthropic's routes: it reads a body, submits its request, and sends the reply."""
+
+from aiohttp import web
+
+from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
+from shardline_router.processing.request import Request
+from shardline_router.protocols.anthropic.replies import AnthropicReply
+from shardline_router.protocols.anthropic.schema import CountTokensBody, MessagesBody
+from shardline_router.protocols.anthropic.translation import to_request
+from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.chats import count_tokens
+from shardline_router.protocols.replies import json_response
+from shardline_router.protocols.validation import validate
+
+
+class AnthropicRoutes:
+    """Serves messages, and counts their tokens."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count_tokens)]
+
+    async def _create(self, request: web.Request) -> web.StreamResponse:
+        with self._frontend.limiter.admit():
+            self._frontend.fleet.check_room()
+            reply = await self._submit(request)
+            return await reply.respond(request)
+
+    async def _submit(self, request: web.Request) -> AnthropicReply:
+        """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
+        frontend = self._frontend
+        with HeldBody(frontend.limiter) as held:
+            data = await read_body(request, held)
+            body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data)
+            name = body.model or frontend.name
+            return AnthropicReply(await frontend.submit(asked, name, len(data)), body, name)
+
+    def _translate(self, data: bytes) -> tuple[MessagesBody, Request]:
+        body = validate(parse_object(data), MessagesBody, self._frontend.lenient)
+        self._frontend.pick(body.model or "")
+        return body, to_request(body)
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        frontend = self._frontend
+        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
+            data = await read_body(request, held)
+            return json_response(
+                {"input_tokens": await frontend.run(len(data) <= INLINE_TEXT_BYTES, self._count, data)}
+            )
+
+    def _count(self, data: bytes) -> int:
+        body = validate(parse_object(data), CountTokensBody, self._frontend.lenient)
+        return count_tokens(to_request(body), self._frontend.pick(body.model or ""), self._frontend.defaults)

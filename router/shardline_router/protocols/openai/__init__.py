@@ -1,0 +1,1 @@
+"""Speaks OpenAI's completions and chat completions API."""

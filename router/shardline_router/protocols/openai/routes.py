@@ -1,0 +1,124 @@
+"""Handles OpenAI's routes: it reads a body, submits its request, and sends the reply."""
+
+import time
+from datetime import UTC, datetime
+from functools import partial
+
+from aiohttp import web
+
+from shardline_core.errors import invalid
+from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
+from shardline_router.processing.input import InputProcessor
+from shardline_router.processing.request import Request
+from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.openai.replies import ChatReply, CompletionReply, OpenAIReply
+from shardline_router.protocols.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from shardline_router.protocols.openai.translation import conversation, to_request
+from shardline_router.protocols.pieces import LazyArray, in_runs
+from shardline_router.protocols.replies import json_response, send_json
+from shardline_router.protocols.validation import Json, validate
+
+DASHBOARD_CHAT = "/admin/chat"  # the dashboard has only the admin key
+_RUN_TOKENS = 1024
+GenerationShape = type[CompletionBody | ChatBody]
+TokenizerShape = type[TokenizeBody | DetokenizeBody]
+
+
+class OpenAIRoutes:
+    """Serves completions, chat completions, the list of models, and vLLM's tokenizer routes."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._created = int(time.time())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", partial(self._generate, CompletionBody)),
+            web.post("/v1/chat/completions", partial(self._generate, ChatBody)),
+            web.post(DASHBOARD_CHAT, partial(self._generate, ChatBody)),
+            web.post("/tokenize", partial(self._use_tokenizer, TokenizeBody)),
+            web.post("/detokenize", partial(self._use_tokenizer, DetokenizeBody)),
+            web.get("/v1/models", self._list_models),
+            web.get("/v1/models/{id:.+}", self._get_model),
+        ]
+
+    async def _generate(self, shape: GenerationShape, request: web.Request) -> web.StreamResponse:
+        with self._frontend.limiter.admit():
+            self._frontend.fleet.check_room()
+            reply = await self._submit(request, shape)
+            reply.names_replica = request.path == DASHBOARD_CHAT
+            # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
+            with reply.state:
+                if reply.streams:
+                    return await reply.stream(request)
+                return await reply.send_json(request, await reply.whole())
+
+    async def _submit(self, request: web.Request, shape: GenerationShape) -> OpenAIReply:
+        """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
+        frontend = self._frontend
+        with HeldBody(frontend.limiter) as held:
+            data = await read_body(request, held)
+            body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, shape)
+            name = body.model or frontend.name
+            state = await frontend.submit(asked, name, len(data))
+            return ChatReply(state, body, name) if isinstance(body, ChatBody) else CompletionReply(state, body, name)
+
+    def _translate(self, data: bytes, shape: GenerationShape) -> tuple[CompletionBody | ChatBody, Request]:
+        body = validate(parse_object(data), shape, self._frontend.lenient)
+        self._frontend.pick(body.model or "")
+        return body, to_request(body, self._frontend.lenient)
+
+    async def _use_tokenizer(self, shape: TokenizerShape, request: web.Request) -> web.StreamResponse:
+        frontend = self._frontend
+        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
+            data = await read_body(request, held)
+            answer = await frontend.run(len(data) <= INLINE_TEXT_BYTES, self._convert, data, shape)
+            return await send_json(request, answer, {})
+
+    def _convert(self, data: bytes, shape: TokenizerShape) -> Json:
+        """Answers /tokenize or /detokenize."""
+        body = validate(parse_object(data), shape, self._frontend.lenient)
+        model = self._frontend.pick(body.model or "")
+        processor = InputProcessor(model)
+        if isinstance(body, DetokenizeBody):
+            return {"prompt": processor.detokenize(body.tokens, "tokens")}
+        if body.prompt is not None and body.messages is None:
+            tokens = processor.tokenize(body.prompt, "prompt", body.add_special_tokens is not False)
+        elif body.messages is not None and body.prompt is None:
+            chat = self._frontend.defaults.conversation(conversation(body))
+            tokens = processor.tokenize(chat, "messages", body.add_special_tokens is True)
+        else:
+            raise invalid("prompt", "Send either prompt or messages.")
+        labels = (list(map(model.tokenizer.vocabulary.label, run)) for run in in_runs(tokens, _RUN_TOKENS))
+        return {
+            "count": len(tokens),
+            "max_model_len": model.max_model_len,
+            "tokens": LazyArray(in_runs(tokens, _RUN_TOKENS)),
+            "token_strs": LazyArray(labels) if body.return_token_strs else None,
+        }
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        names = self._frontend.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # for Anthropic's clients
+        return json_response({"object": "list", "data": list(map(self._describe_model, names))} | page)
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        return json_response(self._describe_model(request.match_info["id"]))
+
+    def _describe_model(self, name: str) -> Json:
+        context = self._frontend.fleet.state.max_model_len
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "shardline",
+            "parent": self._frontend.name if self._frontend.pick(name).adapter else None,
+            "max_model_len": context,
+            # Anthropic's clients read these.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+            "max_tokens": context,
+        }

@@ -1,1 +1,0 @@
-"""Text to tokens and back: the tokenizer, streaming decoding and stop strings."""

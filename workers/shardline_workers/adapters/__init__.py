@@ -1,1 +1,0 @@
-"""LoRA adapters: PEFT's files, what they change in a model, and the slots that a rank holds them in."""

@@ -1,0 +1,1 @@
+"""Finds a model's weights, and loads, shards, quantizes and saves them."""

@@ -1,0 +1,48 @@
+"""Translates the names that makers give tensors into the model's own, and tells which ones serving never reads."""
+
+import re
+
+from shardline_workers.models.architecture import Architecture
+
+# These apply in order.
+RENAMED = {
+    # Multimodal checkpoints'
+    r"^(model\.)?language_model\.lm_head\.": "lm_head.",
+    r"^(model\.)?language_model\.(model\.)?": "model.",
+    # Mixtral's, MiniMax's and Llama 4's
+    r"\.(block_sparse_moe|feed_forward)\.": ".mlp.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.mlp\.e_score_": ".mlp.gate.e_score_",
+    # GraniteMoe's, gpt-oss's and Llama 4's
+    r"\.mlp\.router\.(layer\.)?": ".mlp.gate.",
+    r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    # GLM's
+    r"\.shared_experts\.": ".shared_expert.",
+    # Gemma 4's
+    r"(?<=\d)\.router\.proj\.": ".mlp.gate.",
+    r"(?<=\d)\.experts\.": ".mlp.experts.",
+}
+ANY_RENAMED = re.compile("|".join(RENAMED))
+OTHER_MEDIA = re.compile(
+    r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+)
+LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(self_attn\.[kv]_(proj|norm)\.)?")
+
+
+def model_name(stored: str) -> str:
+    for old, new in RENAMED.items() if ANY_RENAMED.search(stored) else ():
+        stored = re.sub(old, new, stored)
+    return stored
+
+
+def is_unused(stored: str, model: Architecture) -> bool:
+    """Tells whether a tensor is for images or audio, for multi-token prediction, or for KV that its layer shares."""
+    if not (layer := LAYER.match(model_name(stored))):
+        return bool(OTHER_MEDIA.match(stored))
+    index, count = int(layer[1]), len(model.layer_specs)
+    if index >= count:
+        return index < count + model.draft_layers
+    return bool(layer[2]) and model.layer_specs[index].mixer.kv_source is not None

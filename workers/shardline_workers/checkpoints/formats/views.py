@@ -1,0 +1,134 @@
+"""Gives a checkpoint's tensors the model's names, and cuts those that are fused or stacked into its matrices."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.formats.checkpoint import Checkpoint, LazyTensor, QuantizedReader, Tile
+from shardline_workers.checkpoints.formats.grid import overlap
+from shardline_workers.checkpoints.formats.names import model_name
+from shardline_workers.models.architecture import Architecture
+from shardline_workers.models.families import FAMILIES, Family
+
+STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
+STACKED_SUFFIXES = {  # what follows the name of a quantized stack, and that tensor's suffix in one module
+    "": "weight",
+    "_blocks": "weight",  # gpt-oss's, which are never transposed
+    "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+    **{f"_{name}": name for name in ("weight_scale", "weight_scale_2", "input_scale", "activation_scale")},
+}
+STACKED_PART = re.compile(rf"(.*\.experts)\.(gate_up_proj|down_proj)({'|'.join(STACKED_SUFFIXES)})")
+
+
+def fused_parts(module: str, model: Architecture, rows: int) -> dict[str, range]:
+    """Returns the modules that are fused in a module of that many rows, each with its rows. Most are not fused."""
+    parent, _, last = module.rpartition(".")
+    q, k = (model.output_axis(f"{parent}.{each}_proj") if last == "qkv_proj" else None for each in "qk")
+    if q and k and rows >= (values := q.size + k.size):
+        cuts = {"q_proj": range(q.size), "k_proj": range(q.size, values), "v_proj": range(values, rows)}
+    elif last == "gate_up_proj":
+        cuts = {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
+    else:
+        return {module: range(rows)}
+    return {f"{parent}.{name}": span for name, span in cuts.items()}
+
+
+def normalize_tensors(checkpoint: Checkpoint, model: Architecture) -> None:
+    """Renames, unstacks and splits a checkpoint's tensors. One that does not fit is left, to be reported by name."""
+    tensors: dict[str, LazyTensor] = {}
+    for stored_name, stored in checkpoint.tensors.items():
+        for whole_name, whole in _unstacked(model_name(stored_name), stored, model):
+            module, _, kind = whole_name.rpartition(".")
+            parts = fused_parts(module, model, whole.shape[0]) if module and whole.shape else {}
+            views = {f"{name}.{kind}": _rows(whole, rows) for name, rows in parts.items()} if len(parts) > 1 else {}
+            for name, view in (views or {whole_name: whole}).items():
+                if tensors.setdefault(name, view) is not view:
+                    raise SetupError(f"{checkpoint.what} has the tensor {name} twice: also in {stored_name}.")
+    checkpoint.tensors = tensors
+
+
+def unstack_quantized(checkpoint: Checkpoint, model: Architecture) -> None:
+    """Gives each expert of a quantized stack the tensors of a module of its own. Biases stay stacked."""
+    tensors, family = checkpoint.tensors, FAMILIES[model.family]
+    parts = [part for name in tensors if (part := STACKED_PART.fullmatch(name))]
+    quantized = {part.group(1, 2) for part in parts if part[3]}
+    for part in (each for each in parts if each.group(1, 2) in quantized):
+        stored, count = tensors[part[0]], model.expert_count(model_name(part[0]))
+        shared = math.prod(stored.shape) == 1 and len(stored.shape) < 2  # one scale for all the experts
+        if not count or not (shared or (stored.shape[0] == count and 0 not in stored.shape)):
+            continue
+        del tensors[part[0]]
+        if len(stored.shape) == 4:
+            stored = replace(stored, shape=(*stored.shape[:2], math.prod(stored.shape[2:])))
+        own = family._replace(transposed_experts=False) if part[3] in ("_blocks", "_scales") else family
+        if len(stored.shape) == 1 and not shared:
+            stored = replace(stored, shape=(count, 1))
+        for index in range(count):
+            name = f"{part[1]}.{index}.{part[2]}.{STACKED_SUFFIXES[part[3]]}"
+            view = stored if shared else _expert(stored, index, own, part[2] == "gate_up_proj")
+            if name in tensors:
+                raise SetupError(f"{checkpoint.what} has the tensor {name} twice: also in {part[0]}.")
+            tensors[name] = view
+
+
+def _unstacked(name: str, stored: LazyTensor, model: Architecture) -> Iterator[tuple[str, LazyTensor]]:
+    """Yields each expert of a tensor that holds all of their weights or biases, or any other tensor as it is."""
+    stack = STACKED.fullmatch(name)
+    if not (stack and len(stored.shape) == (2 if stack[3] else 3) and 0 < stored.shape[0] == model.expert_count(name)):
+        yield name, stored
+        return
+    for index in range(stored.shape[0]):
+        own = _expert(stored, index, FAMILIES[model.family], stack[2] == "gate_up_proj")
+        yield f"{stack[1]}.{index}.{stack[2]}.{'bias' if stack[3] else 'weight'}", own
+
+
+def _expert(stack: LazyTensor, index: int, family: Family, is_gate_up: bool) -> LazyTensor:
+    """Returns one expert of a stack as a tensor of its own, which is read whole."""
+    [whole] = [tile for tile in stack.tiles if index in tile.rows]
+    transposed, own = family.transposed_experts and len(stack.shape) == 3, range(index, index + 1)
+    shape = stack.shape[:0:-1] if transposed else stack.shape[1:]
+
+    def read(rows: range) -> Tensor:
+        data = whole.read(own).view(stack.shape[1], -1)
+        data = data.T if transposed else data
+        if not (is_gate_up and family.interleaved_experts):
+            return data[rows.start : rows.stop].contiguous()
+        gate, up = data[0::2], data[1::2]
+        ups = slice(max(rows.start - len(gate), 0), max(rows.stop - len(gate), 0))
+        return torch.cat([gate[rows.start : rows.stop], up[ups]]).contiguous()
+
+    def cost(rows: range) -> int:
+        return whole.cost(own) * len(rows) // shape[0]
+
+    tile = Tile(range(shape[0]), range((*shape, 1)[1]), max(shape[0], 1), read, cost)
+    return replace(stack, shape=shape, tiles=[tile])
+
+
+def _rows(stored: LazyTensor, rows: range) -> LazyTensor:
+    """Returns a view of some rows of a tensor."""
+
+    def shifted(span: range, by: int) -> range:
+        return range(span.start + by, span.stop + by)
+
+    def cut(tile: Tile) -> Tile:
+        return replace(
+            tile,
+            rows=shifted(overlap(tile.rows, rows), -rows.start),
+            read=lambda own: tile.read(shifted(own, rows.start)),
+            cost=lambda own: tile.cost(shifted(own, rows.start)),
+        )
+
+    tiles = [cut(tile) for tile in stored.tiles if overlap(tile.rows, rows)]
+    whole = stored.quantized
+    quantized = whole and QuantizedReader(
+        whole.form,
+        lambda own, columns: whole.read(shifted(own, rows.start), columns),
+        lambda own, columns: whole.cost(shifted(own, rows.start), columns),
+    )
+    return replace(stored, shape=(len(rows), *stored.shape[1:]), tiles=tiles, quantized=quantized)

@@ -1,0 +1,62 @@
+"""Measures the host memory that loading weights takes, and how much more there is."""
+
+import contextlib
+import ctypes
+import gc
+import threading
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+SAMPLE_SECONDS = 0.01
+# For cgroup v2 and v1: the folder, the files with a container's limit and its usage, and the statistics' prefix.
+CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def private_bytes() -> int:
+    """Returns the resident memory of this process that no file backs."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def available_bytes() -> int:
+    """Returns the memory that is free on this node and within this container's cgroup limit."""
+    available: int = psutil.virtual_memory().available
+    for folder, limit, usage, prefix in CGROUPS:
+        with contextlib.suppress(OSError, KeyError, ValueError):  # no such cgroup, or no limit
+            statistics = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
+            page_cache = int(statistics[f"{prefix}active_file"]) + int(statistics[f"{prefix}inactive_file"])
+            used = int(Path(folder, usage).read_text()) - page_cache
+            available = min(available, int(Path(folder, limit).read_text()) - used)
+    return available
+
+
+def trim_heap() -> None:
+    """Returns freed memory to the system. Otherwise glibc would keep what a load's temporaries took."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class PeakMemory:
+    """Samples `private_bytes` while it is entered. The kernel's own high-water mark would count mapped files."""
+
+    def __enter__(self) -> Self:
+        self.before = self.bytes = private_bytes()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        self.bytes = max(self.bytes, private_bytes())
+
+    def _sample(self) -> None:
+        while not self._ended.wait(SAMPLE_SECONDS):
+            self.bytes = max(self.bytes, private_bytes())

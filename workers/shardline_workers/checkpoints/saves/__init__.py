@@ -1,0 +1,1 @@
+"""Writes saves, in the format of docs/save-format.md, and computes the checksums of loaded weights."""

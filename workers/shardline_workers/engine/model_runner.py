@@ -1,0 +1,290 @@
+"""Loads one rank's shard of the model and runs its forward pass. It needs neither Ray nor a socket."""
+
+import contextlib
+import dataclasses
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import Protocol
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from shardline_core.errors import SetupError, first_line
+from shardline_kernels.backends import available_backends, open_backend, open_gpu_backend
+from shardline_kernels.cuda.device import open_device
+from shardline_kernels.cuda.offloader import WeightOffloader
+from shardline_kernels.cuda.warmup import largest_batch, warm_up_sampler
+from shardline_kernels.distributed.group import DistributedGroup
+from shardline_kernels.ops import Backend, Batch, Group, Limits, Recording
+from shardline_kernels.reference import ReferenceBackend
+from shardline_kernels.sampling import Sampler
+from shardline_workers.checkpoints.loader import OnProgress, load_weights
+from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
+from shardline_workers.kv_cache.spec import CacheBlocks
+from shardline_workers.lora.adapter import Adapter
+from shardline_workers.lora.slots import AdapterSlots
+from shardline_workers.models.decoder import build_model
+from shardline_workers.models.sharding import Shard
+
+
+class ModelRunner(Protocol):
+    """Defines what the engine needs of a model. `GroupRunner` implements it by calling every rank's runner."""
+
+    def forward(self, batch: Batch, /) -> Tensor:
+        """Runs a batch on every rank, and returns its logits, which are valid until the next call."""
+
+    def sampler(self) -> Sampler:
+        """Makes a sampler for the device that holds those logits."""
+
+
+class BaseRunner(ABC):
+    """Holds one rank's weights, KV cache and forward pass. `group` is None at TP 1.
+
+    The constructor loads the weights. That involves no other rank, so it may run while another runner serves. A
+    `staged` runner keeps its weights in host memory, and does not touch the GPU until it starts.
+    """
+
+    forward: Recording  # runs the model, once started. All ranks pass the same batch; only rank 0 gets logits
+    _model_bytes: int
+
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        group: Group | None = None,
+        on_progress: OnProgress = lambda *_: None,
+        staged: bool = False,
+    ) -> None:
+        torch.set_num_threads(spec.threads)
+        weights = spec.weights
+        self.spec = spec  # `start` updates it with the measured sizes of the KV cache and the context
+        self.group, self.rank = group, group.rank if group else 0
+        self.budget: GpuBudget | None = None  # on a GPU, once started
+        self._peers = group if isinstance(group, DistributedGroup) else None
+        self._offloader = WeightOffloader(open_device()) if weights.device == "cuda" else None
+        self.device = self._offloader.device.name if self._offloader else "cpu"
+        self.backend = self._open_backend()
+        with self._explaining_memory(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            if self._offloader and not staged:
+                self._offloader.enter()
+            self._load(on_progress)
+            on_failure.pop_all()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._model_bytes
+
+    @property
+    @abstractmethod
+    def kv_bytes(self) -> int: ...
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend.name
+
+    @property
+    def unusable_adapters(self) -> dict[str, str]:
+        """Says why some adapters could not be loaded, by id."""
+        return {}
+
+    def sampler(self) -> Sampler:
+        return self.backend.sampler()
+
+    def precompile(self, threads: int, on_progress: OnProgress = lambda *_: None) -> None:
+        """Compiles any kernels that `start` needs. It takes none of the GPU's memory, so other weights may serve."""
+        return
+
+    def start(self) -> None:
+        """Allocates the KV cache, records the forward pass and runs a test step. All ranks call it together."""
+        self._limit_torch()
+        with self._explaining_memory():
+            if self._offloader:
+                self._enter_gpu(self._offloader)
+            elif self._peers:
+                self._peers.join(torch.device("cpu"))
+            self._record(self.spec.blocks, self._limits)
+            finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.rank > 0
+        if not (self._peers.min_over_ranks(int(finite)) if self._peers else finite):
+            advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
+            raise SetupError(f"The model's logits in a test step were not finite. Its weights are corrupt{advice}.")
+
+    def tune(self, threads: int, spin: bool) -> None:
+        """Changes the number of CPU threads and whether they spin. It must be called between two steps."""
+        from shardline_kernels.cpu.backend import CpuBackend  # a GPU needs no C++ extension
+        from shardline_kernels.cpu.group import SharedGroup
+
+        self.spec = replace(self.spec, threads=threads, spin=spin)
+        self._limit_torch()
+        if isinstance(self.backend, CpuBackend):
+            self.backend.resize(threads, spin)
+        if isinstance(self.group, SharedGroup):
+            self.group.native.spin = spin
+
+    def stop(self) -> None:
+        """Frees the KV cache and offloads the weights to host memory, until `start` is called again."""
+        self._leave(keep=True)
+
+    def close(self) -> None:
+        """Frees the KV cache and the GPU for good, without waiting for other ranks."""
+        self._leave(keep=False)
+
+    @property
+    def _limits(self) -> Limits:
+        spec = self.spec
+        graphs = graph_sizes(spec), mixed_graph_sizes(spec)
+        return Limits(spec.step_tokens, spec.logit_rows, spec.max_model_len, *graphs, bool(spec.cache_split.window))
+
+    @abstractmethod
+    def _load(self, on_progress: OnProgress) -> None:
+        """Builds the model, reads its weights, and sets `_model_bytes`."""
+
+    @abstractmethod
+    def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
+        """Sets `forward`, over a KV cache of so many blocks."""
+
+    def _free_caches(self) -> None:
+        vars(self).pop("forward", None)
+
+    def _limit_torch(self) -> None:
+        torch.set_num_threads(self.spec.threads)
+
+    def _open_backend(self) -> Backend:
+        spec = self.spec
+        if self._offloader:
+            dtype = getattr(torch, spec.weights.dtype)
+            return open_gpu_backend(
+                spec.backend, self._offloader, dtype, spec.deterministic, self._peers, not spec.disable_pdl
+            )
+        available = available_backends()
+        if spec.backend != "auto" and spec.backend not in available:
+            raise SetupError(f"--backend {spec.backend} cannot run on this node. It has {', '.join(available)}.")
+        return open_backend(available[0] if spec.backend == "auto" else spec.backend, spec.threads, spec.spin)
+
+    def _enter_gpu(self, gpu: WeightOffloader) -> None:
+        """Moves the weights to the GPU, joins the TP group, and sizes the KV cache from the memory that is left."""
+        gpu.enter()
+        gpu.device.release()
+        if self._peers:
+            self._peers.join(gpu.device.place)
+        self.precompile(self.spec.threads)
+        free, total = self._profile_memory(gpu)
+        token_bytes = self.spec.weights.rank_kv_bytes(self.rank)
+        room, reserved = kv_room(self.spec, free, total, token_bytes)
+        self.spec = fit_to_room(self.spec, self._peers.min_over_ranks(room) if self._peers else room)
+        kv_bytes = self.spec.kv_cache_tokens * token_bytes
+        self.budget = GpuBudget(total, self.weight_bytes, kv_bytes, total - free - self.weight_bytes + reserved)
+
+    def _profile_memory(self, gpu: WeightOffloader) -> tuple[int, int]:
+        """Returns the free and total bytes after a warmup with the largest step and graphs, and one KV block."""
+        limits = self._limits
+        largest = dataclasses.replace(limits, graphs=limits.graphs[-1:], mixed_graphs=limits.mixed_graphs[-1:])
+        self._record(CacheBlocks(1), largest)
+        logits = self.forward(largest_batch(gpu.device.warmup_limits(limits)))
+        if self.rank == 0:
+            warm_up_sampler(self.backend.sampler(), logits)
+        del logits
+        memory = gpu.device.memory()
+        self._free_caches()
+        gpu.device.release()
+        return memory
+
+    def _leave(self, keep: bool) -> None:
+        with self._peers.leaving() if self._peers else contextlib.nullcontext():
+            self._free_caches()
+            if self._offloader:
+                self._offloader.leave(keep)
+
+    @contextlib.contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        """Turns torch's out-of-memory error into one that says which flags to change."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"{self.device} ran out of memory ({first_line(error).partition(' Of the allocated')[0]}) Free it of "
+                "other processes, lower --gpu-memory-utilization or --step-tokens, or use --quantize or a larger --tp."
+            ) from error
+
+
+class Runner(BaseRunner):
+    """Runs a model of one of Shardline's own families, as a recorded pass over the back end's kernels."""
+
+    _compiled = False
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(cache.nbytes for layer in self.layers.caches if (cache := layer.cache) is not None)
+
+    @property
+    def unusable_adapters(self) -> dict[str, str]:
+        return self.adapters.unusable
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._model_bytes + self.adapters.nbytes
+
+    def fetch(
+        self, adapter: Adapter, on_progress: OnProgress = lambda *_: None, stop: threading.Event | None = None
+    ) -> None:
+        """Loads an adapter and compiles its kernels, so that `hold` can serve it. Steps may run meanwhile."""
+        self._read(adapter, on_progress, stop)
+        self._precompile(tuple({each.id: each for each in (*self.spec.adapters, adapter)}.values()), 1, on_progress)
+
+    def precompile(self, threads: int, on_progress: OnProgress = lambda *_: None) -> None:
+        if not self._compiled:
+            self._precompile(self.spec.adapters, threads, on_progress)
+            self._compiled = True
+
+    def hold(self, adapters: tuple[Adapter, ...]) -> None:
+        """Serves exactly these adapters from the next step on. All ranks call it together; the KV cache stays."""
+        self.spec = replace(self.spec, adapters=adapters)
+        if self._offloader:
+            self._offloader.device.release()
+        vars(self).pop("forward", None)
+        self.adapters.fill(adapters)
+        with self._explaining_memory():
+            self.forward = self.backend.record(self._model, self._limits)
+
+    def _read(self, adapter: Adapter, on_progress: OnProgress, stop: threading.Event | None = None) -> None:
+        with self._explaining_memory():
+            self.adapters.fetch(adapter, partial(on_progress, "reading an adapter"), stop)
+
+    def _precompile(self, adapters: tuple[Adapter, ...], threads: int, on_progress: OnProgress) -> None:
+        """Compiles on a second model that shares the weights, since the first may be serving other adapters."""
+        if not self._offloader:
+            return
+        on_progress("compiling kernels", 0, 0)
+        model = build_model(self.layers.shard, self.group)
+        model.layers.share_weights(self.layers)
+        self.adapters.install(adapters, model.layers)
+        model.layers.allocate_caches(self.backend, CacheBlocks(0), getattr(torch, self.spec.weights.cache_dtype))
+        self.backend.precompile(model, self._limits, threads)
+
+    def _limit_torch(self) -> None:
+        """Gives torch one thread unless it does the math, as its idle threads would spin on the kernels' cores."""
+        torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
+
+    def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
+        self.layers.allocate_caches(self.backend, blocks, getattr(torch, self.spec.weights.cache_dtype))
+        self.forward = self.backend.record(self._model, limits)
+
+    def _free_caches(self) -> None:
+        super()._free_caches()
+        for layer in self.layers.caches if hasattr(self, "layers") else ():
+            layer.cache = None
+
+    def _load(self, on_progress: OnProgress) -> None:
+        spec, weights = self.spec, self.spec.weights
+        self._model = build_model(Shard(weights.architecture, self.rank, weights.tp), self.group, spec.max_model_len)
+        self.layers = self._model.layers
+        self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))
+        self._model_bytes = load_weights(weights, self.layers, self.backend, spec.threads, on_progress)
+        for adapter in spec.adapters:
+            try:
+                self._read(adapter, on_progress)
+            except SetupError as error:  # the model and the other adapters can still serve
+                self.adapters.unusable[adapter.id] = str(error)
+        self.adapters.fill(spec.adapters)

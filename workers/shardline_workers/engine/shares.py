@@ -1,0 +1,232 @@
+"""Says whose turn it is: it shares places, prefill and KV between API keys, and then between each key's requests.
+
+A *place* is one of the sequences that a replica runs at once. Keys are equals. Within a key, every request has a claim
+to one place, in order of priority and then of arrival. Further places go to the best priority, and evenly among equals.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from itertools import count
+from operator import attrgetter
+
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_workers.engine.sequence import Sequence
+
+MAX_OVERTAKES = 16  # how many later arrivals may start before the request that has waited longest
+PREFILL_LEAD = 512  # how many tokens shorter prompts may take before their key's oldest prompt gets as many
+
+
+def held_blocks(sequences: Iterable[Sequence]) -> int:
+    """Counts the KV blocks of running sequences. The choices of one prompt hold its blocks once between them."""
+    own, prompts = 0, {}
+    for sequence in sequences:
+        shared = (sequence.prompt_length - 1) // BLOCK_TOKENS
+        own += len(sequence.blocks) - shared
+        if shared:
+            prompts[sequence.blocks[shared - 1]] = shared
+    return own + sum(prompts.values())
+
+
+class RequestShare:
+    """Holds the sequences of one request. `prefill` is how many tokens of the first were not cached when it came."""
+
+    def __init__(self, key: "KeyShare", first: Sequence, arrival: int, prefill: int) -> None:
+        self.key, self.first, self.priority, self.arrival, self.prefill = key, first, first.priority, arrival, prefill
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.next_claim = self.claim(0)
+
+    @property
+    def head(self) -> Sequence:
+        return next(iter(self.waiting.values()))
+
+    @property
+    def blocks(self) -> int:
+        return held_blocks(self.running.values())
+
+    def claim(self, place: int) -> tuple[bool, int, int, int]:
+        """Ranks its claim to one more place when it has `place` of them. The lowest is the strongest."""
+        return place > 0, self.priority, place, self.arrival
+
+
+class KeyShare:
+    """Holds the requests of one API key."""
+
+    def __init__(self, turn: int) -> None:
+        self.running: dict[Sequence, RequestShare] = {}  # oldest first
+        self.queued: set[RequestShare] = set()  # those with a waiting sequence
+        self.unplaced: set[RequestShare] = set()  # those of them with no running one
+        self.turn = turn  # when it last got a place
+        self.overtakes = 0  # places given since the oldest unplaced request was last the one to get one
+        self.prefilled = 0.0  # its prefill tokens, on the clock of `FairShares`
+        self.lead = 0  # how far its other prompts are ahead of its oldest, in tokens
+
+    @property
+    def blocks(self) -> int:
+        return held_blocks(self.running)
+
+    @property
+    def oldest(self) -> RequestShare | None:
+        return min(self.unplaced, key=attrgetter("arrival"), default=None)
+
+    @property
+    def has_spare_places(self) -> bool:
+        return len(set(self.running.values())) < len(self.running)
+
+    def by_claim(self) -> list[Sequence]:
+        """Returns its running sequences, ending with the one that has the weakest claim to its place."""
+        claims = {
+            sequence: request.claim(place)
+            for request in set(self.running.values())
+            for place, sequence in enumerate(request.running.values())
+        }
+        return sorted(claims, key=claims.__getitem__)
+
+    def candidates(self, prefilling: Collection[Sequence], skip: RequestShare | None) -> Iterator[RequestShare]:
+        """Yields the request that is next for a place, and then the one with the shortest prompt.
+
+        A prompt starts beside the key's unfinished ones only if it is more urgent or much shorter. Like prompts thus go
+        one by one, which answers them sooner on average, and lets each find the last one's prefix in the cache.
+        """
+        queued = self.queued - {skip} if skip else self.queued
+        first = self.oldest if self.overtakes >= MAX_OVERTAKES else None
+        if first not in queued:
+            first = min(queued, key=attrgetter("next_claim"), default=None)
+        if first and all(first.priority < each.priority for each in prefilling):
+            yield first
+        shortest = min(self.unplaced - {skip}, key=attrgetter("prefill", "next_claim"), default=None)
+        if shortest and all(2 * shortest.prefill <= each.pending for each in prefilling):
+            yield shortest
+
+
+class FairShares:
+    """Holds every running and waiting sequence, by key and request."""
+
+    def __init__(self) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.requests: dict[tuple[str, int, int], RequestShare] = {}
+        self._keys: dict[str, KeyShare] = {}
+        self._stopped: dict[RequestShare, None] = {}  # the requests that have lost their last place, oldest first
+        self._ticks = count(1)
+        self._clock = 0.0  # the prefill tokens that a key would have had if it had always wanted its share
+
+    def request(self, sequence: Sequence) -> RequestShare:
+        return self.requests[sequence.owner]
+
+    def add(self, sequence: Sequence, prefill: int) -> None:
+        """Queues a sequence. One that has failed over from another replica has queued before, so it goes first."""
+        tick = next(self._ticks)
+        if (request := self.requests.get(sequence.owner)) is None:
+            key = self._keys[sequence.key] = self._keys.get(sequence.key) or KeyShare(tick)
+            request = RequestShare(key, sequence, -tick if sequence.generated else tick, prefill)
+            self.requests[sequence.owner] = request
+        self.sequences[sequence.id] = request.waiting[sequence.id] = sequence
+        request.waiting.move_to_end(sequence.id, last=not sequence.generated)
+        self._file(request)
+
+    def start(self, sequence: Sequence) -> None:
+        request = self.request(sequence)
+        key = request.key
+        key.turn, key.overtakes = next(self._ticks), 0 if key.oldest in (request, None) else key.overtakes + 1
+        self.running[sequence.id] = request.running[sequence.id] = request.waiting.pop(sequence.id)
+        key.running[sequence] = request
+        self._stopped.pop(request, None)
+        self._file(request)
+
+    def stop(self, sequence: Sequence) -> None:
+        """Takes a running sequence's place, and puts it at the head of its request's queue."""
+        request = self.request(sequence)
+        del self.running[sequence.id], request.running[sequence.id], request.key.running[sequence]
+        if not request.running:
+            self._stopped[request] = None
+        request.waiting[sequence.id] = sequence
+        request.waiting.move_to_end(sequence.id, last=False)
+        self._file(request)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.id in self.running:
+            self.stop(sequence)
+        request = self.request(sequence)
+        del self.sequences[sequence.id], request.waiting[sequence.id]
+        self._stopped.pop(request, None)
+        self._file(request)
+        if not request.running and not request.waiting:
+            del self.requests[sequence.owner]
+        if not request.key.running and not request.key.queued:
+            del self._keys[sequence.key]
+
+    def candidates(self, prefilling: list[Sequence], skip: RequestShare | None, full: bool) -> Iterator[RequestShare]:
+        """Yields the requests that may start a sequence, beginning with the key that has the fewest places.
+
+        A free place is first offered to a request that was preempted, while the cache still has most of its KV. If the
+        replica is `full`, only keys that may be owed a place, by another key or by a request of their own, are asked.
+        """
+        if not full and (stopped := next(iter(self._stopped), skip)) is not skip and stopped:
+            yield stopped
+        by_key, waiting = self._by_key(prefilling), [key for key in self._keys.values() if key.queued]
+        if full:
+            most = max(len(key.running) for key in self._keys.values())
+            waiting = [key for key in waiting if len(key.running) + 1 < most or key.has_spare_places]
+        for key in sorted(waiting, key=lambda key: (len(key.running), key.turn)):
+            yield from key.candidates(by_key[key], skip)
+
+    def place_for(self, request: RequestShare) -> Sequence | None:
+        """Returns the sequence that owes `request` its place. Its owner keeps enough, so it never claims it back."""
+        richest = max(self._keys.values(), key=lambda key: len(key.running))
+        if len(richest.running) > len(request.key.running) + 1:
+            return richest.by_claim()[-1]
+        rivals = [each for each in set(request.key.running.values()) if len(each.running) > 1]
+        rival = max(rivals, key=lambda each: each.claim(len(each.running) - 1), default=None)
+        if rival and request.next_claim[:3] < rival.claim(len(rival.running) - 1)[:3]:
+            return next(reversed(rival.running.values()))
+        return None
+
+    def blocks_for(self, request: RequestShare, wanted: int) -> Iterator[Sequence]:
+        """Yields the sequences that owe `request` their KV: those of owners that keep over twice what it has."""
+        key = max(self._keys.values(), key=attrgetter("blocks"))
+        if key is not request.key:
+            yield from _surplus(key.by_claim(), 2 * request.key.blocks + wanted)
+        rivals = (each for each in dict.fromkeys(request.key.running.values()) if len(each.running) > 1)
+        rival = max(rivals, key=attrgetter("blocks"), default=None)
+        if rival and (not request.running or request.priority <= rival.priority):
+            yield from _surplus(list(rival.running.values()), 2 * request.blocks + wanted)
+
+    def weakest(self) -> Sequence:
+        """Returns the sequence to preempt when blocks run out: the weakest claim of the key that holds the most."""
+        return max(self._keys.values(), key=attrgetter("blocks")).by_claim()[-1]
+
+    def next_prefill(self, prefilling: Collection[Sequence]) -> Sequence:
+        """Picks the key that has had the least prefill, and its most urgent and shortest prompt or else its oldest."""
+        by_key = self._by_key(prefilling)
+        key = min(by_key, key=lambda key: (max(key.prefilled, self._clock), min(each.pending for each in by_key[key])))
+        return by_key[key][0] if key.lead >= PREFILL_LEAD else min(by_key[key], key=attrgetter("priority", "pending"))
+
+    def charge(self, sequence: Sequence, tokens: int, prefilling: Collection[Sequence]) -> None:
+        """Counts a chunk that `next_prefill` picked from `prefilling`."""
+        by_key, key = self._by_key(prefilling), self.request(sequence).key
+        key.prefilled = max(key.prefilled, self._clock) + tokens
+        key.lead = max(0, key.lead + (-tokens if sequence is by_key[key][0] else tokens))
+        self._clock += tokens / len(by_key)
+
+    def _by_key(self, sequences: Iterable[Sequence]) -> dict[KeyShare, list[Sequence]]:
+        by_key = defaultdict(list)
+        for sequence in sequences:
+            by_key[self._keys[sequence.key]].append(sequence)
+        return by_key
+
+    def _file(self, request: RequestShare) -> None:
+        """Brings a request's claim, and its key's sets, up to date."""
+        request.next_claim = request.claim(len(request.running))
+        request.key.queued.discard(request)
+        request.key.unplaced.discard(request)
+        if request.waiting:
+            request.key.queued.add(request)
+            if not request.running:
+                request.key.unplaced.add(request)
+
+
+def _surplus(sequences: list[Sequence], kept_blocks: int) -> Iterator[Sequence]:
+    """Yields sequences from the end, for as long as the rest hold `kept_blocks`."""
+    while len(sequences) > 1 and held_blocks(sequences[:-1]) >= kept_blocks:
+        yield sequences.pop()

@@ -1,0 +1,36 @@
+"""Describes what one layer caches on one rank, for allocation, sizing and planning. It imports no torch."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardline_kernels.ops import Backend, Cache
+
+
+class CacheBlocks(NamedTuple):
+    """Counts the blocks of each pool. Layers of one kind share a pool, and a sequence has a block table for each."""
+
+    full: int
+    window: int = 0  # 0 if sliding layers have no pool of their own, and so keep every position
+
+
+class PagedKv(NamedTuple):
+    """Describes a layer whose cache is pages of keys and values."""
+
+    heads: range  # the layer's KV heads that this rank holds
+    head_dim: int
+    window: int  # the positions that a token attends to; 0 is all of them
+    chunked: bool = False  # a token sees back only to the last multiple of `window`
+
+    def token_values(self, device: str) -> int:
+        """Counts the numbers that are stored for one token. The CPU pads a head to a multiple of 16."""
+        return 2 * len(self.heads) * (self.head_dim + (-self.head_dim % 16 if device == "cpu" else 0))
+
+    def positions_read(self, context: int, new: int) -> int:
+        """Counts the positions that the last `new` tokens of a sequence attend to."""
+        return min(context, (self.window or context) + new - 1)
+
+    def allocate(self, backend: "Backend", blocks: CacheBlocks, dtype: "torch.dtype") -> "Cache":
+        count = blocks.window if self.window and blocks.window else blocks.full
+        return backend.new_cache(count, len(self.heads), self.head_dim, dtype)

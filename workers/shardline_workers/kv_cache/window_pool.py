@@ -1,0 +1,77 @@
+"""Tracks the blocks of sliding layers, which a sequence holds only while they are in its window. It has no tensors."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.window import Window, window_key
+from shardline_workers.kv_cache.block_pool import BlockPool, Claim
+
+BRANCH_SLACK = 2  # blocks. A chat's next turn may rewrite the last few tokens of the prompt before it
+
+
+class WindowTable:
+    """Holds a sequence's blocks in the sliding layers, by position. Those before `first` are no longer its own."""
+
+    def __init__(self) -> None:
+        self.blocks = array("i")
+        self.first = 0
+        self.branches: list[range] = []  # the blocks that later requests are likely to go on from
+
+    @property
+    def held(self) -> "array[int]":
+        return self.blocks[self.first :]
+
+
+class WindowPool(BlockPool):
+    """Allocates the sliding layers' blocks. A prefix is a hit only if its last window is cached here.
+
+    A block that leaves a window stays cached. Most such blocks are never asked for again, and one long prompt has
+    enough to flush the pool, so they are evicted first while they are over half of the idle ones. Those before a
+    *branch* are spared that: the end of a prompt, of a reply, or of a prefix that two requests have shared.
+    """
+
+    def __init__(self, blocks: int, window: Window) -> None:
+        super().__init__(blocks)
+        self.window = window
+        self._passed: OrderedDict[int, None] = OrderedDict()  # the idle blocks that are before no branch
+
+    def longest_hit(self, hashes: Sequence[bytes]) -> int:
+        return self.window.longest_hit(hashes, self._block_of.__contains__)
+
+    def claim(self, hit: Sequence[bytes], end: int) -> Claim:
+        """Returns what a sequence of `end` blocks needs in order to start after a hit."""
+        first = self.window.first_block(len(hit))
+        return Claim(self, self.match(hit[first:]), min(end, first + self.window.starting_blocks) - len(hit))
+
+    def start(self, table: WindowTable, blocks: Sequence[int], hit: int, branches: Sequence[int]) -> None:
+        """Fills an empty table with the blocks of a `claim`, after a hit of so many blocks."""
+        table.first = self.window.first_block(hit)
+        table.blocks.extend([0] * table.first + list(blocks))
+        table.branches = [range(self.window.first_block(max(end - BRANCH_SLACK, 0)), end) for end in (hit, *branches)]
+
+    def extend(self, table: WindowTable, end: int) -> int:
+        """Gives a table blocks for the positions before `end`, as far as there are any. Returns how far they reach."""
+        if (new := min(-(-end // BLOCK_TOKENS) - len(table.blocks), self.free)) > 0:
+            table.blocks.extend(self.acquire([], new))
+        return min(end, len(table.blocks) * BLOCK_TOKENS)
+
+    def slide(self, table: WindowTable, block: int) -> None:
+        """Releases the blocks that no token attends to, from that block of the sequence on."""
+        while table.first < self.window.first_block(block):
+            self.release([passed := table.blocks[table.first]])
+            if passed in self._idle and not any(table.first in branch for branch in table.branches):
+                self._passed[passed] = None
+            table.first += 1
+
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+        stored, evicted = super().take_changes()
+        return list(map(window_key, stored)), list(map(window_key, evicted))
+
+    def _wake(self, block: int) -> None:
+        super()._wake(block)
+        self._passed.pop(block, None)
+
+    def _victim(self) -> int:
+        return next(iter(self._passed)) if 2 * len(self._passed) > len(self._idle) else super()._victim()

@@ -1,0 +1,202 @@
+"""The layers that hold a model's weights and caches. They are declared with no data, and the loader fills them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_kernels.ops import Backend, Cache, Group, LowRank, Matrix, Ops, TokenRows
+from shardline_workers.kv_cache.spec import CacheBlocks, PagedKv
+from shardline_workers.models.architecture import Projection, QueryScaling, Rope
+from shardline_workers.models.axes import Axis, Split
+from shardline_workers.models.sharding import Shard
+
+TABLE, HEAD = "model.embed_tokens", "lm_head"
+ROPE_ROWS = 4096  # of a RoPE table are computed at a time, in float64
+
+
+@dataclass
+class Linear:
+    """Stacks named matrices so that one matmul serves them all. If its inputs are sharded, it gives a partial sum."""
+
+    outputs: dict[str, Axis]
+    inputs: Axis
+    biased: bool
+    routed: bool = False  # it is an expert's
+    lookup: bool = False  # it is an embedding, whose rows are looked up and never multiplied
+    matrix: Matrix = field(init=False)
+    changes: list[LowRank | None] = field(default_factory=list)  # by the slot of an adapter
+
+    @property
+    def name(self) -> str:
+        """Joins the names, as in model.layers.0.mlp.gate_proj+up_proj."""
+        first, *others = self.outputs
+        return "+".join([first, *(other.rpartition(".")[2] for other in others)])
+
+    def __call__(self, ops: Ops, x: Tensor, wide: bool = False) -> Tensor:
+        """Multiplies x and applies the adapters. `wide` gives float32."""
+        out = (ops.logits if wide else ops.linear)(x, self.matrix)
+        if any(self.changes):
+            ops.adapt(x, out, self.changes)
+        return out
+
+
+@dataclass
+class Vector:
+    """Holds a tensor of one dimension, such as attention's sinks. It is float32, and stays on the host."""
+
+    name: str  # the tensor's
+    axis: Axis
+    weight: Tensor = field(init=False)
+
+
+@dataclass
+class Norm(Vector):
+    """Holds an RMSNorm's weight. A call adds x to the residual in place, and returns the normalized sum."""
+
+    eps: float
+    offset: float = 0.0
+    gain: float = 1.0
+
+    @cached_property
+    def factors(self) -> Tensor:
+        """Gives what the normalized values are multiplied by. `weight` stays as it was stored, for saving."""
+        return (self.weight + self.offset) * self.gain if self.offset or self.gain != 1 else self.weight
+
+    def __call__(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
+        return ops.add_norm(x, residual, self.factors, self.eps)
+
+
+@dataclass
+class Vocabulary:
+    """Holds the embedding and the LM head, both sharded by token. If they are tied, they share one matrix.
+
+    Tokens that an adapter adds belong to the last rank.
+    """
+
+    table: Linear
+    head: Linear
+    tied: bool
+    shard: Shard
+    group: Group | None
+    tables: list[TokenRows | None] = field(default_factory=list)  # these three are by the slot of an adapter
+    heads: list[TokenRows | None] = field(default_factory=list)  # `first` counts from the rank's first token
+    sizes: list[int] = field(default_factory=list)
+
+    @property
+    def axis(self) -> Axis:
+        return self.table.outputs[self.table.name]
+
+    def span(self, size: int) -> range:
+        """Gives this rank's tokens, in a vocabulary of that size."""
+        own = self.shard.span(self.axis)
+        return range(own.start, max(own.start, size if self.shard.rank == self.shard.tp - 1 else min(size, own.stop)))
+
+    def embed(self, ops: Ops) -> Tensor:
+        x = ops.embed(self.table.matrix, self.shard.span(self.axis).start)
+        if any(self.tables):
+            ops.adapt_embedding(x, self.tables)
+        if self.group:
+            ops.all_reduce(x, self.group)
+        return x
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        tp = self.shard.tp
+        logits, widths = self.head(ops, x, wide=True), [len(self.axis.span(rank, tp)) for rank in range(tp)]
+        if any(self.heads) or len(set(self.sizes)) > 1:
+            logits = ops.adapt_logits(x, logits, self.heads, [len(self.span(size)) for size in self.sizes])
+            widths[-1] += max(self.sizes) - self.sizes[0]
+        if cap := self.shard.architecture.logit_softcap:
+            ops.softcap(logits, cap)
+        return ops.gather(logits, widths, self.group) if self.group else logits
+
+
+@dataclass
+class LayerCache:
+    """Holds one layer's KV cache, once it has been allocated."""
+
+    spec: PagedKv
+    cache: Cache | None = None
+
+
+class Layers:
+    """Makes a model's layers for one rank, and lists them for the loader, the saver and the adapters."""
+
+    def __init__(self, shard: Shard, group: Group | None, max_positions: int) -> None:
+        model = shard.architecture
+        self.shard, self.hidden = shard, Axis(model.hidden)
+        self._group = group
+        self._max_positions = max_positions
+        self._ropes: dict[Rope, Tensor] = {}
+        self._query_factors: dict[QueryScaling, Tensor] = {}
+        table, head = (Linear({name: Split(model.vocab_size)}, self.hidden, False) for name in (TABLE, HEAD))
+        self.vocabulary = Vocabulary(table, head, model.tied_embeddings, shard, group)
+        self.linears: list[Linear] = []
+        self.vectors: list[Vector] = []
+        self.caches: list[LayerCache] = []
+        self.stacks: list[list[Linear]] = []  # each has the same matrix of all of a layer's experts
+
+    def share_weights(self, loaded: "Layers") -> None:
+        """Takes the weights of another copy of the same model."""
+        for own, other in zip(self._matrices, loaded._matrices, strict=True):
+            own.matrix = other.matrix
+        for vector, other_vector in zip(self.vectors, loaded.vectors, strict=True):
+            vector.weight = other_vector.weight
+
+    def allocate_caches(self, backend: Backend, blocks: CacheBlocks, dtype: torch.dtype) -> None:
+        for layer in self.caches:
+            layer.cache = layer.spec.allocate(backend, blocks, dtype)
+
+    def linear(self, prefix: str, projection: Projection, expert: int | None = None) -> Linear:
+        outputs = {f"{prefix}.{name.format(expert)}": axis for name, axis in projection.outputs.items()}
+        self.linears.append(Linear(outputs, projection.inputs, projection.bias, routed=expert is not None))
+        return self.linears[-1]
+
+    def lookup(self, name: str, tokens: int, width: int) -> Linear:
+        """Makes an embedding besides the vocabulary's own, which is sharded by token too."""
+        self.linears.append(Linear({name: Split(tokens)}, Axis(width), False, lookup=True))
+        return self.linears[-1]
+
+    def vector(self, name: str, axis: Axis) -> Vector:
+        self.vectors.append(Vector(name, axis))
+        return self.vectors[-1]
+
+    def norm(self, module: str, eps: float, axis: Axis, gain: float = 1.0, tensor: str = "weight") -> Norm:
+        self.vectors.append(norm := Norm(f"{module}.{tensor}", axis, eps, self.shard.architecture.norm_offset, gain))
+        return norm
+
+    def cache(self, spec: PagedKv) -> LayerCache:
+        self.caches.append(LayerCache(spec))
+        return self.caches[-1]
+
+    def rope(self, spec: Rope) -> Tensor:
+        """Gives [tables, positions, rotary_dim]. Angles are rounded to float32, as they were in training."""
+        if spec not in self._ropes:
+            long = [spec.long_frequencies or spec.frequencies] if self.shard.architecture.short_tokens else []
+            tables = np.empty((1 + len(long), self._max_positions, 2 * len(spec.frequencies)), np.float32)
+            positions = np.arange(self._max_positions, dtype=np.float32)
+            for table, frequencies in zip(tables, (spec.frequencies, *long), strict=True):
+                for rows in (slice(first, first + ROPE_ROWS) for first in range(0, len(table), ROPE_ROWS)):
+                    angles = np.outer(positions[rows], np.array(frequencies, np.float32)).astype(np.float64)
+                    table[rows] = np.hstack([np.cos(angles), np.sin(angles)]) * spec.gain
+            self._ropes[spec] = torch.from_numpy(tables)
+        return self._ropes[spec]
+
+    def query_factors(self, spec: QueryScaling) -> Tensor:
+        """Gives the factor of each position."""
+        if spec not in self._query_factors:
+            periods = (torch.arange(self._max_positions) + spec.first_position) // spec.period
+            self._query_factors[spec] = 1 + spec.beta * periods.float().log1p()
+        return self._query_factors[spec]
+
+    def all_reduce(self, ops: Ops, x: Tensor) -> Tensor:
+        """All-reduces x across the TP ranks, in place."""
+        if self._group:
+            ops.all_reduce(x, self._group)
+        return x
+
+    @property
+    def _matrices(self) -> list[Linear]:
+        return [*self.linears, self.vocabulary.table, self.vocabulary.head]

@@ -1,1 +1,0 @@
-"""Collective calls: what the supervisor asks of a replica's ranks, in the same ordered stream as its steps."""

@@ -1,1 +1,0 @@
-"""llama.cpp's files. Only `blocks` and `tensors` import torch."""

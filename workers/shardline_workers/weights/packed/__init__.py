@@ -1,1 +1,0 @@
-"""Quantized checkpoints in safetensors files: GPTQ, AWQ, compressed-tensors and fp8."""
