@@ -45,6 +45,15 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
+class PromptImage(Struct, frozen=True):
+    """Holds an image of a prompt, and says which of the prompt's tokens stand for it."""
+
+    hash: bytes  # SHA-256 of all that its embeddings depend on besides the model
+    start: int
+    end: int  # the positions [start, end) run from its first placeholder token to its last
+    data: bytes  # as `shardline_workers.vision` reads it
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Starts a sequence, or goes on with one from where another replica left it."""
 
@@ -60,6 +69,7 @@ class Submit(Struct, frozen=True, tag=True):
     key: str = ""  # the name of the API key that sent it; a key's requests share its turns
     priority: int = 0  # lower goes sooner, as in vLLM
     epoch: int = PAUSED  # that it was tokenized for. A replica runs it on that epoch's weights, or not at all
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -13,13 +13,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import msgpack
 from numpy.typing import NDArray
 from torch import Tensor, dtype
 
 from shardline_kernels.quantized import Quantized, Stack
+from shardline_kernels.recurrent import RecurrentOps
 from shardline_kernels.sampling import Sampler
 
 BLOCK_TOKENS = 16
+NO_STATE = -1  # in place of a slot of recurrent state
 PEER_TIMEOUT_SECONDS = 120.0  # how long a rank waits for another in a collective
 ABSENT = -1e30  # the logit of a token that only other adapters have. A sampler would treat -inf as an error
 
@@ -42,10 +45,15 @@ class Batch(NamedTuple):
     # Like `tables`, for the layers with a window, if their caches have blocks of their own. An entry that is behind
     # the window of all of a sequence's rows may name any block of the cache, and what that holds changes no result.
     window_tables: Indices | None = None
-
-    @property
-    def arrays(self) -> list[Indices]:
-        return [part for part in self if part is not None]
+    # Slots of the recurrent layers' caches, as recurrent.py describes. Without them, every slot is NO_STATE.
+    state_sources: Indices | None = None  # [sequences]. With NO_STATE, a sequence starts from zeros
+    state_targets: Indices | None = None  # [tokens]. With NO_STATE, the state after that row is not kept
+    # [tokens, 3]: each row's position in time, height and width, for M-RoPE. Without it, all three are `positions`.
+    rope_positions: Indices | None = None
+    # [tokens]: the last position that a row sees in a bidirectional layer. It is in the row's own chunk.
+    horizons: Indices | None = None
+    image_rows: Indices | None = None  # ascending: the rows that stand for a part of an image
+    image_embeddings: NDArray[np.float32] | None = None  # [image rows, levels * hidden]
 
     @classmethod
     def plain(cls, tokens: Indices, positions: Indices, starts: Indices, tables: Indices, rows: Indices) -> "Batch":
@@ -62,23 +70,13 @@ class Batch(NamedTuple):
         return cls.plain(np.array(tokens, dtype=np.int32), rows, starts, table[None], rows)
 
     def to_bytes(self) -> bytes:
-        sizes = np.array([len(self.tokens), *self.tables.shape, self.window_tables is not None], dtype=np.int32)
-        return b"".join(part.tobytes() for part in (sizes, *self.arrays))
+        parts = [None if part is None else (part.dtype.str, part.shape, part.tobytes()) for part in self]
+        return msgpack.encode(parts)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Batch":
-        flat = np.frombuffer(data, dtype=np.int32)
-        count, sequences, longest, windowed = flat[:4].tolist()
-        positions = 4 + count
-        starts = positions + count
-        tables = starts + sequences + 1
-        rows = tables + sequences * longest
-        table = flat[tables:rows].reshape(sequences, longest)
-        windows = len(flat) - windowed * table.size
-        end = windows - 2 * sequences
-        each = flat[end:windows].reshape(2, sequences)
-        batch = cls(flat[4:positions], flat[positions:starts], flat[starts:tables], table, flat[rows:end], *each)
-        return batch._replace(window_tables=flat[windows:].reshape(table.shape)) if windowed else batch
+        parts: list[Any] = [part and np.frombuffer(part[2], part[0]).reshape(part[1]) for part in msgpack.decode(data)]
+        return cls(*parts)
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,8 @@ class Limits:
     graphs: tuple[int, ...] = ()  # the sizes of decode batch for which a GPU captures a graph, ascending
     mixed_graphs: tuple[int, ...] = ()  # and the numbers of tokens for which it does so when some are prefills
     window_tables: bool = False  # whether a batch may have them; only a GPU needs to know
+    states: bool = False  # likewise for the slots of recurrent state
+    images: bool = False  # and for `rope_positions`, `horizons` and images
 
 
 class Matrix(Protocol):
@@ -127,6 +127,7 @@ class ClampedSwiglu(NamedTuple):
 
 
 Activation = str | ClampedSwiglu  # reference.py's ACTIVATIONS defines each name
+UNGATED = ("relu2",)  # the activations of an MLP that has no gate, whose first matrix is `up` alone
 
 
 class RouterRule(NamedTuple):
@@ -193,7 +194,7 @@ class Group(Protocol):
         """Breaks the group permanently. Any thread may call it, and it does not block."""
 
 
-class Ops(Protocol):
+class Ops(RecurrentOps, Protocol):
     """The ops that a forward pass calls.
 
     A matrix or a cache must come from the same back end as the ops. A list that is indexed by LoRA slot has None for
@@ -202,6 +203,9 @@ class Ops(Protocol):
 
     def embed(self, table: Any, first_token: int) -> Tensor:
         """Looks up row `token - first_token` of the table for each token, or zeros if the table does not hold it."""
+
+    def embed_images(self, x: Tensor, level: int) -> None:
+        """Puts that level of `image_embeddings` in x's image rows. Level 0 replaces them; a later one is added."""
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds x to residual [rows, hidden] in place, and returns the sum's RMSNorm."""
@@ -248,6 +252,7 @@ class Ops(Protocol):
         interleaved: bool = False,
         kv: KvColumns = "both",
         windowed: bool = False,
+        axes: Tensor | None = None,
     ) -> Tensor:
         """Normalizes and rotates each head of q and k, caches k and v, and returns q. It may overwrite qkv.
 
@@ -257,6 +262,7 @@ class Ops(Protocol):
 
         rope is [positions, rotary_dim], cosines and then sines, or a stack of such tables. Only a head's first
         `rotary_dim` dimensions are rotated: i with i + rotary_dim / 2, or if `interleaved`, 2i with 2i + 1.
+        `axes` is int32 [rotary_dim / 2], for M-RoPE: the column of `rope_positions` that each pair is rotated by.
         """
 
     def attention(
@@ -268,16 +274,18 @@ class Ops(Protocol):
         chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
         """Computes causal attention of q [rows, heads * head_dim] over the KV cache, this step's KV included.
 
         With a `window`, a token sees only that many positions, its own included. If it is `chunked`, a token sees
         back only to the last multiple of `window`. A `softcap` turns each scaled score s into cap * tanh(s / cap).
         `sinks` is float32 [heads]: one more score in each head's softmax, as it is, whose value is zero.
+        If `bidirectional`, a row also sees the later positions up to its own entry in any `horizons` of the batch.
         """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """Computes activation(gate) * up from [rows, 2 * width]."""
+        """Computes activation(gate) * up from [rows, 2 * width], or with an UNGATED one, activation([rows, width])."""
 
     def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
         """Runs an MoE layer: the weighted sum of down(act_and_mul(gate_up(x))) over each row's top experts.
@@ -342,6 +350,12 @@ class Backend(Protocol):
         return
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> Cache: ...
+
+    def new_latent_cache(self, blocks: int, width: int, dtype: dtype) -> Cache:
+        """Allocates pages that hold one vector for each token."""
+
+    def new_state(self, slots: int, width: int) -> Cache:
+        """Allocates the cache of one recurrent op: `width` float32 numbers in each slot."""
 
     def precompile(self, forward: Forward, limits: Limits, threads: int) -> None:
         """Compiles the kernels that `record` would, if any. Any thread may call it while steps run."""

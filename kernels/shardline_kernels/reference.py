@@ -65,7 +65,7 @@ class ReferenceOps:
     """Runs the ops eagerly over one batch. A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
 
     def __init__(self, batch: Batch, device: torch.device = CPU) -> None:
-        parts = (torch.tensor(part, device=device).long() for part in batch.arrays)
+        parts = (torch.tensor(part, device=device).long() for part in batch[:8] if part is not None)
         self._tokens, self._positions, starts, tables, self._logit_rows, adapters, rotations, *windows = parts
         self._row_adapters, self._rotations = (part.repeat_interleave(starts.diff()) for part in (adapters, rotations))
         self._adapters = self._row_adapters

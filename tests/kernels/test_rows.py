@@ -71,7 +71,7 @@ def test_a_batch_survives_its_trip_to_the_other_ranks():
     batch = make_batch([(3, 2, [4]), (15, 3, [1, 2])], tokens=[5, 6, 7, 8, 9], logit_rows=[1, 4])
     for sent in (batch, batch._replace(window_tables=batch.tables + 7)):
         received = Batch.from_bytes(sent.to_bytes())
-        assert [part.tolist() for part in received.arrays] == [part.tolist() for part in sent.arrays]
+        assert [part is None or part.tolist() for part in received] == [part is None or part.tolist() for part in sent]
 
 
 def test_peaks_cover_every_format():

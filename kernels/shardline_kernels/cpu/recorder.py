@@ -248,7 +248,7 @@ class RecordedPass:
         self._selected = self._recorder.is_selected(self._result)
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._program.run(*batch.arrays)
+        self._program.run(*(part for part in batch[:8] if part is not None))
         return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
 
     def profile(self, on: bool) -> dict[str, float]:

@@ -13,6 +13,7 @@ class CacheBlocks(NamedTuple):
 
     full: int
     window: int = 0  # 0 if sliding layers have no pool of their own, and so keep every position
+    states: int = 0  # the slots of the recurrent layers' state
 
 
 class PagedKv(NamedTuple):
@@ -34,3 +35,37 @@ class PagedKv(NamedTuple):
     def allocate(self, backend: "Backend", blocks: CacheBlocks, dtype: "torch.dtype") -> "Cache":
         count = blocks.window if self.window and blocks.window else blocks.full
         return backend.new_cache(count, len(self.heads), self.head_dim, dtype)
+
+
+class PagedLatent(NamedTuple):
+    """Describes a layer whose cache is pages of one vector for each token, of which every rank holds the whole."""
+
+    width: int
+
+    def token_values(self, device: str) -> int:
+        return self.width + (-self.width % 16 if device == "cpu" else 0)
+
+    def positions_read(self, context: int, new: int) -> int:
+        return context
+
+    def allocate(self, backend: "Backend", blocks: CacheBlocks, dtype: "torch.dtype") -> "Cache":
+        return backend.new_latent_cache(blocks.full, self.width, dtype)
+
+
+class RecurrentState(NamedTuple):
+    """Describes the state of one recurrent op, whose size does not depend on the sequence's length."""
+
+    width: int  # the float32 numbers that this rank holds for one sequence
+    name: str = "state"  # keeps it unequal to another kind of spec with the same width
+
+    def token_values(self, device: str) -> int:
+        return 0
+
+    def positions_read(self, context: int, new: int) -> int:
+        return 0
+
+    def allocate(self, backend: "Backend", blocks: CacheBlocks, dtype: "torch.dtype") -> "Cache":
+        return backend.new_state(blocks.states, self.width)
+
+
+CacheSpec = PagedKv | PagedLatent | RecurrentState
