@@ -13,6 +13,7 @@ from torch.nn import functional
 from shardline_kernels.ops import (
     ABSENT,
     BLOCK_TOKENS,
+    UNGATED,
     Activation,
     Backend,
     Batch,
@@ -20,6 +21,7 @@ from shardline_kernels.ops import (
     Experts,
     Forward,
     Group,
+    Indices,
     KvColumns,
     Limits,
     LowRank,
@@ -30,6 +32,7 @@ from shardline_kernels.ops import (
     first_seen,
 )
 from shardline_kernels.quantized import Quantized, Stack
+from shardline_kernels.reference_recurrent import ReferenceRecurrentOps
 from shardline_kernels.sampling import HostSampler, SampleSpec
 
 CPU = torch.device("cpu")
@@ -37,6 +40,7 @@ MAX_PAIRS = 1 << 22  # query-key pairs whose scores are held at a time
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: functional.relu(x).square(),
 }
 
 
@@ -61,19 +65,31 @@ class PlainMatrix:
         return self.weight.rows(rows).dequantize() if isinstance(self.weight, Quantized) else self.weight[rows].float()
 
 
-class ReferenceOps:
+class ReferenceOps(ReferenceRecurrentOps):
     """Runs the ops eagerly over one batch. A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
 
     def __init__(self, batch: Batch, device: torch.device = CPU) -> None:
-        parts = (torch.tensor(part, device=device).long() for part in batch[:8] if part is not None)
-        self._tokens, self._positions, starts, tables, self._logit_rows, adapters, rotations, *windows = parts
-        self._row_adapters, self._rotations = (part.repeat_interleave(starts.diff()) for part in (adapters, rotations))
+        super().__init__(batch)
+
+        def indices(part: Indices | None, default: Indices | None = None) -> Tensor:
+            return torch.tensor(default if part is None else part, device=device).long()
+
+        self._batch = batch
+        self._tokens, self._positions, self._logit_rows = map(
+            indices, (batch.tokens, batch.positions, batch.logit_rows)
+        )
+        self._rope_positions = indices(batch.rope_positions, batch.positions[:, None].repeat(3, 1))
+        self._horizons = indices(batch.horizons, batch.positions)
+        counts = indices(batch.starts).diff()
+        self._row_adapters = indices(batch.adapters).repeat_interleave(counts)
+        self._rotations = indices(batch.rotations).repeat_interleave(counts)
         self._adapters = self._row_adapters
         self._runs = [slice(*run) for run in pairwise(batch.starts.tolist())]
         self._lengths = (batch.positions[batch.starts[1:] - 1] + 1).tolist()
         offsets = torch.arange(BLOCK_TOKENS, device=device)
-        slots = [(each[:, :, None] * BLOCK_TOKENS + offsets).flatten(1) for each in (tables, *windows)]
-        self._slots = {False: slots[0], True: slots[-1]}  # of each position, by whether a layer has a window
+        tables = indices(batch.tables), indices(batch.window_tables, batch.tables)
+        slots = [(each[:, :, None] * BLOCK_TOKENS + offsets).flatten(1) for each in tables]
+        self._slots = {False: slots[0], True: slots[1]}  # of each position, by whether a layer has a window
 
     def embed(self, table: PlainMatrix, first_token: int) -> Tensor:
         index = self._tokens - first_token
@@ -81,6 +97,14 @@ class ReferenceOps:
         out = torch.zeros(len(index), table.shape[1], device=index.device)
         out[held] = table.widen(index[held])
         return out
+
+    def embed_images(self, x: Tensor, level: int) -> None:
+        rows, embeddings, hidden = self._batch.image_rows, self._batch.image_embeddings, x.shape[1]
+        if rows is None or embeddings is None or not len(rows):
+            return
+        index = torch.tensor(rows, device=x.device).long()
+        own = torch.tensor(embeddings[:, level * hidden : (level + 1) * hidden], device=x.device)
+        x[index] = (x[index] + own if level else own).to(x.dtype)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
@@ -128,6 +152,7 @@ class ReferenceOps:
         interleaved: bool = False,
         kv: KvColumns = "both",
         windowed: bool = False,
+        axes: Tensor | None = None,
     ) -> Tensor:
         kv_heads, head_dim = cache.shape[2:]
         keys, values = kv_heads * (kv != "none"), kv_heads * (kv == "both")
@@ -137,7 +162,7 @@ class ReferenceOps:
         if norms:
             q, k = _normalize(q, norms.query, norms.eps), _normalize(k, norms.key, norms.eps)
             v = _normalize(v, 1.0, norms.eps) if norms.values else v
-        angles = rope.view(-1, *rope.shape[-2:])[self._rotations, self._positions, None]
+        angles = self._angles(rope, axes)[:, None]
         q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
         if kv == "none":
             return torch.flatten(q, 1)
@@ -156,6 +181,7 @@ class ReferenceOps:
         chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
         out = torch.empty_like(q)
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
@@ -169,7 +195,8 @@ class ReferenceOps:
             for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
                 age = self._positions[rows, None] - torch.arange(earliest, length, device=q.device)
                 reach = self._positions[rows, None] % window + 1 if chunked else window or length
-                visible = (age >= 0) & (age < reach)
+                ahead = (self._horizons - self._positions)[rows, None] if bidirectional else 0
+                visible = (age >= -ahead) & (age < reach)
                 queries = q[rows].view(len(visible), -1, cache.shape[3]).transpose(0, 1)
                 mixed = attend(queries, k, v, visible, scale, softcap, sinks)
                 mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
@@ -177,6 +204,8 @@ class ReferenceOps:
         return out
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if isinstance(activation, str) and activation in UNGATED:
+            return ACTIVATIONS[activation](gate_up)
         gate, up = gate_up.tensor_split(2, dim=-1)
         if isinstance(activation, ClampedSwiglu):
             gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
@@ -229,6 +258,14 @@ class ReferenceOps:
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         return group.gather(x, widths)
 
+    def _angles(self, rope: Tensor, axes: Tensor | None = None) -> Tensor:
+        """Looks up each row's cosines and sines, as [rows, rotary_dim]."""
+        tables = rope.view(-1, *rope.shape[-2:])
+        if axes is None:
+            return tables[self._rotations, self._positions]
+        columns = torch.arange(rope.shape[-1], device=rope.device)
+        return tables[self._rotations[:, None], self._rope_positions[:, axes.long().repeat(2)], columns]
+
 
 @dataclass(frozen=True)
 class EagerPass(Recording):
@@ -257,6 +294,9 @@ class ReferenceBackend(Backend):
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype, device=self._device)
+
+    def new_state(self, slots: int, width: int) -> Tensor:
+        return torch.empty(slots, width, dtype=torch.float32, device=self._device)
 
     def record(self, forward: Forward, limits: Limits) -> Recording:
         return EagerPass(forward)

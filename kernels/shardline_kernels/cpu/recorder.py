@@ -110,6 +110,7 @@ class Recorder:
         interleaved: bool = False,
         kv: KvColumns = "both",
         windowed: bool = False,
+        axes: Tensor | None = None,
     ) -> Tensor:
         q = self._like(qkv, qkv.shape[1] - KV_PARTS[kv] * cache.kv_width)
         query, key = (norms.query.numpy(), norms.key.numpy()) if norms else (None, None)
@@ -131,6 +132,7 @@ class Recorder:
         chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
         out, scoring = self._like(q, q.shape[1]), _native.Scoring(scale, window, chunked, softcap)
         self._use_window_tables(window > 0)
