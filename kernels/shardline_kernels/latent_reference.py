@@ -1,0 +1,78 @@
+"""Runs the ops of latent attention in plain torch, as a part of the reference back end. A cache is [slots, width]."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_kernels.latent import NO_POSITION, LatentNorm, Rotation
+
+MAX_SCORES = 1 << 24  # that are held at a time, over all heads
+
+
+class LatentReference(ABC):
+    """Implements `LatentOps` for `ReferenceOps`, which holds the batch."""
+
+    _positions: Tensor
+    _runs: list[slice]
+    _lengths: list[int]
+    _slots: dict[bool, Tensor]
+
+    @abstractmethod
+    def _rotated(self, heads: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
+        """Rotates the first columns of heads [rows, heads, head_dim], each row by its own position."""
+
+    def rotate_heads(self, x: Tensor, heads: int, rotation: Rotation) -> None:
+        part = x.unflatten(1, (heads, -1))[..., rotation.first :]
+        part.copy_(self._rotated(part, rotation.rope, rotation.interleaved))
+
+    def store_latent(self, x: Tensor, first: int, norm: LatentNorm, rotation: Rotation, cache: Tensor) -> None:
+        vectors, size = x[:, first : first + cache.shape[1]].clone(), len(norm.weight)
+        if norm.bias is None:
+            vectors[:, :size] = functional.rms_norm(vectors[:, :size], [size], norm.weight, norm.eps)
+        else:
+            vectors[:, :size] = functional.layer_norm(vectors[:, :size], [size], norm.weight, norm.bias, norm.eps)
+        self.rotate_heads(vectors, 1, rotation)
+        runs = zip(self._slots[False], self._runs, strict=True)
+        slots, largest = torch.cat([slots[self._positions[run]] for slots, run in runs]), torch.finfo(cache.dtype).max
+        cache[slots] = vectors.clamp(-largest, largest).to(cache.dtype)
+
+    def head_linear(self, x: Tensor, matrix: Any, heads: int, outputs: int) -> Tensor:
+        weights = matrix.widen().unflatten(0, (heads, -1))[:, :outputs]
+        return torch.einsum("rhi,hoi->rho", x.unflatten(1, (heads, -1))[..., : weights.shape[2]], weights).flatten(1)
+
+    def pick_positions(self, q: Tensor, weights: Tensor, cache: Tensor, count: int) -> Tensor:
+        heads = weights.shape[1]
+        out = torch.full((len(q), count), NO_POSITION, dtype=torch.int32, device=q.device)
+        for rows, keys, visible in self._contexts(cache, heads):
+            scores = (weights[rows, :, None] * (q[rows].unflatten(1, (heads, -1)) @ keys.T).relu()).sum(1)
+            scores = scores.masked_fill(scores.isnan() | ~visible, -math.inf)
+            best = scores.argsort(descending=True, stable=True)[:, :count].sort().values
+            out[rows, : best.shape[1]] = best.masked_fill(~visible.gather(1, best), NO_POSITION).int()
+        return out
+
+    def latent_attention(
+        self, absorbed: Tensor, q: Tensor, heads: int, cache: Tensor, scale: float, picks: Tensor | None = None
+    ) -> Tensor:
+        out, rank = torch.empty_like(absorbed), absorbed.shape[1] // heads
+        rotated = q.unflatten(1, (heads, -1))[..., q.shape[1] // heads - (cache.shape[1] - rank) :]
+        for rows, vectors, visible in self._contexts(cache, heads):
+            if picks is not None:  # NO_POSITION falls in an extra column
+                chosen = visible.new_zeros(len(visible), len(vectors) + 1)
+                visible = chosen.scatter_(1, picks[rows].long() + 1, True)[:, 1:]
+            # A weight of zero would not hide an unseen token's NaN, so it stays only in the key, whose score is masked.
+            values = vectors[:, :rank].nan_to_num()
+            scores = torch.cat([absorbed[rows].unflatten(1, (heads, rank)), rotated[rows]], -1) @ vectors.T * scale
+            out[rows] = (scores.masked_fill_(~visible[:, None], -math.inf).softmax(-1) @ values).flatten(1)
+        return out
+
+    def _contexts(self, cache: Tensor, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yields runs of rows, their sequence's vectors [positions, width], and which of those each row may see."""
+        for slots, run, length in zip(self._slots[False], self._runs, self._lengths, strict=True):
+            vectors, step = cache[slots[:length]].float(), max(MAX_SCORES // (heads * length), 1)
+            for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
+                yield rows, vectors, self._positions[rows, None] >= torch.arange(length, device=cache.device)
