@@ -27,7 +27,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Contraction would let the compiler round one tile shape differently from another.
 set(FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi -Wno-maybe-uninitialized -Wno-uninitialized)  # GCC 12 warns of its own intrinsics
 
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/program.cpp csrc/program_grouped.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${SOURCES})
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(TARGET nanobind-static)  # as one file, it compiles in a third of the time
