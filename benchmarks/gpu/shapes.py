@@ -125,4 +125,4 @@ def _fill(weights: Weights, layers: Layers, backend: Backend, place: torch.devic
     total = fill(vocabulary.table, scheme.vocabulary)
     vocabulary.head.matrix = vocabulary.table.matrix
     total += 0 if vocabulary.tied else fill(vocabulary.head, scheme.vocabulary)
-    return total + sum(fill(linear, scheme.precision(linear.name)) for linear in layers.linears)
+    return total + sum(fill(linear, scheme.precision(linear.name, linear.precise)) for linear in layers.linears)

@@ -25,6 +25,8 @@ from shardline_kernels.backends import available_backends
 from shardline_workers.checkpoints.sensitivity import measure_sensitivity
 from shardline_workers.models import families
 from shardline_workers.models.config import read_config
+from shardline_workers.models.families import attention_only
+from shardline_workers.models.families.family import Family
 from shardline_workers.models.identity import identity
 from tiny import FAMILIES, SIZES, Oracle, tiny_config, write_model
 
@@ -95,7 +97,7 @@ def test_every_process_finds_the_same_weights_version(written, family):
 
 
 def test_a_family_that_does_not_read_its_own_key_refuses_it_even_as_a_default(monkeypatch):
-    careless = families.Family("SmolLM3ForCausalLM", families.FAMILIES["llama"].layer, ("no_rope_layer_interval",))
+    careless = Family("SmolLM3ForCausalLM", families.FAMILIES["llama"].layer, ("no_rope_layer_interval",))
     monkeypatch.setitem(families.FAMILIES, "smollm3", careless)
     with pytest.raises(SetupError, match=r"no_rope_layers is \[1, 1, 1, 0"):
         read_config({"model_type": "smollm3"}, "config.json", {}, "", {})
@@ -446,7 +448,7 @@ def test_a_family_loads_from_a_module_that_tensorizer_wrote(written, tmp_path, f
 def test_the_family_that_the_docs_add_matches(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     code, added = textwrap.dedent(re.search(r"```python\n(.*?) *```", page, re.DOTALL)[1]), {}
-    exec(code, vars(families) | {"FAMILIES": added})
+    exec(code, vars(attention_only) | {"FAMILIES": added})
     [(name, family)] = added.items()
     monkeypatch.setitem(families.FAMILIES, name, family)
     monkeypatch.setitem(FAMILIES, name, eval(re.search(rf'`"{name}": (.*)`', page)[1]))

@@ -4,9 +4,10 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline_workers.models.architecture import NO_ROPE, Attention
 from shardline_workers.models.axes import Axis, Split
 from shardline_workers.models.sharding import Shard
+from shardline_workers.models.specs.attention import Attention
+from shardline_workers.models.specs.base import NO_ROPE
 
 sizes = st.integers(1, 3000)
 

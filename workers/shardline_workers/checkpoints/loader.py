@@ -173,7 +173,7 @@ class Loader:
         plans = [self._plan(vocabulary.table, scheme.vocabulary, head if compared else None)]
         if head in tensors and not compared:
             plans.append(self._plan(vocabulary.head, scheme.vocabulary))
-        plans += [self._plan(linear, scheme.precision(linear.name)) for linear in layers.linears]
+        plans += [self._plan(linear, scheme.precision(linear.name, linear.precise)) for linear in layers.linears]
 
         vectors = {vector.name: self._span(vector.axis) for vector in layers.vectors}
         for linear in filter(self._takes_bias, layers.linears):

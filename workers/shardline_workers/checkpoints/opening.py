@@ -130,7 +130,7 @@ def _matrices(layers: Layers, scheme: Scheme, stored: tuple[str, ...]) -> Iterat
     if not layers.vocabulary.tied or f"{HEAD}.weight" in stored:
         yield layers.vocabulary.head, scheme.vocabulary
     for linear in layers.linears:
-        yield linear, scheme.precision(linear.name)
+        yield linear, scheme.precision(linear.name, linear.precise)
 
 
 def _expected(layers: Layers, scheme: Scheme, stored: tuple[str, ...]) -> Expected:

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from shardline_core.errors import SetupError
 
-ROUTER = ".mlp.gate"  # an MoE router is never quantized: it is tiny, and rounding would change its choices
 LAYER_TABLE = "model.embed_tokens_per_layer"
 
 
@@ -40,8 +39,9 @@ class Scheme(Struct, frozen=True, omit_defaults=True):
     wider: dict[str, int] = {}  # the layers' matrices that stay in int8, with the number of weights in each
     imported: bool = False  # another program quantized it, so each matrix keeps the form that it came in
 
-    def precision(self, matrix: str) -> Precision | None:
-        if matrix.partition("+")[0].endswith(ROUTER):
+    def precision(self, matrix: str, precise: bool = False) -> Precision | None:
+        """Gives a matrix's precision. One that is `precise`, such as an MoE router, is never quantized."""
+        if precise:
             return None
         if matrix == LAYER_TABLE:
             return self.vocabulary

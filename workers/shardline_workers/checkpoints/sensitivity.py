@@ -125,7 +125,8 @@ def measure_sensitivity(weights: Weights, tokens: list[int], threads: int) -> li
 def _install_probes(layers: Layers, checkpoint: Checkpoint, threads: int) -> list[Probe]:
     vocabulary, quantize = layers.vocabulary, Quantizer(threads)
     probes = [
-        Probe(each, checkpoint, quantize if AUTO.precision(each.name) == INT4 else None) for each in layers.linears
+        Probe(each, checkpoint, quantize if AUTO.precision(each.name, each.precise) == INT4 else None)
+        for each in layers.linears
     ]
     for probe in probes:
         probe.linear.matrix = probe

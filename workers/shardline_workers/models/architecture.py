@@ -1,149 +1,17 @@
-"""A model as data: a list of layer specs, each with its mixer, feed-forward and norms. It imports no torch.
-
-Defaults are Llama's, and are left out of the weights version, so a new field changes no existing model's version.
-"""
+"""A model as data: a list of layer specs, each with its mixer, feed-forward and norms. It imports no torch."""
 
 import re
 from collections import Counter
 from functools import cached_property
-from typing import Literal, NamedTuple
-
-from msgspec import Struct
 
 from shardline_core.errors import SetupError
-from shardline_workers.kv_cache.spec import PagedKv
-from shardline_workers.models.axes import Axis, Heads, Split
+from shardline_workers.models.axes import Axis
 from shardline_workers.models.eager import Eager
+from shardline_workers.models.specs.attention import Attention
+from shardline_workers.models.specs.base import Projection, Spec
+from shardline_workers.models.specs.feed_forward import Mlp, MoE
 
-
-class Spec(Struct, frozen=True, tag=True):
-    """Makes every spec hashable, so that layers that are alike count as one kind."""
-
-
-class Projection(NamedTuple):
-    """Describes the stacked matrices of one matmul. Names follow the layer's, and {} is an expert's index."""
-
-    outputs: dict[str, Axis]
-    inputs: Axis
-    bias: bool = False
-    copies: int = 1  # one for each expert
-    active: int = 1  # the copies that one token goes through
-
-
-class Rope(Spec, frozen=True):
-    """Describes a rotary position embedding."""
-
-    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions that rotates, with any scaling applied
-    gain: float = 1.0  # multiplies the cosines and sines
-    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for a sequence longer than `Architecture.short_tokens`
-    interleaved: bool = False  # a pair is two neighbours, and not one dimension from each half
-
-
-NO_ROPE = Rope((0.0,))  # a rotation by zero changes nothing
-
-
-class QueryScaling(Spec, frozen=True):
-    """Sharpens attention in a long context: queries are multiplied by 1 + beta * log(1 + position // period)."""
-
-    beta: float
-    period: int
-    first_position: int = 0  # the number that the first token has in that formula
-
-
-class Attention(Spec, frozen=True):
-    """Describes multi-head or grouped-query attention."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope
-    window: int = 0  # the positions that a token attends to; 0 is all of them
-    scale: float | None = None  # None is head_dim^-0.5
-    qkv_bias: bool = False
-    output_bias: bool = False
-    # What one RMSNorm of the queries or the keys covers. A weightless one covers a head.
-    qk_norm: Literal["head", "projection", "weightless"] | None = None
-    value_norm: bool = False  # each head of the values takes a weightless RMSNorm. It needs a `qk_norm` of heads
-    keys_as_values: bool = False  # there is no v_proj, and k_proj's output serves as both
-    kv_source: int | None = None  # an earlier layer, whose KV this one reads in place of having any
-    chunked: bool = False  # a token sees back to the last multiple of `window`
-    softcap: float = 0.0
-    sinks: bool = False  # each head's softmax has one more score, which is learned
-    query_scaling: QueryScaling | None = None
-
-    @property
-    def query_axis(self) -> Heads:
-        return Heads(self.heads * self.head_dim, self.head_dim, self.heads, self.kv_heads, is_kv=False)
-
-    @property
-    def kv_axis(self) -> Heads:
-        return Heads(self.kv_heads * self.head_dim, self.head_dim, self.heads, self.kv_heads, is_kv=True)
-
-    def projections(self, hidden: Axis) -> list[Projection]:
-        names = "q" if self.kv_source is not None else "qk" if self.keys_as_values else "qkv"
-        qkv: dict[str, Axis] = {f"self_attn.{x}_proj": self.query_axis if x == "q" else self.kv_axis for x in names}
-        output = Projection({"self_attn.o_proj": hidden}, self.query_axis, self.output_bias)
-        return [Projection(qkv, hidden, self.qkv_bias), output]
-
-    def cache(self, rank: int, tp: int) -> PagedKv:
-        return PagedKv(self.kv_axis.heads(rank, tp), self.head_dim, self.window, self.chunked)
-
-
-class Swiglu(Spec, frozen=True):
-    """Gives the parameters of the ops' `ClampedSwiglu`."""
-
-    alpha: float
-    limit: float
-
-
-class Mlp(Spec, frozen=True):
-    """Describes a gated MLP."""
-
-    width: int
-    activation: str | Swiglu = "silu"
-    bias: bool = False
-
-    def projections(self, hidden: Axis, name: str = "mlp", copies: int = 1, active: int = 1) -> list[Projection]:
-        width = Split(self.width)
-        return [
-            Projection({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, self.bias, copies, active),
-            Projection({f"{name}.down_proj": hidden}, width, self.bias, copies, active),
-        ]
-
-
-class Router(Spec, frozen=True):
-    """Describes how a token's experts are chosen and weighted. The ops' `RouterRule` has the details."""
-
-    bias: bool = False  # its matrix has one
-    sigmoid: bool = False
-    correction: bool = False  # a learned bias takes part in the choice, and not in the weights
-    groups: int = 1
-    kept_groups: int = 1
-    gain: float = 1.0  # multiplies every weight
-    weighs_inputs: bool = False
-    gates_shared: bool = True  # it also gives the shared expert's weight, which is otherwise 1
-
-
-class MoE(Spec, frozen=True):
-    """Describes a mixture of experts. Every rank holds a slice of every expert, so their work is always even."""
-
-    expert: Mlp
-    count: int
-    chosen: int  # for each token
-    shared: Mlp | None = None  # an expert that every token goes through
-    normalized: bool = True  # the chosen experts' weights sum to 1
-    routing: Router = Router()
-    beside: Mlp | None = None  # Gemma 4's dense MLP. It, the experts and the router then have norms of their own
-
-    def projections(self, hidden: Axis) -> list[Projection]:
-        """Lists any dense MLP's and then the routed experts'. The router is apart, as it is never quantized."""
-        dense = self.beside.projections(hidden) if self.beside else []
-        shared = self.shared.projections(hidden, "mlp.shared_expert") if self.shared else []
-        return [*dense, *shared, *self.expert.projections(hidden, "mlp.experts.{}", self.count, self.chosen)]
-
-    def router(self, hidden: Axis) -> Projection:
-        shared = {"mlp.shared_expert_gate": Axis(1)} if self.shared and self.routing.gates_shared else {}
-        return Projection({"mlp.gate": Axis(self.count)} | shared, hidden, self.routing.bias)
+Mixer = Attention  # every kind of `MixerSpec`, so that a message with one can be decoded
 
 
 class LayerInput(Spec, frozen=True):
@@ -175,10 +43,10 @@ class Norms(Spec, frozen=True):
 
 
 class LayerSpec(Spec, frozen=True):
-    """Describes one decoder layer."""
+    """Describes one decoder layer. It may lack either block, and then names no norms for that block."""
 
-    mixer: Attention
-    feed_forward: Mlp | MoE
+    mixer: Mixer | None
+    feed_forward: Mlp | MoE | None
     norms: Norms = Norms(before_mixer="input_layernorm", before_feed_forward="post_attention_layernorm")
     layer_input: LayerInput | None = None
     scaled: bool = False  # at the layer's end, a learned scalar multiplies the whole residual
@@ -212,6 +80,11 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     def layer_input(self) -> LayerInput | None:
         """Returns the per-layer embedding, which is alike in all layers."""
         return self.layer_specs[0].layer_input if self.layer_specs else None
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """Lists the mixers that are plain attention."""
+        return [spec.mixer for spec in self.layer_specs if isinstance(spec.mixer, Attention)]
 
     @property
     def model_impl(self) -> str:

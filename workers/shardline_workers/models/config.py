@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -12,18 +11,19 @@ import msgspec
 
 from shardline_core.errors import SetupError, quote, shorten
 from shardline_core.sampling import Tuning
-from shardline_workers.models.architecture import Architecture, LayerSpec, Mlp, MoE, Rope, Swiglu
+from shardline_workers.models.architecture import Architecture, LayerSpec
 from shardline_workers.models.config_keys import OTHER_SPELLINGS, TrackedConfig, check_unread
-from shardline_workers.models.families import FAMILIES, Family
+from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.families.family import Family
 from shardline_workers.models.multimodal import INHERITED, MULTIMODAL, is_multimodal, text_config
 from shardline_workers.models.rope import is_by_layer_type, read_rope
+from shardline_workers.models.specs.base import NO_ROPE, Rope, check_gain, check_size
 
 log = logging.getLogger("shardline")
 
 DTYPES = ("bfloat16", "float16", "float32")
 MAX_HEAD_DIM = 512
 MAX_LAYERS = 1024
-MAX_EXPERTS = 512
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 # From `hidden_act` to the ops' name for it.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
@@ -183,10 +183,8 @@ def _parse(family: str, raw: dict[str, Any], path: str) -> Any:
 
     if isinstance(layers := raw.get("num_hidden_layers"), int) and layers > MAX_LAYERS:  # it lists their types
         raise SetupError(f"The config's num_hidden_layers is {layers}; the limit is {MAX_LAYERS}.")
-    if type(raw.get("attn_temperature_tuning")) is int:  # Llama 4's first configs have 4, and transformers wants a bool
-        raw = raw | {"attn_temperature_tuning": bool(raw["attn_temperature_tuning"])}
     try:
-        return CONFIG_MAPPING[family](**json.loads(json.dumps(raw)))  # a copy, as it edits nested values
+        return CONFIG_MAPPING[family](**json.loads(json.dumps(FAMILIES[family].respell(raw))))  # it edits its input
     except Exception as error:  # its validators raise many kinds
         raise SetupError(f"{path} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
@@ -194,11 +192,12 @@ def _parse(family: str, raw: dict[str, Any], path: str) -> Any:
 def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture:
     own = FAMILIES[family]
     per_layer = _per_layer_settings(config, own)
+    vars(config).update(own.llama_keys(config))
     for name in (*SIZES, "num_hidden_layers", "max_position_embeddings"):
-        _check_size(name, getattr(config, name))
+        check_size(name, getattr(config, name))
     head_dim = getattr(config, "head_dim", None)
     head_dim = config.hidden_size // config.num_attention_heads if head_dim is None else head_dim
-    _check_supported(config.parsed, own)
+    _check_supported(config, own)
     config.read.add("rope_parameters")
     shared = {"head_dim": head_dim, "num_key_value_heads": config.num_key_value_heads}
     shared["activation"] = ACTIVATIONS[getattr(config, own.activation_key)]
@@ -212,9 +211,9 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
 
     def layer(index: int) -> LayerSpec:
         vars(config).update(shared | per_layer.get(index, {}))
-        _check_heads(config)
+        _check_head_dim(config.head_dim)
         layer_type = kinds[index] if kinds and is_by_layer_type(config.rope_parameters) else "full_attention"
-        vars(config).update(rope=rope(layer_type, config.head_dim))
+        vars(config).update(rope=NO_ROPE if config.rope_parameters is None else rope(layer_type, config.head_dim))
         return own.layer(config, index)
 
     try:
@@ -232,19 +231,8 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
         eager=None,
         **lengths | fields,
     )
-    _check_gain("embedding_multiplier", model.embedding_gain)
-    _check_gain("residual_multiplier", model.residual_gain)
-    _check_gain("logits_scaling", model.logit_gain)
-    _check_gain("final_logit_softcapping", model.logit_softcap or None)
-    for spec in specs:
-        _check_layer(spec, model)
+    _check_model(model)
     return model
-
-
-def _check_size(name: str, value: object, least: int = 1, most: int = 2**31 - 1) -> None:
-    if not isinstance(value, int) or not least <= value <= most:
-        limit = "2^31 - 1" if most == 2**31 - 1 else most
-        raise SetupError(f"The config's {name} is {value}; it must be from {least} to {limit}.")
 
 
 def _per_layer_settings(config: TrackedConfig, family: Family) -> dict[int, dict[str, Any]]:
@@ -258,68 +246,36 @@ def _per_layer_settings(config: TrackedConfig, family: Family) -> dict[int, dict
     return {int(index): each for index, each in layers.items()}
 
 
-def _check_supported(config: Any, family: Family) -> None:
+def _check_supported(config: TrackedConfig, family: Family) -> None:
     if not 0 <= config.rms_norm_eps < 1:
         raise SetupError(f"The config's rms_norm_eps is {config.rms_norm_eps}; it must be from 0 to 1.")
     if (activation := getattr(config, key := family.activation_key)) not in ACTIVATIONS:
         raise NotNative(f"The config's {key} {activation!r} is not supported. Supported: {', '.join(ACTIVATIONS)}.")
-    kinds = ("full_attention", family.window_type)
-    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in kinds]:
+    kinds = family.layer_types
+    if others := [kind for kind in getattr(config.parsed, "layer_types", None) or () if kind not in kinds]:
         raise SetupError(f"The config's layer_types has {others[0]!r}. Supported: {', '.join(kinds)}.")
 
 
-def _check_heads(config: TrackedConfig) -> None:
-    heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    _check_size("head_dim", head_dim)
-    _check_size("num_key_value_heads", kv_heads)
-    if heads % kv_heads:
-        raise SetupError(f"The config's {heads} attention heads are not a multiple of its {kv_heads} KV heads.")
+def _check_head_dim(head_dim: int) -> None:
+    check_size("head_dim", head_dim)
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise SetupError(f"The config's head_dim is {head_dim}; it must be even and at most {MAX_HEAD_DIM}.")
 
 
-def _check_gain(name: str, gain: float | None) -> None:
-    if gain is not None and not (math.isfinite(gain) and 1e-9 < gain < 1e9):
-        raise SetupError(f"The config's {name} must be between 1e-9 and 1e9.")
-
-
-def _check_layer(spec: LayerSpec, model: Architecture) -> None:
-    attention = spec.mixer
-    _check_size("attention_chunk_size" if attention.chunked else "sliding_window", attention.window, least=0)
-    _check_gain("attention_multiplier", attention.scale)
-    _check_gain("attn_logit_softcapping", attention.softcap or None)
-    if scaling := attention.query_scaling:
-        _check_size("floor_scale or original_max_position_embeddings", scaling.period)
-        _check_gain("attn_scale or llama_4_scaling_beta", scaling.beta or None)
-    if attention.kv_source is not None and attention.cache(0, 1) != model.layer_specs[attention.kv_source].mixer.cache(
-        0, 1
-    ):
-        raise SetupError(
-            f"The config's per_layer_config gives layer {attention.kv_source} and one that shares its KV other heads."
-        )
-    if inputs := spec.layer_input:
-        _check_size("hidden_size_per_layer_input", inputs.width, most=2**16)
-        _check_size("vocab_size_per_layer_input", inputs.vocab_size, least=model.vocab_size)
-    if isinstance(spec.feed_forward, Mlp):
-        _check_size("intermediate_size", spec.feed_forward.width)
-    else:
-        _check_experts(spec.feed_forward)
-
-
-def _check_experts(moe: MoE) -> None:
-    router = moe.routing
-    _check_size("number of experts", moe.count, most=MAX_EXPERTS)
-    _check_size("n_group", router.groups, most=max(moe.count // 2, 1))
-    _check_size("topk_group", router.kept_groups, most=router.groups)
-    if moe.count % router.groups:
-        raise SetupError(f"The config's {moe.count} experts are not a multiple of its n_group, {router.groups}.")
-    _check_size("num_experts_per_tok", moe.chosen, most=moe.count // router.groups * router.kept_groups)
-    _check_size("moe_intermediate_size", moe.expert.width)
-    _check_size("shared_expert_intermediate_size", moe.shared.width if moe.shared else 0, least=0)
-    _check_gain("routed_scaling_factor", router.gain)
-    if isinstance(swiglu := moe.expert.activation, Swiglu):
-        _check_gain("swiglu_alpha", swiglu.alpha)
-        _check_gain("swiglu_limit", swiglu.limit)
+def _check_model(model: Architecture) -> None:
+    check_gain("embedding_multiplier", model.embedding_gain)
+    check_gain("residual_multiplier", model.residual_gain)
+    check_gain("logits_scaling", model.logit_gain)
+    check_gain("final_logit_softcapping", model.logit_softcap or None)
+    mixers = [spec.mixer for spec in model.layer_specs]
+    for index, spec in enumerate(model.layer_specs):
+        if spec.mixer:
+            spec.mixer.check(mixers[:index])
+        if inputs := spec.layer_input:
+            check_size("hidden_size_per_layer_input", inputs.width, most=2**16)
+            check_size("vocab_size_per_layer_input", inputs.vocab_size, least=model.vocab_size)
+        if spec.feed_forward:
+            spec.feed_forward.check()
 
 
 def _token_ids(settings: dict[str, Any], key: str, path: str) -> set[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline_core.errors import SetupError
 from shardline_workers.models.architecture import Architecture
-from shardline_workers.models.families import Family
+from shardline_workers.models.families.family import Family
 
 log = logging.getLogger("shardline")
 
@@ -72,11 +72,13 @@ def check_unread(config: TrackedConfig, raw: dict[str, Any], model: Architecture
 
 def _implied(model: Architecture) -> dict[str, Any]:
     """Returns keys that makers add to say what the family does anyway, each with the value that says so."""
-    attention = model.layer_specs[0].mixer
+    if not model.attentions:
+        return {}
+    attention = model.attentions[0]
     return {
         **dict.fromkeys(("use_qk_norm", "qk_layernorm", "qk_norm"), attention.qk_norm is not None),
         **dict.fromkeys(("attention_bias", "qkv_bias"), attention.qkv_bias),
-        "use_sliding_window": any(spec.mixer.window for spec in model.layer_specs),
+        "use_sliding_window": any(each.window for each in model.attentions),
         "query_pre_attn_scalar": None if attention.scale else attention.head_dim,
         "rotary_dim": 2 * len(attention.rope.frequencies),
     }

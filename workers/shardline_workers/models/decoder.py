@@ -1,15 +1,18 @@
 """Builds a decoder from its layer specs, and defines its forward pass over the ops."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from shardline_kernels.ops import Group, Ops
-from shardline_workers.models import architecture as specs
-from shardline_workers.models.attention import Attention
+from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.axes import Axis
-from shardline_workers.models.feed_forward import Mlp, MlpBesideMoE, MoE
-from shardline_workers.models.layer_inputs import LayerInputGate, LayerInputs
-from shardline_workers.models.layers import LayerCache, Layers, Norm
+from shardline_workers.models.blocks.feed_forward import Mlp, MlpBesideMoE, MoE
+from shardline_workers.models.blocks.layer_inputs import LayerInputGate, LayerInputs
+from shardline_workers.models.blocks.mixers import Mixer, build_mixer
+from shardline_workers.models.layers import Layers, Norm
 from shardline_workers.models.sharding import Shard
+from shardline_workers.models.specs import feed_forward as specs
 
 
 def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1) -> "Decoder":
@@ -18,28 +21,32 @@ def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1
 
 
 class DecoderLayer:
-    """Runs one layer in two halves. Each returns what it adds to the residual, and the next half adds it."""
+    """Runs one layer in two halves. A block's result is added to the residual by the norm of the next block."""
 
     def __init__(
-        self, prefix: str, spec: specs.LayerSpec, eps: float, layers: Layers, shared: LayerCache | None
+        self, prefix: str, spec: LayerSpec, eps: float, layers: Layers, earlier: Sequence[Mixer | None]
     ) -> None:
         def norm(name: str | None) -> Norm | None:
             return layers.norm(f"{prefix}.{name}", eps, layers.hidden) if name else None
 
         self._layers, norms = layers, spec.norms
         self._before_mixer, self._after_mixer = norm(norms.before_mixer), norm(norms.after_mixer)
-        self.mixer = Attention(prefix, spec.mixer, layers, shared)
+        self.mixer = build_mixer(prefix, spec.mixer, layers, earlier) if spec.mixer else None
         self._before_mlp, self._after_mlp = norm(norms.before_feed_forward), norm(norms.after_feed_forward)
-        self._mlp = _feed_forward(prefix, spec.feed_forward, eps, layers)
+        self._mlp = _feed_forward(prefix, spec.feed_forward, eps, layers) if spec.feed_forward else None
         self._input_gate = LayerInputGate(prefix, spec.layer_input, eps, layers) if spec.layer_input else None
         self._scalar = layers.vector(f"{prefix}.layer_scalar", Axis(1)) if spec.scaled else None
 
-    def mix(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
-        """Runs the mixer up to its output projection. From there on, no row needs any other."""
-        return self.mixer(ops, _block_input(ops, self._before_mixer, x, residual))
+    def mix(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor | None:
+        """Runs the mixer up to its output projection, after which no row needs any other. With none, it returns x."""
+        return self.mixer(ops, _block_input(ops, self._before_mixer, x, residual)) if self.mixer else x
 
-    def feed_forward(self, ops: Ops, mixed: Tensor, residual: Tensor, layer_input: Tensor | None) -> Tensor | None:
-        x = _normed(ops, self._after_mixer, self._layers.all_reduce(ops, self.mixer.output(ops, mixed)))
+    def feed_forward(self, ops: Ops, x: Tensor | None, residual: Tensor, layer_input: Tensor | None) -> Tensor | None:
+        """Runs the rest of the layer on what `mix` returned, and returns what is yet to be added to the residual."""
+        if self.mixer and x is not None:
+            x = _normed(ops, self._after_mixer, self._layers.all_reduce(ops, self.mixer.output(ops, x)))
+        if not self._mlp:
+            return x
         x = _block_input(ops, self._before_mlp, x, residual)
         if isinstance(self._mlp, MlpBesideMoE):
             x = self._mlp(ops, x, residual)
@@ -69,8 +76,9 @@ class Decoder:
         self._inputs = LayerInputs(model.layer_input, layers) if model.layer_input else None
         self._stack: list[DecoderLayer] = []
         for index, spec in enumerate(model.layer_specs):
-            shared = None if spec.mixer.kv_source is None else self._stack[spec.mixer.kv_source].mixer.kv
-            self._stack.append(DecoderLayer(f"model.layers.{index}", spec, eps, layers, shared))
+            earlier = [layer.mixer for layer in self._stack]
+            self._stack.append(DecoderLayer(f"model.layers.{index}", spec, eps, layers, earlier))
+        self._last_mixer = max((index for index, layer in enumerate(self._stack) if layer.mixer), default=0)
         self._norm = layers.norm("model.norm", eps, layers.hidden)
 
     def __call__(self, ops: Ops) -> Tensor:
@@ -81,8 +89,8 @@ class Decoder:
         for index, layer in enumerate(self._stack):
             mixed = layer.mix(ops, x, residual)
             own = self._inputs.take(ops, terms, index) if self._inputs and terms else None
-            if layer is self._stack[-1]:  # every token's KV is stored by now
-                mixed, residual, own = ops.select(mixed), ops.select(residual), None if own is None else ops.select(own)
+            if index == self._last_mixer:  # every token is cached by now
+                mixed, residual, own = _selected(ops, mixed), ops.select(residual), _selected(ops, own)
             x = layer.feed_forward(ops, mixed, residual, own)
         return vocabulary.logits(ops, _scaled(ops, self._norm(ops, x, residual), self._gains[1]))
 
@@ -100,6 +108,10 @@ def _block_input(ops: Ops, norm: Norm | None, x: Tensor | None, residual: Tensor
     if x is not None:
         ops.add(x, residual)
     return residual
+
+
+def _selected(ops: Ops, x: Tensor | None) -> Tensor | None:
+    return None if x is None else ops.select(x)
 
 
 def _normed(ops: Ops, norm: Norm | None, x: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 from msgspec.structs import asdict
 
-from shardline_workers.models.architecture import Architecture, Mlp, MoE, Spec
+from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.specs.base import Spec
+from shardline_workers.models.specs.feed_forward import Mlp, MoE
 
 
 def identity(model: Architecture) -> object:
@@ -13,12 +15,13 @@ def identity(model: Architecture) -> object:
     """
     if model.eager:
         return model.eager.model_class, model.eager.config
-    specs, attention = model.layer_specs, model.layer_specs[0].mixer
+    specs = model.layer_specs
     moes = {i: spec.feed_forward for i, spec in enumerate(specs) if isinstance(spec.feed_forward, MoE)}
     mlps = [spec.feed_forward for spec in specs if isinstance(spec.feed_forward, Mlp)]
     moe = next(iter(moes.values()), None)
     if not FAMILIES[model.family].first_release or (moe.expert if moe else mlps[0]).activation != "silu":
         return _without_defaults(model)
+    attention = model.attentions[0]
     return {
         "family": model.family,
         "layers": len(specs),
@@ -39,7 +42,7 @@ def identity(model: Architecture) -> object:
         "output_bias": attention.output_bias,
         "mlp_bias": mlps[0].bias if mlps else False,
         "head_norms": attention.qk_norm == "head",
-        "windows": [spec.mixer.window for spec in specs if model.family not in ("llama", "granite", "granitemoe")],
+        "windows": [each.window for each in model.attentions if model.family not in ("llama", "granite", "granitemoe")],
         "attention_scale": attention.scale,
         "embedding_gain": model.embedding_gain,
         "residual_gain": model.residual_gain,

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.ops import Backend, Cache, Group, LowRank, Matrix, Ops, TokenRows
-from shardline_workers.kv_cache.spec import CacheBlocks, PagedKv
-from shardline_workers.models.architecture import Projection, QueryScaling, Rope
+from shardline_workers.kv_cache.spec import CacheBlocks, CacheSpec
 from shardline_workers.models.axes import Axis, Split
 from shardline_workers.models.sharding import Shard
+from shardline_workers.models.specs.attention import QueryScaling
+from shardline_workers.models.specs.base import Projection, Rope
 
 TABLE, HEAD = "model.embed_tokens", "lm_head"
 ROPE_ROWS = 4096  # of a RoPE table are computed at a time, in float64
@@ -26,6 +27,7 @@ class Linear:
     biased: bool
     routed: bool = False  # it is an expert's
     lookup: bool = False  # it is an embedding, whose rows are looked up and never multiplied
+    precise: bool = False  # no scheme quantizes it
     matrix: Matrix = field(init=False)
     changes: list[LowRank | None] = field(default_factory=list)  # by the slot of an adapter
 
@@ -115,9 +117,9 @@ class Vocabulary:
 
 @dataclass
 class LayerCache:
-    """Holds one layer's KV cache, once it has been allocated."""
+    """Holds one of a layer's caches, once it has been allocated."""
 
-    spec: PagedKv
+    spec: CacheSpec
     cache: Cache | None = None
 
 
@@ -151,7 +153,8 @@ class Layers:
 
     def linear(self, prefix: str, projection: Projection, expert: int | None = None) -> Linear:
         outputs = {f"{prefix}.{name.format(expert)}": axis for name, axis in projection.outputs.items()}
-        self.linears.append(Linear(outputs, projection.inputs, projection.bias, routed=expert is not None))
+        routed = expert is not None
+        self.linears.append(Linear(outputs, projection.inputs, projection.bias, routed, precise=projection.precise))
         return self.linears[-1]
 
     def lookup(self, name: str, tokens: int, width: int) -> Linear:
@@ -167,7 +170,7 @@ class Layers:
         self.vectors.append(norm := Norm(f"{module}.{tensor}", axis, eps, self.shard.architecture.norm_offset, gain))
         return norm
 
-    def cache(self, spec: PagedKv) -> LayerCache:
+    def cache(self, spec: CacheSpec) -> LayerCache:
         self.caches.append(LayerCache(spec))
         return self.caches[-1]
 

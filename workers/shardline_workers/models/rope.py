@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardline_core.errors import SetupError
-from shardline_workers.models.architecture import Rope
+from shardline_workers.models.specs.base import Rope
 
 ROPE_SETTINGS = {
     "default": (),

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
-from shardline_workers.kv_cache.spec import PagedKv
-from shardline_workers.models.architecture import NO_ROPE, Architecture, Mlp, MoE, Projection
+from shardline_workers.kv_cache.spec import CacheSpec
+from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.axes import Axis, Split
+from shardline_workers.models.specs.base import MixerSpec, Projection
+from shardline_workers.models.specs.feed_forward import Mlp, MoE
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,20 @@ class Shard:
         return any(axis.span(rank, self.tp) == self.span(axis) for rank in range(self.rank))
 
     @property
-    def caches(self) -> Counter[PagedKv]:
-        """Counts the layers that have each kind of cache."""
+    def caches(self) -> Counter[CacheSpec]:
+        """Counts the caches of each kind. A layer may have several, or none."""
         eager = self.architecture.eager
-        caches = Counter(kv.cache(self.rank, self.tp) for kv in (eager.kv if eager else ()))
-        for kind, count in self.architecture.kinds.items():
-            if kind.mixer.kv_source is None:
-                caches[kind.mixer.cache(self.rank, self.tp)] += count
+        caches = Counter[CacheSpec](kv.cache(self.rank, self.tp) for kv in (eager.kv if eager else ()))
+        for mixer, count in self._mixers:
+            for cache in mixer.caches(self.rank, self.tp):
+                caches[cache] += count
         return caches
 
     @property
     def layer_shapes(self) -> Iterator[tuple[int, int, int]]:
-        """Yields the rows, the columns and the number of the layers' matrices, without the experts' routers."""
-        return ((*self._shape(each), count * each.copies) for each, count in self.architecture.projections)
+        """Yields the rows, the columns and the number of the layers' matrices that a scheme may quantize."""
+        projections = self.architecture.projections
+        return ((*self._shape(each), count * each.copies) for each, count in projections if not each.precise)
 
     @property
     def vocabulary_shape(self) -> tuple[int, int, int]:
@@ -57,12 +61,14 @@ class Shard:
         """Counts the layers' weights that one token goes through."""
         if eager := self.architecture.eager:
             return eager.weights(self.rank, self.tp, active=True)
-        shapes = ((*self._shape(each), count * each.active) for each, count in self.architecture.projections)
-        return sum(rows * columns * count for rows, columns, count in shapes)
+        projections = self.architecture.projections
+        return sum(prod(self._shape(each)) * count * each.active for each, count in projections if not each.precise)
 
     @property
     def router_weights(self) -> int:
-        return sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
+        """Counts the weights that are never quantized: the experts' routers, and the mixers' precise matrices."""
+        precise = sum(prod(self._shape(each)) * count for each, count in self.architecture.projections if each.precise)
+        return precise + sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
 
     @property
     def head_weights(self) -> int:
@@ -88,7 +94,7 @@ class Shard:
         """Counts the arithmetic, over all layers, for one token to attend to one position."""
         if eager := self.architecture.eager:
             return eager.attention_ops(self.rank, self.tp)
-        return sum(4 * len(self.span(kind.mixer.query_axis)) * n for kind, n in self.architecture.kinds.items())
+        return sum(mixer.attention_ops(self.rank, self.tp) * count for mixer, count in self._mixers)
 
     def workspace_floats(self, tokens: int, context: int) -> int:
         """Estimates, on the safe side, the activations of a step of so many tokens, and a context's RoPE tables."""
@@ -102,11 +108,15 @@ class Shard:
 
         dense = [kind.feed_forward.width for kind in model.kinds if isinstance(kind.feed_forward, Mlp)]
         widths = mlp(max([model.intermediate, *dense])) + (6 + self.tp) * model.hidden
-        widths += max((4 * len(self.span(kind.mixer.query_axis)) for kind in model.kinds), default=4 * model.hidden)
+        widths += max((each.workspace_floats(self.rank, self.tp) for each, _ in self._mixers), default=4 * model.hidden)
         widths += max((experts(moe) for moe, _ in self._moes), default=0)
         widths += 3 * model.layer_input.width * len(model.layer_specs) if model.layer_input else 0
-        ropes = {kind.mixer.rope: kind.mixer.head_dim for kind in model.kinds if kind.mixer.rope != NO_ROPE}
+        ropes = {rope: width for mixer, _ in self._mixers for rope, width in mixer.ropes.items()}
         return tokens * widths + min(context, model.max_positions) * sum(ropes.values())
+
+    @property
+    def _mixers(self) -> list[tuple[MixerSpec, int]]:
+        return [(kind.mixer, count) for kind, count in self.architecture.kinds.items() if kind.mixer]
 
     @property
     def _moes(self) -> list[tuple[MoE, int]]:

@@ -3,6 +3,7 @@
 import re
 
 from shardline_workers.models.architecture import Architecture
+from shardline_workers.models.specs.attention import Attention
 
 # These apply in order.
 RENAMED = {
@@ -45,4 +46,5 @@ def is_unused(stored: str, model: Architecture) -> bool:
     index, count = int(layer[1]), len(model.layer_specs)
     if index >= count:
         return index < count + model.draft_layers
-    return bool(layer[2]) and model.layer_specs[index].mixer.kv_source is not None
+    mixer = model.layer_specs[index].mixer
+    return bool(layer[2]) and isinstance(mixer, Attention) and mixer.kv_source is not None

@@ -13,7 +13,8 @@ from shardline_workers.checkpoints.formats.checkpoint import Checkpoint, LazyTen
 from shardline_workers.checkpoints.formats.grid import overlap
 from shardline_workers.checkpoints.formats.names import model_name
 from shardline_workers.models.architecture import Architecture
-from shardline_workers.models.families import FAMILIES, Family
+from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.families.family import Family
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
 STACKED_SUFFIXES = {  # what follows the name of a quantized stack, and that tensor's suffix in one module

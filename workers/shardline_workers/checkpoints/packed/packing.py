@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from shardline_core.errors import SetupError
 from shardline_workers.checkpoints.refusals import unsupported
 from shardline_workers.checkpoints.schemes import Precision, Scheme
-from shardline_workers.models.architecture import Architecture, MoE
+from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.axes import Axis
+from shardline_workers.models.specs.feed_forward import MoE
 
 Settings = dict[str, Any]
 Layout = Literal["gptq", "awq", "compressed", "exl2"]

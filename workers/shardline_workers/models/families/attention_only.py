@@ -1,127 +1,112 @@
-"""The registry of models by `model_type`. A family turns transformers' config into the spec of each layer."""
+"""Registers the families whose every mixer is plain attention."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
-from shardline_core.errors import SetupError
-from shardline_workers.models.architecture import (
-    NO_ROPE,
-    Attention,
-    LayerInput,
-    LayerSpec,
-    Mlp,
-    MoE,
-    Norms,
-    QueryScaling,
-    Router,
-    Swiglu,
+from shardline_workers.models.architecture import LayerInput, LayerSpec, Norms
+from shardline_workers.models.families.family import (
+    PARTIAL,
+    WINDOWS,
+    Config,
+    Family,
+    read_attention,
+    read_biases,
+    read_granite_attention,
+    read_granite_gains,
+    read_mlp,
+    read_moe,
+    read_qwen_moe,
+    read_window,
 )
-
-Config = Any  # transformers' config as one layer sees it, with `head_dim`, `rope` and `activation` worked out
+from shardline_workers.models.specs.attention import Attention, QueryScaling
+from shardline_workers.models.specs.base import NO_ROPE
+from shardline_workers.models.specs.feed_forward import Mlp, MoE, Router, Swiglu
 
 POST_NORMS = Norms(after_mixer="post_attention_layernorm", after_feed_forward="post_feedforward_layernorm")
 GEMMA_NORMS = replace(POST_NORMS, before_mixer="input_layernorm", before_feed_forward="pre_feedforward_layernorm")
 GLM4_NORMS = Norms("input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm")
 
 
-class Family(NamedTuple):
-    """Registers one `model_type`: how its layers are built, and which of its config keys have no effect."""
-
-    architecture: str  # as in a config's `architectures`
-    layer: Callable[[Config, int], LayerSpec]
-    no_effect: tuple[
-        str, ...
-    ] = ()  # keys that transformers ignores, folds into others, or reads only if a switch is on
-    fields: Callable[[Config], dict[str, Any]] = lambda _: {}  # of `Architecture`, where they differ from Llama's
-    first_release: bool = False  # such a family keeps its weights versions, and only warns of an unknown key
-    implied: Callable[[Config], dict[str, Any]] = lambda _: {}  # makers' keys that may only say what the family does
-    rope_settings: tuple[str, ...] = ()  # those that it takes besides the scaling's own
-    activation_key: str = "hidden_act"
-    window_type: str = "sliding_attention"  # the name in `layer_types` of a layer that does not see every position
-    per_layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may set
-    # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
-    transposed_experts: bool = False
-    interleaved_experts: bool = False
-
-
 def _llama(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, **_biases(config)), _mlp(config, bias=config.mlp_bias))
+    return LayerSpec(read_attention(config, **read_biases(config)), read_mlp(config, bias=config.mlp_bias))
 
 
 def _mistral(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=_window(config, index)), _mlp(config))
+    return LayerSpec(read_attention(config, window=read_window(config, index)), read_mlp(config))
 
 
 def _qwen2(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=_window(config, index), qkv_bias=True), _mlp(config))
+    return LayerSpec(read_attention(config, window=read_window(config, index), qkv_bias=True), read_mlp(config))
 
 
 def _qwen3(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=_window(config, index), qk_norm="head", **_biases(config)), _mlp(config))
+    return LayerSpec(
+        read_attention(config, window=read_window(config, index), qk_norm="head", **read_biases(config)),
+        read_mlp(config),
+    )
 
 
 def _granite(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_granite_attention(config), _mlp(config, bias=config.mlp_bias))
+    return LayerSpec(read_granite_attention(config), read_mlp(config, bias=config.mlp_bias))
 
 
 def _phi3(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=config.sliding_window or 0), _mlp(config))
+    return LayerSpec(read_attention(config, window=config.sliding_window or 0), read_mlp(config))
 
 
 def _mixtral(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=config.sliding_window or 0), _moe(config))
+    return LayerSpec(read_attention(config, window=config.sliding_window or 0), read_moe(config))
 
 
 def _qwen2_moe(config: Config, index: int) -> LayerSpec:
-    attention = _attention(config, window=_window(config, index), qkv_bias=config.qkv_bias)
-    return LayerSpec(attention, _qwen_moe(config, index, config.shared_expert_intermediate_size))
+    attention = read_attention(config, window=read_window(config, index), qkv_bias=config.qkv_bias)
+    return LayerSpec(attention, read_qwen_moe(config, index, config.shared_expert_intermediate_size))
 
 
 def _qwen3_moe(config: Config, index: int) -> LayerSpec:
-    attention = _attention(config, window=config.sliding_window or 0, qk_norm="head", **_biases(config))
-    return LayerSpec(attention, _qwen_moe(config, index, 0))
+    attention = read_attention(config, window=config.sliding_window or 0, qk_norm="head", **read_biases(config))
+    return LayerSpec(attention, read_qwen_moe(config, index, 0))
 
 
 def _granite_moe(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_granite_attention(config), _moe(config))
+    return LayerSpec(read_granite_attention(config), read_moe(config))
 
 
 def _smollm3(config: Config, index: int) -> LayerSpec:
     rope = config.rope if config.no_rope_layers[index] else NO_ROPE  # despite the key's name, 1 means RoPE
-    attention = _attention(config, rope=rope, window=_window(config, index), **_biases(config))
-    return LayerSpec(attention, _mlp(config, bias=config.mlp_bias))
+    attention = read_attention(config, rope=rope, window=read_window(config, index), **read_biases(config))
+    return LayerSpec(attention, read_mlp(config, bias=config.mlp_bias))
 
 
 def _olmo2(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, qk_norm="projection", **_biases(config)), _mlp(config), POST_NORMS)
+    return LayerSpec(read_attention(config, qk_norm="projection", **read_biases(config)), read_mlp(config), POST_NORMS)
 
 
 def _olmo3(config: Config, index: int) -> LayerSpec:
-    attention = _attention(config, window=_window(config, index), qk_norm="projection", **_biases(config))
-    return LayerSpec(attention, _mlp(config), POST_NORMS)
+    attention = read_attention(config, window=read_window(config, index), qk_norm="projection", **read_biases(config))
+    return LayerSpec(attention, read_mlp(config), POST_NORMS)
 
 
 def _ministral3(config: Config, index: int) -> LayerSpec:
     rope, scaling = config.rope_parameters, None
     if beta := rope.get("llama_4_scaling_beta"):
         scaling = QueryScaling(float(beta), rope["original_max_position_embeddings"])
-    return LayerSpec(_attention(config, window=config.sliding_window or 0, query_scaling=scaling), _mlp(config))
+    return LayerSpec(read_attention(config, window=config.sliding_window or 0, query_scaling=scaling), read_mlp(config))
 
 
 def _gemma(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, **_biases(config)), _mlp(config))
+    return LayerSpec(read_attention(config, **read_biases(config)), read_mlp(config))
 
 
 def _gemma2(config: Config, index: int) -> LayerSpec:
     attention = _gemma_attention(config, index, softcap=float(config.attn_logit_softcapping or 0))
-    return LayerSpec(attention, _mlp(config), GEMMA_NORMS)
+    return LayerSpec(attention, read_mlp(config), GEMMA_NORMS)
 
 
 def _gemma3(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(_gemma_attention(config, index, qk_norm="head"), _mlp(config), GEMMA_NORMS)
+    return LayerSpec(_gemma_attention(config, index, qk_norm="head"), read_mlp(config), GEMMA_NORMS)
 
 
 def _gemma4(config: Config, index: int) -> LayerSpec:
@@ -131,7 +116,7 @@ def _gemma4(config: Config, index: int) -> LayerSpec:
         raise ValueError(f"with num_kv_shared_layers {config.num_kv_shared_layers}, layer {index} has no KV to read")
     shares = index >= own_kv
     attention = replace(
-        _attention(config, window=_window(config, index), scale=1.0, qk_norm="head", **_biases(config)),
+        read_attention(config, window=read_window(config, index), scale=1.0, qk_norm="head", **read_biases(config)),
         value_norm=True,
         keys_as_values=config.attention_k_eq_v and kinds[index] == "full_attention",
         kv_source=alike[-1] if shares else None,
@@ -147,15 +132,15 @@ def _gemma4(config: Config, index: int) -> LayerSpec:
 
 
 def _gpt_oss(config: Config, index: int) -> LayerSpec:
-    attention = _attention(config, window=_window(config, index), sinks=True, **_biases(config))
+    attention = read_attention(config, window=read_window(config, index), sinks=True, **read_biases(config))
     swiglu = Swiglu(float(getattr(config, "swiglu_alpha", 1.702)), float(getattr(config, "swiglu_limit", 7)))
     expert = Mlp(config.intermediate_size, swiglu, bias=True)
-    return LayerSpec(attention, replace(_moe(config), expert=expert, routing=Router(bias=True)))
+    return LayerSpec(attention, replace(read_moe(config), expert=expert, routing=Router(bias=True)))
 
 
 def _glm(config: Config, index: int) -> LayerSpec:
     rope = replace(config.rope, interleaved=True)
-    return LayerSpec(_attention(config, rope=rope, qkv_bias=config.attention_bias), _mlp(config))
+    return LayerSpec(read_attention(config, rope=rope, qkv_bias=config.attention_bias), read_mlp(config))
 
 
 def _glm4(config: Config, index: int) -> LayerSpec:
@@ -163,23 +148,23 @@ def _glm4(config: Config, index: int) -> LayerSpec:
 
 
 def _glm4_moe(config: Config, index: int) -> LayerSpec:
-    attention = _attention(config, qkv_bias=config.attention_bias, qk_norm="head" if config.use_qk_norm else None)
+    attention = read_attention(config, qkv_bias=config.attention_bias, qk_norm="head" if config.use_qk_norm else None)
     expert = Mlp(config.moe_intermediate_size, config.activation)
     shared = replace(expert, width=expert.width * config.n_shared_experts) if config.n_shared_experts else None
     groups = {"groups": config.n_group, "kept_groups": config.topk_group}
     router = Router(sigmoid=True, correction=True, gain=config.routed_scaling_factor, gates_shared=False, **groups)
     moe = MoE(expert, config.n_routed_experts, config.num_experts_per_tok, shared, config.norm_topk_prob, router)
-    return LayerSpec(attention, _mlp(config) if index < config.first_k_dense_replace else moe)
+    return LayerSpec(attention, read_mlp(config) if index < config.first_k_dense_replace else moe)
 
 
 def _minimax_m2(config: Config, index: int) -> LayerSpec:
-    moe = replace(_moe(config), routing=Router(sigmoid=True, correction=True))
-    return LayerSpec(_attention(config, qk_norm="projection"), moe)
+    moe = replace(read_moe(config), routing=Router(sigmoid=True, correction=True))
+    return LayerSpec(read_attention(config, qk_norm="projection"), moe)
 
 
 def _llama4(config: Config, index: int) -> LayerSpec:
     chunk = config.attention_chunk_size if config.layer_types[index] == "chunked_attention" else 0
-    attention = _attention(config, rope=NO_ROPE, window=chunk, chunked=bool(chunk), **_biases(config))
+    attention = read_attention(config, rope=NO_ROPE, window=chunk, chunked=bool(chunk), **read_biases(config))
     if config.no_rope_layers[index]:  # despite the key's name, 1 means RoPE
         # Its norm follows the rotation, and ours precedes it. They differ only in that the norm cancels RoPE's gain.
         rope = replace(config.rope, interleaved=True, gain=1.0 if config.use_qk_norm else config.rope.gain)
@@ -187,58 +172,14 @@ def _llama4(config: Config, index: int) -> LayerSpec:
     elif config.attn_temperature_tuning:
         attention = replace(attention, query_scaling=QueryScaling(config.attn_scale, config.floor_scale, 1))
     router = Router(sigmoid=True, weighs_inputs=True, gates_shared=False)
-    moe = replace(_moe(config), shared=_mlp(config), normalized=False, routing=router)
+    moe = replace(read_moe(config), shared=read_mlp(config), normalized=False, routing=router)
     dense = Mlp(config.intermediate_size_mlp, config.activation)
     return LayerSpec(attention, moe if index in config.moe_layers else dense)
 
 
-def _attention(config: Config, **changes: Any) -> Attention:
-    plain = Attention(config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rope)
-    return replace(plain, **changes)
-
-
-def _biases(config: Config) -> dict[str, bool]:
-    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
-
-
-def _window(config: Config, index: int) -> int:
-    window, kinds = config.sliding_window or 0, getattr(config, "layer_types", None)
-    if kinds and len(kinds) != config.num_hidden_layers:
-        raise SetupError(f"The config's layer_types has {len(kinds)} entries, for {config.num_hidden_layers} layers.")
-    return window if not kinds or kinds[index] == "sliding_attention" else 0
-
-
-def _mlp(config: Config, bias: bool = False) -> Mlp:
-    return Mlp(config.intermediate_size, config.activation, bias)
-
-
-def _moe(config: Config) -> MoE:
-    return MoE(_mlp(config), config.num_local_experts, config.num_experts_per_tok)
-
-
-def _qwen_moe(config: Config, index: int, shared_width: int) -> Mlp | MoE:
-    expert = Mlp(config.moe_intermediate_size, config.activation)
-    shared = Mlp(shared_width, config.activation) if shared_width else None
-    moe = MoE(expert, config.num_experts, config.num_experts_per_tok, shared, config.norm_topk_prob)
-    dense = (index in config.mlp_only_layers, (index + 1) % config.decoder_sparse_step, not moe.count)
-    return _mlp(config) if any(dense) else moe
-
-
-def _granite_attention(config: Config) -> Attention:
-    return _attention(config, scale=float(config.attention_multiplier), **_biases(config))
-
-
-def _granite_gains(config: Config) -> dict[str, Any]:
-    return {
-        "embedding_gain": float(config.embedding_multiplier),
-        "residual_gain": float(config.residual_multiplier),
-        "logit_gain": 1 / config.logits_scaling,
-    }
-
-
 def _gemma_attention(config: Config, index: int, **changes: Any) -> Attention:
     scale = 1 / math.sqrt(config.query_pre_attn_scalar)
-    return _attention(config, window=_window(config, index), scale=scale, **_biases(config), **changes)
+    return read_attention(config, window=read_window(config, index), scale=scale, **read_biases(config), **changes)
 
 
 def _gemma_fields(config: Config) -> dict[str, Any]:
@@ -266,6 +207,12 @@ def _glm4_moe_implied(config: Config) -> dict[str, Any]:
     return routing | {"add_qk_norm": config.use_qk_norm}
 
 
+def _llama4_respelled(raw: dict[str, Any]) -> dict[str, Any]:
+    """Its first configs have 4 for this switch, and transformers wants a bool."""
+    tuning = raw.get("attn_temperature_tuning")
+    return raw | {"attn_temperature_tuning": bool(tuning)} if type(tuning) is int else raw
+
+
 def _minimax_implied(config: Config) -> dict[str, Any]:
     betas = (f"layernorm_{block}_beta" for block in ("full_attention", "linear_attention", "mlp"))
     routing = {"scoring_func": "sigmoid", "use_routing_bias": True}
@@ -273,8 +220,6 @@ def _minimax_implied(config: Config) -> dict[str, Any]:
     return routing | attention | dict.fromkeys(betas, 1)
 
 
-WINDOWS = ("use_sliding_window", "max_window_layers")
-PARTIAL = ("partial_rotary_factor",)
 PHI3_ROPE = (*PARTIAL, "original_max_position_embeddings")
 MINIMAX_UNUSED = ("use_mtp", "mtp_transformer_layers", "num_mtp_modules", "mlp_intermediate_size", "shared_moe_mode")
 LLAMA4_FOLDED = ("no_rope_layer_interval", "interleave_moe_layer_step", "for_llm_compressor")
@@ -297,12 +242,12 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _mistral, first_release=True),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2, (*WINDOWS, "use_mrope"), first_release=True),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3, WINDOWS, first_release=True),
-    "granite": Family("GraniteForCausalLM", _granite, (), _granite_gains, first_release=True),
+    "granite": Family("GraniteForCausalLM", _granite, (), read_granite_gains, first_release=True),
     "phi3": Family("Phi3ForCausalLM", _phi3, (*PHI3_ROPE, "layer_types"), first_release=True, rope_settings=PARTIAL),
     "mixtral": Family("MixtralForCausalLM", _mixtral, ("layer_types",), first_release=True),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", _qwen2_moe, WINDOWS, first_release=True),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe, (*WINDOWS, "layer_types"), first_release=True),
-    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, (), _granite_gains, first_release=True),
+    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, (), read_granite_gains, first_release=True),
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3, (*WINDOWS, "no_rope_layer_interval")),
     "olmo2": Family("Olmo2ForCausalLM", _olmo2),
     "olmo3": Family("Olmo3ForCausalLM", _olmo3),
@@ -348,9 +293,8 @@ FAMILIES = {
         _llama4,
         (*LLAMA4_FOLDED, *LLAMA4_SWITCHED),
         implied=lambda config: {"nope_layer_interval": config.no_rope_layer_interval},
-        window_type="chunked_attention",
+        layer_types=("full_attention", "chunked_attention"),
+        respell=_llama4_respelled,
         transposed_experts=True,
     ),
 }
-# Real checkpoints of these have activations past 65,504. A CPU's are float32 whatever the weights' dtype.
-OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4")

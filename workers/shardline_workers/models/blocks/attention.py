@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.ops import KvColumns, Ops, QkNorms
-from shardline_workers.models import architecture as specs
 from shardline_workers.models.axes import Axis, Heads
 from shardline_workers.models.layers import LayerCache, Layers
+from shardline_workers.models.specs import attention as specs
 
 
 class Attention:

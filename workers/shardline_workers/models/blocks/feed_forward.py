@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.ops import Activation, ClampedSwiglu, Expert, Experts, Ops, RouterRule
-from shardline_workers.models import architecture as specs
 from shardline_workers.models.axes import Axis
 from shardline_workers.models.layers import Layers
+from shardline_workers.models.specs import feed_forward as specs
 
 
 class Mlp:

@@ -1,0 +1,1 @@
+"""Defines the forward pass of each kind of block that `specs` describes."""

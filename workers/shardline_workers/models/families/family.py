@@ -1,0 +1,84 @@
+"""Defines how a family is registered, and reads the blocks that many families' configs spell alike."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from shardline_core.errors import SetupError
+from shardline_workers.models.architecture import LayerSpec
+from shardline_workers.models.specs.attention import Attention
+from shardline_workers.models.specs.feed_forward import Mlp, MoE
+
+Config = Any  # transformers' config as one layer sees it, with `head_dim`, `rope` and `activation` worked out
+
+WINDOWS = ("use_sliding_window", "max_window_layers")
+PARTIAL = ("partial_rotary_factor",)
+
+
+class Family(NamedTuple):
+    """Registers one `model_type`: how its layers are built, and which of its config keys have no effect."""
+
+    architecture: str  # as in a config's `architectures`
+    layer: Callable[[Config, int], LayerSpec]
+    no_effect: tuple[
+        str, ...
+    ] = ()  # keys that transformers ignores, folds into others, or reads only if a switch is on
+    fields: Callable[[Config], dict[str, Any]] = lambda _: {}  # of `Architecture`, where they differ from Llama's
+    first_release: bool = False  # such a family keeps its weights versions, and only warns of an unknown key
+    implied: Callable[[Config], dict[str, Any]] = lambda _: {}  # makers' keys that may only say what the family does
+    rope_settings: tuple[str, ...] = ()  # those that it takes besides the scaling's own
+    activation_key: str = "hidden_act"
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # the names that its config's may have
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = lambda raw: raw  # into what transformers can read
+    # Values for the keys that every family needs under Llama's names, where its own config lacks them. With a
+    # `rope_parameters` of None, it has no rotation.
+    llama_keys: Callable[[Config], dict[str, Any]] = lambda _: {}
+    per_layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may set
+    # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
+    transposed_experts: bool = False
+    interleaved_experts: bool = False
+
+
+def read_attention(config: Config, **changes: Any) -> Attention:
+    plain = Attention(config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rope)
+    return replace(plain, **changes)
+
+
+def read_biases(config: Config) -> dict[str, bool]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def read_window(config: Config, index: int) -> int:
+    window, kinds = config.sliding_window or 0, getattr(config, "layer_types", None)
+    if kinds and len(kinds) != config.num_hidden_layers:
+        raise SetupError(f"The config's layer_types has {len(kinds)} entries, for {config.num_hidden_layers} layers.")
+    return window if not kinds or kinds[index] == "sliding_attention" else 0
+
+
+def read_mlp(config: Config, bias: bool = False) -> Mlp:
+    return Mlp(config.intermediate_size, config.activation, bias)
+
+
+def read_moe(config: Config) -> MoE:
+    return MoE(read_mlp(config), config.num_local_experts, config.num_experts_per_tok)
+
+
+def read_qwen_moe(config: Config, index: int, shared_width: int) -> Mlp | MoE:
+    expert = Mlp(config.moe_intermediate_size, config.activation)
+    shared = Mlp(shared_width, config.activation) if shared_width else None
+    moe = MoE(expert, config.num_experts, config.num_experts_per_tok, shared, config.norm_topk_prob)
+    dense = (index in config.mlp_only_layers, (index + 1) % config.decoder_sparse_step, not moe.count)
+    return read_mlp(config) if any(dense) else moe
+
+
+def read_granite_attention(config: Config) -> Attention:
+    return read_attention(config, scale=float(config.attention_multiplier), **read_biases(config))
+
+
+def read_granite_gains(config: Config) -> dict[str, Any]:
+    return {
+        "embedding_gain": float(config.embedding_multiplier),
+        "residual_gain": float(config.residual_multiplier),
+        "logit_gain": 1 / config.logits_scaling,
+    }

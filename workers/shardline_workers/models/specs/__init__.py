@@ -1,0 +1,1 @@
+"""Describes the blocks of a layer as data, for sharding, sizing and planning. It imports no torch."""
