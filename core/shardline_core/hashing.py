@@ -8,6 +8,7 @@ from hashlib import sha256
 from shardline_core.messages import PromptImage
 
 BLOCK_TOKENS = 16
+HASH_BYTES = 32
 
 
 def root_hash(version: str, cache_salt: str, adapter: str = "", long: bool = False) -> bytes:

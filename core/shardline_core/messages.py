@@ -48,10 +48,12 @@ class Logprobs(Struct, frozen=True, array_like=True):
 class PromptImage(Struct, frozen=True):
     """Holds an image of a prompt, and says which of the prompt's tokens stand for it."""
 
-    hash: bytes  # SHA-256 of all that its embeddings depend on besides the model
+    hash: bytes  # SHA-256 of the data
     start: int
     end: int  # the positions [start, end) run from its first placeholder token to its last
-    data: bytes  # as `shardline_workers.vision` reads it
+    width: int  # these two are of the upright picture
+    height: int
+    data: bytes  # the file, as the client sent it
 
 
 class Submit(Struct, frozen=True, tag=True):

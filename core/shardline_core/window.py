@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.hashing import BLOCK_TOKENS, HASH_BYTES
 
 
 class Window(Struct, frozen=True):
@@ -38,6 +38,14 @@ class Window(Struct, frozen=True):
         return hit
 
 
+# A recurrent layer goes on from the snapshot at the end of a block, which is the rule of a window into that one block.
+SNAPSHOT = Window(2)
+
+
 def window_key(block_hash: bytes) -> bytes:
-    """Names the sliding layers' part of a block in a report, where the hash itself names the other layers' part."""
+    """Names the sliding or recurrent layers' part of a block in a report. The hash itself names the others' part."""
     return b"w" + block_hash
+
+
+def is_window_key(key: bytes) -> bool:
+    return len(key) == HASH_BYTES + 1

@@ -13,14 +13,16 @@ from shardline_workers.engine.budgets import PrefillBudget
 from shardline_workers.engine.scheduler import Scheduler
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.kv_cache.block_pool import BlockPool
+from shardline_workers.kv_cache.state_pool import StatePool
 from shardline_workers.kv_cache.window_pool import WindowPool
 
 
 class Simulation:
-    def __init__(self, blocks, max_running=64, step_tokens=512, logit_rows=64, budget=None, windows=None):
+    def __init__(self, blocks, max_running=64, step_tokens=512, logit_rows=64, budget=None, windows=None, states=None):
         self.blocks, self.limits = blocks, (max_running, step_tokens, logit_rows)
         self.pool, self.windows, self.router = BlockPool(blocks), windows, PrefixIndex()
-        self.scheduler = Scheduler(self.pool, budget or PrefillBudget(0, 0), *self.limits, windows)
+        self.scheduler = Scheduler(self.pool, budget or PrefillBudget(0, 0), *self.limits, windows, states)
+        self.states, self.second = states, windows or states
         self.kv, self.index, self.live, self.logits = {}, set(), {}, {}
 
     def add(self, prompt, max_tokens, scored=False, salt="", key=""):
@@ -45,18 +47,19 @@ class Simulation:
         written = [entry for chunk in chunks for entry in self._entries(chunk.sequence, chunk.start, chunk.end)]
         assert len(dict(written)) == len(written)
         self.kv.update(written)
-        for sequence, start, end, first_logit in chunks:
+        self._run_recurrent_layer(chunks if self.states else [])
+        for sequence, start, end, first_logit, _ in chunks:
             assert all(self.kv[slot] == prefix for slot, prefix in self._entries(sequence, start, end, reads=True))
             assert start <= first_logit <= end
             self.logits[sequence.id] += range(first_logit, end)
-        for sequence, _, end, _ in chunks:
+        for sequence, _, end, *_ in chunks:
             if end == len(sequence.tokens):
                 self._draw(sequence)
         stored, evicted = self.pool.take_changes()
         self.index = (self.index | set(stored)) - set(evicted)
         self.router.observe(0, stored, evicted)
-        if self.windows:
-            self.router.observe(0, *self.windows.take_changes())
+        if self.second:
+            self.router.observe(0, *self.second.take_changes())
         return chunks
 
     def finish(self):
@@ -66,12 +69,27 @@ class Simulation:
     def hit(self, prompt, max_tokens=1):
         """Runs a prompt, and returns its cached tokens, which the router must have foreseen."""
         hashes = block_hashes(root_hash("v", ""), prompt[:-1])
-        [foreseen] = self.router.matches(hashes, 1, self.windows and self.windows.window)
+        [foreseen] = self.router.matches(hashes, 1, self.second and self.second.window)
         self.last = self.add(prompt, max_tokens)
         [chunk] = self.step()
         self.finish()
         assert chunk.start == foreseen * BLOCK_TOKENS
         return chunk.start
+
+    def _run_recurrent_layer(self, chunks):
+        """Its sequences may run in any order, so none may write a slot that another reads or writes."""
+        written = {}
+        for sequence, start, end, _, (source, targets) in chunks:
+            salt = self.live[sequence.id][1]
+            assert source is None if start == 0 else self.kv["state", source] == (salt, sequence.inputs(0, start))
+            assert end in targets
+            for position, slot in targets.items():
+                readers = [chunk.sequence for chunk in chunks if chunk.state.source == slot]
+                assert start < position <= end
+                assert ("state", slot) not in written
+                assert not readers or (readers == [sequence] and position == end)
+                written["state", slot] = salt, sequence.inputs(0, position)
+        self.kv.update(written)
 
     def _entries(self, sequence, start, end, reads=False):
         """Yields the slots that a chunk writes or reads, in each pool, with what they should hold."""
@@ -139,7 +157,7 @@ def test_with_windows_every_sequence_reads_only_its_own_kv_and_the_router_knows_
     for arrival, steps, cancelled in script:
         simulation.add(*arrival)
         for _ in range(steps):
-            for sequence, start, end, _ in simulation.step():
+            for sequence, start, end, *_ in simulation.step():
                 if start >= sequence.prompt_length and end == start + 1 and not simulation.scheduler.load.preemptions:
                     assert len(sequence.window.held) <= window.blocks
         simulation.end(cancelled)
@@ -166,6 +184,76 @@ def test_a_shared_system_prompt_hits_at_once_or_as_soon_as_a_second_request_has_
     assert [simulation.hit(system + [token] * 200) for token in (2, 3)] == [0, 320]
     simulation = Simulation(900, step_tokens=64, windows=WindowPool(60, Window(48)))
     assert [simulation.hit(system + [token] * 1200) for token in (2, 3, 4, 5)] == [0, 0, 320, 320]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    st.lists(st.tuples(long_arrivals, st.integers(0, 6), st.integers(0, 40)), min_size=2, max_size=10),
+    st.tuples(st.sampled_from([16, 24, 200]), st.sampled_from([3, 4, 8, 30])),
+    st.tuples(st.integers(1, 8), st.sampled_from([7, 40, 200]), st.sampled_from([4, 64])),
+)
+def test_every_sequence_goes_on_from_its_own_recurrent_state_and_the_router_knows_the_hits(script, cache, limits):
+    blocks, slots = cache
+    simulation = Simulation(blocks, *limits, states=(pool := StatePool(slots)))
+    for arrival, steps, cancelled in script:
+        simulation.add(*arrival)
+        for _ in range(steps):
+            simulation.step()
+        simulation.end(cancelled)
+        if cancelled % 13 == 12:
+            pool.flush()
+    simulation.finish()
+    assert (simulation.pool.free, pool.free) == (blocks, slots)
+    simulation.router.observe(0, *pool.take_changes())
+    for (prompt, *_), _, _ in script[-3:]:
+        simulation.hit(prompt)
+        assert simulation.hit(prompt) >= len(prompt) - (48 if slots < 8 else 16)
+
+
+@pytest.mark.parametrize("length", [1000, 1008, 1009])
+def test_a_hybrids_next_turn_recomputes_few_old_tokens_even_if_the_template_drops_the_reply(length):
+    simulation = Simulation(2000, states=StatePool(16))
+    prompt = [2] * length
+    assert simulation.hit(prompt, max_tokens=200) == 0
+    turn = list(simulation.last.tokens)
+    simulation.hit([3] * 20000)
+    assert simulation.hit(prompt[:-30] + [4] * 50) >= length - 48
+    assert simulation.hit([*turn, 4]) >= len(turn) - 16
+
+
+def test_a_long_reply_leaves_only_its_last_snapshots():
+    simulation = Simulation(200, states=(pool := StatePool(100)))
+    simulation.hit([2] * 5, max_tokens=1000)
+    pool.report_all()
+    assert len(pool.take_changes()[0]) == 2
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_on_a_hybrid_the_third_request_behind_a_system_prompt_starts_at_its_end(together):
+    simulation, starts = Simulation(900, step_tokens=2048, states=StatePool(16)), {}
+    for token in (2, 3, 4, 5):
+        simulation.add([1] * 325 + [token] * 200, 1)
+        while simulation.live and (token == 5 or not together):
+            starts = {chunk.sequence.id: chunk.start for chunk in simulation.step()} | starts
+    assert starts == {0: 0, 1: 0, 2: 320, 3: 320}
+
+
+def test_a_hybrids_choices_wait_a_step_for_their_prompts_snapshot():
+    simulation = Simulation(900, step_tokens=2048, states=StatePool(16))
+    for _ in range(4):
+        simulation.add([1] * 200, 5)
+    assert [chunk.start for chunk in simulation.step()] == [0]
+    assert [chunk.start for chunk in simulation.step()] == [200, 192, 192, 192]
+
+
+def test_a_key_that_fills_the_state_pool_yields_to_another():
+    simulation = Simulation(200, states=StatePool(8))
+    for token in range(12):
+        simulation.add([token] * 3, 10, key="greedy")
+    assert len(simulation.step()) == 6
+    newcomer = simulation.add([20] * 20, 10, key="other")
+    assert newcomer in [chunk.sequence for chunk in simulation.step()]
+    simulation.finish()
 
 
 def test_a_key_that_fills_the_window_pool_yields_to_another():

@@ -17,6 +17,8 @@ class Reads:
         if weights.scheme.layers and (narrow := weights.scheme.layers.experts):
             self._idle *= model.layer_weights * narrow / self._layer_bytes
         self._caches = {cache: cache.token_values(weights.device) * layers for cache, layers in model.caches.items()}
+        self._page_bytes = sum(map(weights.rank_page_bytes, range(weights.tp)))
+        self._state_bytes = sum(map(weights.rank_state_bytes, range(weights.tp)))
 
     def layer_bytes(self, tokens: int) -> float:
         """Returns the layers' bytes that a step reads, if tokens pick experts uniformly and independently."""
@@ -26,4 +28,8 @@ class Reads:
     def positions(self, context: int, new: int = 1) -> float:
         """Counts the positions that a sequence's last `new` tokens attend to, averaged over the layers by KV size."""
         read = sum(size * cache.positions_read(context, new) for cache, size in self._caches.items())
-        return read / sum(self._caches.values())
+        return read / max(sum(self._caches.values()), 1)
+
+    def cache_bytes(self, context: int, new: int = 1) -> float:
+        """Counts the bytes of cache that a sequence's last `new` tokens read. Recurrent state is written back too."""
+        return self._page_bytes * self.positions(context, new) + 2 * self._state_bytes

@@ -48,7 +48,8 @@ class GpuCapacity:
         floats = Shard(model, 0, tp).workspace_floats(self.step_tokens, context)
         floats += LOGIT_COPIES * self.logit_rows * model.vocab_size
         padding = padding_bytes(weights) * (self.gpu.capability >= KERNEL_CAPABILITY)
-        return _largest_shard(weights) + padding + 4 * floats + RUNTIME_BYTES + NCCL_BYTES * (tp > 1)
+        held = _largest_shard(weights) + padding + weights.least_cache_bytes(0)
+        return held + 4 * floats + RUNTIME_BYTES + NCCL_BYTES * (tp > 1)
 
     def kv_tokens(self, weights: Weights) -> int:
         tokens = max(self.usable_bytes - self.fixed_bytes(weights), 0) // weights.rank_kv_bytes(0)

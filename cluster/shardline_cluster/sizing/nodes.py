@@ -154,4 +154,4 @@ def longest_context(weights: Weights, tokens: int) -> int:
 
 def fixed_bytes(weights: Weights) -> int:
     """Returns the bytes that a replica needs before its KV cache."""
-    return weights.estimated_bytes + weights.tp * RANK_OVERHEAD_BYTES
+    return weights.estimated_bytes + sum(RANK_OVERHEAD_BYTES + weights.least_cache_bytes(r) for r in range(weights.tp))

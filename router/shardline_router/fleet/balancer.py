@@ -12,7 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from shardline_core.hashing import BLOCK_TOKENS
-from shardline_core.window import Window, window_key
+from shardline_core.window import SNAPSHOT, Window, is_window_key, window_key
 from shardline_router.fleet.shares import QueuePlaces
 
 Routing = Literal["prefix", "least-loaded", "round-robin"]
@@ -53,7 +53,7 @@ class Balancer:
         self._routing = routing
         self.max_running = max_running
         self.cache_tokens = cache_tokens  # for each replica
-        self.window: Window | None = None  # with one, replicas report their sliding layers' blocks too
+        self.window: Window | None = None  # with one, replicas report their sliding or recurrent layers' blocks too
         self.capacity = max_running + max_queue  # sequences for each replica
         self.index = PrefixIndex()
         self.places = QueuePlaces(max_running)
@@ -77,7 +77,7 @@ class Balancer:
 
     def observe(self, replica: str, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
         self.index.observe(slot := self._slots[replica], stored, evicted)
-        tokens = len(stored) * BLOCK_TOKENS // (2 if self.window else 1)  # a block is then reported in two parts
+        tokens = (len(stored) - (sum(map(is_window_key, stored)) if self.window else 0)) * BLOCK_TOKENS
         self._state["stored"][slot] += tokens
         self._undecayed += tokens
         if (fills := self._undecayed / (self.cache_tokens * len(self._slots))) > 1 / 16:
@@ -103,7 +103,10 @@ class Balancer:
             together = min(wanted, int(room.max())) if room.max() > 0 else wanted
             fitting = slots[room >= together] if room.max() > 0 else slots
             matched = self.index.matches(hashes, len(self._state), self.window)
-            slot = self._choose(fitting, matched[fitting], hashes, prompt_tokens, together)
+            worth = matched
+            if self.window == SNAPSHOT:  # a replica that has a prefix's KV sees where it ends, and snapshots it there
+                worth = (matched + self.index.matches(hashes, len(self._state))) // 2
+            slot = self._choose(fitting, worth[fitting], hashes, prompt_tokens, together)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
             uncached = prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
             tickets.append(Ticket(self._names[slot], hashes, uncached))
@@ -216,7 +219,7 @@ class PrefixIndex:
         return matched
 
     def _slides(self, slot: int, block: bytes) -> bool:
-        """Tells whether a replica's sliding layers hold a block, or are about to compute it."""
+        """Tells whether a replica's sliding or recurrent layers hold a block, or are about to compute it."""
         return window_key(block) in self._cached[slot] or block in self._expected[slot]
 
     def _mark(self, slot: int, hashes: Iterable[bytes]) -> None:

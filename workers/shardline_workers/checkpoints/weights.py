@@ -6,7 +6,7 @@ import msgspec
 
 from shardline_workers.checkpoints.schemes import INT8, Precision, Scheme
 from shardline_workers.checkpoints.sources.pinned import Source
-from shardline_workers.kv_cache.split import CacheSplit
+from shardline_workers.kv_cache.split import LEAST_SLOTS, CacheSplit, state_bytes, token_values
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.identity import identity
 from shardline_workers.models.sharding import Shard
@@ -50,18 +50,30 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """The bytes of KV for one token over all ranks, including copies of KV heads."""
+        """The memory for each token of the cache over all ranks, including copies of KV heads."""
         return sum(map(self.rank_kv_bytes, range(self.tp)))
 
     def rank_kv_bytes(self, rank: int) -> int:
-        """Counts the bytes that a rank caches for one token."""
-        caches = Shard(self.architecture, rank, self.tp).caches
-        return sum(cache.token_values(self.device) * layers for cache, layers in caches.items()) * self._float_bytes
+        """Counts the memory that a rank needs for each token of the cache, with its share of recurrent state."""
+        state = self.rank_state_bytes(rank)
+        return self.rank_page_bytes(rank) + (state and -(-state // self.cache_split(None).slot_tokens))
+
+    def rank_page_bytes(self, rank: int) -> int:
+        """Counts the bytes that a rank's attention layers store for one token."""
+        return token_values(Shard(self.architecture, rank, self.tp).caches, self.device) * self._float_bytes
+
+    def rank_state_bytes(self, rank: int) -> int:
+        """Counts the bytes of a rank's recurrent state for one sequence."""
+        return state_bytes(Shard(self.architecture, rank, self.tp).caches)
+
+    def least_cache_bytes(self, rank: int) -> int:
+        """Counts the bytes that a rank's cache has besides those for its tokens."""
+        return LEAST_SLOTS * self.rank_state_bytes(rank)
 
     def cache_split(self, max_model_len: int | None) -> CacheSplit:
-        """Plans how full and sliding layers share the KV cache, given the --max-model-len that was asked for."""
+        """Plans how the kinds of layer share the KV cache, given the --max-model-len that was asked for."""
         ranks = [Shard(self.architecture, rank, self.tp).caches for rank in range(self.tp)]
-        return CacheSplit.of(ranks, self.device, max_model_len or self.architecture.max_positions)
+        return CacheSplit.of(ranks, self.device, self._float_bytes, max_model_len or self.architecture.max_positions)
 
     @property
     def _float_bytes(self) -> int:

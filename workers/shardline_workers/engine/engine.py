@@ -1,15 +1,12 @@
 """Runs the engine's step on rank 0: schedule, forward pass, sample and report."""
 
 import time
-from array import array
 from collections.abc import Mapping
 
-import numpy as np
 from msgspec.structs import replace
 
 from shardline_core.messages import Cancel, Lexicon, Load, Output, Report, Submit
-from shardline_kernels.ops import Batch
-from shardline_workers.engine.budgets import PrefillBudget
+from shardline_workers.engine.batches import build_batch
 from shardline_workers.engine.grammar_state import GrammarState
 from shardline_workers.engine.grammar_workers import GrammarWorkers
 from shardline_workers.engine.model_runner import ModelRunner
@@ -17,8 +14,6 @@ from shardline_workers.engine.sampler import SampledStep
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.spec import ReplicaSpec
-from shardline_workers.kv_cache.block_pool import BlockPool
-from shardline_workers.kv_cache.window_pool import WindowPool
 
 NO_ADAPTER = "its adapter is not loaded"
 MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
@@ -41,11 +36,7 @@ class Engine:
         self.context = spec.max_model_len if spec.shrink_context else None  # None if all replicas have the same
         self._sampler = runner.sampler()
         self._runner = runner
-        pool = BlockPool(spec.blocks.full)
-        windows = WindowPool(spec.blocks.window, spec.window) if spec.window else None
-        self._pools = [pool, windows] if windows else [pool]
-        budget = PrefillBudget(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
-        self._scheduler = Scheduler(pool, budget, spec.max_running, spec.step_tokens, spec.logit_rows, windows)
+        self._scheduler = Scheduler.of(spec)
         self._in_flight: SampledStep | None = None
         self._finished = 0.0  # when the last step's results arrived
         self._slots = {"": 0}  # each LoRA adapter's slot, by its id
@@ -97,11 +88,11 @@ class Engine:
         for sequence_id in [*self._compiling, *self._held]:
             self._drop(sequence_id)
         self._outputs.clear()
-        for pool in self._pools:
+        for pool in self._scheduler.pools:
             pool.report_all()
 
     def flush_cache(self) -> None:
-        for pool in self._pools:
+        for pool in self._scheduler.pools:
             pool.flush()
 
     def step(self) -> Report:
@@ -130,7 +121,7 @@ class Engine:
     def report(self) -> Report:
         """Takes the outputs and the changes to the prefix cache since the last report."""
         report, self._outputs = Report(self.load, self._outputs), []
-        for pool in self._pools:
+        for pool in self._scheduler.pools:
             stored, evicted = pool.take_changes()
             report.stored += stored
             report.evicted += evicted
@@ -187,7 +178,7 @@ class Engine:
 
     def _finish(self, step: SampledStep) -> None:
         """Waits for a step's tokens, gives them to their sequences, and tells the scheduler the step's time."""
-        for (sequence, start, _, _), output in zip(step.chunks, step.outputs(), strict=True):
+        for (sequence, start, *_), output in zip(step.chunks, step.outputs(), strict=True):
             if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was scheduled
                 continue
             if not sequence.started:
@@ -209,24 +200,3 @@ class Engine:
             self._collect_grammars()
         self._finished = time.perf_counter()
         self._scheduler.observe(step.chunks, self._finished - began)
-
-
-def build_batch(chunks: list[Chunk], slots: Mapping[str, int]) -> Batch:
-    """Flattens the chunks into the arrays that every rank's forward pass takes."""
-    tokens, positions, starts, logit_rows = array("i"), array("i"), array("i", [0]), array("i")
-    tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), dtype=np.int32)
-    for table, (sequence, start, end, first_logit) in zip(tables, chunks, strict=True):
-        tokens += sequence.inputs(start, end)
-        positions.extend(range(start, end))
-        starts.append(len(tokens))
-        logit_rows.extend(range(len(tokens) - (end - first_logit), len(tokens)))
-        table[: len(sequence.blocks)] = sequence.blocks
-    adapters = np.array([slots[chunk.sequence.adapter] for chunk in chunks], dtype=np.int32)
-    rotations = np.array([chunk.sequence.long for chunk in chunks], dtype=np.int32)
-    windows = None
-    if chunks[0].sequence.window.blocks:
-        windows = np.zeros_like(tables)
-        for table, chunk in zip(windows, chunks, strict=True):
-            table[: len(chunk.sequence.window.blocks)] = chunk.sequence.window.blocks
-    rows = np.array(logit_rows)
-    return Batch(np.array(tokens), np.array(positions), np.array(starts), tables, rows, adapters, rotations, windows)

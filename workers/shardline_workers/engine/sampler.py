@@ -34,7 +34,7 @@ class SampledStep:
         queries: list[Query] = []
         end_row = 0
         for chunk in chunks:
-            sequence, _, end, first_logit = chunk
+            sequence, _, end, first_logit, _ = chunk
             top, first_query = sequence.sampling.logprobs, len(queries)
             first_row, end_row = end_row, end_row + end - first_logit
             scored = sequence.tokens[first_logit + 1 : end + 1]

@@ -9,7 +9,9 @@ from shardline_core.messages import Load
 from shardline_workers.engine.budgets import PrefillBudget, Throttle
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.shares import MAX_OVERTAKES, FairShares, RequestShare
+from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.kv_cache.block_pool import BlockPool, Claim
+from shardline_workers.kv_cache.state_pool import StatePool, StateSlots
 from shardline_workers.kv_cache.window_pool import WindowPool
 
 
@@ -20,6 +22,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     first_logit: int
+    state: StateSlots | None = None  # if the model has recurrent layers
 
 
 @dataclass
@@ -34,6 +37,7 @@ class StepPlan:
     prefilling: list[Sequence] = field(default_factory=list)  # those that have no chunk yet, oldest first
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     requeued: set[Sequence] = field(default_factory=set)
+    snapshots: set[bytes] = field(default_factory=set)  # those that its prompts write, and the next step can read
 
     @property
     def room(self) -> float:
@@ -45,7 +49,7 @@ class Scheduler:
     """Schedules sequences in the order of `FairShares`, over a pool of KV blocks that each of them must fit alone.
 
     A sequence holds blocks of `pool` for all of its tokens. Sliding layers may have `windows`, a second pool, of which
-    it holds only its window and the chunk that it is about to run.
+    it holds only its window and the chunk that it is about to run. Recurrent layers have `states` instead.
     """
 
     def __init__(
@@ -56,10 +60,12 @@ class Scheduler:
         step_tokens: int,
         logit_rows: int,
         windows: WindowPool | None = None,
+        states: StatePool | None = None,
     ) -> None:
-        self._pool, self._windows = pool, windows
+        self._pool, self._windows, self._states = pool, windows, states
+        self.pools = [each for each in (pool, windows, states) if each]
         self._prefill_budget = prefill_budget
-        self._max_running = min(max_running, step_tokens, logit_rows)
+        self._max_running = min(max_running, step_tokens, logit_rows, states.places if states else max_running)
         self._step_tokens = step_tokens
         self._logit_rows = logit_rows
         self._shares = FairShares()
@@ -68,9 +74,17 @@ class Scheduler:
         self._throttles: dict[RequestShare, Throttle] = {}  # of the last such request
         self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
 
+    @classmethod
+    def of(cls, spec: ReplicaSpec) -> "Scheduler":
+        blocks, window = spec.blocks, spec.cache_split.window
+        windows = WindowPool(blocks.window, window) if window and blocks.window else None
+        states = StatePool(blocks.states) if blocks.states else None
+        budget = PrefillBudget(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
+        return cls(BlockPool(blocks.full), budget, spec.max_running, spec.step_tokens, spec.logit_rows, windows, states)
+
     @property
     def load(self) -> Load:
-        running, usage = len(self._running), max(self._pool.usage, self._windows.usage if self._windows else 0)
+        running, usage = len(self._running), max(pool.usage for pool in self.pools)
         return Load(running, len(self._shares.sequences) - running, self._preemptions, usage)
 
     @property
@@ -158,6 +172,9 @@ class Scheduler:
         if windows := self._windows:
             for each in self._running.values():
                 windows.slide(each.window, min(each.published, each.computed // BLOCK_TOKENS))
+        for each in list(self._running.values()) if self._states else ():
+            if not self._settle(each):
+                self._preempt(each, step)
         for sequence in list(self._running.values()):
             if sequence.id in self._running and sequence.needs_long_rope:
                 self._requeue(sequence, step)
@@ -171,6 +188,11 @@ class Scheduler:
                     break
                 self._preempt(self._shares.weakest(), step)
 
+    def _settle(self, sequence: Sequence) -> bool:
+        """Returns whether a sequence has the recurrent state to go on from, having dropped those that it has left."""
+        assert self._states
+        return self._states.settle(sequence.state, sequence.computed, sequence.settled, _snapshot_hashes(sequence))
+
     def _preempt(self, sequence: Sequence, step: StepPlan) -> None:
         self._requeue(sequence, step)
         self._preemptions += 1
@@ -179,6 +201,8 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         if self._windows:
             self._windows.release(sequence.window.held)
+        if self._states:
+            self._states.finish(sequence.state, sequence.computed, _snapshot_hashes(sequence))
 
     def _requeue(self, sequence: Sequence, step: StepPlan) -> None:
         """Frees a running sequence's place and blocks. What the cache has lost of them by its turn is recomputed."""
@@ -237,13 +261,16 @@ class Scheduler:
 
     def _allocate(self, request: RequestShare, step: StepPlan) -> bool:
         """Gives a request's next sequence its blocks. It preempts those who owe it some, if that makes enough."""
-        sequence, windows = request.head, self._windows
+        sequence, windows, states = request.head, self._windows, self._states
         (shared, hit), end = self._match(sequence), -(-len(sequence.tokens) // BLOCK_TOKENS)
+        if step.snapshots and not step.snapshots.isdisjoint(sequence.hashes(hit, len(shared))):
+            return False  # it can start further on in the next step
         claims = [Claim(self._pool, shared[:hit], end - hit)]
         claims += [windows.claim(sequence.hashes(0, hit), end)] if windows else []
+        claims += [states.claim(sequence.hashes(0, hit))] if states else []
         if not all(claim.fits for claim in claims):
             owing = [each for each in self._shares.blocks_for(request, end) if each not in step.chunks]
-            held = [[each.blocks for each in owing], [each.window.held for each in owing]]
+            held = [[each.blocks for each in owing], [each.state.held or each.window.held for each in owing]]
             needed = [claim.releases_needed(own) for claim, own in zip(claims, held, strict=False) if not claim.fits]
             if not all(needed):
                 return False
@@ -253,6 +280,8 @@ class Scheduler:
         if windows:
             branches = len(shared), sequence.prompt_length // BLOCK_TOKENS  # where later requests may part from it
             windows.start(sequence.window, claims[1].take(), hit, branches)
+        if states:
+            states.start(sequence.state, claims[1].take(), hit, len(shared), sequence.prompt_length)
         sequence.computed, sequence.published = hit * BLOCK_TOKENS, hit
         return True
 
@@ -260,7 +289,8 @@ class Scheduler:
         """Returns the blocks of a sequence's longest cached prefix, and how many of them every layer can go on from."""
         # The cache holds no logits, so a hit must end before the first position that needs them.
         shared = self._pool.match(hashes := sequence.hashes(0, sequence.next_logit // BLOCK_TOKENS))
-        return shared, self._windows.longest_hit(hashes[: len(shared)]) if self._windows else len(shared)
+        second = self._windows or self._states
+        return shared, second.longest_hit(hashes[: len(shared)]) if second else len(shared)
 
     def _prefill(self, step: StepPlan, ready: list[Sequence]) -> None:
         """Gives the prompt whose turn it is as many tokens as the step has room for."""
@@ -274,6 +304,8 @@ class Scheduler:
         self._shares.charge(sequence, size, ready)
         chunk = step.chunks[sequence] = self._take(sequence, size)
         step.prefilling.remove(sequence)
+        hashes = _snapshot_hashes(sequence)
+        step.snapshots.update(*(hashes[each // BLOCK_TOKENS - 1 :][:1] for each in sequence.state.snapshots))
         step.tokens -= size
         step.logit_rows -= chunk.end - chunk.first_logit
         step.throttled_tokens -= size if throttled else 0
@@ -287,7 +319,10 @@ class Scheduler:
         sequence.computed, sequence.next_logit = end, max(sequence.next_logit, end)
         # A layer stores the whole batch's KV before it attends, so these blocks serve this very step too.
         self._publish(sequence)
-        return Chunk(sequence, start, end, first_logit)
+        if not (self._states and size):
+            return Chunk(sequence, start, end, first_logit)
+        slots = self._states.plan(sequence.state, start, end, len(sequence.tokens), sequence.settled)
+        return Chunk(sequence, start, end, first_logit, slots)
 
     def _publish(self, sequence: Sequence) -> None:
         """Adds a sequence's full blocks to the prefix cache. A block that ends in a placeholder has no hash yet."""
@@ -297,6 +332,11 @@ class Scheduler:
                 if self._windows:
                     self._windows.publish(sequence.window.blocks[index], block_hash)
             sequence.published = full
+
+
+def _snapshot_hashes(sequence: Sequence) -> list[bytes]:
+    """Returns the hashes of a sequence's known blocks, if it has snapshots that need them."""
+    return sequence.hashes(0, sequence.published) if sequence.state.snapshots else []
 
 
 def _may_pass(request: RequestShare, stuck: RequestShare) -> bool:

@@ -8,6 +8,7 @@ from shardline_core.hashing import BLOCK_TOKENS, block_hashes, root_hash
 from shardline_core.messages import Submit
 from shardline_workers.engine.grammar_state import GrammarState
 from shardline_workers.engine.token_rules import allowed_mask, bad_words
+from shardline_workers.kv_cache.state_pool import StateTable
 from shardline_workers.kv_cache.window_pool import WindowTable
 
 
@@ -19,7 +20,7 @@ class Sequence:
         self.key, self.priority = request.key, request.priority
         self.owner = request.key, request.request, request.priority  # names its request
         self.sampling = replace(request.sampling, allowed_tokens=(), bad_words=())  # they are large, and kept below
-        self.adapter = request.adapter
+        self.adapter, self.images = request.adapter, request.images
         self.grammar_state = state  # it has consumed every generated token, unless `awaits_mask`
         self.awaits_mask = False
         self.bad_words = bad_words(request.sampling.bad_words) if request.sampling.bad_words else None
@@ -54,6 +55,11 @@ class Sequence:
         return self.length - self.computed
 
     @property
+    def settled(self) -> int:
+        """The earliest position that it may have to go back to, once it has run all of its tokens."""
+        return len(self.tokens) if self.placeholders and self.grammar_state else self.length
+
+    @property
     def unscored(self) -> int:
         """The number of its prompt's logprobs that are still to be computed."""
         return max(0, self.prompt_length - 1 - self.next_logit)
@@ -72,6 +78,7 @@ class Sequence:
         """Forgets the sequence's KV, so that it is computed again from the first token."""
         del self.blocks[:]
         self.window = WindowTable()  # its blocks in the sliding layers, if those have a pool of their own
+        self.state = StateTable()  # its slots in the recurrent layers
         self.computed = self.published = 0
         self.long = 0 < self._short_tokens < self.length
         self._root = root_hash(self._version, self._cache_salt, self.adapter, self.long)
@@ -90,5 +97,6 @@ class Sequence:
         """Returns the prefix cache's hashes of the full blocks [first, end)."""
         if (known := len(self._hashes)) < end:
             parent = self._hashes[-1] if known else self._root
-            self._hashes += block_hashes(parent, self.tokens[known * BLOCK_TOKENS : end * BLOCK_TOKENS])
+            start = known * BLOCK_TOKENS
+            self._hashes += block_hashes(parent, self.tokens[start : end * BLOCK_TOKENS], self.images, start)
         return self._hashes[first:end]

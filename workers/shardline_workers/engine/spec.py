@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
-from shardline_core.window import Window
+from shardline_core.window import SNAPSHOT, Window
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.kv_cache.split import CacheSplit
@@ -61,8 +61,9 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def window(self) -> Window | None:
-        """The window behind which sliding layers free their KV, if they do."""
-        return self.cache_split.window if self.blocks.window else None
+        """The window behind which sliding or recurrent layers keep nothing, if there is a second pool for them."""
+        blocks = self.blocks
+        return SNAPSHOT if blocks.states else self.cache_split.window if blocks.window else None
 
     @property
     def context_tokens(self) -> int:
@@ -106,6 +107,7 @@ def kv_room(spec: ReplicaSpec, free_bytes: int, total_bytes: int, token_bytes: i
     """Returns how many tokens of KV fit in the free memory, and the bytes reserved for what was not measured."""
     reserved = SLACK_BYTES + GRAPH_BYTES * len(graph_sizes(spec) + mixed_graph_sizes(spec))
     spare = free_bytes - reserved - int(total_bytes * (1 - spec.gpu_memory_utilization))
+    spare -= spec.weights.least_cache_bytes(0)
     return max(spare, 0) // (max(token_bytes, 1) * BLOCK_TOKENS) * BLOCK_TOKENS, reserved
 
 

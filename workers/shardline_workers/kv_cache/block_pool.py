@@ -41,7 +41,7 @@ class BlockPool:
         """Holds `cached` and `new` more blocks."""
         for block in cached:
             self._wake(block)
-        blocks = [*cached, *(self._empty.pop() if self._empty else self._evict() for _ in range(new))]
+        blocks = [*cached, *(self._empty.pop() if self._empty else self._evict(self._victim()) for _ in range(new))]
         for block in blocks:
             self._ref_counts[block] += 1
         return blocks
@@ -106,8 +106,8 @@ class BlockPool:
     def _victim(self) -> int:
         return next(iter(self._idle))
 
-    def _evict(self) -> int:
-        self._wake(block := self._victim())
+    def _evict(self, block: int) -> int:
+        self._wake(block)
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
         self._changes[block_hash] = False

@@ -41,12 +41,13 @@ class PagedLatent(NamedTuple):
     """Describes a layer whose cache is pages of one vector for each token, of which every rank holds the whole."""
 
     width: int
+    picked: int = 0  # the positions that a token's indexer picks; 0 is all of them
 
     def token_values(self, device: str) -> int:
         return self.width + (-self.width % 16 if device == "cpu" else 0)
 
     def positions_read(self, context: int, new: int) -> int:
-        return context
+        return min(context, self.picked * new or context)
 
     def allocate(self, backend: "Backend", blocks: CacheBlocks, dtype: "torch.dtype") -> "Cache":
         return backend.new_latent_cache(blocks.full, self.width, dtype)

@@ -1,14 +1,11 @@
 """Tracks the blocks of sliding layers, which a sequence holds only while they are in its window. It has no tensors."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 
 from shardline_core.hashing import BLOCK_TOKENS
-from shardline_core.window import Window, window_key
-from shardline_workers.kv_cache.block_pool import BlockPool, Claim
-
-BRANCH_SLACK = 2  # blocks. A chat's next turn may rewrite the last few tokens of the prompt before it
+from shardline_workers.kv_cache.block_pool import Claim
+from shardline_workers.kv_cache.branch_pool import BRANCH_SLACK, BranchPool
 
 
 class WindowTable:
@@ -24,21 +21,8 @@ class WindowTable:
         return self.blocks[self.first :]
 
 
-class WindowPool(BlockPool):
-    """Allocates the sliding layers' blocks. A prefix is a hit only if its last window is cached here.
-
-    A block that leaves a window stays cached. Most such blocks are never asked for again, and one long prompt has
-    enough to flush the pool, so they are evicted first while they are over half of the idle ones. Those before a
-    *branch* are spared that: the end of a prompt, of a reply, or of a prefix that two requests have shared.
-    """
-
-    def __init__(self, blocks: int, window: Window) -> None:
-        super().__init__(blocks)
-        self.window = window
-        self._passed: OrderedDict[int, None] = OrderedDict()  # the idle blocks that are before no branch
-
-    def longest_hit(self, hashes: Sequence[bytes]) -> int:
-        return self.window.longest_hit(hashes, self._block_of.__contains__)
+class WindowPool(BranchPool):
+    """Allocates the sliding layers' blocks. A prefix is a hit only if its last window is cached here."""
 
     def claim(self, hit: Sequence[bytes], end: int) -> Claim:
         """Returns what a sequence of `end` blocks needs in order to start after a hit."""
@@ -60,18 +44,5 @@ class WindowPool(BlockPool):
     def slide(self, table: WindowTable, block: int) -> None:
         """Releases the blocks that no token attends to, from that block of the sequence on."""
         while table.first < self.window.first_block(block):
-            self.release([passed := table.blocks[table.first]])
-            if passed in self._idle and not any(table.first in branch for branch in table.branches):
-                self._passed[passed] = None
+            self._leave(table.blocks[table.first], any(table.first in branch for branch in table.branches))
             table.first += 1
-
-    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
-        stored, evicted = super().take_changes()
-        return list(map(window_key, stored)), list(map(window_key, evicted))
-
-    def _wake(self, block: int) -> None:
-        super()._wake(block)
-        self._passed.pop(block, None)
-
-    def _victim(self) -> int:
-        return next(iter(self._passed)) if 2 * len(self._passed) > len(self._idle) else super()._victim()

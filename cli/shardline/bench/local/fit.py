@@ -33,8 +33,8 @@ def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], no
             _check_memory(model.weights, workload, node)
     length = settings.max_model_len or max(map(_length, workloads))
     tokens = settings.kv_cache_tokens or max(length, *map(_cache_tokens, workloads))
-    if not settings.kv_cache_tokens and (split := model.weights.cache_split(length)).window:
-        tokens = max(tokens, *(_window_tokens(split, each) for each in workloads))
+    if not settings.kv_cache_tokens and (split := model.weights.cache_split(length)) != CacheSplit():
+        tokens = max(tokens, *(_second_pool_tokens(split, each) for each in workloads))
     sized = structs.replace(settings, kv_cache_tokens=tokens, max_model_len=length)
     return replica_spec(sized, model, share)
 
@@ -66,8 +66,8 @@ def _length(workload: Workload) -> int:
     return workload.prompt_len + workload.output_len
 
 
-def _window_tokens(split: CacheSplit, workload: Workload) -> int:
-    """Returns the cache size at which the sliding layers' pool, too, holds every user."""
+def _second_pool_tokens(split: CacheSplit, workload: Workload) -> int:
+    """Returns the cache size at which the sliding or recurrent layers' pool, too, holds every user."""
     return bisect_left(range(1 << 40), workload.users or 1, key=lambda size: split.sequences(size, _length(workload)))
 
 

@@ -16,7 +16,6 @@ class Roofline:
     def __init__(self, weights: Weights, weight_bytes: int, peaks: Peaks) -> None:
         model, scheme, on_cpu = Shard(weights.architecture), weights.scheme, weights.device == "cpu"
         self._bandwidth = peaks.bytes_per_second
-        self._kv_bytes = weights.kv_bytes_per_token
         self._reads = Reads(weights, weight_bytes)
 
         def rate(precision: Precision | None) -> float:
@@ -36,7 +35,7 @@ class Roofline:
         for batch in batches:
             lengths, new = batch.positions[batch.starts[1:] - 1] + 1, batch.starts[1:] - batch.starts[:-1]
             read += reads.layer_bytes(len(batch.tokens)) + reads.head_bytes * bool(len(batch.logit_rows))
-            read += self._kv_bytes * sum(map(reads.positions, lengths.tolist(), new.tolist()))
+            read += sum(map(reads.cache_bytes, lengths.tolist(), new.tolist()))
         return read / self._bandwidth
 
     def arithmetic_seconds(self, batches: Sequence[Batch]) -> float:
