@@ -95,6 +95,8 @@ class Program {
   std::map<std::string, double> profile(bool on);
 
  private:
+  friend class LatentProgram;
+
   // Tokens [row, row + tokens) of one sequence. With a `first_partial`, its spans are shared between tasks.
   struct QueryRun {
     int sequence, row, tokens, spans;

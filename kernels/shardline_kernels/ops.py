@@ -17,6 +17,7 @@ from msgspec import msgpack
 from numpy.typing import NDArray
 from torch import Tensor, dtype
 
+from shardline_kernels.latent import LatentOps
 from shardline_kernels.quantized import Quantized, Stack
 from shardline_kernels.recurrent import RecurrentOps
 from shardline_kernels.sampling import Sampler
@@ -50,7 +51,8 @@ class Batch(NamedTuple):
     state_targets: Indices | None = None  # [tokens]. With NO_STATE, the state after that row is not kept
     # [tokens, 3]: each row's position in time, height and width, for M-RoPE. Without it, all three are `positions`.
     rope_positions: Indices | None = None
-    # [tokens]: the last position that a row sees in a bidirectional layer. It is in the row's own chunk.
+    # [tokens]: the last position that a row sees in a bidirectional layer. It is in the row's own chunk, at or
+    # after the row, and never before that of the row before.
     horizons: Indices | None = None
     image_rows: Indices | None = None  # ascending: the rows that stand for a part of an image
     image_embeddings: NDArray[np.float32] | None = None  # [image rows, levels * hidden]
@@ -194,7 +196,7 @@ class Group(Protocol):
         """Breaks the group permanently. Any thread may call it, and it does not block."""
 
 
-class Ops(RecurrentOps, Protocol):
+class Ops(RecurrentOps, LatentOps, Protocol):
     """The ops that a forward pass calls.
 
     A matrix or a cache must come from the same back end as the ops. A list that is indexed by LoRA slot has None for

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_kernels.latent_reference import LatentReference
 from shardline_kernels.ops import (
     ABSENT,
     BLOCK_TOKENS,
@@ -32,7 +33,7 @@ from shardline_kernels.ops import (
     first_seen,
 )
 from shardline_kernels.quantized import Quantized, Stack
-from shardline_kernels.reference_recurrent import ReferenceRecurrentOps
+from shardline_kernels.recurrent_reference import RecurrentReference
 from shardline_kernels.sampling import HostSampler, SampleSpec
 
 CPU = torch.device("cpu")
@@ -65,7 +66,7 @@ class PlainMatrix:
         return self.weight.rows(rows).dequantize() if isinstance(self.weight, Quantized) else self.weight[rows].float()
 
 
-class ReferenceOps(ReferenceRecurrentOps):
+class ReferenceOps(RecurrentReference, LatentReference):
     """Runs the ops eagerly over one batch. A cache is [2, slots, kv_heads, head_dim]: keys, then values."""
 
     def __init__(self, batch: Batch, device: torch.device = CPU) -> None:
@@ -258,6 +259,9 @@ class ReferenceOps(ReferenceRecurrentOps):
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         return group.gather(x, widths)
 
+    def _rotated(self, heads: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
+        return _rotate(heads, self._angles(rope)[:, None], interleaved)
+
     def _angles(self, rope: Tensor, axes: Tensor | None = None) -> Tensor:
         """Looks up each row's cosines and sines, as [rows, rotary_dim]."""
         tables = rope.view(-1, *rope.shape[-2:])
@@ -294,6 +298,9 @@ class ReferenceBackend(Backend):
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype, device=self._device)
+
+    def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(blocks * BLOCK_TOKENS, width, dtype=dtype, device=self._device)
 
     def new_state(self, slots: int, width: int) -> Tensor:
         return torch.empty(slots, width, dtype=torch.float32, device=self._device)

@@ -19,7 +19,7 @@ GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 Advance = Callable[[int, Tensor], tuple[Tensor, Tensor]]  # from a row and the state before it, to its result and state
 
 
-class ReferenceRecurrentOps:
+class RecurrentReference:
     """Implements `RecurrentOps` over one batch, in float32. A state cache is [slots, width]."""
 
     def __init__(self, batch: Batch) -> None:
