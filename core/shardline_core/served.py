@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from shardline_core.errors import ApiError, quote
 from shardline_core.messages import Lexicon
+from shardline_core.placeholders import ImageRule
 from shardline_core.tokenizer.tokenizer import Tokenizer
 
 ALIASES = ("ensemble", "tensorrt_llm_bls")  # Triton's clients may call the model by these, so no adapter can
@@ -22,6 +23,8 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     short_tokens: int = 0  # as the architecture's
     sampling_defaults: dict[str, float] = {}  # from generation_config.json, by the names of a request's fields
     suppressed_tokens: tuple[int, ...] = ()  # from the same file. No request draws them
+    images: ImageRule | None = None  # None if it takes no images
+    no_images: str = ""  # if its kind of model could, a clause that says why this one does not
     adapter: str = ""  # the id of the adapter that this is the view of, which may add tokens
     source: str = ""  # of that adapter
     adapters: dict[str, "ServedModel"] = {}  # by name
