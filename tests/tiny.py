@@ -39,6 +39,24 @@ GLM_EXPERTS = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediat
 GLM_EXPERTS |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
 LLAMA4 = {"num_hidden_layers": 6, "no_rope_layer_interval": 3, "interleave_moe_layer_step": 2}
 LLAMA4 |= {"attention_chunk_size": 21, "floor_scale": 9, "intermediate_size_mlp": 90, "num_local_experts": 5}
+DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+DELTA_EXPERTS = DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 90}
+GRANITE4 = GRANITE | {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3, "mamba_chunk_size": 16}
+GRANITE4 |= {"mamba_n_heads": 8, "mamba_d_state": 10, "num_local_experts": 5, "shared_intermediate_size": 90}
+NEMOTRON = {
+    "layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"],
+    "num_hidden_layers": 5,
+    "chunk_size": 16,
+}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 20, "moe_latent_size": 40}
+NEMOTRON |= GLM_EXPERTS | {"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 90}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 # What each family has of its own, turned on, in enough layers to hold each kind.
 FAMILIES = {
     "llama": {},
@@ -66,6 +84,22 @@ FAMILIES = {
     "glm4_moe": GLM_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "minimax_m2": TOKENS | {"num_local_experts": 7, "num_experts_per_tok": 3, "partial_rotary_factor": 0.5},
     "llama4_text": LLAMA4 | {"num_experts_per_tok": 2},
+    "qwen3_next": DELTA_EXPERTS | {"mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
+    "qwen3_5_text": DELTA | {"attention_bias": True},
+    "qwen3_5_moe_text": DELTA_EXPERTS,
+    "granitemoehybrid": GRANITE4 | {"mamba_proj_bias": True, "time_step_limit": [0.7, 1.4]},
+    "nemotron_h": NEMOTRON | {"mlp_bias": True},
+    "lfm2": LFM2 | {"conv_bias": True, "block_multiple_of": 10, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+}
+HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "granitemoehybrid", "nemotron_h", "lfm2", "lfm2_moe")
+# The language models that transformers runs only within a vision model.
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 3]}, "head_dim": 12}
+WRAPPED = {
+    "qwen2_vl_text": TOKENS | SECTIONS | QWEN_WINDOW,
+    "qwen2_5_vl_text": TOKENS | SECTIONS,
+    "qwen3_vl_text": SECTIONS | {"attention_bias": True},
+    "qwen3_vl_moe_text": SECTIONS | QWEN_EXPERTS | {"mlp_only_layers": [0]},
 }
 # Some architectures that only the eager runner serves.
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 24, "qk_nope_head_dim": 12, "v_head_dim": 20}
@@ -79,7 +113,7 @@ OTHERS = {
 
 
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **copy.deepcopy(SIZES | (FAMILIES | OTHERS)[family] | changes))
+    return AutoConfig.for_model(family, **copy.deepcopy(SIZES | (FAMILIES | WRAPPED | OTHERS)[family] | changes))
 
 
 def randomize(model):

@@ -196,11 +196,13 @@ class Loader:
 
     def _takes_bias(self, linear: Linear) -> bool:
         """Returns whether this rank holds the bias. If the results are all-reduced, only rank 0 adds it."""
-        return linear.biased and (not linear.inputs.is_cut or self._layers.shard.rank == 0)
+        return linear.biased and (not (linear.inputs.is_cut or linear.partial) or self._layers.shard.rank == 0)
 
     def _read_vector(self, item: tuple[str, range]) -> Tensor:
         name, rows = item
-        return self._checkpoint.read(name, rows).to(torch.float32, copy=True) if rows else torch.empty(0)
+        if not rows:
+            return torch.empty(0, *self._checkpoint.tensors[name].shape[1:])
+        return self._checkpoint.read(name, rows).to(torch.float32, copy=True)
 
     def _plan(self, linear: Linear, precision: Precision | None, tied_head: str | None = None) -> MatrixPlan:
         checkpoint, columns, runs, first = self._checkpoint, self._span(linear.inputs), [], 0

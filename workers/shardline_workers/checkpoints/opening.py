@@ -134,7 +134,7 @@ def _matrices(layers: Layers, scheme: Scheme, stored: tuple[str, ...]) -> Iterat
 
 
 def _expected(layers: Layers, scheme: Scheme, stored: tuple[str, ...]) -> Expected:
-    expected: Expected = {vector.name: ((vector.axis.size,), FLOAT_TYPES) for vector in layers.vectors}
+    expected: Expected = {vector.name: (vector.shape, FLOAT_TYPES) for vector in layers.vectors}
     for linear, precision in _matrices(layers, scheme, stored):
         for name, axis in linear.outputs.items():
             rows, columns = axis.size, linear.inputs.size

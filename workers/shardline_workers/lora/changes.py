@@ -170,6 +170,8 @@ class _Reader:
         shapes = self._shapes
         if module in (TABLE, HEAD):  # the pair does not cover tokens that vLLM's file adds
             shapes = {module: (len(up) if len(up) == self._model.vocab_size else self._changes.vocab_size, self._width)}
+        if fused := self._model.fused(module):
+            self._check(stored, torch.empty(len(up), down.shape[1], device="meta"), (fused.size, self._width))
         for name, rows in fused_parts(module, self._model, len(up)).items():
             if name not in shapes:
                 if ".experts" in name:
@@ -178,7 +180,7 @@ class _Reader:
             self._check(stored, torch.empty(len(rows), down.shape[1], device="meta"), shapes[name])
             if name in self._changes.pairs:
                 raise self._error(f"it changes {name} twice.")
-            self._changes.pairs[name] = LoraPair(down, up[rows.start : rows.stop], scale)
+            self._changes.pairs[name] = LoraPair(down, up[list(rows)], scale)
 
     def _check(self, module: str, tensor: Tensor, shape: tuple[int, int]) -> None:
         if tensor.shape != shape:

@@ -8,10 +8,12 @@ from shardline_core.errors import SetupError
 from shardline_workers.models.axes import Axis
 from shardline_workers.models.eager import Eager
 from shardline_workers.models.specs.attention import Attention
-from shardline_workers.models.specs.base import Projection, Spec
+from shardline_workers.models.specs.base import Fused, Projection, Spec
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
+from shardline_workers.models.specs.recurrent import GatedDeltaNet, Mamba2, ShortConv
 
-Mixer = Attention  # every kind of `MixerSpec`, so that a message with one can be decoded
+# Every kind of `MixerSpec`, so that a message with one can be decoded.
+Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv
 
 
 class LayerInput(Spec, frozen=True):
@@ -120,6 +122,13 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
         layer, name = self.locate(module)
         projections = layer.projections(Axis(self.hidden)) if layer else []
         return next((each.outputs[name] for each in projections if name in each.outputs), None)
+
+    def fused(self, module: str) -> Fused | None:
+        """Describes a mixer's module that a checkpoint stores fused, with the whole names of its parts."""
+        layer, name = self.locate(module)
+        if not (found := layer.mixer.fused.get(name) if layer and layer.mixer else None):
+            return None
+        return found._replace(parts={module.removesuffix(name) + part: rows for part, rows in found.parts.items()})
 
     def expert_count(self, module: str) -> int:
         """Counts the routed experts of the layer that holds a module."""

@@ -159,7 +159,9 @@ def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
     if name in wrappers:
         raise SetupError(f"{path} describes a {name}, and lacks its model_type or its text_config.")
     if name not in families:
-        raise NotNative(f"The architecture {name} is not supported. Supported: {', '.join([*families, *wrappers])}.")
+        raise NotNative(
+            f"The architecture {name} is not supported. Supported: {', '.join(dict.fromkeys([*families, *wrappers]))}."
+        )
     return families[name]
 
 
@@ -193,8 +195,9 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
     own = FAMILIES[family]
     per_layer = _per_layer_settings(config, own)
     vars(config).update(own.llama_keys(config))
-    for name in (*SIZES, "num_hidden_layers", "max_position_embeddings"):
+    for name in (*SIZES, "max_position_embeddings"):
         check_size(name, getattr(config, name))
+    check_size("num_hidden_layers", config.num_hidden_layers, most=MAX_LAYERS)
     head_dim = getattr(config, "head_dim", None)
     head_dim = config.hidden_size // config.num_attention_heads if head_dim is None else head_dim
     _check_supported(config, own)
@@ -202,6 +205,8 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
     shared = {"head_dim": head_dim, "num_key_value_heads": config.num_key_value_heads}
     shared["activation"] = ACTIVATIONS[getattr(config, own.activation_key)]
     kinds, lengths = getattr(config.parsed, "layer_types", None), dict[str, int]()
+    if config.rope_parameters is None:
+        lengths["max_positions"] = config.max_position_embeddings
 
     @cache
     def rope(layer_type: str, head_dim: int) -> Rope:
@@ -268,6 +273,8 @@ def _check_model(model: Architecture) -> None:
     check_gain("logits_scaling", model.logit_gain)
     check_gain("final_logit_softcapping", model.logit_softcap or None)
     mixers = [spec.mixer for spec in model.layer_specs]
+    if not any(mixers):
+        raise SetupError("The config's layers are all feed-forwards, so no token would see another.")
     for index, spec in enumerate(model.layer_specs):
         if spec.mixer:
             spec.mixer.check(mixers[:index])

@@ -28,6 +28,7 @@ class Linear:
     routed: bool = False  # it is an expert's
     lookup: bool = False  # it is an embedding, whose rows are looked up and never multiplied
     precise: bool = False  # no scheme quantizes it
+    partial: bool = False  # its input is a rank's partial sum
     matrix: Matrix = field(init=False)
     changes: list[LowRank | None] = field(default_factory=list)  # by the slot of an adapter
 
@@ -47,11 +48,17 @@ class Linear:
 
 @dataclass
 class Vector:
-    """Holds a tensor of one dimension, such as attention's sinks. It is float32, and stays on the host."""
+    """Holds a small tensor that is no matmul's, such as attention's sinks. It is float32, and stays on the host."""
 
     name: str  # the tensor's
     axis: Axis
+    columns: int = field(default=0, kw_only=True)  # with any, it has two dimensions, as a convolution's weight does
     weight: Tensor = field(init=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Gives the whole tensor's."""
+        return (self.axis.size, self.columns) if self.columns else (self.axis.size,)
 
 
 @dataclass
@@ -153,8 +160,8 @@ class Layers:
 
     def linear(self, prefix: str, projection: Projection, expert: int | None = None) -> Linear:
         outputs = {f"{prefix}.{name.format(expert)}": axis for name, axis in projection.outputs.items()}
-        routed = expert is not None
-        self.linears.append(Linear(outputs, projection.inputs, projection.bias, routed, precise=projection.precise))
+        traits = {"routed": expert is not None, "precise": projection.precise, "partial": projection.partial}
+        self.linears.append(Linear(outputs, projection.inputs, projection.bias, **traits))
         return self.linears[-1]
 
     def lookup(self, name: str, tokens: int, width: int) -> Linear:
@@ -162,8 +169,8 @@ class Layers:
         self.linears.append(Linear({name: Split(tokens)}, Axis(width), False, lookup=True))
         return self.linears[-1]
 
-    def vector(self, name: str, axis: Axis) -> Vector:
-        self.vectors.append(Vector(name, axis))
+    def vector(self, name: str, axis: Axis, columns: int = 0) -> Vector:
+        self.vectors.append(Vector(name, axis, columns=columns))
         return self.vectors[-1]
 
     def norm(self, module: str, eps: float, axis: Axis, gain: float = 1.0, tensor: str = "weight") -> Norm:

@@ -10,6 +10,13 @@ RENAMED = {
     # Multimodal checkpoints'
     r"^(model\.)?language_model\.lm_head\.": "lm_head.",
     r"^(model\.)?language_model\.(model\.)?": "model.",
+    # Nemotron-H's, whose every block is called the mixer
+    r"^backbone\.": "model.",
+    r"^model\.embeddings?\.": "model.embed_tokens.",
+    r"\.mixer\.(?=[qkvo]_proj\.)": ".self_attn.",
+    r"\.mixer\.(?=(in_proj|out_proj|conv1d|norm)\.|(A_log|D|dt_bias)$)": ".mamba.",
+    r"\.mixer\.": ".mlp.",
+    r"^model\.(norm_f|embedding_norm)\.": "model.norm.",  # the second is LFM2's
     # Mixtral's, MiniMax's and Llama 4's
     r"\.(block_sparse_moe|feed_forward)\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
@@ -20,6 +27,13 @@ RENAMED = {
     r"\.mlp\.router\.(layer\.)?": ".mlp.gate.",
     r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
     r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    # Granite 4's
+    r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
+    r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
+    # LFM2's
+    r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+    r"\.self_attn\.([qk])_layernorm\.": r".self_attn.\1_norm.",
+    r"\.mlp\.expert_bias$": ".mlp.gate.e_score_correction_bias",
     # GLM's
     r"\.shared_experts\.": ".shared_expert.",
     # Gemma 4's

@@ -122,8 +122,8 @@ def _planes(weight: Quantized, values: LocalTensor) -> Iterator[LocalTensor]:
 
 
 def _vector(name: str, data: Tensor, shard: Shard, axis: Axis) -> LocalWeight:
-    shape, rows = (axis.size,), shard.span(axis)
-    return LocalWeight(LocalTensor(name, _dtype(data), shape, rows, range(1), data[:, None], shard.is_copy(axis)))
+    shape, rows, data = (axis.size, *data.shape[1:]), shard.span(axis), data.view(len(data), -1)
+    return LocalWeight(LocalTensor(name, _dtype(data), shape, rows, range(data.shape[1]), data, shard.is_copy(axis)))
 
 
 def _dtype(data: Tensor) -> str:

@@ -29,7 +29,17 @@ class Attention:
         self._query_factors = layers.query_factors(spec.query_scaling) if spec.query_scaling else None
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        spec, qkv, cache = self._spec, self._qkv(ops, x), self.kv.cache
+        projected, shard = self._qkv(ops, x), self._layers.shard
+        if not self._spec.gated:
+            return self._attend(ops, projected)
+        *others, _ = self._qkv.outputs.values()
+        first_gate = sum(len(shard.span(axis)) for axis in others)
+        out = self._attend(ops, ops.columns(projected, 0, first_gate))
+        ops.gate(out, projected, first_gate, "sigmoid")
+        return out
+
+    def _attend(self, ops: Ops, qkv: Tensor) -> Tensor:
+        spec, cache = self._spec, self.kv.cache
         query, key = (self._norms[each].factors if each in self._norms else self._ones for each in "qk")
         norms = QkNorms(query, key, self._eps, spec.value_norm)
         if spec.qk_norm == "projection":

@@ -12,9 +12,9 @@ from shardline_workers.models.specs import feed_forward as specs
 
 
 class Mlp:
-    """Runs a gated MLP, and gives this rank's partial sum."""
+    """Runs an MLP, and gives this rank's partial sum."""
 
-    def __init__(self, prefix: str, spec: specs.Mlp, layers: Layers, name: str = "mlp") -> None:
+    def __init__(self, prefix: str, spec: specs.Mlp, layers: Layers, name: str = "") -> None:
         self._gate_up, self._down = (layers.linear(prefix, each) for each in spec.projections(layers.hidden, name))
         self._activation = _activation(spec)
 
@@ -29,6 +29,7 @@ class MoE:
         *_, gate_up, down = spec.projections(layers.hidden)
         self._spec, self._router = spec, layers.linear(prefix, spec.router(layers.hidden))
         self._shared = Mlp(prefix, spec.shared, layers, "mlp.shared_expert") if spec.shared else None
+        self._latent = [layers.linear(prefix, each) for each in spec.latent_projections(layers.hidden)]
         self._experts = [
             [layers.linear(prefix, each, index) for each in (gate_up, down)] for index in range(spec.count)
         ]
@@ -42,7 +43,13 @@ class MoE:
         shared = self._shared(ops, x) if self._shared else None
         experts = Experts(matrices, spec.chosen, spec.normalized, _activation(spec.expert), self._rule)
         scores = self._router(ops, x if router_input is None else router_input, wide=True)
-        return ops.experts(x, scores, experts, shared)
+        if not self._latent:
+            return ops.experts(x, scores, experts, shared)
+        into, back = self._latent
+        out = back(ops, ops.experts(into(ops, x), scores, experts, None))
+        if shared is not None:
+            ops.add(shared, out)
+        return out
 
     @cached_property
     def _rule(self) -> RouterRule:

@@ -62,12 +62,14 @@ def _mixtral(config: Config, index: int) -> LayerSpec:
 
 def _qwen2_moe(config: Config, index: int) -> LayerSpec:
     attention = read_attention(config, window=read_window(config, index), qkv_bias=config.qkv_bias)
-    return LayerSpec(attention, read_qwen_moe(config, index, config.shared_expert_intermediate_size))
+    return LayerSpec(
+        attention, read_qwen_moe(config, index, config.shared_expert_intermediate_size, config.norm_topk_prob)
+    )
 
 
 def _qwen3_moe(config: Config, index: int) -> LayerSpec:
     attention = read_attention(config, window=config.sliding_window or 0, qk_norm="head", **read_biases(config))
-    return LayerSpec(attention, read_qwen_moe(config, index, 0))
+    return LayerSpec(attention, read_qwen_moe(config, index, 0, config.norm_topk_prob))
 
 
 def _granite_moe(config: Config, index: int) -> LayerSpec:

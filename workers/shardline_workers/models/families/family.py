@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from shardline_core.errors import SetupError
+from shardline_core.errors import SetupError, quote
 from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
@@ -36,7 +36,7 @@ class Family(NamedTuple):
     llama_keys: Callable[[Config], dict[str, Any]] = lambda _: {}
     per_layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may set
     # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
-    transposed_experts: bool = False
+    transposed_experts: bool | None = False  # None if they come both ways, and their shape tells
     interleaved_experts: bool = False
 
 
@@ -64,12 +64,18 @@ def read_moe(config: Config) -> MoE:
     return MoE(read_mlp(config), config.num_local_experts, config.num_experts_per_tok)
 
 
-def read_qwen_moe(config: Config, index: int, shared_width: int) -> Mlp | MoE:
+def read_qwen_moe(config: Config, index: int, shared_width: int, normalized: bool) -> Mlp | MoE:
     expert = Mlp(config.moe_intermediate_size, config.activation)
     shared = Mlp(shared_width, config.activation) if shared_width else None
-    moe = MoE(expert, config.num_experts, config.num_experts_per_tok, shared, config.norm_topk_prob)
+    moe = MoE(expert, config.num_experts, config.num_experts_per_tok, shared, normalized)
     dense = (index in config.mlp_only_layers, (index + 1) % config.decoder_sparse_step, not moe.count)
     return read_mlp(config) if any(dense) else moe
+
+
+def require_silu(config: Config, key: str = "hidden_act") -> None:
+    """Refuses another activation where it would follow a recurrent mixer's convolution."""
+    if config.activation != "silu":
+        raise SetupError(f"The config's {key} is {quote(getattr(config, key))}; a recurrent layer takes only silu.")
 
 
 def read_granite_attention(config: Config) -> Attention:

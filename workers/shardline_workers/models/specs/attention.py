@@ -6,7 +6,9 @@ from typing import Literal
 from shardline_core.errors import SetupError
 from shardline_workers.kv_cache.spec import CacheSpec, PagedKv
 from shardline_workers.models.axes import Axis, Heads
-from shardline_workers.models.specs.base import NO_ROPE, MixerSpec, Projection, Rope, Spec, check_gain, check_size
+from shardline_workers.models.specs.base import NO_ROPE, Fused, MixerSpec, Projection, Rope, Spec, check_gain, check_size
+
+QUERY, GATE = "self_attn.q_proj_query", "self_attn.q_proj_gate"  # the parts of a gated q_proj
 
 
 class QueryScaling(Spec, frozen=True):
@@ -37,6 +39,7 @@ class Attention(MixerSpec, frozen=True):
     softcap: float = 0.0
     sinks: bool = False  # each head's softmax has one more score, which is learned
     query_scaling: QueryScaling | None = None
+    gated: bool = False  # q_proj follows each head's query with a gate, whose sigmoid multiplies that head's result
 
     @property
     def query_axis(self) -> Heads:
@@ -47,8 +50,9 @@ class Attention(MixerSpec, frozen=True):
         return Heads(self.kv_heads * self.head_dim, self.head_dim, self.heads, self.kv_heads, is_kv=True)
 
     def projections(self, hidden: Axis) -> list[Projection]:
-        names = "q" if self.kv_source is not None else "qk" if self.keys_as_values else "qkv"
-        qkv: dict[str, Axis] = {f"self_attn.{x}_proj": self.query_axis if x == "q" else self.kv_axis for x in names}
+        names = "" if self.kv_source is not None else "k" if self.keys_as_values else "kv"
+        qkv: dict[str, Axis] = {QUERY if self.gated else "self_attn.q_proj": self.query_axis}
+        qkv |= {f"self_attn.{x}_proj": self.kv_axis for x in names} | ({GATE: self.query_axis} if self.gated else {})
         output = Projection({"self_attn.o_proj": hidden}, self.query_axis, self.output_bias)
         return [Projection(qkv, hidden, self.qkv_bias), output]
 
@@ -77,10 +81,15 @@ class Attention(MixerSpec, frozen=True):
             )
 
     def workspace_floats(self, rank: int, tp: int) -> int:
-        return 4 * len(self.query_axis.span(rank, tp))
+        return (8 if self.gated else 4) * len(self.query_axis.span(rank, tp))
 
     def attention_ops(self, rank: int, tp: int) -> int:
         return 4 * len(self.query_axis.span(rank, tp))
+
+    @property
+    def fused(self) -> dict[str, Fused]:
+        parts = dict.fromkeys((QUERY, GATE), self.query_axis.size)
+        return {"self_attn.q_proj": Fused(parts, self.heads)} if self.gated else {}
 
     @property
     def ropes(self) -> dict[Rope, int]:

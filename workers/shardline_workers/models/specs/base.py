@@ -27,6 +27,26 @@ class Projection(NamedTuple):
     copies: int = 1  # one for each expert
     active: int = 1  # the copies that one token goes through
     precise: bool = False  # it is tiny and rounding it would hurt, so no scheme quantizes it
+    partial: bool = False  # its input is a rank's partial sum, so only one rank adds its bias
+
+
+class Fused(NamedTuple):
+    """Describes a module that makers store whole, and whose rows the model holds as several, to shard each alone."""
+
+    parts: dict[str, int]  # each one's name and rows, in the stored order
+    runs: int = 1  # each part is cut into so many equal runs, and the parts' runs take turns
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts.values())
+
+    def rows(self) -> dict[str, list[int]]:
+        """Lists the stored rows of each part."""
+        period, first, found = self.size // self.runs, 0, {}
+        for name, size in self.parts.items():
+            own = range(first, first := first + size // self.runs)
+            found[name] = [run * period + row for run in range(self.runs) for row in own]
+        return found
 
 
 class Rope(Spec, frozen=True):
@@ -63,6 +83,11 @@ class MixerSpec(Spec, frozen=True):
     def attention_ops(self, rank: int, tp: int) -> int:
         """Counts a rank's arithmetic for one token to attend to one position."""
         return 0
+
+    @property
+    def fused(self) -> dict[str, Fused]:
+        """Describes the modules that a checkpoint may store fused, by their names in the layer."""
+        return {}
 
     @property
     def ropes(self) -> dict[Rope, int]:

@@ -15,16 +15,19 @@ class Swiglu(Spec, frozen=True):
 
 
 class Mlp(Spec, frozen=True):
-    """Describes a gated MLP."""
+    """Describes an MLP."""
 
     width: int
     activation: str | Swiglu = "silu"
     bias: bool = False
+    gated: bool = True  # if not, it has no gate_proj, and its activation is one of the ops' UNGATED
+    module: str = "mlp"  # its name in the layer, unless it is a part of an MoE
 
-    def projections(self, hidden: Axis, name: str = "mlp", copies: int = 1, active: int = 1) -> list[Projection]:
-        width = Split(self.width)
+    def projections(self, hidden: Axis, name: str = "", copies: int = 1, active: int = 1) -> list[Projection]:
+        width, name = Split(self.width), name or self.module
+        first: dict[str, Axis] = {f"{name}.{each}_proj": width for each in (("gate", "up") if self.gated else ("up",))}
         return [
-            Projection({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, self.bias, copies, active),
+            Projection(first, hidden, self.bias, copies, active),
             Projection({f"{name}.down_proj": hidden}, width, self.bias, copies, active),
         ]
 
@@ -55,12 +58,21 @@ class MoE(Spec, frozen=True):
     normalized: bool = True  # the chosen experts' weights sum to 1
     routing: Router = Router()
     beside: Mlp | None = None  # Gemma 4's dense MLP. It, the experts and the router then have norms of their own
+    latent: int | None = None  # the routed experts work at this width, between two matrices that every rank holds whole
 
     def projections(self, hidden: Axis) -> list[Projection]:
         """Lists any dense MLP's and then the routed experts'. The router is apart, as it is never quantized."""
         dense = self.beside.projections(hidden) if self.beside else []
         shared = self.shared.projections(hidden, "mlp.shared_expert") if self.shared else []
-        return [*dense, *shared, *self.expert.projections(hidden, "mlp.experts.{}", self.count, self.chosen)]
+        routed = self.expert.projections(Axis(self.latent or hidden.size), "mlp.experts.{}", self.count, self.chosen)
+        return [*dense, *shared, *self.latent_projections(hidden), *routed]
+
+    def latent_projections(self, hidden: Axis) -> list[Projection]:
+        if not self.latent:
+            return []
+        latent, bias = Axis(self.latent), bool(self.shared and self.shared.bias)
+        into = Projection({"mlp.fc1_latent_proj": latent}, hidden, bias)
+        return [into, Projection({"mlp.fc2_latent_proj": hidden}, latent, bias, partial=True)]
 
     def router(self, hidden: Axis) -> Projection:
         shared = {"mlp.shared_expert_gate": Axis(1)} if self.shared and self.routing.gates_shared else {}
@@ -76,6 +88,7 @@ class MoE(Spec, frozen=True):
         check_size("num_experts_per_tok", self.chosen, most=self.count // router.groups * router.kept_groups)
         check_size("moe_intermediate_size", self.expert.width)
         check_size("shared_expert_intermediate_size", self.shared.width if self.shared else 0, least=0)
+        check_size("moe_latent_size", 1 if self.latent is None else self.latent)
         check_gain("routed_scaling_factor", router.gain)
         if isinstance(swiglu := self.expert.activation, Swiglu):
             check_gain("swiglu_alpha", swiglu.alpha)
