@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -56,18 +56,7 @@ def write_shard(
     """Writes this rank's files. It reports the stage "saving", in bytes of the weights that the rank holds."""
     linears = own_linears(layers)
     done, total = 0, sum(linear.matrix.nbytes for linear in linears)
-    each = 5 if weights.scheme.imported else 2  # the most tensors that a matrix has
-    entries = [name for linear in linears for name in linear.outputs for _ in range(each + linear.biased)]
-    header_bytes = sum(len(name) + ENTRY_BYTES for name in [*entries, *(each.name for each in layers.vectors)])
-
-    with (
-        Pool(request.location.readers, lambda: on_progress("saving", done, total)) as pool,
-        pool.run(lambda: open_writable(request.location, pool.stop)) as store,
-        contextlib.ExitStack() as open_file,
-    ):
-        writer = ShardWriter(request, layers.shard.rank, store, pool, open_file, header_bytes)
-        for part in vector_slices(layers):
-            writer.add(part)
+    with shard_writer(request, layers, weights.scheme.imported, lambda: on_progress("saving", done, total)) as writer:
         for linear in linears:
             on_progress("saving", done, total)
             for part in linear_slices(linear, layers.shard, backend):
@@ -76,6 +65,25 @@ def write_shard(
     on_progress("saving", total, total)
     heads = {head: table for head, table in shared_heads(layers).items() if table in writer.tensors}
     return ShardRecord(rank=layers.shard.rank, files=writer.files, tensors=writer.tensors, shared_heads=heads)
+
+
+@contextlib.contextmanager
+def shard_writer(
+    request: SaveRequest, layers: Layers, imported: bool, tick: Callable[[], None]
+) -> Iterator["ShardWriter"]:
+    """Opens a rank's files, and writes all of its weights but the matrices, which the caller adds."""
+    each = 5 if imported else 2  # the most tensors that a matrix has
+    entries = [name for linear in own_linears(layers) for name in linear.outputs for _ in range(each + linear.biased)]
+    header_bytes = sum(len(name) + ENTRY_BYTES for name in [*entries, *(each.name for each in layers.vectors)])
+    with (
+        Pool(request.location.readers, tick) as pool,
+        pool.run(lambda: open_writable(request.location, pool.stop)) as store,
+        contextlib.ExitStack() as open_file,
+    ):
+        writer = ShardWriter(request, layers.shard.rank, store, pool, open_file, header_bytes)
+        for part in vector_slices(layers):
+            writer.add(part)
+        yield writer
 
 
 def open_writer(

@@ -191,7 +191,16 @@ class Dummy(Pinned, frozen=True):
         return "random weights"
 
 
-Source = Folder | Gguf | Tensorized | Save | HubModel | Dummy
+class Calibrated(Save, frozen=True):
+    """Pins the cached save that holds the result of calibrating another source."""
+
+    original: Folder | Gguf | Tensorized | Save | HubModel | Dummy
+
+    def describe(self) -> str:
+        return self.original.describe()
+
+
+Source = Folder | Gguf | Tensorized | Save | Calibrated | HubModel | Dummy
 
 
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
