@@ -39,23 +39,22 @@ GLM_EXPERTS = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediat
 GLM_EXPERTS |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
 LLAMA4 = {"num_hidden_layers": 6, "no_rope_layer_interval": 3, "interleave_moe_layer_step": 2}
 LLAMA4 |= {"attention_chunk_size": 21, "floor_scale": 9, "intermediate_size_mlp": 90, "num_local_experts": 5}
+LATENT = {"kv_lora_rank": 22, "q_lora_rank": 28, "qk_rope_head_dim": 24, "qk_nope_head_dim": 12, "v_head_dim": 20}
+LATENT |= {"num_key_value_heads": 6}
+DEEPSEEK = LATENT | GLM_EXPERTS | {"first_k_dense_replace": 1}
+DEEPSEEK |= {"rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 0.3}}
+DEEPSEEK_V2 = {"q_lora_rank": None, "topk_method": "group_limited_greedy", "attention_bias": True, "mlp_bias": True}
+# With few heads, many of an indexer's scores are zero, and transformers breaks those ties in no stated order.
+INDEXER = {"index_topk": 37, "index_n_heads": 23, "index_head_dim": 26}
 DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-DELTA |= {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 20,
-    "linear_value_head_dim": 12,
-}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA |= {"linear_key_head_dim": 20, "linear_value_head_dim": 12}
 DELTA_EXPERTS = DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 90}
 GRANITE4 = GRANITE | {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3, "mamba_chunk_size": 16}
 GRANITE4 |= {"mamba_n_heads": 8, "mamba_d_state": 10, "num_local_experts": 5, "shared_intermediate_size": 90}
-NEMOTRON = {
-    "layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"],
-    "num_hidden_layers": 5,
-    "chunk_size": 16,
-}
+NEMOTRON = {"layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"], "num_hidden_layers": 5}
 NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 20, "moe_latent_size": 40}
-NEMOTRON |= GLM_EXPERTS | {"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 90}
+NEMOTRON |= GLM_EXPERTS | {"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 90, "chunk_size": 16}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 # What each family has of its own, turned on, in enough layers to hold each kind.
 FAMILIES = {
@@ -84,6 +83,12 @@ FAMILIES = {
     "glm4_moe": GLM_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "minimax_m2": TOKENS | {"num_local_experts": 7, "num_experts_per_tok": 3, "partial_rotary_factor": 0.5},
     "llama4_text": LLAMA4 | {"num_experts_per_tok": 2},
+    "deepseek_v2": DEEPSEEK | DEEPSEEK_V2,
+    "deepseek_v3": DEEPSEEK | {"attention_bias": True},
+    "glm4_moe_lite": LATENT | GLM_EXPERTS | {"rope_interleave": False},
+    "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm_moe_dsa": DEEPSEEK | INDEXER | {"num_hidden_layers": 4, "index_topk_freq": 2},
+    "minicpm3": LATENT | {"scale_emb": 6, "dim_model_base": 48},
     "qwen3_next": DELTA_EXPERTS | {"mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
     "qwen3_5_text": DELTA | {"attention_bias": True},
     "qwen3_5_moe_text": DELTA_EXPERTS,
@@ -102,13 +107,12 @@ WRAPPED = {
     "qwen3_vl_moe_text": SECTIONS | QWEN_EXPERTS | {"mlp_only_layers": [0]},
 }
 # Some architectures that only the eager runner serves.
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 24, "qk_nope_head_dim": 12, "v_head_dim": 20}
 OTHERS = {
     "cohere2": TOKENS | {"sliding_window": 21, "sliding_window_pattern": 2, "head_dim": 12, "logit_scale": 0.9},
     "starcoder2": TOKENS | {"sliding_window": 21},
     "gpt_neox": {"head_dim": 12},
     "olmoe": TOKENS | {"num_experts": 7, "num_experts_per_tok": 3, "head_dim": 12},
-    "deepseek_v3": LATENT | GLM_EXPERTS | {"num_key_value_heads": 6, "first_k_dense_replace": 1},
+    "youtu": TOKENS | LATENT,
 }
 
 

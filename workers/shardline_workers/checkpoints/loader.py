@@ -191,8 +191,12 @@ class Loader:
             self._fill(plans[-1:])
         elif not any(plan.linear is vocabulary.head for plan in plans):
             vocabulary.head.matrix = vocabulary.table.matrix
+        computed = self._pool.map(lambda each: each.compute(self._backend, self._dtype), layers.derived)
+        for derived, weight in zip(layers.derived, computed, strict=True):
+            derived.matrix = self._backend.pack(weight)
         self._progress.report()
-        return sum(each.weight.nbytes for each in layers.vectors) + sum(plan.linear.matrix.nbytes for plan in plans)
+        matrices = [*(plan.linear.matrix for plan in plans), *(each.matrix for each in layers.derived)]
+        return sum(each.weight.nbytes for each in layers.vectors) + sum(matrix.nbytes for matrix in matrices)
 
     def _takes_bias(self, linear: Linear) -> bool:
         """Returns whether this rank holds the bias. If the results are all-reduced, only rank 0 adds it."""

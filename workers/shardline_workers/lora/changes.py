@@ -73,6 +73,7 @@ class _Reader:
             if not (linear.routed or linear.lookup)
             for name, axis in linear.outputs.items()
         }
+        self._absorbed = {each.source.name for each in layers.derived}
         self._changes = Changes(self._model.vocab_size)
 
     def read(self) -> Changes:
@@ -173,6 +174,8 @@ class _Reader:
         if fused := self._model.fused(module):
             self._check(stored, torch.empty(len(up), down.shape[1], device="meta"), (fused.size, self._width))
         for name, rows in fused_parts(module, self._model, len(up)).items():
+            if name in self._absorbed:
+                raise self._error(f"it changes {stored}, and latent attention takes no adapter there. {MERGE}")
             if name not in shapes:
                 if ".experts" in name:
                     raise self._error(f"it changes {stored}, and the routed experts take no adapter. {MERGE}")

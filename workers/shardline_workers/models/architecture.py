@@ -10,10 +10,11 @@ from shardline_workers.models.eager import Eager
 from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.base import Fused, Projection, Spec
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
+from shardline_workers.models.specs.latent import LatentAttention
 from shardline_workers.models.specs.recurrent import GatedDeltaNet, Mamba2, ShortConv
 
 # Every kind of `MixerSpec`, so that a message with one can be decoded.
-Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv
+Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2 | ShortConv
 
 
 class LayerInput(Spec, frozen=True):

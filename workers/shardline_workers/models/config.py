@@ -154,6 +154,7 @@ def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
     check_generates(text, name, path)
     if text is not whole and (not names or name in (*families, *wrappers)):
         names, name = None, shorten(str(text["model_type"]))
+    name = next((family for family, each in FAMILIES.items() if name in each.other_types), name)
     if not names and name in FAMILIES:
         return name
     if name in wrappers:

@@ -1,5 +1,6 @@
 """The layers that hold a model's weights and caches. They are declared with no data, and the loader fills them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -44,6 +45,20 @@ class Linear:
         if any(self.changes):
             ops.adapt(x, out, self.changes)
         return out
+
+
+@dataclass
+class Derived:
+    """Holds a matrix of floats that is computed from a loaded one. No checkpoint or save has it."""
+
+    source: Linear
+    weight: Callable[[Tensor], Tensor]  # from this rank's part of the source's, in float32
+    matrix: Matrix = field(init=False)
+
+    def compute(self, backend: Backend, dtype: torch.dtype) -> Tensor:
+        """Returns the weight to pack, once the source is loaded."""
+        source, _ = backend.unpack(self.source.matrix)
+        return self.weight(source.float() if isinstance(source, Tensor) else source.dequantize()).to(dtype)
 
 
 @dataclass
@@ -143,6 +158,7 @@ class Layers:
         table, head = (Linear({name: Split(model.vocab_size)}, self.hidden, False) for name in (TABLE, HEAD))
         self.vocabulary = Vocabulary(table, head, model.tied_embeddings, shard, group)
         self.linears: list[Linear] = []
+        self.derived: list[Derived] = []
         self.vectors: list[Vector] = []
         self.caches: list[LayerCache] = []
         self.stacks: list[list[Linear]] = []  # each has the same matrix of all of a layer's experts
@@ -168,6 +184,10 @@ class Layers:
         """Makes an embedding besides the vocabulary's own, which is sharded by token too."""
         self.linears.append(Linear({name: Split(tokens)}, Axis(width), False, lookup=True))
         return self.linears[-1]
+
+    def derive(self, source: Linear, weight: Callable[[Tensor], Tensor]) -> Derived:
+        self.derived.append(Derived(source, weight))
+        return self.derived[-1]
 
     def vector(self, name: str, axis: Axis, columns: int = 0) -> Vector:
         self.vectors.append(Vector(name, axis, columns=columns))
@@ -208,5 +228,5 @@ class Layers:
         return x
 
     @property
-    def _matrices(self) -> list[Linear]:
-        return [*self.linears, self.vocabulary.table, self.vocabulary.head]
+    def _matrices(self) -> list[Linear | Derived]:
+        return [*self.linears, *self.derived, self.vocabulary.table, self.vocabulary.head]

@@ -66,8 +66,9 @@ class Shard:
 
     @property
     def router_weights(self) -> int:
-        """Counts the weights that are never quantized: the experts' routers, and the mixers' precise matrices."""
+        """Counts the weights that are never quantized: the experts' routers, and precise and derived matrices."""
         precise = sum(prod(self._shape(each)) * count for each, count in self.architecture.projections if each.precise)
+        precise += sum(mixer.derived_weights(self.rank, self.tp) * count for mixer, count in self._mixers)
         return precise + sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
 
     @property

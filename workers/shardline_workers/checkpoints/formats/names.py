@@ -42,7 +42,7 @@ RENAMED = {
 }
 ANY_RENAMED = re.compile("|".join(RENAMED))
 OTHER_MEDIA = re.compile(
-    r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|(multi_modal|mm)_projector)\."
 )
 LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(self_attn\.[kv]_(proj|norm)\.)?")
 

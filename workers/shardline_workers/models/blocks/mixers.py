@@ -8,9 +8,10 @@ from torch import Tensor
 from shardline_kernels.ops import Ops
 from shardline_workers.models import architecture
 from shardline_workers.models.blocks.attention import Attention
+from shardline_workers.models.blocks.latent_attention import LatentAttention
 from shardline_workers.models.blocks.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from shardline_workers.models.layers import Layers, Linear
-from shardline_workers.models.specs import attention, recurrent
+from shardline_workers.models.specs import attention, latent, recurrent
 
 
 class Mixer(Protocol):
@@ -28,6 +29,9 @@ def build_mixer(prefix: str, spec: architecture.Mixer, layers: Layers, earlier: 
         case attention.Attention():
             source = None if spec.kv_source is None else earlier[spec.kv_source]
             return Attention(prefix, spec, layers, source.kv if isinstance(source, Attention) else None)
+        case latent.LatentAttention():
+            before = earlier[-1] if earlier else None
+            return LatentAttention(prefix, spec, layers, before if isinstance(before, LatentAttention) else None)
         case recurrent.GatedDeltaNet():
             return GatedDeltaNet(prefix, spec, layers)
         case recurrent.Mamba2():

@@ -1,9 +1,10 @@
 """The registry of models by `model_type`. A family turns transformers' config into the spec of each layer."""
 
-from shardline_workers.models.families import attention_only, lfm2, mamba, qwen
+from shardline_workers.models.families import attention_only, latent, lfm2, mamba, qwen
 
 FAMILIES = {
     **attention_only.FAMILIES,
+    **latent.FAMILIES,
     **qwen.FAMILIES,
     **mamba.FAMILIES,
     **lfm2.FAMILIES,

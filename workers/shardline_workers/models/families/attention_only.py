@@ -8,16 +8,19 @@ from msgspec.structs import replace
 from shardline_workers.models.architecture import LayerInput, LayerSpec, Norms
 from shardline_workers.models.families.family import (
     PARTIAL,
+    SIGMOID_ROUTING,
     WINDOWS,
     Config,
     Family,
     read_attention,
     read_biases,
+    read_draft_layers,
     read_granite_attention,
     read_granite_gains,
     read_mlp,
     read_moe,
     read_qwen_moe,
+    read_sigmoid_moe,
     read_window,
 )
 from shardline_workers.models.specs.attention import Attention, QueryScaling
@@ -151,11 +154,7 @@ def _glm4(config: Config, index: int) -> LayerSpec:
 
 def _glm4_moe(config: Config, index: int) -> LayerSpec:
     attention = read_attention(config, qkv_bias=config.attention_bias, qk_norm="head" if config.use_qk_norm else None)
-    expert = Mlp(config.moe_intermediate_size, config.activation)
-    shared = replace(expert, width=expert.width * config.n_shared_experts) if config.n_shared_experts else None
-    groups = {"groups": config.n_group, "kept_groups": config.topk_group}
-    router = Router(sigmoid=True, correction=True, gain=config.routed_scaling_factor, gates_shared=False, **groups)
-    moe = MoE(expert, config.n_routed_experts, config.num_experts_per_tok, shared, config.norm_topk_prob, router)
+    moe = read_sigmoid_moe(config)
     return LayerSpec(attention, read_mlp(config) if index < config.first_k_dense_replace else moe)
 
 
@@ -200,13 +199,8 @@ def _gemma_implied(config: Config) -> dict[str, Any]:
     return {"hidden_act": config.hidden_activation, "sliding_window_size": config.sliding_window}
 
 
-def _glm4_moe_fields(config: Config) -> dict[str, Any]:
-    return {"draft_layers": int(getattr(config, "num_nextn_predict_layers", 1) or 0)}
-
-
 def _glm4_moe_implied(config: Config) -> dict[str, Any]:
-    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "decoder_sparse_step": 1}
-    return routing | {"add_qk_norm": config.use_qk_norm}
+    return SIGMOID_ROUTING | {"decoder_sparse_step": 1, "add_qk_norm": config.use_qk_norm}
 
 
 def _llama4_respelled(raw: dict[str, Any]) -> dict[str, Any]:
@@ -279,7 +273,7 @@ FAMILIES = {
         "Glm4MoeForCausalLM",
         _glm4_moe,
         (*PARTIAL, "num_mtp_layers", "moe_router_dtype"),
-        _glm4_moe_fields,
+        read_draft_layers,
         implied=_glm4_moe_implied,
         rope_settings=PARTIAL,
     ),

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from shardline_core.errors import SetupError, quote
 from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.specs.attention import Attention
-from shardline_workers.models.specs.feed_forward import Mlp, MoE
+from shardline_workers.models.specs.feed_forward import Mlp, MoE, Router
 
 Config = Any  # transformers' config as one layer sees it, with `head_dim`, `rope` and `activation` worked out
 
 WINDOWS = ("use_sliding_window", "max_window_layers")
 PARTIAL = ("partial_rotary_factor",)
+SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # how makers name `read_sigmoid_moe`'s rule
 
 
 class Family(NamedTuple):
@@ -34,6 +35,7 @@ class Family(NamedTuple):
     # Values for the keys that every family needs under Llama's names, where its own config lacks them. With a
     # `rope_parameters` of None, it has no rotation.
     llama_keys: Callable[[Config], dict[str, Any]] = lambda _: {}
+    other_types: tuple[str, ...] = ()  # other makers' `model_type`s for it, which transformers does not know
     per_layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may set
     # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
     transposed_experts: bool | None = False  # None if they come both ways, and their shape tells
@@ -70,6 +72,24 @@ def read_qwen_moe(config: Config, index: int, shared_width: int, normalized: boo
     moe = MoE(expert, config.num_experts, config.num_experts_per_tok, shared, normalized)
     dense = (index in config.mlp_only_layers, (index + 1) % config.decoder_sparse_step, not moe.count)
     return read_mlp(config) if any(dense) else moe
+
+
+def read_shared_moe(config: Config, router: Router, normalized: bool) -> MoE:
+    """Reads experts as DeepSeek spells them, with some that every token goes through."""
+    expert = Mlp(config.moe_intermediate_size, config.activation)
+    shared = replace(expert, width=expert.width * config.n_shared_experts) if config.n_shared_experts else None
+    return MoE(expert, config.n_routed_experts, config.num_experts_per_tok, shared, normalized, router)
+
+
+def read_sigmoid_moe(config: Config) -> MoE:
+    """Reads DeepSeek V3's experts, which many later families took over."""
+    groups = {"groups": config.n_group, "kept_groups": config.topk_group}
+    router = Router(sigmoid=True, correction=True, gain=config.routed_scaling_factor, gates_shared=False, **groups)
+    return read_shared_moe(config, router, bool(config.norm_topk_prob))
+
+
+def read_draft_layers(config: Config) -> dict[str, Any]:
+    return {"draft_layers": int(getattr(config, "num_nextn_predict_layers", 1) or 0)}
 
 
 def require_silu(config: Config, key: str = "hidden_act") -> None:

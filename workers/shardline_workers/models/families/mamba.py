@@ -6,7 +6,15 @@ from msgspec.structs import replace
 
 from shardline_core.errors import SetupError, quote
 from shardline_workers.models.architecture import LayerSpec, Norms
-from shardline_workers.models.families.family import Config, Family, read_attention, read_granite_attention, read_granite_gains, read_moe, require_silu
+from shardline_workers.models.families.family import (
+    Config,
+    Family,
+    read_attention,
+    read_granite_attention,
+    read_granite_gains,
+    read_moe,
+    require_silu,
+)
 from shardline_workers.models.specs.feed_forward import Mlp, MoE, Router
 from shardline_workers.models.specs.recurrent import Mamba2
 
@@ -17,12 +25,16 @@ NO_LIMIT = 3e38  # on a time step. Unlike infinity, it fits both a float32 and J
 
 def _granite(config: Config, index: int) -> LayerSpec:
     sizes = config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_head, config.mamba_d_state
-    mamba = Mamba2(config.mamba_d_conv, *sizes, _step_limits(config), bool(config.mamba_proj_bias), bool(config.mamba_conv_bias))
+    mamba = Mamba2(
+        config.mamba_d_conv, *sizes, _step_limits(config), bool(config.mamba_proj_bias), bool(config.mamba_conv_bias)
+    )
     attention, shared = read_granite_attention(config), Mlp(config.shared_intermediate_size, config.activation)
     moe = replace(read_moe(config), shared=shared, routing=Router(gates_shared=False))
     if recurrent := config.layer_types[index] in MAMBA:
         require_silu(config)
-    return LayerSpec(mamba if recurrent else attention, moe if moe.count else replace(shared, module="mlp.shared_expert"))
+    return LayerSpec(
+        mamba if recurrent else attention, moe if moe.count else replace(shared, module="mlp.shared_expert")
+    )
 
 
 def _granite_keys(config: Config) -> dict[str, Any]:
@@ -77,7 +89,7 @@ def _step_limits(config: Config) -> tuple[float, float]:
     return min(float(least), NO_LIMIT), min(float(most), NO_LIMIT)
 
 
-# Keys about training, about its maker's kernels and about multi-token prediction, and those that are folded into others.
+# Keys about training, its maker's kernels or multi-token prediction, and those that are folded into others.
 NEMOTRON_UNUSED = (
     *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank", "rescale_prenorm_residual", "expand"),
     *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32", "moe_shared_expert_overlap"),

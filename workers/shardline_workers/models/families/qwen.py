@@ -6,7 +6,18 @@ from msgspec.structs import replace
 
 from shardline_core.errors import SetupError, quote
 from shardline_workers.models.architecture import LayerSpec, Mixer
-from shardline_workers.models.families.family import PARTIAL, WINDOWS, Config, Family, read_attention, read_biases, read_mlp, read_qwen_moe, read_window, require_silu
+from shardline_workers.models.families.family import (
+    PARTIAL,
+    WINDOWS,
+    Config,
+    Family,
+    read_attention,
+    read_biases,
+    read_mlp,
+    read_qwen_moe,
+    read_window,
+    require_silu,
+)
 from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.base import Rope
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
@@ -56,7 +67,9 @@ def _hybrid_mixer(config: Config, index: int, rope: Rope) -> Mixer:
     """Reads both kinds, so that a model with only one has all of its keys read."""
     require_silu(config)
     heads = config.linear_num_key_heads, config.linear_num_value_heads
-    delta = GatedDeltaNet(config.linear_conv_kernel_dim, *heads, config.linear_key_head_dim, config.linear_value_head_dim)
+    delta = GatedDeltaNet(
+        config.linear_conv_kernel_dim, *heads, config.linear_key_head_dim, config.linear_value_head_dim
+    )
     attention = replace(_attention(config, rope), gated=True)
     return delta if config.layer_types[index] == "linear_attention" else attention
 

@@ -6,7 +6,16 @@ from typing import Literal
 from shardline_core.errors import SetupError
 from shardline_workers.kv_cache.spec import CacheSpec, PagedKv
 from shardline_workers.models.axes import Axis, Heads
-from shardline_workers.models.specs.base import NO_ROPE, Fused, MixerSpec, Projection, Rope, Spec, check_gain, check_size
+from shardline_workers.models.specs.base import (
+    NO_ROPE,
+    Fused,
+    MixerSpec,
+    Projection,
+    Rope,
+    Spec,
+    check_gain,
+    check_size,
+)
 
 QUERY, GATE = "self_attn.q_proj_query", "self_attn.q_proj_gate"  # the parts of a gated q_proj
 

@@ -80,6 +80,10 @@ class MixerSpec(Spec, frozen=True):
         """Estimates, on the safe side, the activations of one token on a rank."""
         raise NotImplementedError
 
+    def derived_weights(self, rank: int, tp: int) -> int:
+        """Counts the floats that a rank computes from its matrices at load, and holds besides them."""
+        return 0
+
     def attention_ops(self, rank: int, tp: int) -> int:
         """Counts a rank's arithmetic for one token to attend to one position."""
         return 0

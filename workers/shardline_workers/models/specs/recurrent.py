@@ -139,7 +139,7 @@ class Mamba2(ConvolvedMixer, frozen=True):
         check_size("mamba_d_state or ssm_state_size", self.state_dim, most=MAX_STATE_DIM)
         _check_heads("mamba_n_heads or mamba_num_heads", self.heads, "mamba_n_groups or n_groups", self.groups)
         if not 0 <= self.step_limits[0] <= self.step_limits[1]:
-            raise SetupError(f"The config's time_step_limit is {list(self.step_limits)}; it must ascend from 0 or more.")
+            raise SetupError(f"The config's time_step_limit is {list(self.step_limits)}; it must rise from 0 up.")
 
     def _parts(self, module: str, *names: str) -> dict[str, Axis]:
         axes = {"B": self.group_axis, "C": self.group_axis, "dt": self.head_axis}
