@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
+from weakref import WeakSet
 
 import torch
 from msgspec.structs import replace
@@ -28,6 +29,8 @@ from shardline_workers.lora.adapter import Adapter
 from shardline_workers.lora.slots import AdapterSlots
 from shardline_workers.models.decoder import build_model
 from shardline_workers.models.sharding import Shard
+from shardline_workers.vision.encoder import ImageEncoder
+from shardline_workers.vision.tower import Tower
 
 
 class ModelRunner(Protocol):
@@ -38,6 +41,9 @@ class ModelRunner(Protocol):
 
     def sampler(self) -> Sampler:
         """Makes a sampler for the device that holds those logits."""
+
+    def image_encoder(self) -> ImageEncoder:
+        """Makes an encoder over rank 0's vision tower. An engine asks for one only if its model has a `vision`."""
 
 
 class BaseRunner(ABC):
@@ -66,6 +72,8 @@ class BaseRunner(ABC):
         self._offloader = WeightOffloader(open_device()) if weights.device == "cuda" else None
         self.device = self._offloader.device.name if self._offloader else "cpu"
         self.backend = self._open_backend()
+        self._tower: Tower | str = "its model takes no images"  # a clause says why there is none
+        self._encoders = WeakSet[ImageEncoder]()
         with self._explaining_memory(), contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             if self._offloader and not staged:
@@ -92,6 +100,12 @@ class BaseRunner(ABC):
 
     def sampler(self) -> Sampler:
         return self.backend.sampler()
+
+    def image_encoder(self) -> ImageEncoder:
+        vision = self.spec.weights.architecture.vision
+        assert vision
+        self._encoders.add(encoder := ImageEncoder(vision, self._tower, self.spec.threads))
+        return encoder
 
     def precompile(self, threads: int, on_progress: OnProgress = lambda *_: None) -> None:
         """Compiles any kernels that `start` needs. It takes none of the GPU's memory, so other weights may serve."""
@@ -122,6 +136,8 @@ class BaseRunner(ABC):
             self.backend.resize(threads, spin)
         if isinstance(self.group, SharedGroup):
             self.group.native.spin = spin
+        for encoder in self._encoders:
+            encoder.threads = threads
 
     def stop(self) -> None:
         """Frees the KV cache and offloads the weights to host memory, until `start` is called again."""
@@ -135,7 +151,8 @@ class BaseRunner(ABC):
     def _limits(self) -> Limits:
         spec = self.spec
         graphs = graph_sizes(spec), mixed_graph_sizes(spec)
-        return Limits(spec.step_tokens, spec.logit_rows, spec.max_model_len, *graphs, bool(spec.cache_split.window))
+        windows, states = bool(spec.cache_split.window), bool(spec.blocks.states)
+        return Limits(spec.step_tokens, spec.logit_rows, spec.max_model_len, *graphs, windows, states)
 
     @abstractmethod
     def _load(self, on_progress: OnProgress) -> None:
@@ -192,6 +209,8 @@ class BaseRunner(ABC):
         return memory
 
     def _leave(self, keep: bool) -> None:
+        for encoder in self._encoders:
+            encoder.close()
         with self._peers.leaving() if self._peers else contextlib.nullcontext():
             self._free_caches()
             if self._offloader:

@@ -23,6 +23,7 @@ from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.rank.links import spin_until_readable
 from shardline_workers.rank.rendezvous import Rendezvous, open_group
 from shardline_workers.rank.runners import runner_class
+from shardline_workers.vision.encoder import ImageEncoder
 
 T = TypeVar("T")
 
@@ -66,6 +67,9 @@ class LocalReplica:
 
     def sampler(self) -> Sampler:
         return self.runners[0].sampler()
+
+    def image_encoder(self) -> ImageEncoder:
+        return self.runners[0].image_encoder()
 
     def forward(self, batch: Batch) -> Tensor:
         data = batch.to_bytes() if self.followers else b""

@@ -31,6 +31,7 @@ from shardline_workers.rank.process_state import others_are_working
 from shardline_workers.rank.rendezvous import Rendezvous
 from shardline_workers.rank.rpc import HEARTBEAT_SECONDS, Abort, Answer, Call, CallProgress, Heartbeat, Order, Reply
 from shardline_workers.rank.shards import Job, Shards
+from shardline_workers.vision.encoder import ImageEncoder
 
 logger = logging.getLogger("shardline_workers.rpc.executor")  # a released name, which users' log filters may match
 
@@ -319,6 +320,9 @@ class GroupRunner:
 
     def sampler(self) -> Sampler:
         return self._runner.sampler()
+
+    def image_encoder(self) -> ImageEncoder:
+        return self._runner.image_encoder()
 
     def forward(self, batch: Batch) -> Tensor:
         self._leader.broadcast(self._epoch, batch, self._runner.spec.weights.tp)
