@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_source, other_tokenizer
 from shardline_core.errors import SetupError
+from shardline_core.placeholders import ImageRule
 from shardline_core.settings import ModelSettings
 from shardline_core.storage.keys import read_key
 from shardline_core.storage.stores import open_store
@@ -36,6 +37,8 @@ class Model:
     asked_scheme: str = "none"  # the operator's choice, which a quantized source overrides only for itself
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     suppressed_tokens: tuple[int, ...] = ()
+    images: ImageRule | None = None
+    no_images: str = ""  # as ServedModel's
 
     @property
     def tokenizer_folder(self) -> Path:

@@ -82,7 +82,8 @@ class ImageEncoder:
         images = layout.after(position)
         if self._wanted.get(layout) is not (images[0] if images else None):
             self.release(layout)
-            self._wanted |= {layout: image for image in images[:1]}
+            if images:
+                self._wanted[layout] = images[0]
         return next((max(position, each.source.start) for each in images if each.key not in self._cache), sys.maxsize)
 
     def release(self, layout: ImageLayout) -> None:
