@@ -18,6 +18,9 @@ constexpr int SPAN = 256;   // positions that attention reduces at a time
 constexpr int MAX_HEAD_DIM = 512;
 constexpr float ABSENT = -1e30f;  // as in ops.py
 constexpr int MAX_QUERIES = 96;  // (token, head) pairs in one attention task
+constexpr int NO_STATE = -1;     // as in ops.py
+constexpr int SCAN_COLUMNS = 32;  // a recurrent head's columns are cut only at multiples of this
+constexpr int SCAN_STATE = SCAN_COLUMNS * MAX_HEAD_DIM;  // the most numbers of a state that one `Scan` advances
 
 // int8 and int4 have float16 scales and no other plane. The "any" formats take any planes but units; "halves" are
 // groups of 16 columns. The "k" formats are GGUF's K-quants: k2, k4 and k5 have minimums, and k2, k3 and k6 have halves.
@@ -67,6 +70,7 @@ struct Scoring {
   int window;
   bool chunked;
   float softcap;
+  bool bidirectional;
 };
 
 // Returns the first position that a token sees, which may be negative.
@@ -83,7 +87,12 @@ struct Queries {
   int kv_head;
   const int32_t* table;  // the sequence's blocks
   Scoring scoring;
+  const int32_t* horizons;  // the last position that each token sees, or null if that is its own
 };
+
+static inline int last_seen(const Queries& queries, int token) {
+  return queries.horizons ? queries.horizons[token] : queries.first_position + token;
+}
 
 // The online softmax's state over some positions. `values` is not yet divided by `sum`.
 struct Partial {
@@ -91,8 +100,29 @@ struct Partial {
   float max, sum;
 };
 
+// Some columns of one recurrent head, over consecutive rows of one sequence. isa/recurrent.h defines the recurrence.
+struct Scan {
+  const float *query, *key, *value;  // in the first row
+  int stride;                        // floats between rows
+  const float *step, *strength;      // likewise, before their activations. Only the delta rule has a strength
+  int gate_stride;
+  float rate, step_bias;
+  float skip, least_step, most_step;  // only Mamba2 has these
+  int rows, keys, columns;
+  const float* source;     // the state before the first row, or null for zeros
+  const int32_t* targets;  // each row's slot, or null if none has one
+  float* slots;            // these columns' place in slot 0
+  size_t slot_width;
+  float* out;
+  int out_stride;
+};
+
+using Gate = void (*)(const float* gates, int width, float* x);
+
 // `out` may be `gate_up`. Only a clamped SwiGLU reads `alpha` and `limit`.
 using ActAndMul = void (*)(const float* gate_up, int width, float alpha, float limit, float* out);
+
+struct LatentKernels;  // in latent_kernels.h
 
 struct Kernels {
   // Matmuls. `prepare` turns one row of activations into the layout that `multiply` reads.
@@ -108,10 +138,16 @@ struct Kernels {
   void (*attend)(const Cache&, const Queries&, int span, Partial* partials);
   void (*merge)(const Partial& next, int padded_dim, Partial& into);
 
+  // Recurrent layers. `convolve` gives one row, from an input for each tap, and weights that are [taps, stride].
+  void (*convolve)(const float* const* inputs, const float* weights, int stride, int taps, const float* bias, bool silu,
+                   int width, float* out);
+  void (*scan)(const Scan&);
+
   // These take one row at a time.
   void (*add_norm)(const float* x, float* residual, const float* weight, float eps, int width, float* out);
   float (*sum_squares)(const float* x, int width);
   ActAndMul (*find_activation)(const char* name);  // null if there is none of that name
+  Gate (*find_gate)(const char* name);             // likewise
   void (*softcap)(float* x, int width, float cap);
   void (*add_scaled)(const float* x, float factor, int width, float* sum);
   float (*largest)(const float* x, int width);  // NaN if any element is
@@ -121,6 +157,8 @@ struct Kernels {
   // These measure the machine's peaks.
   int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
   double (*multiply_only)(Format, int rounds);  // returns the operations done
+
+  const LatentKernels* latent = nullptr;
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;  // only the first is built off x86

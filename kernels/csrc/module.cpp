@@ -143,8 +143,15 @@ void bind_operands(nb::module_& m) {
       },
       "data"_a.noconvert(), "head_dim"_a);
 
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int, bool, float>());
-  nb::class_<RouterRule>(m, "RouterRule").def(nb::init<int, bool, bool, std::vector<float>, int, int, std::vector<float>, bool>());
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int, bool, float, bool>());
+  nb::class_<Activation>(m, "Activation").def(nb::init<std::string, bool, float, float>());
+  using Floats = std::vector<float>;
+  nb::class_<DeltaRule>(m, "DeltaRule").def(nb::init<int, int, int, Floats, Floats>());
+  nb::class_<Ssm>(m, "Ssm").def(nb::init<int, int, int, Floats, Floats, Floats, std::tuple<float, float>>());
+  nb::class_<State>(m, "State").def(
+      "__init__", [](State* self, Array<float, 2> data) { *self = {data.data(), int(data.shape(0)), data.shape(1)}; },
+      "data"_a.noconvert());
+  nb::class_<RouterRule>(m, "RouterRule").def(nb::init<int, bool, bool, Floats, int, int, Floats, bool>());
 
   nb::class_<Rows>(m, "Rows").def(
       "__init__",
@@ -260,6 +267,7 @@ void bind_program(nb::module_& m) {
           "__init__", [](Program* self, Processor& processor) { new (self) Program(processor.kernels, processor.pool); },
           "processor"_a, nb::keep_alive<1, 2>())
       .def("embed", &Program::embed)
+      .def("embed_images", &Program::embed_images)
       .def(
           "add_norm",
           [](Program& self, const Rows* x, Rows residual, Array<const float, 1> weight, float eps, Rows out) {
@@ -285,21 +293,36 @@ void bind_program(nb::module_& m) {
           "x"_a, "first"_a, "weight"_a.noconvert(), "squares"_a, "column"_a, "count"_a, "eps"_a)
       .def(
           "store_kv",
-          [](Program& self, Rows qkv, Array<const float, 3> rope, const Cache& cache, std::optional<Norm> query,
-             std::optional<Norm> key, float eps, bool value_norm, bool interleaved, int kv_parts, Rows q) {
+          [](Program& self, Rows qkv, Array<const float, 3> rope, std::vector<int> axes, const Cache& cache,
+             std::optional<Norm> query, std::optional<Norm> key, float eps, bool value_norm, bool interleaved, int kv_parts, Rows q) {
             require(!query || (key && int(query->size()) == cache.head_dim && key->size() == query->size()),
                     "store_kv: the norms do not match the cache");
             Rotary rotary{rope.data(), int(rope.shape(0)), int(rope.shape(1)), int(rope.shape(2)),
-                          query ? query->data() : nullptr, query ? key->data() : nullptr, eps, value_norm, interleaved};
+                          query ? query->data() : nullptr, query ? key->data() : nullptr, eps, value_norm, interleaved, axes};
             self.store_kv(qkv, rotary, cache, kv_parts, q);
           },
-          "qkv"_a, "rope"_a.noconvert(), "cache"_a, "query"_a.noconvert().none(), "key"_a.noconvert().none(), "eps"_a,
-          "value_norm"_a, "interleaved"_a, "kv_parts"_a, "q"_a)
+          "qkv"_a, "rope"_a.noconvert(), "axes"_a, "cache"_a, "query"_a.noconvert().none(), "key"_a.noconvert().none(),
+          "eps"_a, "value_norm"_a, "interleaved"_a, "kv_parts"_a, "q"_a)
       .def("use_window_tables", &Program::use_window_tables)
       .def("attention", &Program::attention)
       .def("act_and_mul", &Program::act_and_mul)
       .def("experts", &Program::experts, "x"_a, "scores"_a, "gate_ups"_a, "downs"_a, "rule"_a,
            "shared"_a.none(), "activation"_a, "out"_a)
+      .def(
+          "causal_conv",
+          [](Program& self, Rows x, Array<const float, 2> weights, std::optional<Norm> bias, bool silu, const State& state, Rows out) {
+            require(int(weights.shape(1)) == out.width && (!bias || bias->size() == weights.shape(1)),
+                    "causal_conv: the weight, the bias and the output differ in their channels");
+            self.causal_conv(x, {weights.data(), bias ? bias->data() : nullptr, int(weights.shape(0)), silu}, state, out);
+          },
+          "x"_a, "weights"_a.noconvert(), "bias"_a.noconvert().none(), "silu"_a, "state"_a, "out"_a)
+      .def("gated_delta", &Program::gated_delta)
+      .def("selective_scan", &Program::selective_scan)
+      .def("gate", &Program::gate)
+      .def(
+          "group_norm",
+          [](Program& self, Rows x, Norm weight, int size, float eps) { self.group_norm(x, {weight.data(), weight.size()}, size, eps); },
+          "x"_a, "weight"_a.noconvert(), "size"_a, "eps"_a)
       .def("adapt", &Program::adapt)
       .def("adapt_embedding", &Program::adapt_embedding)
       .def("adapt_logits", &Program::adapt_logits)
@@ -310,14 +333,20 @@ void bind_program(nb::module_& m) {
       .def(
           "run",
           [](Program& self, Indices tokens, Indices positions, Indices starts, Array<const int32_t, 2> tables,
-             Indices logit_rows, Indices adapters, Indices rotations, std::optional<Array<const int32_t, 2>> windows) {
+             Indices logit_rows, Indices adapters, Indices rotations, std::optional<Array<const int32_t, 2>> windows,
+             std::optional<Indices> sources, std::optional<Indices> targets, std::optional<Array<const int32_t, 2>> rope_positions,
+             std::optional<Indices> horizons, std::optional<Indices> image_rows, std::optional<Array<const float, 2>> images) {
             auto span = [](auto& array) { return std::span(array.data(), array.size()); };
+            auto given = [&](auto& array) { return array ? span(*array) : decltype(span(*array))(); };
             self.run({span(tokens), span(positions), span(starts), span(tables), span(logit_rows), span(adapters),
-                      span(rotations), windows ? span(*windows) : std::span<const int32_t>(), int(tables.shape(1))});
+                      span(rotations), given(windows), given(sources), given(targets), given(rope_positions), given(horizons),
+                      given(image_rows), given(images), int(tables.shape(1)), images ? int(images->shape(1)) : 0});
           },
           "tokens"_a.noconvert(), "positions"_a.noconvert(), "starts"_a.noconvert(), "tables"_a.noconvert(),
           "logit_rows"_a.noconvert(), "adapters"_a.noconvert(), "rotations"_a.noconvert(),
-          "window_tables"_a.noconvert() = nb::none(), Unlocked())
+          "window_tables"_a.noconvert().none(), "state_sources"_a.noconvert().none(), "state_targets"_a.noconvert().none(),
+          "rope_positions"_a.noconvert().none(), "horizons"_a.noconvert().none(), "image_rows"_a.noconvert().none(),
+          "image_embeddings"_a.noconvert().none(), Unlocked())
       .def("profile", &Program::profile, "on"_a);
 }
 

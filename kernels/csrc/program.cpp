@@ -7,6 +7,8 @@
 namespace shardline {
 namespace {
 
+constexpr int ROPE_AXES = 3;
+
 void clear(Partial& partial, int padded_dim) {
   std::fill_n(partial.values, padded_dim, 0.f);
   partial.max = -__builtin_inff();
@@ -47,6 +49,17 @@ void Program::embed(const Matrix& table, int first_token, Rows out) {
     int64_t index = int64_t(batch_.tokens[row]) - first_token;
     if (index >= 0 && index < table.rows) return kernels_.read_row(table, index, out[row]);
     std::fill_n(out[row], out.width, 0.f);
+  });
+}
+
+void Program::embed_images(Rows x, int level) {
+  require(level >= 0 && !x.selected, "embed_images: the level is negative, or the rows are not the batch's tokens");
+  use({x});
+  min_image_width_ = std::max(min_image_width_, (int64_t(level) + 1) * x.width);
+  each_item("embed", [this] { return int(batch_.image_rows.size()); }, x.width, [=, this](int index) {
+    const float* own = batch_.image_embeddings.data() + size_t(index) * batch_.image_width + level * x.width;
+    if (level) return kernels_.add_scaled(own, 1, x.width, x[batch_.image_rows[index]]);
+    std::copy_n(own, x.width, x[batch_.image_rows[index]]);
   });
 }
 
@@ -139,6 +152,9 @@ void Program::norm_columns(Rows x, int first, std::span<const float> weight, Row
 void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int kv_parts, Rows q) {
   require(qkv.width == q.width + kv_parts * cache.kv_heads * cache.head_dim, "store_kv: the activations do not match the cache");
   require(rotary.rotary_dim <= cache.head_dim && rotary.rotary_dim % 2 == 0, "store_kv: the rotary table does not match the cache");
+  int pairs = rotary.rotary_dim / 2;
+  require(rotary.axes.empty() || int(rotary.axes.size()) == pairs, "store_kv: the axes do not match the rotary table");
+  for (int axis : rotary.axes) require(axis >= 0 && axis < ROPE_AXES, "store_kv: an axis is not time, height or width");
   use({qkv, q});
   max_positions_ = std::min(max_positions_, rotary.positions);
   max_rotations_ = std::min(max_rotations_, rotary.tables);
@@ -148,10 +164,19 @@ void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int k
     size_t sequence = std::upper_bound(batch_.starts.begin(), batch_.starts.end(), row) - batch_.starts.begin() - 1;
     int position = batch_.positions[row], block = batch_.table(sequence, windowed)[position / BLOCK];
     int dim = cache.head_dim;
-    const float* angles = rotary.angles + (size_t(batch_.rotations[sequence]) * rotary.positions + position) * rotary.rotary_dim;
+    const float* table = rotary.angles + size_t(batch_.rotations[sequence]) * rotary.positions * rotary.rotary_dim;
+    const float* angles = table + size_t(position) * rotary.rotary_dim;
+    float mixed[MAX_HEAD_DIM];
+    if (!rotary.axes.empty() && !batch_.rope_positions.empty()) {
+      for (int i = 0; i < pairs; i++) {
+        const float* own = table + size_t(batch_.rope_positions[row * ROPE_AXES + rotary.axes[i]]) * rotary.rotary_dim;
+        mixed[i] = own[i], mixed[pairs + i] = own[pairs + i];
+      }
+      angles = mixed;
+    }
     auto rotate = [&](float* x, const float* norm, float* out) {
       if (norm) kernels_.add_norm(nullptr, x, norm, rotary.eps, dim, x);
-      kernels_.rotate(x, angles, rotary.rotary_dim / 2, rotary.interleaved, dim, out);
+      kernels_.rotate(x, angles, pairs, rotary.interleaved, dim, out);
     };
     for (int first = 0; first < q.width; first += dim) rotate(qkv[row] + first, rotary.query_norm, q[row] + first);
     for (int head = 0; kv_parts && head < cache.kv_heads; head++) {
@@ -172,7 +197,8 @@ void Program::plan_attention() {
   for (size_t s = 0; s + 1 < batch_.starts.size(); s++) {
     for (int row = batch_.starts[s]; row < batch_.starts[s + 1]; row += most) {
       int tokens = std::min(most, batch_.starts[s + 1] - row);
-      runs_.push_back({int(s), row, tokens, batch_.positions[row + tokens - 1] / SPAN + 1, -1});
+      int last = (batch_.horizons.empty() ? batch_.positions : batch_.horizons)[row + tokens - 1];
+      runs_.push_back({int(s), row, tokens, last / SPAN + 1, -1});
     }
   }
   std::stable_sort(runs_.begin(), runs_.end(), [](auto& a, auto& b) { return a.tokens * a.spans > b.tokens * b.spans; });
@@ -213,7 +239,8 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
     const QueryRun& run = runs_[index];
     int kv_head = task % cache.kv_heads, head = kv_head * shared;
     Queries queries{q[run.row] + head * dim, q.width, run.tokens, shared, batch_.positions[run.row], kv_head,
-                    batch_.table(run.sequence, windowed), scoring};
+                    batch_.table(run.sequence, windowed), scoring,
+                    scoring.bidirectional && !batch_.horizons.empty() ? &batch_.horizons[run.row] : nullptr};
     if (run.first_partial >= 0) {
       for (int span = first_span; span < end_span; span++) {
         Partial* partials = &partials_[run.first_partial + span * heads + head];
@@ -241,15 +268,14 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
 }
 
 std::function<void(const float*, float*)> Program::find_activation(const Activation& activation, int width) const {
-  auto& name = std::get<0>(activation);
-  float alpha = std::get<1>(activation), limit = std::get<2>(activation);
-  ActAndMul kernel = kernels_.find_activation(name.c_str());
-  require(kernel, ("there is no activation named " + name).c_str());
+  float alpha = activation.alpha, limit = activation.limit;
+  ActAndMul kernel = kernels_.find_activation(activation.name.c_str());
+  require(kernel, ("there is no activation named " + activation.name).c_str());
   return [=](const float* gate_up, float* out) { kernel(gate_up, width, alpha, limit, out); };
 }
 
 void Program::act_and_mul(Rows gate_up, const Activation& activation, Rows out) {
-  require(gate_up.width == 2 * out.width, "act_and_mul: the input is not twice as wide as the output");
+  require(gate_up.width == activation.inputs(out.width), "act_and_mul: the input does not match the output");
   use({gate_up, out});
   auto activate = find_activation(activation, out.width);
   each_row("activation", gate_up, [=](int row) { activate(gate_up[row], out[row]); });
@@ -302,13 +328,31 @@ void Program::check(const Batch& b) const {
   }
 }
 
+void Program::check_images(const Batch& b) const {
+  int tokens = b.tokens.size(), previous = -1;
+  require((b.rope_positions.empty() || b.rope_positions.size() == b.tokens.size() * ROPE_AXES) &&
+              (b.horizons.empty() || b.horizons.size() == b.tokens.size()) &&
+              b.image_embeddings.size() == b.image_rows.size() * b.image_width,
+          "the batch's arrays do not agree");
+  require(b.image_rows.empty() || b.image_width >= min_image_width_, "the image embeddings are narrower than the model's levels");
+  for (int row : b.image_rows)
+    require(row > std::exchange(previous, row) && row < tokens, "the image rows are not ascending rows of the batch");
+  for (int position : b.rope_positions) require(position >= 0 && position < max_positions_, "a position is out of range");
+  for (size_t s = 0; !b.horizons.empty() && s + 1 < b.starts.size(); s++) {
+    for (int row = b.starts[s], last = b.starts[s + 1] - 1; row <= last; row++)
+      require(b.horizons[row] >= b.positions[row] && b.horizons[row] <= (row < last ? b.horizons[row + 1] : b.positions[row]),
+              "a horizon is before its row, after the next row's, or outside its chunk");
+  }
+}
+
 void Program::run(const Batch& batch) {
-  check(batch);
+  check(batch), check_images(batch), check_states(batch);
   batch_ = batch;
   if (std::exchange(threads_, pool_.threads()) != pool_.threads())
     for (auto& [strips, edges] : edges_) edges = strip_edges(strips, threads_);
   plan_attention();
   find_slots();
+  order_sequences();
   pool_.run(stages_, seconds_.empty() ? nullptr : seconds_.data());
 }
 

@@ -23,7 +23,12 @@ inline void require(bool condition, const char* message) {
 struct Batch {
   std::span<const int32_t> tokens, positions, starts, tables, logit_rows, adapters, rotations;
   std::span<const int32_t> window_tables;  // empty if `tables` serves every layer
-  int table_width;
+  std::span<const int32_t> state_sources, state_targets, rope_positions, horizons, image_rows;  // empty if not given
+  std::span<const float> image_embeddings;
+  int table_width, image_width;
+
+  int source(size_t sequence) const { return state_sources.empty() ? NO_STATE : state_sources[sequence]; }
+  int target(size_t row) const { return state_targets.empty() ? NO_STATE : state_targets[row]; }
 
   const int32_t* table(size_t sequence, bool windowed) const {
     return (windowed && !window_tables.empty() ? window_tables : tables).data() + sequence * table_width;
@@ -45,10 +50,41 @@ struct Rotary {
   const float *query_norm, *key_norm;
   float eps;
   bool value_norm, interleaved;
+  std::vector<int> axes;  // for M-RoPE, the column of `rope_positions` that each pair takes
 };
 
 // An activation's name and its parameters, as `ActAndMul` takes them.
-using Activation = std::tuple<std::string, float, float>;
+struct Activation {
+  std::string name;
+  bool gated;
+  float alpha, limit;
+  int inputs(int outputs) const { return gated ? 2 * outputs : outputs; }
+};
+
+// One recurrent op's cache: float32 [slots, width].
+struct State {
+  float* data;
+  int slots;
+  size_t width;
+  float* operator[](int slot) const { return data + slot * width; }
+};
+
+struct Convolution {
+  const float *weights, *bias;  // [taps, channels], and [channels] or null
+  int taps;
+  bool silu;
+};
+
+// These two mirror recurrent.py.
+struct DeltaRule {
+  int key_heads, key_dim, value_dim;
+  std::vector<float> rates, step_bias;
+};
+struct Ssm {
+  int groups, head_dim, state_dim;
+  std::vector<float> rates, step_bias, skips;
+  std::tuple<float, float> step_limits;
+};
 
 // This mirrors `RouterRule` in ops.py, with `chosen` and `normalize` from `Experts`. A list that is not given is empty.
 struct RouterRule {
@@ -58,6 +94,7 @@ struct RouterRule {
   int groups, kept_groups;
   std::vector<float> gains;
   bool weighs_inputs;
+  int counted() const { return bias.empty() ? 1 : 2; }  // of a group's best experts, in its rank
 };
 
 class Program {
@@ -65,6 +102,7 @@ class Program {
   Program(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool), first_(kernels), second_(kernels) {}
 
   void embed(const Matrix& table, int first_token, Rows out);
+  void embed_images(Rows x, int level);
   void add_norm(const Rows* x, Rows residual, const float* weight, float eps, Rows out);
   void linear(Rows x, const Matrix& matrix, Rows out);
   void scale(Rows x, float factor);
@@ -80,6 +118,11 @@ class Program {
   void act_and_mul(Rows gate_up, const Activation& activation, Rows out);
   void experts(Rows x, Rows scores, std::vector<Matrix> gate_ups, std::vector<Matrix> downs, const RouterRule& rule,
                const Rows* shared, const Activation& activation, Rows out);
+  void causal_conv(Rows x, const Convolution& conv, const State& state, Rows out);
+  void gated_delta(Rows qkv, Rows gates, const DeltaRule& rule, const State& state, Rows out);
+  void selective_scan(Rows xbc, Rows steps, const Ssm& ssm, const State& state, Rows out);
+  void gate(Rows x, Rows gates, int first, const std::string& activation);
+  void group_norm(Rows x, std::span<const float> weight, int size, float eps);
   // These take lists by slot, in which a matrix with no rows changes nothing.
   void adapt(Rows x, Rows out, std::vector<Matrix> downs, std::vector<Matrix> ups);
   void adapt_embedding(Rows x, std::vector<Matrix> tables, std::vector<int> firsts);
@@ -111,6 +154,7 @@ class Program {
   void each_item(const char* op, std::function<int()> items, int width, std::function<void(int item)> body);
   void each_row(const char* op, Rows x, std::function<void(int row)> body);
   void check(const Batch& batch) const;
+  void check_images(const Batch& batch) const;
   void plan_attention();
   std::function<void(const float* gate_up, float* out)> find_activation(const Activation& activation, int width) const;
 
@@ -118,6 +162,11 @@ class Program {
   void multiply(const char* op, GroupedMatmul& matmul, std::function<bool()> needed);
   std::function<bool()> takes_any(Rows x, const std::vector<Matrix>& by_slot);
   void find_slots();
+
+  void use_state(const State& state, size_t width, const char* mismatch);
+  void scan(int heads, int keys, int columns, const State& state, Rows out, std::function<Scan(int head)> of_head);
+  void check_states(const Batch& batch) const;
+  void order_sequences();
 
   const Kernels& kernels_;
   ThreadPool& pool_;
@@ -129,7 +178,8 @@ class Program {
   // A batch must stay within these limits.
   int max_tokens_ = INT_MAX, max_logit_rows_ = INT_MAX, max_positions_ = INT_MAX;
   int max_blocks_[2] = {INT_MAX, INT_MAX};  // in `tables`, and in `window_tables`
-  int max_slots_ = INT_MAX, max_rotations_ = INT_MAX;
+  int max_slots_ = INT_MAX, max_rotations_ = INT_MAX, max_states_ = INT_MAX;
+  int64_t min_image_width_ = 0;
 
   std::vector<CacheLine> prepared_;  // the activations of the matmul that is running
 
@@ -141,6 +191,8 @@ class Program {
   std::vector<int> picks_;  // [row, chosen]: experts
   std::vector<float> weights_;
   std::vector<int> slots_[2];  // of each token's adapter, and of each logit row's
+
+  std::vector<int> by_length_;  // the sequences, for the recurrent ops
 
   int heads_ = 0, kv_heads_ = 0;  // the most that any attention op has
   int heads_per_kv_ = 1;

@@ -32,8 +32,8 @@ void drop_groups(float* ranks, int count, const RouterRule& rule) {
   float sums[MAX_EXPERTS];
   for (int group = 0; group < rule.groups; group++) {
     const float* own = ranks + group * size;
-    top_k(own, size, 2, order);
-    sums[group] = own[order[0]] + own[order[1]];
+    top_k(own, size, rule.counted(), order);
+    sums[group] = rule.counted() == 2 ? own[order[0]] + own[order[1]] : own[order[0]];
   }
   top_k(sums, rule.groups, rule.groups, order);
   for (int i = rule.kept_groups; i < rule.groups; i++) std::fill_n(ranks + order[i] * size, size, -__builtin_inff());
@@ -43,9 +43,9 @@ void drop_groups(float* ranks, int count, const RouterRule& rule) {
 void route(const float* scores, int count, const RouterRule& rule, int* picks, float* weights) {
   int chosen = rule.chosen;
   float ranks[MAX_EXPERTS], sum = 0;
-  for (size_t i = 0; i < rule.bias.size(); i++) ranks[i] = sigmoid(scores[i]) + rule.bias[i];
+  for (int i = 0; i < count; i++) ranks[i] = rule.bias.empty() ? scores[i] : sigmoid(scores[i]) + rule.bias[i];
   if (rule.groups > 1) drop_groups(ranks, count, rule);
-  top_k(rule.bias.empty() ? scores : ranks, count, chosen, picks);
+  top_k(ranks, count, chosen, picks);
   if (rule.sigmoid) {
     for (int i = 0; i < chosen; i++) sum += weights[i] = sigmoid(scores[picks[i]]);
     for (int i = 0; rule.normalize && i < chosen; i++) weights[i] /= sum + 1e-20f;
@@ -73,12 +73,12 @@ void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std
   require(chosen >= 1 && chosen <= experts && int(downs.size()) == experts, "experts: there are too few of them");
   require(experts <= MAX_EXPERTS, "experts: there are more than 1024 of them");
   for (size_t size : {rule.bias.size(), rule.gains.size()}) require(!size || int(size) == experts, "experts: the rule does not match them");
-  require(rule.groups == 1 || (rule.groups > 1 && !rule.bias.empty() && experts % rule.groups == 0 && experts >= 2 * rule.groups &&
+  require(rule.groups == 1 || (rule.groups > 1 && experts % rule.groups == 0 && experts >= rule.counted() * rule.groups &&
                                rule.kept_groups > 0),
           "experts: they do not fall into the rule's groups");
   require(scores.width == experts + (shared && gated) && out.width == x.width, "experts: the activations do not match");
   for (int e = 0; e < experts; e++)
-    require(gate_ups[e].rows == 2 * width && gate_ups[e].columns == x.width && downs[e].rows == x.width && downs[e].columns == width,
+    require(gate_ups[e].rows == activation.inputs(width) && gate_ups[e].columns == x.width && downs[e].rows == x.width && downs[e].columns == width,
             "experts: their shapes differ");
   Rows added = shared ? *shared : Rows{nullptr, out.capacity, out.width, out.selected};
   require(added.width == out.width, "experts: the shared one does not match");
@@ -100,9 +100,10 @@ void Program::experts(Rows x, Rows scores, std::vector<Matrix> gate_up_list, std
   each_pair("prepare", [=, this](int pair) { first_.put(pair, x[pair / chosen]); });
   multiply("experts", first_, any);
   auto activate = find_activation(activation, width);
+  int inputs = activation.inputs(width);
   each_pair("activation", [=, this](int pair) {
     float* inner = first_.result(pair);
-    if (weighs_inputs) std::for_each_n(inner, 2 * width, [weight = weights_[pair]](float& each) { each *= weight; });
+    if (weighs_inputs) std::for_each_n(inner, inputs, [weight = weights_[pair]](float& each) { each *= weight; });
     activate(inner, inner);
     second_.put(pair, inner);
   });

@@ -137,8 +137,8 @@ class RouterRule(NamedTuple):
 
     sigmoid: bool = False  # an expert's weight is the sigmoid of its score
     bias: Tensor | None = None  # float32 [experts]. Experts rank by sigmoid(score) + bias, and not by score
-    groups: int = 1  # needs a bias. The experts fall into so many equal runs, each ranked by the sum of its best two,
-    kept_groups: int = 1  # and are chosen from only so many of the best runs
+    groups: int = 1  # the experts fall into so many equal runs, ranked by their best expert, or with a bias, best two
+    kept_groups: int = 1  # experts are chosen from only so many of the best runs
     gains: Tensor | None = None  # float32 [experts]. They multiply the weights, after any normalizing
     weighs_inputs: bool = False  # a weight multiplies gate_up's result, and not down's
 

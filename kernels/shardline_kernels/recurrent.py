@@ -8,6 +8,7 @@ needs no copy. A sequence's last row may name its own source; no other target of
 Every back end advances the state one token after another, so a token's bits do not depend on where its chunk began.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -26,6 +27,9 @@ class DeltaRule(NamedTuple):
     def state_width(self) -> int:
         return len(self.rates) * self.key_dim * self.value_dim
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "DeltaRule":
+        return self._replace(rates=change(self.rates), step_bias=change(self.step_bias))
+
 
 class Ssm(NamedTuple):
     """Holds this rank's part of a Mamba2 layer. Head h reads the B and C of group h // (heads / groups)."""
@@ -41,6 +45,9 @@ class Ssm(NamedTuple):
     @property
     def state_width(self) -> int:
         return len(self.rates) * self.head_dim * self.state_dim
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Ssm":
+        return self._replace(rates=change(self.rates), step_bias=change(self.step_bias), skips=change(self.skips))
 
 
 class RecurrentOps(Protocol):

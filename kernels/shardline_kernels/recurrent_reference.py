@@ -20,7 +20,10 @@ Advance = Callable[[int, Tensor], tuple[Tensor, Tensor]]  # from a row and the s
 
 
 class RecurrentReference:
-    """Implements `RecurrentOps` over one batch, in float32. A state cache is [slots, width]."""
+    """Implements `RecurrentOps` over one batch, in float32. A state cache is [slots, width].
+
+    The ops are differentiable, for `--quantize auto`, so those that work in place read a copy.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self._sequences = [range(*run) for run in pairwise(batch.starts.tolist())]
@@ -76,24 +79,24 @@ class RecurrentReference:
         return (out + (ssm.skips[:, None, None] * x).flatten(1)).to(xbc.dtype)
 
     def gate(self, x: Tensor, gates: Tensor, first: int, activation: str) -> None:
-        x *= GATE_ACTIVATIONS[activation](gates[:, first : first + x.shape[1]].float())
+        x.copy_(x.clone() * GATE_ACTIVATIONS[activation](gates[:, first : first + x.shape[1]].float()))
 
     def group_norm(self, x: Tensor, weight: Tensor, size: int, eps: float) -> None:
         if x.numel():
-            runs = x.float().reshape(len(x), -1, size)
+            runs = x.to(torch.float32, copy=True).reshape(len(x), -1, size)
             x.copy_((runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight)
 
     def _scan(self, advance: Advance, state: Tensor, shape: tuple[int, ...], width: int) -> Tensor:
         """Advances each sequence from its source, keeps the states that have a target, and gives [rows, width]."""
-        out = state.new_empty(len(self._targets), width)
+        results = [state.new_empty(0)]
         for rows, source in zip(self._sequences, self._sources, strict=True):
             current = state.new_zeros(shape) if source == NO_STATE else state[source].view(shape)
             for row in rows:
                 result, current = advance(row, current)
-                out[row] = result.flatten()
+                results.append(result.flatten())
                 if self._targets[row] != NO_STATE:
                     state[self._targets[row]] = current.flatten()
-        return out
+        return torch.cat(results).view(len(self._targets), width)
 
 
 def _by_head(x: Tensor, dim: int, heads: int) -> Tensor:

@@ -324,7 +324,8 @@ def route(scores: Tensor, moe: Experts) -> tuple[Tensor, Tensor]:
     ranks = scores if rule.bias is None else scores.sigmoid() + rule.bias
     if rule.groups > 1:
         runs = ranks.unflatten(1, (rule.groups, -1))
-        dropped = runs.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, rule.kept_groups :]
+        best = runs.topk(1 if rule.bias is None else 2).values.sum(-1)
+        dropped = best.argsort(descending=True, stable=True)[:, rule.kept_groups :]
         ranks = runs.scatter(1, dropped[:, :, None].expand(-1, -1, runs.shape[2]), -math.inf).flatten(1)
     order = ranks.argsort(descending=True, stable=True)
     picks = order[:, : moe.chosen]

@@ -25,7 +25,7 @@ def test_each_activation_matches_the_reference_far_into_both_tails(native, refer
     x = random(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None]
     ours, theirs = (run_rows(backend, lambda ops: ops.act_and_mul(x, activation), 5) for backend in (native, reference))
     # torch's 1 + tanh cancels in the negative tail, where it is only as exact as a rounding of 1.
-    cancelled = x[:, :width].abs().clamp(max=6) * x[:, width:].abs() * 1.2e-7 * (activation == "gelu_tanh")
+    cancelled = x[:, :width].abs().clamp(max=6) * x[:, width:].abs() * 1.2e-7 if activation == "gelu_tanh" else 0
     assert ((ours - theirs).abs() <= 1e-20 + 2e-6 * theirs.abs() + cancelled).all()
 
 

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache.
+// Attention over the paged KV cache.
 //
 // Layout. A block holds keys as [dimension, token], so one load feeds the scores of 16 tokens, and then values as
 // [token, dimension].
@@ -162,22 +162,23 @@ void attend_as(const Cache& cache, const Queries& queries, int span, Partial* pa
   int start = span * SPAN, tokens = 0;
   auto hidden_from = [&](int token) { return first_seen(queries.scoring, queries.first_position + token) - start; };
   while (tokens < queries.tokens && hidden_from(tokens) < SPAN) tokens++;  // later tokens' windows have passed the span
-  int count = tokens * queries.heads;
-  if (!count) return;
-  int last_block = (queries.first_position + queries.tokens - 1) / BLOCK;
+  int blind = 0, count = tokens * queries.heads;
+  while (blind < tokens && last_seen(queries, blind) < start) blind++;  // earlier tokens do not reach the span
+  if (blind == tokens) return;
+  int last_block = last_seen(queries, queries.tokens - 1) / BLOCK;
   // This span's blocks and the next one's. A wide tile may run past the last: it then reads that one again, masked.
   const T* keys[2 * SPAN / BLOCK + 1];
   for (int b = 0; b <= 2 * SPAN / BLOCK; b++)
     keys[b] = keys_of<T>(cache, queries.kv_head, queries.table[smaller(start / BLOCK + b, last_block)]);
 
-  for (int first = larger(0, start - queries.first_position) * queries.heads; first < count; first += FLOAT_ROWS) {
+  for (int first = blind * queries.heads; first < count; first += FLOAT_ROWS) {
     const float* q[FLOAT_ROWS];
     int hidden[FLOAT_ROWS], visible[FLOAT_ROWS], rows = smaller(FLOAT_ROWS, count - first);
     for (int r = 0; r < rows; r++) {
       int token = (first + r) / queries.heads, head = (first + r) % queries.heads;
       q[r] = queries.q + size_t(token) * queries.stride + head * cache.head_dim;
       hidden[r] = larger(0, hidden_from(token));
-      visible[r] = smaller(SPAN, queries.first_position + token + 1 - start);
+      visible[r] = smaller(SPAN, last_seen(queries, token) + 1 - start);
     }
     if (first > 0 && rows == FLOAT_ROWS) {
       attend_tile<T, FLOAT_ROWS, false>(cache, keys, q, hidden, visible, queries.scoring, partials + first);

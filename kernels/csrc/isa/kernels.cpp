@@ -3,6 +3,7 @@
 #include "peaks.h"
 #include "matmul.h"
 #include "quantize.h"
+#include "recurrent.h"
 #include "rows.h"
 
 namespace shardline {
@@ -17,9 +18,12 @@ extern const Kernels KERNELS = {
     .store_kv = store_kv,
     .attend = attend,
     .merge = merge,
+    .convolve = convolve,
+    .scan = scan,
     .add_norm = add_norm,
     .sum_squares = sum_squares,
     .find_activation = find_activation,
+    .find_gate = find_gate,
     .softcap = softcap,
     .add_scaled = add_scaled,
     .largest = largest,

@@ -47,10 +47,34 @@ void clamped_swiglu(const float* gate_up, int width, float alpha, float limit, f
   }
 }
 
+void relu2(const float* up, int width, float, float, float* out) {
+  for (int i = 0; i < width; i += LANES) {
+    Floats positive = clamp(load_some(up + i, width - i), 0, INF);
+    store_some(out + i, positive * positive, width - i);
+  }
+}
+
 ActAndMul find_activation(const char* name) {
+  if (!__builtin_strcmp(name, "relu2")) return relu2;
   if (!__builtin_strcmp(name, "silu")) return act_and_mul<silu>;
   if (!__builtin_strcmp(name, "gelu_tanh")) return act_and_mul<gelu_tanh>;
   if (!__builtin_strcmp(name, "clamped_swiglu")) return clamped_swiglu;
+  return nullptr;
+}
+
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1.f), x); }
+INLINE Floats identity(Floats x) { return x; }
+
+template <Floats activation(Floats)>
+void gate(const float* gates, int width, float* x) {
+  for (int i = 0; i < width; i += LANES)
+    store_some(x + i, load_some(x + i, width - i) * activation(load_some(gates + i, width - i)), width - i);
+}
+
+Gate find_gate(const char* name) {
+  if (!__builtin_strcmp(name, "silu")) return gate<silu>;
+  if (!__builtin_strcmp(name, "sigmoid")) return gate<sigmoid>;
+  if (!__builtin_strcmp(name, "identity")) return gate<identity>;
   return nullptr;
 }
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, layout
 from shardline_kernels.cpu.recorder import RecordedPass
+from shardline_kernels.cpu.recurrent import StateCache
 from shardline_kernels.ops import Backend, Forward, Limits, Weight
 from shardline_kernels.sampling import HostSampler, SampleSpec
 
@@ -30,6 +31,9 @@ class CpuBackend(Backend):
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> layout.PagedCache:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._caches)
+
+    def new_state(self, slots: int, width: int) -> StateCache:
+        return StateCache.allocate(slots, width, self._caches)
 
     def record(self, forward: Forward, limits: Limits) -> RecordedPass:
         return RecordedPass(self._processor, forward, limits)

@@ -1,18 +1,15 @@
 """Runs a forward pass once with no data, writing each op into a native program over fixed buffers."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu.group import SharedGroup
-from shardline_kernels.cpu.layout import Arena, PackedMatrix, PagedCache
+from shardline_kernels.cpu.layout import PackedMatrix, PagedCache
+from shardline_kernels.cpu.recurrent import RecurrentRecorder
 from shardline_kernels.ops import (
+    UNGATED,
     Activation,
     Batch,
     ClampedSwiglu,
@@ -29,27 +26,19 @@ from shardline_kernels.ops import (
 KV_PARTS = {"both": 2, "keys": 1, "none": 0}
 
 
-class Recorder:
-    """Implements `Ops` by appending to a program.
+class Recorder(RecurrentRecorder):
+    """Implements `Ops` by appending to a program."""
 
-    A buffer is reused once its tensor is dropped, so layers share them.
-    """
-
-    def __init__(self, program: _native.Program, limits: Limits) -> None:
-        self._program = program
-        self._limits = limits
-        self._arena = Arena()
-        self._spare: defaultdict[tuple[int, bool], list[NDArray[np.float32]]] = defaultdict(list)
-        self._selected: set[int] = set()  # the id of each live tensor that has a row for each logit row
-        self._buffers: dict[int, NDArray[np.float32]] = {}  # by the id of the tensor that last had each
-        self._held: list[object] = []  # whatever the program points into
-        self._windowed = False
+    _windowed = False  # whether the program's attention ops take the window tables, from here on
 
     def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
         out = self._new(table.inputs, selected=False)
         self._program.embed(table.native, first_token, self._rows(out))
         self._held.append(table)
         return out
+
+    def embed_images(self, x: Tensor, level: int) -> None:
+        self._program.embed_images(self._rows(x), level)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._like(residual, residual.shape[1])
@@ -115,10 +104,11 @@ class Recorder:
         q = self._like(qkv, qkv.shape[1] - KV_PARTS[kv] * cache.kv_width)
         query, key = (norms.query.numpy(), norms.key.numpy()) if norms else (None, None)
         eps, value_norm = (norms.eps, norms.values) if norms else (0.0, False)
-        tables = rope.view(-1, *rope.shape[-2:]).numpy()
+        tables, by_pair = rope.view(-1, *rope.shape[-2:]).numpy(), [] if axes is None else axes.tolist()
         self._use_window_tables(windowed)
+        rows, parts = self._rows, KV_PARTS[kv]
         self._program.store_kv(
-            self._rows(qkv), tables, cache.native, query, key, eps, value_norm, interleaved, KV_PARTS[kv], self._rows(q)
+            rows(qkv), tables, by_pair, cache.native, query, key, eps, value_norm, interleaved, parts, rows(q)
         )
         self._held += [rope, cache, norms]
         return q
@@ -134,14 +124,14 @@ class Recorder:
         sinks: Tensor | None = None,
         bidirectional: bool = False,
     ) -> Tensor:
-        out, scoring = self._like(q, q.shape[1]), _native.Scoring(scale, window, chunked, softcap)
+        out, scoring = self._like(q, q.shape[1]), _native.Scoring(scale, window, chunked, softcap, bidirectional)
         self._use_window_tables(window > 0)
         self._program.attention(self._rows(q), cache.native, scoring, _floats(sinks), self._rows(out))
         self._held.append(cache)
         return out
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        out = self._like(gate_up, gate_up.shape[1] // 2)
+        out = self._like(gate_up, gate_up.shape[1] // (1 if activation in UNGATED else 2))
         self._program.act_and_mul(self._rows(gate_up), _activation(activation), self._rows(out))
         return out
 
@@ -196,9 +186,6 @@ class Recorder:
         self._program.collective(self._rows(x), gather)
         return out
 
-    def is_selected(self, x: Tensor) -> bool:
-        return id(x) in self._selected
-
     def _use_window_tables(self, on: bool) -> None:
         if on != self._windowed:
             self._windowed = on
@@ -209,31 +196,11 @@ class Recorder:
         matrices = [each.matrix.native if each else _native.NO_MATRIX for each in by_slot]
         return matrices, [each.first if each else 0 for each in by_slot]
 
-    def _rows(self, x: Tensor) -> _native.Rows:
-        return _native.Rows(x.numpy(), self.is_selected(x))
 
-    def _alias(self, x: Tensor) -> Tensor:
-        """Returns x's memory without keeping x alive, which would stop its buffer from being reused."""
-        return torch.from_numpy(self._buffers[id(x)])
-
-    def _like(self, x: Tensor, width: int) -> Tensor:
-        return self._new(width, self.is_selected(x))
-
-    def _new(self, width: int, selected: bool) -> Tensor:
-        spare = self._spare[width, selected]
-        rows = self._limits.logit_rows if selected else self._limits.tokens
-        buffer = spare.pop() if spare else self._arena.take((rows, width), torch.float32).numpy()
-        out = torch.from_numpy(buffer)
-        self._buffers[id(out)] = buffer
-        weakref.finalize(out, spare.append, buffer)
-        if selected:
-            self._selected.add(id(out))
-            weakref.finalize(out, self._selected.discard, id(out))
-        return out
-
-
-def _activation(activation: Activation) -> tuple[str, float, float]:
-    return ("clamped_swiglu", *activation) if isinstance(activation, ClampedSwiglu) else (activation, 0.0, 0.0)
+def _activation(activation: Activation) -> _native.Activation:
+    if isinstance(activation, ClampedSwiglu):
+        return _native.Activation("clamped_swiglu", True, *activation)
+    return _native.Activation(activation, activation not in UNGATED, 0.0, 0.0)
 
 
 def _floats(vector: Tensor | None) -> list[float]:
@@ -250,7 +217,7 @@ class RecordedPass:
         self._selected = self._recorder.is_selected(self._result)
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._program.run(*(part for part in batch[:8] if part is not None))
+        self._program.run(*batch)
         return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
 
     def profile(self, on: bool) -> dict[str, float]:
