@@ -23,6 +23,7 @@ from shardline_kernels.quantizer import Quantizer
 from shardline_workers.checkpoints.formats.checkpoint import Checkpoint
 from shardline_workers.checkpoints.opening import open_checkpoint
 from shardline_workers.checkpoints.schemes import Precision
+from shardline_workers.checkpoints.tower import read_tower
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.layers import HEAD, TABLE, Layers, Linear
 
@@ -66,7 +67,9 @@ def load_weights(weights: Weights, layers: Layers, backend: Backend, threads: in
                 f"{checkpoint.what} is already quantized, so it cannot be held as {weights.scheme.name}. "
                 "Load an unquantized source."
             )
-        return Loader(weights, layers, checkpoint, backend, pool, progress).load()
+        layers.tower = read_tower(checkpoint, weights, layers.shard.rank, pool)
+        tower_bytes = sum(each.nbytes for each in layers.tower.values())
+        return tower_bytes + Loader(weights, layers, checkpoint, backend, pool, progress).load()
 
 
 class RowRun(NamedTuple):

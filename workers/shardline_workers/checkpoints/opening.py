@@ -11,7 +11,7 @@ from shardline_core.errors import SetupError
 from shardline_core.storage.file import PlainFile
 from shardline_core.storage.location import Location
 from shardline_core.storage.stores import open_store
-from shardline_workers.checkpoints.formats.checkpoint import FLOAT_TYPES, Checkpoint, dummy_checkpoint
+from shardline_workers.checkpoints.formats.checkpoint import FLOAT_TYPES, Checkpoint, LazyTensor, dummy_checkpoint
 from shardline_workers.checkpoints.formats.manifest import SCALES
 from shardline_workers.checkpoints.formats.names import is_unused, model_name
 from shardline_workers.checkpoints.formats.pickle_file import pickled_checkpoint
@@ -100,8 +100,17 @@ def read_index(
     return tensorized_checkpoint(what, opened, architecture)
 
 
+def unused_tensors(
+    source: Folder | Gguf | Tensorized | Save | HubModel, architecture: Architecture
+) -> dict[str, LazyTensor]:
+    """Lists the tensors of a source that text never reads. The source is closed again, so only their shapes serve."""
+    with contextlib.ExitStack() as cleanup:
+        _unwrap(checkpoint := read_index(source, architecture, cleanup), architecture)
+    return checkpoint.unused
+
+
 def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
-    """Undoes what a trainer does to tensors' names, and drops its heads and all else that is never read."""
+    """Undoes what a trainer does to tensors' names, drops its heads, and sets aside all that text never reads."""
     if any(".lora_A." in name or ".base_layer." in name for name in checkpoint.tensors):
         raise SetupError(
             f"{checkpoint.what} holds a LoRA adapter that was not merged. Save the result of PEFT's merge_and_unload, "
@@ -113,7 +122,8 @@ def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
     tensors = {name: tensor for name, tensor in tensors.items() if not TRAINING_HEAD.fullmatch(name)}
     if f"{TABLE.removeprefix('model.')}.weight" in tensors:  # it was saved from the base class, with no LM head
         tensors = {name if name.startswith(HEAD) else f"model.{name}": tensor for name, tensor in tensors.items()}
-    checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if not is_unused(name, model)}
+    checkpoint.unused = {name: tensor for name, tensor in tensors.items() if is_unused(name, model)}
+    checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if name not in checkpoint.unused}
 
 
 def _describe(plain: Expected, model: Architecture, stored: str) -> Described | None:

@@ -12,6 +12,7 @@ from shardline_workers.models.specs.base import Fused, Projection, Spec
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
 from shardline_workers.models.specs.latent import LatentAttention
 from shardline_workers.models.specs.recurrent import GatedDeltaNet, Mamba2, ShortConv
+from shardline_workers.models.specs.vision import Vision
 
 # Every kind of `MixerSpec`, so that a message with one can be decoded.
 Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2 | ShortConv
@@ -78,6 +79,7 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     norm_offset: float = 0.0  # is added to every norm's weight
     draft_layers: int = 0  # the checkpoint's layers for multi-token prediction. They follow the others, and are unused
     eager: Eager | None = None  # set if the eager runner serves it, and then there are no layer specs
+    vision: Vision | None = None  # set if it takes images. It changes no answer to text, nor the weights version
 
     @property
     def layer_input(self) -> LayerInput | None:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardline_core.errors import SetupError, quote, shorten
 from shardline_core.sampling import Tuning
@@ -15,7 +16,7 @@ from shardline_workers.models.architecture import Architecture, LayerSpec
 from shardline_workers.models.config_keys import OTHER_SPELLINGS, TrackedConfig, check_unread
 from shardline_workers.models.families import FAMILIES
 from shardline_workers.models.families.family import Family
-from shardline_workers.models.multimodal import INHERITED, MULTIMODAL, is_multimodal, text_config
+from shardline_workers.models.multimodal import INHERITED, MULTIMODAL, is_multimodal, nested, read_vision, text_config
 from shardline_workers.models.rope import is_by_layer_type, read_rope
 from shardline_workers.models.specs.base import NO_ROPE, Rope, check_gain, check_size
 
@@ -58,7 +59,7 @@ def read_config(
     written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str, overrides: dict[str, Any]
 ) -> ModelConfig:
     """Reads a config.json and a generation_config.json. The paths are for errors."""
-    whole = apply_overrides(written, overrides)
+    whole = apply_overrides(written := nested(written), overrides)
     raw = text_config(whole) if is_multimodal(whole) else whole
     family = _family(whole, raw, path)
     config = _parse(family, raw, path)
@@ -69,6 +70,7 @@ def read_config(
         raise SetupError(f"--hf-overrides names {min(unknown)!r}, which is not a setting of a {family} config.")
     architecture = _architecture(family, tracked := TrackedConfig(config), path)
     check_unread(tracked, raw, architecture, FAMILIES[family])
+    architecture = replace(architecture, vision=read_vision(whole))
     return model_config(architecture, config.dtype, (raw, whole), path, generation, generation_path, overrides)
 
 
@@ -94,7 +96,7 @@ def model_config(
 
 def apply_overrides(written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Applies --hf-overrides. In a multimodal config, the language model's keys may be given with no `text_config`."""
-    if not is_multimodal(written):
+    if not is_multimodal(written := nested(written)):
         return _overridden(written, overrides)
     overrides, text = _flattened(overrides), written["text_config"]
     inner = {key: value for key, value in overrides.items() if key in text or key in INHERITED or key not in written}

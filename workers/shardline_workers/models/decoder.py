@@ -70,29 +70,43 @@ class Decoder:
     """
 
     def __init__(self, layers: Layers) -> None:
-        model, self.layers = layers.shard.architecture, layers
+        self._model = model = layers.shard.architecture
+        self.layers = layers
         eps = model.norm_eps / model.residual_gain**2
-        self._gains = model.embedding_gain / model.residual_gain, model.logit_gain
         self._inputs = LayerInputs(model.layer_input, layers) if model.layer_input else None
         self._stack: list[DecoderLayer] = []
         for index, spec in enumerate(model.layer_specs):
             earlier = [layer.mixer for layer in self._stack]
             self._stack.append(DecoderLayer(f"model.layers.{index}", spec, eps, layers, earlier))
-        self._last_mixer = max((index for index, layer in enumerate(self._stack) if layer.mixer), default=0)
         self._norm = layers.norm("model.norm", eps, layers.hidden)
+        self._levels = model.vision.levels if model.vision else 0
+        last_mixer = max(index for index, layer in enumerate(self._stack) if layer.mixer)
+        # After the last mixer every token is cached, and only the logit rows go on, unless images are yet to be added.
+        self._selecting = last_mixer if last_mixer + 1 >= self._levels else None
 
     def __call__(self, ops: Ops) -> Tensor:
         """Returns the logits, [logit rows, vocabulary]."""
-        vocabulary = self.layers.vocabulary
-        x, residual = None, _scaled(ops, vocabulary.embed(ops), self._gains[0])
+        x, residual = None, self._embed(ops)
         terms = self._inputs.terms(ops, residual) if self._inputs else None
         for index, layer in enumerate(self._stack):
             mixed = layer.mix(ops, x, residual)
             own = self._inputs.take(ops, terms, index) if self._inputs and terms else None
-            if index == self._last_mixer:  # every token is cached by now
+            if index == self._selecting:
                 mixed, residual, own = _selected(ops, mixed), ops.select(residual), _selected(ops, own)
             x = layer.feed_forward(ops, mixed, residual, own)
-        return vocabulary.logits(ops, _scaled(ops, self._norm(ops, x, residual), self._gains[1]))
+            if index + 1 < self._levels:
+                ops.embed_images(residual, index + 1)
+        if self._selecting is None:
+            x, residual = _selected(ops, x), ops.select(residual)
+        return self.layers.vocabulary.logits(ops, _scaled(ops, self._norm(ops, x, residual), self._model.logit_gain))
+
+    def _embed(self, ops: Ops) -> Tensor:
+        """Gives the first residual. An image's rows do not take the embedding's gain."""
+        model, x = self._model, self.layers.vocabulary.embed(ops)
+        if not model.vision:
+            return _scaled(ops, x, model.embedding_gain / model.residual_gain)
+        ops.embed_images(_scaled(ops, x, model.embedding_gain), 0)
+        return _scaled(ops, x, 1 / model.residual_gain)
 
 
 def _feed_forward(prefix: str, spec: specs.Mlp | specs.MoE, eps: float, layers: Layers) -> Mlp | MoE | MlpBesideMoE:

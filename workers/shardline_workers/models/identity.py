@@ -1,6 +1,6 @@
 """Gives the value that the weights version hashes for an architecture."""
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.families import FAMILIES
@@ -20,7 +20,7 @@ def identity(model: Architecture) -> object:
     mlps = [spec.feed_forward for spec in specs if isinstance(spec.feed_forward, Mlp)]
     moe = next(iter(moes.values()), None)
     if not FAMILIES[model.family].first_release or (moe.expert if moe else mlps[0]).activation != "silu":
-        return _without_defaults(model)
+        return _without_defaults(replace(model, vision=None))
     attention = model.attentions[0]
     return {
         "family": model.family,

@@ -161,6 +161,7 @@ class Layers:
         self.derived: list[Derived] = []
         self.vectors: list[Vector] = []
         self.caches: list[LayerCache] = []
+        self.tower: dict[str, Tensor] = {}  # a vision tower's tensors, each as a matrix. Only rank 0 has any
         self.stacks: list[list[Linear]] = []  # each has the same matrix of all of a layer's experts
 
     def share_weights(self, loaded: "Layers") -> None:

@@ -71,6 +71,7 @@ class Checkpoint:
     what: str  # its name, for errors
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     scheme: Scheme | None = None  # if it is quantized
+    unused: dict[str, LazyTensor] = field(default_factory=dict)  # those that text never reads, such as a vision tower's
 
     def runs(self, name: str, rows: range, columns: range) -> list[range]:
         """Cuts the rows into runs that are best read at once."""

@@ -10,6 +10,7 @@ RENAMED = {
     # Multimodal checkpoints'
     r"^(model\.)?language_model\.lm_head\.": "lm_head.",
     r"^(model\.)?language_model\.(model\.)?": "model.",
+    r"^model\.text_model\.": "model.",
     # Nemotron-H's, whose every block is called the mixer
     r"^backbone\.": "model.",
     r"^model\.embeddings?\.": "model.embed_tokens.",
@@ -42,7 +43,8 @@ RENAMED = {
 }
 ANY_RENAMED = re.compile("|".join(RENAMED))
 OTHER_MEDIA = re.compile(
-    r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+    r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|(multi_modal|mm)_projector"
+    r"|visual|connector)\."
 )
 LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(self_attn\.[kv]_(proj|norm)\.)?")
 

@@ -24,6 +24,7 @@ STACKED_SUFFIXES = {  # what follows the name of a quantized stack, and that ten
     "": "weight",
     "_blocks": "weight",  # gpt-oss's, which are never transposed
     "_scales": "weight_scale",
+    "_scale": "weight_scale",
     "_scale_inv": "weight_scale_inv",
     **{f"_{name}": name for name in ("weight_scale", "weight_scale_2", "input_scale", "activation_scale")},
 }
@@ -74,15 +75,15 @@ def normalize_tensors(checkpoint: Checkpoint, model: Architecture) -> None:
 def unstack_quantized(checkpoint: Checkpoint, model: Architecture) -> None:
     """Gives each expert of a quantized stack the tensors of a module of its own. Biases stay stacked."""
     tensors = checkpoint.tensors
-    parts = [part for name in tensors if (part := STACKED_PART.fullmatch(name))]
-    quantized = {part.group(1, 2) for part in parts if part[3]}
-    stored_as = {part.group(1, 2): _stored_as(part, tensors[part[0]], model) for part in parts if not part[3]}
-    for part in (each for each in parts if each.group(1, 2) in quantized):
-        stored, count = tensors[part[0]], model.expert_count(model_name(part[0]))
+    parts = {name: part for name in tensors if (part := STACKED_PART.fullmatch(model_name(name)))}
+    quantized = {part.group(1, 2) for part in parts.values() if part[3]}
+    stored_as = {part.group(1, 2): _stored_as(part, tensors[key], model) for key, part in parts.items() if not part[3]}
+    for key, part in ((key, each) for key, each in parts.items() if each.group(1, 2) in quantized):
+        stored, count = tensors[key], model.expert_count(part[0])
         shared = math.prod(stored.shape) == 1 and len(stored.shape) < 2  # one scale for all the experts
         if not count or not (shared or (stored.shape[0] == count and 0 not in stored.shape)):
             continue
-        del tensors[part[0]]
+        del tensors[key]
         if len(stored.shape) == 4:
             stored = replace(stored, shape=(*stored.shape[:2], math.prod(stored.shape[2:])))
         family = stored_as.get(part.group(1, 2), FAMILIES[model.family])
@@ -93,7 +94,7 @@ def unstack_quantized(checkpoint: Checkpoint, model: Architecture) -> None:
             name = f"{part[1]}.{index}.{part[2]}.{STACKED_SUFFIXES[part[3]]}"
             view = stored if shared else _expert(stored, index, own, part[2] == "gate_up_proj")
             if name in tensors:
-                raise SetupError(f"{checkpoint.what} has the tensor {name} twice: also in {part[0]}.")
+                raise SetupError(f"{checkpoint.what} has the tensor {name} twice: also in {key}.")
             tensors[name] = view
 
 
@@ -111,7 +112,7 @@ def _unstacked(name: str, stored: LazyTensor, model: Architecture) -> Iterator[t
 
 def _stored_as(name: re.Match[str], stack: LazyTensor, model: Architecture) -> Family:
     """Returns the model's family, having settled whether this stack is transposed. A square one is taken not to be."""
-    family, (layer, _) = FAMILIES[model.family], model.locate(model_name(name[0]))
+    family, (layer, _) = FAMILIES[model.family], model.locate(name[0])
     if family.transposed_experts is not None or not (layer and isinstance(moe := layer.feed_forward, MoE)):
         return family
     rows = model.hidden if name[2] == "down_proj" else 2 * moe.expert.width

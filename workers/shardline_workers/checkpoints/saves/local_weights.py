@@ -66,6 +66,9 @@ def shared_heads(layers: Layers) -> dict[str, str]:
 
 
 def vector_slices(layers: Layers) -> Iterator[LocalWeight]:
+    """Yields the weights that no back end holds: the vectors, and any vision tower."""
+    for name, data in layers.tower.items():
+        yield _vector(name, data.cpu(), layers.shard, Axis(len(data)))
     for vector in layers.vectors:
         if layers.shard.span(vector.axis):
             yield _vector(vector.name, vector.weight.cpu(), layers.shard, vector.axis)

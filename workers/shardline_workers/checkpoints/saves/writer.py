@@ -74,7 +74,9 @@ def shard_writer(
     """Opens a rank's files, and writes all of its weights but the matrices, which the caller adds."""
     each = 5 if imported else 2  # the most tensors that a matrix has
     entries = [name for linear in own_linears(layers) for name in linear.outputs for _ in range(each + linear.biased)]
-    header_bytes = sum(len(name) + ENTRY_BYTES for name in [*entries, *(each.name for each in layers.vectors)])
+    header_bytes = sum(
+        len(name) + ENTRY_BYTES for name in [*entries, *layers.tower, *(each.name for each in layers.vectors)]
+    )
     with (
         Pool(request.location.readers, tick) as pool,
         pool.run(lambda: open_writable(request.location, pool.stop)) as store,

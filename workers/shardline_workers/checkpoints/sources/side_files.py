@@ -14,6 +14,7 @@ from shardline_workers.checkpoints.formats.manifest import MAX_SIDE_FILE_BYTES
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # they say how images are prepared
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # no request can choose another template of that folder
 TOKENIZER_FILES = (
     "tokenizer.json",

@@ -27,6 +27,9 @@ class Attention:
         each_head = Heads(spec.heads, 1, spec.heads, spec.kv_heads, is_kv=False)
         self._sinks = layers.vector(f"{prefix}.self_attn.sinks", each_head) if spec.sinks else None
         self._query_factors = layers.query_factors(spec.query_scaling) if spec.query_scaling else None
+        vision = shard.architecture.vision
+        self._axes = torch.tensor(spec.rope.axes, dtype=torch.int32) if vision and spec.rope.axes else None
+        self._bidirectional = vision.is_bidirectional(spec.window > 0) if vision else False
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         projected, shard = self._qkv(ops, x), self._layers.shard
@@ -45,11 +48,13 @@ class Attention:
         if spec.qk_norm == "projection":
             self._norm_across_ranks(ops, qkv, norms)
         head_norms = norms if spec.qk_norm in ("head", "weightless") else None
-        q = ops.store_kv(qkv, self._rope, cache, head_norms, spec.rope.interleaved, self._columns, spec.window > 0)
+        q = ops.store_kv(
+            qkv, self._rope, cache, head_norms, spec.rope.interleaved, self._columns, spec.window > 0, self._axes
+        )
         if self._query_factors is not None:
             ops.scale_by_position(q, self._query_factors)
         scale, sinks = spec.scale or spec.head_dim**-0.5, self._sinks.weight if self._sinks else None
-        return ops.attention(q, cache, scale, spec.window, spec.chunked, spec.softcap, sinks)
+        return ops.attention(q, cache, scale, spec.window, spec.chunked, spec.softcap, sinks, self._bidirectional)
 
     def _norm_across_ranks(self, ops: Ops, qkv: Tensor, norms: QkNorms) -> None:
         """All-reduces the sums of squares. A KV head that several ranks hold is counted by the first of them."""
