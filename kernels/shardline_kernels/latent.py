@@ -9,6 +9,7 @@ A cache comes from `Backend.new_latent_cache`, and takes the batch's `tables`. A
 A rank that holds no heads calls none of these ops.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -25,6 +26,9 @@ class Rotation(NamedTuple):
     first: int
     interleaved: bool
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rotation":
+        return self._replace(rope=change(self.rope))
+
 
 class LatentNorm(NamedTuple):
     """Holds the norm of a vector's first len(weight) columns: an RMSNorm, or with a bias, a LayerNorm."""
@@ -32,6 +36,9 @@ class LatentNorm(NamedTuple):
     weight: Tensor  # float32
     bias: Tensor | None  # float32
     eps: float
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LatentNorm":
+        return self._replace(weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
 
 def stack_heads(weights: Tensor) -> Tensor:
