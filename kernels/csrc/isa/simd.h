@@ -123,6 +123,26 @@ INLINE auto lane_sum(Vector x) { return fold(x, [](Vector a, Vector b) { return 
 template <class Vector>
 INLINE auto lane_max(Vector x) { return fold(x, [](Vector a, Vector b) { return a > b ? a : b; }); }
 
+// Transposes a square of vectors. Two rounds of zips transpose each 4 by 4 block, and the blocks then change places.
+INLINE void transpose(Floats (&square)[LANES]) {
+  Ints lane = lane_numbers(), zip = (lane & ~3) + (lane >> 1 & 1) + (lane & 1) * LANES;
+  UNROLL for (int distance = 2; distance; distance /= 2) {
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (i & distance) continue;
+      Floats a = square[i], b = square[i + distance];
+      square[i] = __builtin_shuffle(a, b, zip), square[i + distance] = __builtin_shuffle(a, b, zip + 2);
+    }
+  }
+  UNROLL for (int distance = 4; distance < LANES; distance *= 2) {
+    Ints low = (lane & distance) != 0 ? lane - distance + LANES : lane;
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (i & distance) continue;
+      Floats a = square[i], b = square[i + distance];
+      square[i] = __builtin_shuffle(a, b, low), square[i + distance] = __builtin_shuffle(a, b, low + distance);
+    }
+  }
+}
+
 template <class Mask>
 INLINE bool any(Mask mask) {
 #if defined(SHARDLINE_AVX512)

@@ -1,4 +1,4 @@
-"""Puts matrices and KV caches in the layouts that csrc/isa/formats.h and attention.h describe."""
+"""Puts matrices and KV caches in the layouts that csrc/isa/formats.h, attention.h and latent.h describe."""
 
 import contextlib
 import math
@@ -152,6 +152,18 @@ class PagedCache:
         return self.data.nbytes
 
 
+@dataclass(frozen=True)
+class LatentCache:
+    """One layer's cache of a vector for each token, as [blocks, BLOCK_TOKENS, padded width]."""
+
+    native: "_native.LatentCache"
+    data: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
 def blank(outputs: int, template: Tensor | Quantized, bias: Tensor | None, arena: Arena) -> Panels:
     """Allocates a matrix for `put` to fill, so that a loader need never hold it in another layout as well.
 
@@ -267,7 +279,16 @@ def _rows(panels: Tensor, outputs: int) -> NDArray[Any]:
 
 
 def new_cache(blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, arena: Arena) -> PagedCache:
+    data = _pages((kv_heads, blocks, 2), head_dim, dtype, arena)
+    return PagedCache(_native.Cache(data.numpy(), head_dim), data, kv_heads * head_dim)
+
+
+def new_latent_cache(blocks: int, width: int, dtype: torch.dtype, arena: Arena) -> LatentCache:
+    data = _pages((blocks,), width, dtype, arena)
+    return LatentCache(_native.LatentCache(data.numpy(), width), data)
+
+
+def _pages(shape: tuple[int, ...], width: int, dtype: torch.dtype, arena: Arena) -> Tensor:
     if dtype not in (torch.float32, torch.float16):
         raise ValueError(f"the CPU's KV cache is float32 or float16, not {dtype}")
-    data = arena.take((kv_heads, blocks, 2, BLOCK_TOKENS, head_dim + -head_dim % PANEL), dtype)
-    return PagedCache(_native.Cache(data.numpy(), head_dim), data, kv_heads * head_dim)
+    return arena.take((*shape, BLOCK_TOKENS, width + -width % PANEL), dtype)
