@@ -90,6 +90,11 @@ def _interleaved(config: Config, default: list[int]) -> Rope:
     return Rope(rope.frequencies, rope.gain, rope.long_frequencies, axes=axes)
 
 
+def _untied(raw: dict[str, Any]) -> dict[str, Any]:
+    """The vision model's config decides this, and by default it ties nothing."""
+    return {"tie_word_embeddings": False} | raw
+
+
 def _hybrid_implied(config: Config) -> dict[str, Any]:
     gate = "silu" if getattr(config.parsed, "output_gate_type", None) == "silu" else "swish"
     experts = {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
@@ -97,7 +102,7 @@ def _hybrid_implied(config: Config) -> dict[str, Any]:
 
 
 HYBRID_UNUSED = ("full_attention_interval", "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
-QWEN2_VL = Family("Qwen2VLForConditionalGeneration", _qwen2_vl, WINDOWS, rope_settings=MROPE[:1])
+QWEN2_VL = Family("Qwen2VLForConditionalGeneration", _qwen2_vl, WINDOWS, rope_settings=MROPE[:1], respell=_untied)
 QWEN3_NEXT = Family(
     "Qwen3NextForCausalLM",
     _qwen3_next,
@@ -111,12 +116,13 @@ QWEN3_5 = QWEN3_NEXT._replace(architecture="Qwen3_5ForCausalLM", layer=_qwen3_5,
 FAMILIES = {
     "qwen2_vl_text": QWEN2_VL,
     "qwen2_5_vl_text": QWEN2_VL._replace(architecture="Qwen2_5_VLForConditionalGeneration"),
-    "qwen3_vl_text": Family("Qwen3VLForConditionalGeneration", _qwen3_vl, rope_settings=MROPE),
+    "qwen3_vl_text": Family("Qwen3VLForConditionalGeneration", _qwen3_vl, rope_settings=MROPE, respell=_untied),
     "qwen3_vl_moe_text": Family(
         "Qwen3VLMoeForConditionalGeneration",
         _qwen3_vl_moe,
         implied=lambda _: {"norm_topk_prob": True},
         rope_settings=MROPE,
+        respell=_untied,
         transposed_experts=None,
     ),
     "qwen3_next": QWEN3_NEXT,
