@@ -54,6 +54,9 @@ class CudaBackend:
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._offloader.device.place)
 
+    def new_state(self, slots: int, width: int) -> Tensor:
+        return torch.empty(slots, width, dtype=torch.float32, device=self._offloader.device.place)
+
     def precompile(self, forward: Forward, limits: Limits, threads: int) -> None:
         resources = PassResources(self._target(), lambda tensor: tensor, META)
 

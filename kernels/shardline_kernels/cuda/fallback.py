@@ -13,6 +13,7 @@ from shardline_kernels.cuda.offloader import WeightOffloader
 from shardline_kernels.distributed.group import DistributedGroup
 from shardline_kernels.ops import Batch, Experts, Forward, KvColumns, Limits, QkNorms, Weight, first_seen
 from shardline_kernels.quantized import Quantized, Stack
+from shardline_kernels.recurrent import DeltaRule, Ssm
 from shardline_kernels.reference import EagerPass, PlainMatrix, ReferenceBackend, ReferenceOps
 from shardline_kernels.sampling import SampleSpec
 
@@ -96,12 +97,25 @@ class FallbackOps(ReferenceOps):
         interleaved: bool = False,
         kv: KvColumns = "both",
         windowed: bool = False,
+        axes: Tensor | None = None,
     ) -> Tensor:
-        norms = norms and norms.map(self._copy_of)
-        return super().store_kv(qkv, self._copy_of(rope), cache, norms, interleaved, kv, windowed)
+        norms, axes = norms and norms.map(self._copy_of), self._any_copy_of(axes)
+        return super().store_kv(qkv, self._copy_of(rope), cache, norms, interleaved, kv, windowed, axes)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor) -> Tensor:
+        return super().causal_conv(x, self._copy_of(weight), self._any_copy_of(bias), silu, state)
+
+    def gated_delta(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, state: Tensor) -> Tensor:
+        return super().gated_delta(qkv, gates, rule.map(self._copy_of), state)
+
+    def selective_scan(self, xbc: Tensor, steps: Tensor, ssm: Ssm, state: Tensor) -> Tensor:
+        return super().selective_scan(xbc, steps, ssm.map(self._copy_of), state)
+
+    def group_norm(self, x: Tensor, weight: Tensor, size: int, eps: float) -> None:
+        super().group_norm(x, self._copy_of(weight), size, eps)
 
     def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
-        bias, gains = (None if each is None else self._copy_of(each) for each in (moe.rule.bias, moe.rule.gains))
+        bias, gains = map(self._any_copy_of, (moe.rule.bias, moe.rule.gains))
         return super().experts(x, scores, moe._replace(rule=moe.rule._replace(bias=bias, gains=gains)), shared)
 
     def qk_norm(self, qkv: Tensor, squares: Tensor, norms: QkNorms, counts: tuple[int, int]) -> None:
@@ -116,32 +130,49 @@ class FallbackOps(ReferenceOps):
         chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
         """Attends piecewise, so that unlike the reference it takes the same memory for any length of context."""
-        out, sinks = torch.empty_like(q), None if sinks is None else self._copy_of(sinks)
+        out, sinks = torch.empty_like(q), self._any_copy_of(sinks)
+        horizons = self._horizons if bidirectional else self._positions
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
         for slots, run, length in runs if q.numel() else ():
             step = max(SCORES_AT_ONCE // (q.shape[1] // cache.shape[3] * min(length, KEYS_AT_ONCE)), 1)
             for first in range(run.start, run.stop, step):
                 rows = slice(first, min(first + step, run.stop))
-                seen = slots[: length - (run.stop - rows.stop)]
-                out[rows] = _attend(q[rows] * scale, cache, seen, window, chunked, softcap, sinks)
+                seen = slots[: length if bidirectional else length - (run.stop - rows.stop)]
+                position = length - (run.stop - first)
+                out[rows] = _attend(
+                    q[rows] * scale, cache, seen, position, horizons[rows], window, chunked, softcap, sinks
+                )
         return out
+
+    def _any_copy_of(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self._copy_of(tensor)
 
 
 def _attend(
-    q: Tensor, cache: Tensor, slots: Tensor, window: int, chunked: bool, softcap: float, sinks: Tensor | None
+    q: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    position: int,
+    horizons: Tensor,
+    window: int,
+    chunked: bool,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """Attends a sequence's last tokens, q [rows, heads * head_dim], with an online softmax over runs of keys."""
+    """Attends the tokens from `position` on, q [rows, heads * head_dim], with an online softmax over runs of keys."""
     rows, (kv_heads, head_dim), length = len(q), cache.shape[2:], len(slots)
     queries = q.view(rows, kv_heads, -1, head_dim).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
-    positions = torch.arange(length - rows, length, device=q.device)[:, None, None]
+    positions = torch.arange(position, position + rows, device=q.device)[:, None, None]
+    ahead = horizons[:, None, None] - positions
     largest = torch.full_like(queries[..., :1], -1e30)  # -inf would make NaN when subtracted from itself
     weight, mixed = torch.zeros_like(largest), torch.zeros_like(queries)
     if sinks is not None:
         largest, weight = sinks.view(kv_heads, 1, -1, 1).expand_as(largest), weight + 1
     reach = positions % window + 1 if chunked else window or length
-    for first in range(first_seen(length - rows, window, chunked), length, KEYS_AT_ONCE):
+    for first in range(first_seen(position, window, chunked), length, KEYS_AT_ONCE):
         k, v = cache[:, slots[first : first + KEYS_AT_ONCE]].float().transpose(1, 2)
         # A weight of zero would not hide a later token's NaN, so it goes into the key, whose score is masked.
         broken = v.isnan().any(-1, keepdim=True)
@@ -150,7 +181,7 @@ def _attend(
         scores = torch.einsum("hrgd,hkd->hrgk", queries, k)
         if softcap:
             scores.div_(softcap).tanh_().mul_(softcap)
-        scores.masked_fill_((age < 0) | (age >= reach), -math.inf)
+        scores.masked_fill_((age < -ahead) | (age >= reach), -math.inf)
         raised = torch.maximum(largest, scores.amax(-1, keepdim=True))
         weights, decay = scores.sub_(raised).exp_(), (largest - raised).exp()
         largest, weight = raised, weight * decay + weights.sum(-1, keepdim=True)

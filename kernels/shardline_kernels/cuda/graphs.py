@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.cuda.device import Device
-from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill, long_prompts
+from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill
 from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS
 from shardline_kernels.ops import Batch, Limits, Recording
 
@@ -25,7 +25,7 @@ class GraphedPass(Recording):
         self._replays: dict[Bucket, Callable[[], None]] = {}  # the decode buckets first, and the smallest first
 
     def __call__(self, batch: Batch, stores: bool = True) -> Tensor:
-        """Runs one step. Without `stores` it writes no KV, and its result means nothing."""
+        """Runs one step. Without `stores` it writes no KV or state, and its result means nothing."""
         self._check()
         needed = Bucket.for_batch(batch, self._deterministic)
         for bucket, replay in self._replays.items():
@@ -35,16 +35,17 @@ class GraphedPass(Recording):
                 return self._result[: needed.logit_rows]
         bucket = eager_bucket(needed)
         buffer = self._stage(batch, bucket, stores).to(self._device.place, non_blocking=True)
-        return self._run(DeviceBatch.view(buffer, bucket, long_prompts(batch)))
+        return self._run(DeviceBatch.view(buffer, bucket, batch))
 
     def capture(self, limits: Limits) -> None:
         """Captures a graph for each bucket, all over the same input and output buffers.
 
         The largest is captured first, so that the rest fit in its memory.
         """
-        windowed = limits.window_tables
-        buckets = [Bucket.decode(rows, limits.positions, self._deterministic, windowed) for rows in limits.graphs]
+        options = self._deterministic, limits.window_tables, limits.states
+        buckets = [Bucket.decode(rows, limits.positions, *options) for rows in limits.graphs]
         buckets += [Bucket.mixed(tokens, limits, self._deterministic) for tokens in limits.mixed_graphs]
+        buckets = list(dict.fromkeys(buckets))  # the smallest mixed ones hold only decodes
         if not buckets:
             return
         example = self(batch := Batch.alone([0]), stores=False)
@@ -69,9 +70,12 @@ class GraphedPass(Recording):
 
 
 def eager_bucket(needed: Bucket) -> Bucket:
-    """Pads a large step that runs outside a graph. The padding is one more prefill job."""
-    padding = -needed.tokens % ALIGNED_ROWS if needed.tokens > FUSED_ROWS else 0
-    return replace(needed, tokens=needed.tokens + padding, prefill_jobs=needed.prefill_jobs + 1) if padding else needed
+    """Pads a large step that runs outside a graph. The padding is one more prefill job and state job."""
+    if needed.tokens <= FUSED_ROWS or not (padding := -needed.tokens % ALIGNED_ROWS):
+        return needed
+    return replace(
+        needed, tokens=needed.tokens + padding, prefill_jobs=needed.prefill_jobs + 1, state_jobs=needed.state_jobs + 1
+    )
 
 
 def _run_into(run: Pass, batch: DeviceBatch, result: Tensor) -> None:

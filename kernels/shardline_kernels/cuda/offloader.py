@@ -56,9 +56,9 @@ class WeightOffloader:
             _gather(matrices, self.device.place)
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Returns a host tensor's copy on the device, which keeps its address until `leave`."""
+        """Returns a host tensor's contiguous copy on the device, which keeps its address until `leave`."""
         if tensor not in self._copies:
-            self._copies[tensor] = tensor.to(self.device.place, copy=True)
+            self._copies[tensor] = tensor.to(self.device.place, copy=True).contiguous()
         return self._copies[tensor]
 
     def enter(self) -> None:

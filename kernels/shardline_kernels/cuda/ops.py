@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from shardline_kernels.cuda.autotune import Autotuner
-from shardline_kernels.cuda.kernels import attention, grouped_matmul, lora, rotary, rowwise
+from shardline_kernels.cuda.kernels import attention, grouped_matmul, lora, recurrent, rotary, rowwise
 from shardline_kernels.cuda.kernels import moe as moe_kernels
 from shardline_kernels.cuda.kernels.batch import DeviceBatch
 from shardline_kernels.cuda.kernels.grouped_matmul import MatrixTable, Routing
@@ -19,6 +19,7 @@ from shardline_kernels.cuda.kernels.layout import DeviceMatrix, QuantFormat
 from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS, MAX_SPLIT_TILES, Target, grouped_rows
 from shardline_kernels.cuda.linear import linear
 from shardline_kernels.ops import Activation, Experts, Group, KvColumns, LowRank, QkNorms, TokenRows
+from shardline_kernels.recurrent import DeltaRule, Ssm
 
 ZEROS = 1 << 15  # int32s that are cleared at a time: enough for all of a decode step's counts
 
@@ -28,7 +29,7 @@ Matrices = tuple[DeviceMatrix | None, ...]
 class PassResources:
     """Holds what all of a recording's passes share. Each item is made at first use, which must not be in a capture.
 
-    `on_device` maps a float32 host tensor, such as a norm's weight or the rope table, to its copy on the device.
+    `on_device` maps a host tensor, such as a norm's weight or the rope table, to its copy on the device.
     """
 
     def __init__(
@@ -68,6 +69,11 @@ class CudaOps:
     def embed(self, table: DeviceMatrix, first_token: int) -> Tensor:
         [part] = table.parts
         return rowwise.embed(self._batch.tokens, part, first_token, self._target.dtype)
+
+    def embed_images(self, x: Tensor, level: int) -> None:
+        rows, embeddings, hidden = self._batch.image_rows, self._batch.image_embeddings, x.shape[1]
+        if len(rows) and embeddings is not None:
+            rowwise.embed_images(x, rows, embeddings[:, level * hidden : (level + 1) * hidden], add=level > 0)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.add_norm(x, residual, self._on_device(weight), eps, self._target)
@@ -112,9 +118,11 @@ class CudaOps:
         interleaved: bool = False,
         kv: KvColumns = "both",
         windowed: bool = False,
+        axes: Tensor | None = None,
     ) -> Tensor:
         norms, batch = norms and norms.map(self._on_device), self._windowed if windowed else self._batch
-        return rotary.store_kv(qkv, self._on_device(rope), cache, norms, interleaved, kv, batch, self._target)
+        rope, axes = self._on_device(rope), self._any_on_device(axes)
+        return rotary.store_kv(qkv, rope, cache, norms, interleaved, kv, axes, batch, self._target)
 
     def attention(
         self,
@@ -125,8 +133,9 @@ class CudaOps:
         chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
-        scoring = attention.Scoring(scale, window, chunked, softcap, None if sinks is None else self._on_device(sinks))
+        scoring = attention.Scoring(scale, window, chunked, softcap, self._any_on_device(sinks), bidirectional)
         batch = self._windowed if window else self._batch
         paged = partial(attention.attend, scoring=scoring, batch=batch, target=self._target)
         if not (others := attention.sdpa_paths(q, cache, scoring, batch, self._target)):
@@ -135,13 +144,28 @@ class CudaOps:
         key = f"attention {q.shape[1]}x{cache.shape[1]}x{cache.shape[-1]} {q.dtype}"
         return self._autotuner.run(key, {"paged": paged, **others}, q, cache, examples=(q, cache[:1]))
 
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor) -> Tensor:
+        weight, bias = self._on_device(weight), self._any_on_device(bias)
+        return recurrent.causal_conv(x, weight, bias, silu, state, self._batch, self._target)
+
+    def gated_delta(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, state: Tensor) -> Tensor:
+        return recurrent.gated_delta(qkv, gates, rule.map(self._on_device), state, self._batch, self._target)
+
+    def selective_scan(self, xbc: Tensor, steps: Tensor, ssm: Ssm, state: Tensor) -> Tensor:
+        return recurrent.selective_scan(xbc, steps, ssm.map(self._on_device), state, self._batch, self._target)
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, activation: str) -> None:
+        rowwise.gate(x, gates, first, activation, self._target)
+
+    def group_norm(self, x: Tensor, weight: Tensor, size: int, eps: float) -> None:
+        rowwise.group_norm(x, self._on_device(weight), size, eps, self._target)
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return rowwise.act_and_mul(gate_up, activation, self._target)
 
     def experts(self, x: Tensor, scores: Tensor, moe: Experts, shared: Tensor | None) -> Tensor:
         experts, chosen, normalize, activation, rule = moe
-        bias, gains = (None if each is None else self._on_device(each) for each in (rule.bias, rule.gains))
-        rule = rule._replace(bias=bias, gains=gains)
+        rule = rule._replace(bias=self._any_on_device(rule.bias), gains=self._any_on_device(rule.gains))
         gate_up, down = (self._resources.table(matrices) for matrices in zip(*experts, strict=True))
         if not len(x):
             return torch.empty_like(x)
@@ -194,6 +218,9 @@ class CudaOps:
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         return x.new_empty(len(x), sum(widths)) if x.is_meta else group.gather(x, widths)
+
+    def _any_on_device(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self._on_device(tensor)
 
     def _multiply(self, x: Tensor, table: MatrixTable, routing: Routing, out: Tensor, add: bool = False) -> Tensor:
         grouped_matmul.multiply(x, table, routing, out, add, self._target, self._resources.counters)

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from shardline_kernels.cuda.kernels.batch import LONG_PROMPT, sdpa_tokens
+from shardline_kernels.cuda.kernels.batch import LONG_PROMPT, SHORT_RUN, sdpa_tokens
 from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS, ROW_STEPS
 from shardline_kernels.ops import BLOCK_TOKENS, Batch, Limits
 from shardline_kernels.sampling import Choice, Penalties, Query, Sampler, SampleSpec
@@ -15,8 +15,8 @@ def covering_batches(limits: Limits) -> list[Batch]:
     Which variant an op launches depends on the model, on whether the batch has prefills or decodes, and on which of
     ROW_STEPS its rows exceed. Kernels are not specialized on any other number that varies between batches.
     """
-    sizes = [rows for rows in (1, 2, *(step + 1 for step in ROW_STEPS)) if rows <= limits.tokens]
-    return [_batch(rows, limits.logit_rows, min(BLOCK_TOKENS, limits.positions)) for rows in sizes]
+    sizes = [rows for rows in (1, *(step + 1 for step in ROW_STEPS)) if rows <= limits.tokens]
+    return [_batch(rows, limits.logit_rows, min(2 * SHORT_RUN, limits.positions)) for rows in sizes]
 
 
 def tuning_batches(limits: Limits) -> list[Batch]:

@@ -31,10 +31,11 @@ from shardline_kernels.cuda.ops import CudaOps, PassResources
 from shardline_kernels.cuda.warmup import covering_batches
 from shardline_kernels.ops import Batch, Expert, Experts, Limits, LowRank, QkNorms, TokenRows
 from shardline_kernels.quantized import Quantized
+from shardline_kernels.recurrent import DeltaRule, Ssm
 from tests.forms import FORMS, random_quantized
 
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCABULARY, POSITIONS = 4096, 32, 8, 128, 14336, 128_256, 131_072
-LIMITS = Limits(4096, 256, POSITIONS)
+LIMITS = Limits(4096, 256, POSITIONS, states=True)
 SCHEMES = {
     "int4-32": (torch.int8, 4, 32),
     "int4-64": (torch.int8, 4, 64),
@@ -74,7 +75,7 @@ def buckets(target):
     """The warmup's buckets, and then others that requests could bring."""
     yield from (("warmup", eager_bucket(Bucket.for_batch(b, target.deterministic))) for b in covering_batches(LIMITS))
     for rows in (1, 8, 16, 32, 48, 256):
-        yield "serving", Bucket.decode(rows, POSITIONS, target.deterministic)
+        yield "serving", Bucket.decode(rows, POSITIONS, target.deterministic, states=True)
     for tokens in (8, 96, 1024):
         yield "serving", Bucket.mixed(tokens, LIMITS, target.deterministic)
     for rows, logit_rows in [(3, 0), (255, 17), (1000, 1), (8192, 256)]:
@@ -122,6 +123,31 @@ def extras(gpu, dtype=torch.bfloat16):
         ops.adapt_logits(x, empty(len(x), VOCABULARY), added, [VOCABULARY, VOCABULARY + 16])
 
 
+def hybrids(gpu, deterministic=False, dtype=torch.bfloat16):
+    """The recurrent layers of Qwen3.5-27B, Nemotron 3 Nano, Granite 4 and LFM2, and what images add."""
+    target, state = Target(dtype, deterministic, *GPUS[gpu]), empty(1)
+    kv, norms = new_cache(1 << 17, 4, 256, dtype, "meta"), QkNorms(empty(256), empty(256), 1e-6)
+    for phase, ops in passes(target, buckets(target)):
+        yield phase
+        x = ops.embed(matrix(VOCABULARY, 2048, "plain", dtype), 0)
+        wide = partial(x.new_empty, len(x))
+        qkv = ops.causal_conv(qkvz := wide(16_384), empty(10_240, 4), None, True, state)
+        mixed = ops.gated_delta(qkv, empty(len(x), 96), DeltaRule(16, 128, 128, empty(48), empty(48)), state)
+        ops.group_norm(mixed, empty(6144), 128, 1e-6)
+        ops.gate(mixed, qkvz, 10_240, "silu")
+        for groups, heads, state_dim in ((8, 64, 128), (1, 128, 256)):
+            channels = 64 * heads + 2 * groups * state_dim
+            xbc = ops.causal_conv(wide(channels + 64 * heads), empty(channels, 4), empty(channels), True, state)
+            ssm = Ssm(groups, 64, state_dim, empty(heads), empty(heads), empty(heads), (0.0, float("inf")))
+            dt = empty(len(x), heads)
+            ops.group_norm(ops.selective_scan(xbc, dt, ssm, state), empty(64 * heads), 64 * heads // groups, 1e-5)
+        ops.causal_conv(wide(6144), empty(2048, 3), None, False, state)
+        if not deterministic:
+            ops.act_and_mul(wide(3712), "relu2")
+            ops.store_kv(wide(32 * 256), empty(POSITIONS, 64), kv, norms, axes=empty(32, dtype=torch.int32))
+            ops.attention(wide(8 * 256), kv, 0.1, 1024, bidirectional=True)
+
+
 def checkpoints(gpu, dtype=torch.bfloat16):
     """One row's matmul in formats that have every kind of plane, and a batch's in those that take the most room."""
     target = Target(dtype, False, *GPUS[gpu])
@@ -148,15 +174,14 @@ def every_form(gpu, dtype=torch.bfloat16):
 
 
 def every_head(gpu, dtype=torch.bfloat16):
-    """Attention at each size of head, with a window and without."""
+    """Attention at each size of head, with a window and without, and with a window that looks ahead."""
     for deterministic in (False, True):
-        bucket = Bucket.mixed(8, LIMITS, deterministic)
+        bucket = Bucket.mixed(32, LIMITS, deterministic)
         for phase, ops in passes(Target(dtype, deterministic, *GPUS[gpu]), [("warmup", bucket), ("serving", bucket)]):
             yield phase if deterministic else "warmup"
-            for head, window in product((64, 96, 128, 256), (0, 4096)):
-                ops.attention(
-                    empty(8, HEADS * head, dtype=dtype), new_cache(1, KV_HEADS, head, dtype, "meta"), 0.1, window
-                )
+            for head, (window, ahead) in product((64, 96, 128, 256, 512), ((0, False), (4096, False), (4096, True))):
+                q, kv = empty(32, HEADS * head, dtype=dtype), new_cache(1, KV_HEADS, head, dtype, "meta")
+                ops.attention(q, kv, 0.1, window, bidirectional=ahead)
 
 
 def sampler(gpu):
@@ -176,10 +201,12 @@ WORKLOADS = {
     **{scheme: partial(llama, scheme=scheme) for scheme in ("plain", *SCHEMES)},
     **{f"deterministic {scheme}": partial(llama, scheme=scheme, deterministic=True) for scheme in ("plain", "int4-32")},
     "extras": extras,
+    "hybrids": hybrids,
     "checkpoints": checkpoints,
     "sampling": sampler,
 }
 SLOW = {"every form": every_form, "every head": every_head}  # only when asked for by name
+SLOW["deterministic hybrids"] = partial(hybrids, deterministic=True)
 
 
 class Variant:

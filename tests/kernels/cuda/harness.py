@@ -7,7 +7,7 @@ import torch
 from forms import FORMS, random_quantized, random_stack
 from shardline_kernels.cuda.autotune import Autotuner
 from shardline_kernels.cuda.device import Device
-from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill, long_prompts
+from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill
 from shardline_kernels.cuda.kernels.layout import pack
 from shardline_kernels.cuda.kernels.tiles import MAX_SPLIT_TILES, Target
 from shardline_kernels.cuda.ops import CudaOps, PassResources
@@ -55,7 +55,7 @@ def cuda_ops(dtype, batch=None, deterministic=False, bucket=None, autotuner=None
     bucket = bucket or Bucket.for_batch(batch, deterministic)
     host = np.full(bucket.size, 1 << 30, dtype=np.int32)  # as a block or a row, far out of bounds
     fill(host, batch, bucket)
-    view = DeviceBatch.view(torch.from_numpy(host).to(DEVICE), bucket, long_prompts(batch))
+    view = DeviceBatch.view(torch.from_numpy(host).to(DEVICE), bucket, batch)
     resources = PassResources(
         target(dtype, deterministic), lambda tensor: tensor.to(DEVICE), torch.device(DEVICE), autotuner
     )

@@ -1,12 +1,13 @@
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from batches import make_batch, random
-from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, Bucket
+from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, Bucket, long_prompts
 from shardline_kernels.cuda.kernels.layout import new_cache
-from shardline_kernels.ops import BLOCK_TOKENS, Limits, QkNorms
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Limits, QkNorms
 from shardline_kernels.reference import ReferenceOps
 from tests.kernels.cuda.harness import DEVICE, DTYPES, ON_GPU, Insisting, assert_near, checked, cuda_ops, on_gpu
 
@@ -15,11 +16,17 @@ BF16, F16, F32 = DTYPES
 LLAMA, GEMMA4, GPT_OSS = (32, 8, 128), (16, 2, 512), (64, 8, 64)
 
 
+@pytest.fixture
+def short_prefills(monkeypatch):
+    """Makes a chunk of a few rows a prefill, because the interpreter is slow over longer ones."""
+    monkeypatch.setattr("shardline_kernels.cuda.kernels.batch.SHORT_RUN", 2)
+
+
 class Layer:
     """Attention over a few sequences whose blocks are scattered through a cache that starts full of NaN."""
 
     def __init__(self, shape, dtype, lengths, deterministic=False, cache_dtype=None, **scoring):
-        self.scoring, self.autotuner = scoring, None
+        self.scoring, self.autotuner, self.images = scoring, None, []  # ranges of positions, in every sequence
         self.heads, kv_heads, head_dim = shape
         width, counts = (self.heads + 2 * kv_heads) * head_dim, [-(-length // BLOCK_TOKENS) for length in lengths]
         self.qkv = [random(length, width, seed=i).to(dtype) for i, length in enumerate(lengths)]
@@ -33,6 +40,10 @@ class Layer:
     def inputs(self, chunks):
         """Each chunk is (sequence, start, end)."""
         batch = make_batch([(start, end - start, self.tables[sequence]) for sequence, start, end in chunks])
+        for image in self.images:
+            inside = np.isin(batch.positions, image)
+            horizons = batch.positions if batch.horizons is None else batch.horizons
+            batch = batch._replace(horizons=np.where(inside, np.int32(image[-1]), horizons))
         return batch, torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
 
     def reference_cache(self):
@@ -54,12 +65,15 @@ class Layer:
         q = cuda_ops(self.dtype, batch, self.deterministic).store_kv(qkv.to(DEVICE), self.rope, self.cache)
         return self.attend(q, *chunks)
 
-    def check(self, *chunks):
+    def check(self, *chunks, bucket=None):
         q = self.prefill(*chunks)
         reference = ReferenceOps(self.inputs(chunks)[0])
         expected = reference.attention(q.float(), self.reference_cache(), self.scale, **self.scoring)
         # The weights are rounded before they multiply the values, and so is a cache of another dtype.
-        assert_near(self.attend(q, *chunks), expected, self.dtype, roundings=3 if self.cache.dtype == q.dtype else 8)
+        rows = bucket.tokens if bucket else len(q)
+        ours = self.attend(torch.cat([q, q[: rows - len(q)]]), *chunks, bucket=bucket)
+        assert not ours[len(q) :].any()
+        assert_near(ours[: len(q)], expected, self.dtype, roundings=3 if self.cache.dtype == q.dtype else 8)
 
 
 CASES = [
@@ -113,6 +127,47 @@ def test_storing_rotates_interleaved_pairs_and_takes_normalized_values_keys_as_v
 
 
 @pytest.mark.parametrize(
+    ("shape", "rotary_dim"), [((6, 2, 24), 14), *on_gpu((LLAMA, 128), ((16, 2, 256), 64))], ids=str
+)
+@pytest.mark.parametrize(("interleaved", "placed"), [(False, True), (True, True), (False, False)])
+def test_each_pair_is_rotated_by_the_position_on_its_own_axis(shape, rotary_dim, interleaved, placed):
+    layer, rope, axes = Layer(shape, F32, [40, 18]), random(40, rotary_dim), torch.arange(rotary_dim // 2).int() % 3
+    (batch, qkv), expected = layer.inputs([(0, 30, 32), (1, 17, 18)]), layer.reference_cache()
+    batch = batch._replace(rope_positions=np.array([[3, 4, 39], [3, 31, 0], [9, 9, 9]], np.int32) if placed else None)
+    q = cuda_ops(F32, batch).store_kv(qkv.to(DEVICE), rope, layer.cache, None, interleaved, axes=axes)
+    assert_near(q, ReferenceOps(batch).store_kv(qkv, rope, expected, None, interleaved, axes=axes), F32)
+    assert_near(layer.reference_cache().nan_to_num(), expected.nan_to_num(), F32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "deterministic", "scoring"),
+    [
+        ((1, 1, 16), False, {"bidirectional": True}),
+        ((1, 1, 16), True, {"bidirectional": True, "window": 9}),
+        ((1, 1, 16), False, {"window": 9}),
+        *on_gpu(*(((8, 4, 256), each, {"bidirectional": True, "window": 100}) for each in (False, True))),
+    ],
+    ids=str,
+)
+def test_an_images_rows_see_each_other_across_jobs_and_splits_only_if_bidirectional(shape, deterministic, scoring):
+    layer = Layer(shape, BF16, [150, 141], deterministic, **scoring)
+    layer.prefill((1, 0, 125))
+    layer.images = [range(3, 40), range(126, 140)]
+    layer.check((0, 0, 150), (1, 125, 141), bucket=Bucket.mixed(168, Limits(168, 2, 160), deterministic))
+
+
+@pytest.mark.parametrize(
+    ("shape", "scoring"),
+    [((6, 2, 16), {"sinks": random(6)}), ((1, 1, 16), {"window": 5}), *on_gpu((LLAMA, {}), ((64, 2, 128), {}))],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
+)
+def test_drafts_are_decodes_whose_keys_are_split_and_fit_a_decode_graph(shape, scoring):
+    layer, chunks = Layer(shape, BF16, [20, 132, 2], **scoring), [(0, 4, 20), (1, 125, 132), (2, 0, 2)]
+    layer.prefill((0, 0, 4), (1, 0, 125))
+    layer.check(*chunks, bucket=Bucket.decode(26, 144, False))
+
+
+@pytest.mark.parametrize(
     ("shape", "dtype", "scoring"),
     [
         ((4, 2, 16), BF16, {"window": 100, "chunked": True, "softcap": 0.7}),
@@ -122,7 +177,7 @@ def test_storing_rotates_interleaved_pairs_and_takes_normalized_values_keys_as_v
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
 )
-def test_chunks_softcaps_sinks_and_wide_heads_match_the_reference(shape, dtype, scoring):
+def test_chunks_softcaps_sinks_and_wide_heads_match_the_reference(short_prefills, shape, dtype, scoring):
     layer = Layer(shape, dtype, [270, 105, 3], **scoring)
     layer.prefill((0, 0, 269), (1, 0, 97))
     layer.check((0, 269, 270), (1, 97, 105), (2, 0, 3))
@@ -139,7 +194,7 @@ def test_a_window_hides_older_keys_from_prefills_and_split_decodes(shape, length
 
 
 @pytest.mark.parametrize(("shape", "dtype", "cache_dtype"), CASES, ids=str)
-def test_a_mixed_batch_over_cached_prefixes_matches_the_reference(shape, dtype, cache_dtype):
+def test_a_mixed_batch_over_cached_prefixes_matches_the_reference(short_prefills, shape, dtype, cache_dtype):
     layer = Layer(shape, dtype, [270, 1, 70, 5], cache_dtype=cache_dtype)
     layer.prefill((0, 0, 269), (2, 0, 59))
     layer.check((2, 59, 70), (0, 269, 270), (3, 0, 5), (1, 0, 1))
@@ -178,11 +233,11 @@ def test_deterministic_prefill_and_decode_agree_to_the_bit(monkeypatch, shape, d
     split = FIXED_SPLIT if ON_GPU else 128
     for module in ("kernels.batch", "kernels.attention"):
         monkeypatch.setattr(f"shardline_kernels.cuda.{module}.FIXED_SPLIT", split)
-    first, length = 2 * split - 6, 2 * split + 9
+    first, length = 2 * split - 8, 2 * split + 9  # the whole is a prefill, and its parts are decodes
     layer = Layer(shape, dtype, [length, 20], deterministic=True, **scoring)
     q, other = layer.prefill((0, 0, length)), layer.prefill((1, 0, 20))
     whole = layer.attend(q[first:], (0, first, length))
-    for i, (start, end) in enumerate(pairwise([first, first + 1, first + 5, first + 6, first + 7, length - 1, length])):
+    for i, (start, end) in enumerate(pairwise([first, first + 1, first + 7, first + 10, length - 1, length])):
         beside = layer.attend(torch.cat([other[i : i + 1], q[start:end]]), (1, i, i + 1), (0, start, end))
         assert torch.equal(beside[1:], whole[start - first : end - first])
 
@@ -203,7 +258,7 @@ def test_padded_rows_write_no_kv_and_get_zeros(deterministic):
 
 
 @pytest.mark.parametrize(("deterministic", "window"), [(False, 0), (False, 4), (True, 0)])
-def test_so_do_those_of_a_step_with_prefills(deterministic, window):
+def test_so_do_those_of_a_step_with_prefills(short_prefills, deterministic, window):
     layer, chunks = Layer((2, 1, 16), BF16, [140, 9], deterministic, window=window), [(0, 139, 140), (1, 2, 9)]
     layer.prefill((0, 0, 139), (1, 0, 2))
     q, bucket = layer.prefill(*chunks), Bucket.mixed(160, Limits(160, 4, 160), deterministic)
@@ -242,6 +297,12 @@ def test_sdpa_is_not_offered_what_it_would_get_wrong(monkeypatch, options, offer
     assert bool(layer.autotuner.offered) == offered
 
 
+def test_nor_a_step_in_which_an_images_rows_see_each_other():
+    batch = Batch.alone([0] * 1024)
+    assert long_prompts(batch._replace(horizons=batch.positions))
+    assert not long_prompts(batch._replace(horizons=batch.positions | 1))
+
+
 def test_keys_and_values_past_the_caches_range_saturate():
     layer = Layer((2, 1, 16), F32, [3], cache_dtype=F16)
     layer.qkv[0][:, 32:48], layer.qkv[0][:, 48:] = 1e6, -torch.inf
@@ -251,7 +312,7 @@ def test_keys_and_values_past_the_caches_range_saturate():
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("columns", [slice(None), 33, 50, 63], ids=["all", "key", "low value", "high value"])
-def test_a_nan_reaches_only_its_own_and_later_tokens(deterministic, columns):
+def test_a_nan_reaches_only_its_own_and_later_tokens(short_prefills, deterministic, columns):
     layer, chunks = Layer((2, 1, 16), BF16, [7, 2], deterministic), [(0, 0, 6), (1, 0, 2)]
     clean = layer.step(*chunks)
     layer.qkv[0][3, columns] = torch.nan
@@ -263,7 +324,7 @@ def test_a_nan_reaches_only_its_own_and_later_tokens(deterministic, columns):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_window_takes_its_own_table_and_reads_no_block_behind_it(chunked, deterministic):
+def test_a_window_takes_its_own_table_and_reads_no_block_behind_it(short_prefills, chunked, deterministic):
     layer = Layer((2, 1, 16), F32, [120, 110], deterministic, window=21, chunked=chunked)
     chunks = (0, 119, 120), (1, 106, 110)
     layer.prefill((0, 0, 119), (1, 0, 106))

@@ -6,10 +6,13 @@ from batches import make_batch
 from shardline_kernels.cuda.kernels.batch import (
     FIXED_SPLIT,
     JOB_FIELDS,
+    JOB_TOKENS,
     MERGE_FIELDS,
+    STATE_FIELDS,
     Bucket,
     DeviceBatch,
     Jobs,
+    StateJobs,
     fill,
     long_prompts,
     sdpa_tokens,
@@ -52,15 +55,16 @@ def test_decode_jobs_cover_each_key_once_and_fit_the_bucket(deterministic, seed)
                 assert job.stop == 0 or view.tables[job.table] == job.row
                 reached[job.row] = job.stop
                 owned.setdefault(job.row, []).append(index)
-        assert list(reached.values()) == lengths + [0] * (bucket.tokens - len(lengths))
+        assert reached == dict(enumerate(lengths + [0] * (bucket.tokens - len(lengths))))
         merges = [merge for merge in view.merges.view(-1, MERGE_FIELDS).tolist() if merge[2]]
         assert merges == [[row, own[0], len(own)] for row, own in owned.items() if len(own) > 1]
-        assert all(jobs[index].partial == (len(own) > 1) for own in owned.values() for index in own)
+        assert all(jobs[index].partial == len(own) * (len(own) > 1) for own in owned.values() for index in own)
+        assert not any(job.partial for job in jobs[view.partial_jobs :])
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_mixed_bucket_takes_the_batches_that_it_says_it_holds_and_gives_each_row_one_job(seed):
-    generator, limits = np.random.default_rng(seed), Limits(4096, 24, 4096)
+    generator, limits = np.random.default_rng(seed), Limits(4096, 24, 4096, states=seed % 2 == 1)
     counts = [1] * generator.integers(30) + (400 ** generator.random(generator.integers(1, 12)) + 1).astype(
         int
     ).tolist()
@@ -76,7 +80,11 @@ def test_a_mixed_bucket_takes_the_batches_that_it_says_it_holds_and_gives_each_r
         assert sorted(job.row + i for job in jobs for i in range(job.queries)) == list(range(bucket.tokens))
         assert all(job.stop == 0 for job in jobs if job.row >= sum(counts))
         assert (view.slots >= 0).sum() == sum(counts)
-    assert held or counts.count(1) > limits.logit_rows
+        if limits.states:
+            jobs = [StateJobs(*fields) for fields in view.state_jobs.view(-1, STATE_FIELDS).tolist()]
+            rows = [job.row + i for job in jobs for i in range(min(job.left, JOB_TOKENS) + job.padding)]
+            assert sorted(rows) == list(range(bucket.tokens))
+    assert held
 
 
 @pytest.mark.parametrize("limits", [Limits(4096, 256, POSITIONS), Limits(20_000, 8, 9000)], ids=str)
@@ -99,11 +107,11 @@ def test_a_padded_batch_has_no_slots_past_its_rows_and_aligned_sections():
     assert [part.tolist() for part in view[:3]] == [[7, 8, 0], [17, 0, 0], [9 * 16 + 1, 2 * 16, -1]]
     assert view.logit_rows.tolist() == [1, 0, 0]
     assert view.tables.tolist() == [5, 9, 2]
-    assert all(part.storage_offset() % 4 == 0 for part in view[:-1])
+    assert all(part.storage_offset() % 4 == 0 for part in view if isinstance(part, torch.Tensor))
 
 
 @pytest.mark.parametrize(
-    "batch", [decodes([1] * 3), Batch.alone([0, 0]), decodes([200])], ids=["rows", "runs", "blocks"]
+    "batch", [decodes([1] * 3), Batch.alone([0] * 17), decodes([200])], ids=["rows", "runs", "blocks"]
 )
 def test_a_batch_that_does_not_fit_is_refused(batch):
     with pytest.raises(ValueError, match="not fit"):

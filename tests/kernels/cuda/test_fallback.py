@@ -37,14 +37,16 @@ def fallback_ops(batch):
 
 @pytest.mark.parametrize(
     "scoring",
-    [(0,), (1,), (50,), (45, True, 2.0), (9, False, 0.0, random(6))],
-    ids=["all", "1", "50", "chunks", "sinks"],
+    [(0,), (1,), (50,), (45, True, 2.0), (9, False, 0.0, random(6)), (9, False, 0.0, None, True)],
+    ids=["all", "1", "50", "chunks", "sinks", "bidirectional"],
 )
 @pytest.mark.parametrize("poisoned", [None, 0, 1], ids=["clean", "key", "value"])
 def test_attention_over_runs_of_keys_matches_the_reference(monkeypatch, scoring, poisoned):
     monkeypatch.setattr(fallback, "KEYS_AT_ONCE", 37)
     monkeypatch.setattr(fallback, "SCORES_AT_ONCE", 37 * 6 * 11)
     batch = make_batch([(70, 40, [9, 3, 5, 1, 7, 2, 8]), (99, 1, [6, 10, 11, 12, 13, 14, 4]), (0, 3, [0])])
+    batch = batch._replace(horizons=batch.positions.copy())
+    batch.horizons[5:30] = 99
     q, cache = random(44, 6 * 8), random(2, 15 * 16, 1, 8).half().repeat(1, 1, 2, 1)
     cache[:, :, 1] *= -0.5 if poisoned is None else 1
     if poisoned is not None:

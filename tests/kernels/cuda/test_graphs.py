@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +10,7 @@ from batches import make_batch
 from shardline_kernels.cuda.device import Device, EmulatedDevice
 from shardline_kernels.cuda.graphs import GraphedPass
 from shardline_kernels.cuda.kernels.batch import Prompt
-from shardline_kernels.ops import Limits
+from shardline_kernels.ops import NO_STATE, Limits
 
 LIMITS = Limits(2048, 16, 2048, graphs=(1, 2, 4))
 MIXED = replace(LIMITS, mixed_graphs=(8, 32, 256))
@@ -47,17 +48,37 @@ def test_decodes_are_padded_to_the_next_graph_and_the_padding_writes_no_kv(devic
 
 
 def test_a_small_batch_that_no_graph_holds_is_not_padded(device):
-    batch = make_batch([(3, 1, [2]), (0, 2, [1])], [5, 6, 7], [0, 2])
-    assert record(device)(batch).tolist() == [[5, 35, 3, 3], [7, 17, 3, 3]]
+    batch = make_batch([(3, 1, [2]), (0, 4, [1])], [5, 6, 7, 8, 9], [0, 4])
+    assert record(device)(batch).tolist() == [[5, 35, 5, 5], [9, 19, 5, 5]]
+
+
+@pytest.mark.parametrize(("counts", "rows"), [([3], 4), ([2, 1, 4], 8), ([16, 9], 32), ([2] * 16, 32)], ids=str)
+def test_drafts_replay_a_graph_with_logits_and_a_state_target_for_every_row(device, counts, rows):
+    def run(batch):
+        return torch.hstack([echo(batch), batch.state_targets[batch.logit_rows.long(), None]])
+
+    recording, tokens = record(device, replace(MIXED, logit_rows=32, states=True), run), list(range(sum(counts)))
+    batch = make_batch([(40, count, [0] * 4) for count in counts], tokens, tokens)
+    batch = batch._replace(state_targets=batch.tokens + 1)
+    assert recording(batch)[:, [0, 2, 4]].tolist() == [[token, rows, token + 1] for token in tokens]
+    assert recording(batch, stores=False)[:, 4].tolist() == [NO_STATE] * len(tokens)
+
+
+def test_a_step_with_an_image_runs_outside_the_graphs_and_a_later_decode_in_one(device):
+    recording, batch = record(device), decodes(3)._replace(rope_positions=np.ones((3, 3), np.int32))
+    assert recording(batch)[0, 2] == 4
+    batch = batch._replace(image_rows=np.array([1], np.int32), image_embeddings=np.zeros((1, 8), np.float32))
+    assert recording(batch)[0, 2] == 3
 
 
 @pytest.mark.parametrize(
     ("counts", "rows"),
     [
-        ([1, 2], 8),
+        ([1, 2], 4),
         ([1] * 5, 8),  # more decodes than their own graphs hold
         ([1, 1, 7], 32),
-        ([2] * 7, 256),  # too many prefills for the jobs of a smaller bucket
+        ([1, 17], 32),
+        ([17] * 14, 238),  # too many prefills for any bucket's jobs
         ([1, 255], 256),
         ([1, 256], 272),  # no graph holds it
         ([2] * 16, 32),

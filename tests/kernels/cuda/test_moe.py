@@ -30,14 +30,14 @@ BF16, F16, F32 = DTYPES
 class MoE:
     """Its experts take the schemes in turn. If they are biased, the first still has no biases."""
 
-    def __init__(self, schemes, dtype, count=3, hidden=40, width=24, biased=False):
+    def __init__(self, schemes, dtype, count=3, hidden=40, width=24, biased=False, gated=True):
         def weights(outputs, inputs):
             for index in range(count):
                 whole = random_weight(outputs + index, inputs, schemes[index % len(schemes)], dtype)
                 bias = random(outputs, seed=index) / 4 if biased and index else None
                 yield whole[:outputs] if isinstance(whole, torch.Tensor) else whole.rows(slice(outputs)), bias
 
-        pairs = list(zip(weights(2 * width, hidden), weights(hidden, width), strict=True))
+        pairs = list(zip(weights((1 + gated) * width, hidden), weights(hidden, width), strict=True))
         self.ours = [Expert(*(placed(weight, dtype, bias) for weight, bias in pair)) for pair in pairs]
         self.theirs = [Expert(*(PlainMatrix(*matrix) for matrix in pair)) for pair in pairs]
         self.dtype, self.hidden, self.autotuner = dtype, hidden, None
@@ -82,6 +82,7 @@ RULES = {
     "sigmoid of inputs": (RouterRule(sigmoid=True, weighs_inputs=True), False),
     "bias": (RouterRule(sigmoid=True, bias=random(6) - 3), True),
     "groups": (RouterRule(True, random(6) / 8, 3, 2, random(6, seed=1)), True),
+    "groups by their best": (RouterRule(groups=3, kept_groups=1), False),
 }
 
 
@@ -99,6 +100,15 @@ def test_biased_experts_with_a_clamped_swiglu_match_the_reference(monkeypatch, s
     monkeypatch.setattr("shardline_kernels.cuda.ops.FUSED_ROWS", 2)
     moe = MoE(schemes, BF16, width=width, biased=True)
     moe.activation, moe.autotuner = ClampedSwiglu(1.702, 0.2), Insisting("grouped_mm")  # which would add no biases
+    moe.stack()
+    moe.check(*moe.inputs(3))
+
+
+@pytest.mark.parametrize("path", ["grouped", "grouped_mm"])
+def test_ungated_experts_match_the_reference(monkeypatch, path):
+    monkeypatch.setattr("shardline_kernels.cuda.ops.FUSED_ROWS", 2)
+    moe = MoE(["plain"], BF16, gated=False)
+    moe.activation, moe.autotuner = "relu2", Insisting(path)
     moe.stack()
     moe.check(*moe.inputs(3))
 

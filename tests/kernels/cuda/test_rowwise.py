@@ -44,8 +44,41 @@ def test_each_activation_matches_the_reference(dtype, shape, activation):
     assert_near(ours, reference.act_and_mul(gate_up.float(), activation), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "activation"), [(1100, "silu"), (7, "sigmoid"), (7, "identity"), (0, "silu")])
+def test_a_gate_multiplies_by_some_activated_columns(dtype, width, activation):
+    expected, gates = random(2, width).to(dtype).float(), (50 * random(2, width + 5)).to(dtype)
+    ours = expected.to(DEVICE, dtype, copy=True)
+    cuda_ops(dtype).gate(ours, gates.to(DEVICE), 3, activation)
+    reference.gate(expected, gates, 3, activation)
+    assert_near(ours, expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("groups", "size"), [(11, 100), (2, 1100), (3, 1), (0, 8), *on_gpu((48, 128), (1, 8192))])
+def test_each_group_of_columns_gets_its_own_norm(dtype, groups, size):
+    expected, weight = random(2, groups * size).to(dtype).float(), random(groups * size)
+    ours = expected.to(DEVICE, dtype, copy=True)
+    cuda_ops(dtype).group_norm(ours, weight, size, 0.1)
+    reference.group_norm(expected, weight, size, 0.1)
+    assert_near(ours, expected, dtype)
+
+
+@pytest.mark.parametrize("rows", [[], [1, 2, 4]], ids=str)
+def test_images_replace_their_rows_and_later_levels_are_added(rows):
+    embeddings, expected = random(len(rows), 3 * 7).numpy(), random(5, 7).bfloat16()
+    batch = Batch.alone([0] * 5)._replace(image_rows=np.array(rows, np.int32), image_embeddings=embeddings)
+    batch, ours = Batch.from_bytes(batch.to_bytes()), expected.to(DEVICE, copy=True)
+    for level in (0, 2):
+        cuda_ops(ours.dtype, batch).embed_images(ours, level)
+        ReferenceOps(batch).embed_images(expected, level)
+        assert torch.equal(ours.cpu(), expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("queries", "keys", "counted"), [(1100, 75, 75), (48, 24, 0), (0, 0, 0)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "counted"), [(1100, 75, 75), (48, 24, 0), (0, 0, 0), (40, 0, 0), (0, 40, 40)]
+)
 def test_the_norm_of_all_queries_and_keys_matches_the_reference(dtype, queries, keys, counted):
     qkv, norms = random(3, queries + 2 * keys).to(dtype), QkNorms(random(queries), random(keys, seed=1), 0.1)
     ops, ours, expected = cuda_ops(dtype), qkv.to(DEVICE, copy=True), qkv.to(torch.float32, copy=True)

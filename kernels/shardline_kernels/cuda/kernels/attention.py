@@ -1,18 +1,17 @@
 """Computes causal attention over the paged KV cache, for the jobs that batch.py cuts.
 
 A program takes one job and one KV head. Its tile's rows are (query, head of the group) pairs, so keys and values are
-read once for all the heads that share them, at any GQA ratio. It walks tiles of keys in order with an online softmax,
-whose state is the largest score, the sum of weights and the weighted sum of values. A job with only some of its keys
-leaves that state in `partials` [jobs, heads, width + 4], and a second kernel merges a row's states in key order.
-Under a sliding window or in chunks, a program skips the tiles that none of its rows can see. An attention sink is the
-state that the job with a row's first key starts from.
+read once for all the heads that share them, at any GQA ratio. It walks tiles of keys in order with an online softmax.
+A job with only some of its keys leaves that softmax's state for softmax.py to merge. Under a sliding window or in
+chunks, a program skips the tiles that none of its rows can see. An attention sink is the state that the job with a
+row's first key starts from. A sequence with a few rows in the step, such as drafts, has decode jobs for each row. One
+program takes as many of those rows as its tile holds, and the others' programs do nothing.
 
 When deterministic, prefills and decodes run the same compiled kernel. Tiles start at multiples of their size, the
-state starts afresh every FIXED_SPLIT keys, and states are merged one by one by `_merge_states`, in either kernel. A
+state starts afresh every FIXED_SPLIT keys, and states are merged one by one by `merge_states`, in either kernel. A
 tile that a row cannot see leaves its state exactly as it was, so the row's neighbours do not matter.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -24,14 +23,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, MERGE_FIELDS, DeviceBatch
+from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
-from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait
+from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait, pdl_wait_if_first
 from shardline_kernels.cuda.kernels.precision import dot, round_to, tanh
+from shardline_kernels.cuda.kernels.softmax import LOG2_E, empty_state, merge, merge_states, new_partials, normalize
 from shardline_kernels.cuda.kernels.tiles import Target, attention_tile
 
-LOWEST = tl.constexpr(-1e30)  # the largest of no scores; -inf would make NaN when subtracted from itself
-LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_SDPA_HEAD = 256
 # torch's math back end is left out, because it would hold a score for every pair of tokens.
 SDPA_BACKENDS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -45,6 +43,7 @@ class Scoring(NamedTuple):
     chunked: bool
     softcap: float
     sinks: Tensor | None
+    bidirectional: bool = False
 
 
 def attend(q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, target: Target) -> Tensor:
@@ -56,23 +55,19 @@ def attend(q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, targe
     group, softcap = heads // kv_heads, scoring.softcap
     # A capped score is softcap * tanh(score * scale / softcap), so the cap takes the scale's place.
     scale, tanh_scale = (softcap, scoring.scale / softcap) if softcap else (scoring.scale, None)
-    # The last axis is the weighted values, the largest score, the sum of weights, and padding to 16 bytes.
-    partials = q.new_empty(max(len(batch.decode_jobs) // JOB_FIELDS, 1), heads, width + 4, dtype=torch.float32)
+    partials = new_partials(q, heads, width, batch)
+    lookaheads = batch.lookaheads if scoring.bidirectional else None
     for jobs, queries in ((batch.prefill_jobs, JOB_TOKENS), (batch.decode_jobs, 1)):
         if len(jobs):
             tile = attention_tile(target, width, cache.dtype, decode=queries == 1)
+            together = max(tile.rows // group, 1)
             _attend[kv_heads * triton.cdiv(queries * group, tile.rows), len(jobs) // JOB_FIELDS](
                 q, cache, jobs, batch.tables, out, partials, scale * LOG2_E.value, tanh_scale, scoring.sinks,
-                kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, tile.rows, tile.columns,
-                FIXED_SPLIT if target.deterministic else 0, scoring.window, scoring.chunked,
+                lookaheads, kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, together, tile.rows,
+                tile.columns, FIXED_SPLIT if target.deterministic else 0, scoring.window, scoring.chunked,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=target.use_pdl,
             )  # fmt: skip
-    if len(batch.merges):
-        at_once, warps = (1, 1) if target.deterministic else (32, 4)
-        _merge[heads, len(batch.merges) // MERGE_FIELDS](
-            partials, batch.merges, out, heads, head_dim, width, MERGE_FIELDS, at_once,
-            num_warps=warps, maxnreg=255, launch_pdl=target.use_pdl,
-        )  # fmt: skip
+    merge(partials, out, heads, head_dim, width, batch, target)
     return out
 
 
@@ -115,16 +110,20 @@ def _attend_with_sdpa(
 @triton.jit
 def _attend(
     q: tl.tensor, cache: tl.tensor, jobs: tl.tensor, tables: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    scale: tl.tensor, tanh_scale: tl.tensor | None, sinks: tl.tensor | None, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FIELDS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
+    scale: tl.tensor, tanh_scale: tl.tensor | None, sinks: tl.tensor | None, lookaheads: tl.tensor | None,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    FIELDS: tl.constexpr, TOGETHER: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger()
     kv_head, first_pair = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
     job = jobs + tl.program_id(1) * FIELDS  # the fields of batch.Jobs
     row, count, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
-    start, stop, is_partial = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
-    if first_pair >= count * GROUP:
+    start, stop, sharing = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+    before, after = tl.load(job + 7), tl.load(job + 8)
+    count += tl.minimum(after, TOGETHER - 1)
+    if (first_pair >= count * GROUP) | (before % TOGETHER != 0):
+        pdl_wait_if_first()  # a graph's jobs may all be unused
         return
 
     pairs, columns = first_pair + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
@@ -134,38 +133,43 @@ def _attend(
     live = (query < count)[:, None] & (columns < HEAD)
     pdl_wait()
     queries = tl.load(q + origin + places, live, 0.0)
-    stop = tl.minimum(stop, position + (first_pair + ROWS - 1) // GROUP + 1)
-    ends = tl.minimum(stop, position + query + 1)
+    if lookaheads is None:
+        ends = tl.minimum(stop, position + query + 1)
+        stop = tl.minimum(stop, position + (first_pair + ROWS - 1) // GROUP + 1)
+    else:
+        ends = tl.minimum(stop, position + query + 1 + tl.load(lookaheads + row + query, query < count, 0))
+        stop = tl.max(ends)
     begins = _first_seen(position + query, WINDOW, CHUNKED)
     earliest = 0
     if WINDOW:
         earliest = tl.maximum(_first_seen(position + first_pair // GROUP, WINDOW, CHUNKED), 0)
     cache += kv_head * (2 * BLOCK * HEAD)
 
-    largest, weight, acc = _empty_state(ROWS, WIDTH)
+    largest, weight, acc = empty_state(ROWS, WIDTH)
     if sinks is not None:
         largest = tl.where(start == 0, tl.load(sinks + head) * LOG2_E, largest)
         weight = tl.where(start == 0, 1.0, weight)
     if SPLIT:
         for first in range(start, stop, SPLIT):
             next_largest, next_weight, next_acc = _attend_keys(
-                *_empty_state(ROWS, WIDTH), queries, cache, tables + table, tl.maximum(first, earliest),
+                *empty_state(ROWS, WIDTH), queries, cache, tables + table, tl.maximum(first, earliest),
                 tl.minimum(first + SPLIT, stop), begins, ends, scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
             )  # fmt: skip
-            largest, weight, acc = _merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
+            largest, weight, acc = merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
     else:
         largest, weight, acc = _attend_keys(
             largest, weight, acc, queries, cache, tables + table, tl.maximum(start, earliest), stop, begins, ends,
             scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
         )  # fmt: skip
 
-    if is_partial != 0:
-        state = partials + tl.program_id(1).to(tl.int64) * (KV_HEADS * GROUP * (WIDTH + 4)) + head * (WIDTH + 4)
+    if sharing != 0:
+        state = partials + tl.program_id(1).to(tl.int64) * (KV_HEADS * GROUP * (WIDTH + 4))
+        state += (query * sharing * (KV_HEADS * GROUP) + head) * (WIDTH + 4)
         tl.store(state[:, None] + columns, acc, (query < count)[:, None])
         tl.store(state + WIDTH, largest, query < count)
         tl.store(state + WIDTH + 1, weight, query < count)
     else:
-        tl.store(out + origin + places, _normalize(weight, acc, out.dtype.element_ty), live)
+        tl.store(out + origin + places, normalize(weight, acc, out.dtype.element_ty), live)
 
 
 @triton.jit
@@ -207,56 +211,3 @@ def _attend_keys(
         largest, weight = raised, weight * decay + tl.sum(weights, 1)
         acc = dot(round_to(weights, queries.dtype), values, acc * decay[:, None])
     return largest, weight, acc
-
-
-@Kernel
-@triton.jit
-def _merge(
-    partials: tl.tensor, merges: tl.tensor, out: tl.tensor,
-    HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr, AT_ONCE: tl.constexpr,
-) -> None:  # fmt: skip
-    pdl_trigger()
-    head, merge = tl.program_id(0), merges + tl.program_id(1) * FIELDS
-    row, first_job, count = tl.load(merge).to(tl.int64), tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
-    pdl_wait()
-    if count == 0:
-        return
-    columns = tl.arange(0, WIDTH)[None, :]
-    largest, weight, acc = _empty_state(1, WIDTH)
-    for done in range(0, count, AT_ONCE):
-        jobs = done + tl.arange(0, AT_ONCE)
-        states = partials + ((first_job + jobs) * HEADS + head) * (WIDTH + 4)
-        next_largest = tl.load(states + WIDTH, jobs < count, LOWEST)
-        next_weight = tl.load(states + WIDTH + 1, jobs < count, 0.0)
-        next_acc = tl.load(states[:, None] + columns, (jobs < count)[:, None], 0.0)
-        if AT_ONCE > 1:
-            shared = tl.max(next_largest, 0, keep_dims=True)
-            decay = tl.exp2(next_largest - shared)
-            next_largest, next_weight = shared, tl.sum(next_weight * decay, 0, keep_dims=True)
-            next_acc = tl.sum(next_acc * decay[:, None], 0, keep_dims=True)
-        largest, weight, acc = _merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
-    tl.store(out + (row * HEADS + head) * HEAD + columns, _normalize(weight, acc, out.dtype.element_ty), columns < HEAD)
-
-
-@triton.jit
-def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    largest, weight = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
-    return largest, weight, tl.full((ROWS, WIDTH), 0.0, tl.float32)
-
-
-@triton.jit
-def _merge_states(
-    largest: tl.tensor, weight: tl.tensor, acc: tl.tensor,
-    next_largest: tl.tensor, next_weight: tl.tensor, next_acc: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Merges two softmax states. The FMAs are explicit, so the compiler cannot fuse differently in the two kernels."""
-    raised = tl.maximum(largest, next_largest)
-    decay, next_decay = tl.exp2(largest - raised), tl.exp2(next_largest - raised)
-    weight = tl.fma(weight, decay, next_weight * next_decay)
-    return raised, weight, tl.fma(acc, tl.broadcast_to(decay[:, None], acc.shape), next_acc * next_decay[:, None])
-
-
-@triton.jit
-def _normalize(weight: tl.tensor, acc: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Divides the weighted values by the sum of weights. A padded row has no keys, and gets zeros."""
-    return round_to(acc * tl.div_rn(1.0, tl.where(weight == 0, 1.0, weight))[:, None], dtype)

@@ -84,7 +84,7 @@ def _route(
     if bias is not None:
         merit = _nan_first(sigmoid + tl.load(bias + expert, expert < EXPERTS, -float("inf")))
     if GROUPS > 1:
-        merit = _keep_best_groups(merit, expert, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS)
+        merit = _keep_best_groups(merit, expert, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS, 1 if bias is None else 2)
     rank = _rank(merit, expert, CHOSEN)
     shares = sigmoid if SIGMOID else tl.exp(score - tl.max(_nan_first(score)))
     chosen, pair = rank >= 0, row * CHOSEN + rank
@@ -118,13 +118,14 @@ def _rank(merit: tl.tensor, index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _keep_best_groups(
-    merit: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
-) -> tl.tensor:
-    """Ranks groups of SIZE experts by the sum of their best two, and makes the merit -inf outside the KEPT best."""
+    merit: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
+    BEST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Ranks groups of SIZE experts by the sum of their BEST best, and makes the merit -inf outside the KEPT best."""
     group, totals = expert // SIZE, tl.full(merit.shape, -float("inf"), tl.float32)
     for each in range(GROUPS):
-        best_two = _rank(tl.where(group == each, merit, -float("inf")), expert, 2) >= 0
-        totals = tl.where(group == each, tl.sum(tl.where(best_two, merit, 0.0)), totals)
+        best = _rank(tl.where(group == each, merit, -float("inf")), expert, BEST) >= 0
+        totals = tl.where(group == each, tl.sum(tl.where(best, merit, 0.0)), totals)
     return tl.where(_rank(totals, group, KEPT) >= 0, merit, -float("inf"))
 
 

@@ -37,6 +37,13 @@ def pdl_wait() -> None:
 
 
 @triton.jit
+def pdl_wait_if_first() -> None:
+    """Ends a program that has no work. The grid's first one waits all the same, in case no other does."""
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        pdl_wait()
+
+
+@triton.jit
 def pdl_trigger_and_wait() -> None:
     """Begins a short kernel, which has nothing to do before its inputs are ready."""
     pdl_trigger()

@@ -23,6 +23,12 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def store_saturated(place: tl.tensor, x: tl.tensor, mask: tl.tensor, LARGEST: tl.constexpr) -> None:
+    x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # unlike a clamp, this keeps NaN
+    tl.store(place, round_to(x, place.dtype.element_ty), mask)
+
+
+@triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """Converts float32 to the bits of the nearest e4m3 value, ties to even. It saturates, and keeps NaN."""
     if INTERPRETED:

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline_kernels.cuda.kernels.batch import DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait
-from shardline_kernels.cuda.kernels.precision import round_to
+from shardline_kernels.cuda.kernels.precision import round_to, store_saturated
 from shardline_kernels.cuda.kernels.tiles import Target
 from shardline_kernels.ops import KvColumns, QkNorms
 
@@ -22,7 +22,7 @@ KV_PARTS = {"both": 2, "keys": 1, "none": 0}  # how many of K and V a projection
 
 def store_kv(
     qkv: Tensor, rope: Tensor, cache: Tensor, norms: QkNorms | None, interleaved: bool, kv: KvColumns,
-    batch: DeviceBatch, target: Target,
+    axes: Tensor | None, batch: DeviceBatch, target: Target,
 ) -> Tensor:  # fmt: skip
     _, kv_heads, _, block_tokens, head_dim = cache.shape
     heads = qkv.shape[1] // head_dim - KV_PARTS[kv] * kv_heads
@@ -32,8 +32,8 @@ def store_kv(
         tile = triton.next_power_of_2(group), triton.next_power_of_2(head_dim)
         _store_kv[len(q), kv_heads](
             qkv, rope, batch.rotations, batch.positions, batch.slots, q, cache, *(norms or (None, None, 0.0))[:3],
-            length, kv_heads, group, head_dim, rotary_dim, interleaved, KV_PARTS[kv], bool(norms and norms.values),
-            block_tokens, largest, *tile,
+            length, axes, batch.rope_shifts, kv_heads, group, head_dim, rotary_dim, interleaved, KV_PARTS[kv],
+            bool(norms and norms.values), block_tokens, largest, *tile,
             num_warps=min(max(tile[0] * tile[1] // 512, 1), 8), launch_pdl=target.use_pdl,
         )  # fmt: skip
     return q
@@ -44,9 +44,9 @@ def store_kv(
 def _store_kv(
     qkv: tl.tensor, rope: tl.tensor, rotations: tl.tensor, positions: tl.tensor, slots: tl.tensor, q: tl.tensor,
     cache: tl.tensor, query_norm: tl.tensor | None, key_norm: tl.tensor | None, eps: tl.tensor, length: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PARTS: tl.constexpr, VALUE_NORM: tl.constexpr, BLOCK: tl.constexpr, LARGEST: tl.constexpr, HEADS: tl.constexpr,
-    SPAN: tl.constexpr,
+    axes: tl.tensor | None, shifts: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr,
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, PARTS: tl.constexpr, VALUE_NORM: tl.constexpr, BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr, HEADS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -56,8 +56,9 @@ def _store_kv(
     inside = columns < HEAD
     heads, live = (kv_head * GROUP + members) * HEAD, inside & (members < GROUP)
     # The factors are loaded once more in the queries' own shape, which spares them a trip through shared memory.
-    query_factors = _factors(rope, query_norm, tl.broadcast_to(columns, HEADS, SPAN), HEAD, ROTARY, INTERLEAVED)
-    key_factors = _factors(rope, key_norm, columns, HEAD, ROTARY, INTERLEAVED)
+    every_head = tl.broadcast_to(columns, HEADS, SPAN)
+    query_factors = _factors(rope, axes, shifts + 3 * row, query_norm, every_head, HEAD, ROTARY, INTERLEAVED)
+    key_factors = _factors(rope, axes, shifts + 3 * row, key_norm, columns, HEAD, ROTARY, INTERLEAVED)
     pdl_wait()
 
     # Every load comes before the first store, so that they are all in flight together.
@@ -75,8 +76,8 @@ def _store_kv(
     if PARTS:
         place = cache + ((slot // BLOCK * KV_HEADS + kv_head) * 2 * BLOCK + slot % BLOCK) * HEAD + columns
         broken, wanted = values != values, inside & (slot >= 0)
-        _store_saturated(place, tl.where(broken, values, keys), wanted, LARGEST)
-        _store_saturated(place + BLOCK * HEAD, tl.where(broken, 0.0, values), wanted, LARGEST)
+        store_saturated(place, tl.where(broken, values, keys), wanted, LARGEST)
+        store_saturated(place + BLOCK * HEAD, tl.where(broken, 0.0, values), wanted, LARGEST)
 
 
 @triton.jit
@@ -87,12 +88,14 @@ def _partners(columns: tl.tensor, ROTARY: tl.constexpr, INTERLEAVED: tl.constexp
 
 @triton.jit
 def _factors(
-    rope: tl.tensor, gamma: tl.tensor | None, columns: tl.tensor, HEAD: tl.constexpr, ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    rope: tl.tensor, axes: tl.tensor | None, shifts: tl.tensor, gamma: tl.tensor | None, columns: tl.tensor,
+    HEAD: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Returns what multiplies a column, and what multiplies its partner."""
     HALF: tl.constexpr = ROTARY // 2
     angles = columns // 2 if INTERLEAVED else columns % HALF
+    if axes is not None:  # under M-RoPE, each pair takes its angle from its own axis's row of the table
+        angles += tl.load(shifts + tl.load(axes + angles, columns < ROTARY, 0)) * ROTARY
     cos = tl.load(rope + angles, columns < ROTARY, 1.0)
     sin = tl.load(rope + HALF + angles, columns < ROTARY, 0.0)
     if gamma is not None:
@@ -117,9 +120,3 @@ def _rotated(
 @triton.jit
 def _inverse_rms(heads: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / HEAD + eps)
-
-
-@triton.jit
-def _store_saturated(place: tl.tensor, x: tl.tensor, mask: tl.tensor, LARGEST: tl.constexpr) -> None:
-    x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # unlike a clamp, this keeps NaN
-    tl.store(place, round_to(x, place.dtype.element_ty), mask)

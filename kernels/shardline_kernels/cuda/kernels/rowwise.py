@@ -1,11 +1,13 @@
 """The ops that treat each row alone. Tensors are contiguous, and arithmetic is in float32.
 
-The only sums are RMSNorm's: one program reduces a row, in an order that the row's width fixes.
+The only sums are RMSNorm's: one program reduces a row or a group of its columns, in an order that their number fixes.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels.cuda.kernels.dequantize import (
@@ -22,7 +24,7 @@ from shardline_kernels.cuda.kernels.layout import Part
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait
 from shardline_kernels.cuda.kernels.precision import round_to, tanh
 from shardline_kernels.cuda.kernels.tiles import Target
-from shardline_kernels.ops import ABSENT, Activation, QkNorms
+from shardline_kernels.ops import ABSENT, UNGATED, Activation, QkNorms
 
 SPAN = 1024  # columns in a program: 16 bytes for each thread of four warps
 ABSENT_LOGIT = tl.constexpr(ABSENT)
@@ -62,6 +64,16 @@ def _embed(
         )
         values = tl.where(found, weights, 0.0)
     tl.store(out + row * width + columns, round_to(values, out.dtype.element_ty), columns < width)
+
+
+def embed_images(x: Tensor, rows: Tensor, embeddings: NDArray[np.float32], add: bool) -> None:
+    """Stores or adds the host's embeddings [len(rows), hidden] in those rows of x. No graph can hold that copy."""
+    staged = torch.empty(embeddings.shape, dtype=torch.float32, pin_memory=x.is_cuda)  # or the copy would wait
+    staged.numpy()[...] = embeddings
+    values, index = staged.to(x.device, non_blocking=True), rows.long()
+    if add:
+        values += x.index_select(0, index)
+    x.index_copy_(0, index, values.to(x.dtype))
 
 
 def add_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, target: Target) -> Tensor:
@@ -136,12 +148,13 @@ def _qk_norm(
 
 
 def act_and_mul(gate_up: Tensor, activation: Activation, target: Target, weights: Tensor | None = None) -> Tensor:
-    """Computes activation(gate) * up. With float32 `weights` [rows], each row is first multiplied by its own."""
-    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    """Computes `Ops.act_and_mul`. With float32 `weights` [rows], each row is first multiplied by its own."""
+    gated = activation not in UNGATED
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // (1 + gated))
     if out.numel():
         function = (activation, 0.0, 0.0) if isinstance(activation, str) else ("clamped_swiglu", *activation)
         _act_and_mul[len(out), triton.cdiv(out.shape[1], SPAN)](
-            gate_up, weights, out, *function, out.shape[1], SPAN, launch_pdl=target.use_pdl
+            gate_up, weights, out, *function, gated, out.shape[1], SPAN, launch_pdl=target.use_pdl
         )
     return out
 
@@ -150,24 +163,84 @@ def act_and_mul(gate_up: Tensor, activation: Activation, target: Target, weights
 @triton.jit
 def _act_and_mul(
     gate_up: tl.tensor, weights: tl.tensor | None, out: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    LIMIT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
+    gates, inside = gate_up + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
     pdl_trigger_and_wait()
-    gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    if weights is not None:
-        weight = tl.load(weights + row)
-        gate, up = gate * weight, up * weight
-    if ACTIVATION == "silu":
-        activated = gate / (1 + tl.exp(-gate))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
-        activated = gate / (1 + tl.exp(-1.59576912 * (gate + 0.044715 * gate * gate * gate)))
-    elif ACTIVATION == "clamped_swiglu":  # unlike a clamp, `where` keeps NaN
+    weight = 1.0 if weights is None else tl.load(weights + row)
+    gate = tl.load(gates, inside, 0.0).to(tl.float32) * weight
+    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32) * weight if GATED else 1.0
+    if ACTIVATION == "clamped_swiglu":  # unlike a clamp, `where` keeps NaN
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
         activated = gate / (1 + tl.exp(-ALPHA * gate))
+    else:
+        activated = activate(gate, ACTIVATION)
     tl.store(out + row * WIDTH + columns, round_to(activated * up, out.dtype.element_ty), inside)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Applies the activation of that name to float32."""
+    if ACTIVATION == "silu":
+        x /= 1 + tl.exp(-x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        x /= 1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(ACTIVATION == "identity", "the activation is unknown")
+    return x
+
+
+def gate(x: Tensor, gates: Tensor, first: int, activation: str, target: Target) -> None:
+    if x.numel():
+        _gate[len(x), triton.cdiv(x.shape[1], SPAN)](
+            x, gates, activation, x.shape[1], gates.shape[1], first, SPAN, launch_pdl=target.use_pdl
+        )
+
+
+@Kernel
+@triton.jit
+def _gate(
+    x: tl.tensor, gates: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
+    FIRST: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    places, inside = x + row * WIDTH + columns, columns < WIDTH
+    pdl_trigger_and_wait()
+    factors = activate(tl.load(gates + row * GATES + FIRST + columns, inside, 0.0).to(tl.float32), ACTIVATION)
+    tl.store(places, round_to(tl.load(places, inside, 0.0).to(tl.float32) * factors, x.dtype.element_ty), inside)
+
+
+def group_norm(x: Tensor, weight: Tensor, size: int, eps: float, target: Target) -> None:
+    if x.numel():
+        span = triton.next_power_of_2(size)
+        at_once = max(SPAN // span, 1)  # so that no two warps hold the same number, which one might overwrite
+        _group_norm[len(x), triton.cdiv(x.shape[1], at_once * size)](
+            x, weight, eps, x.shape[1], size, at_once, span,
+            num_warps=min(max(span // 512, 4), 16), launch_pdl=target.use_pdl,
+        )  # fmt: skip
+
+
+@Kernel
+@triton.jit
+def _group_norm(
+    x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, AT_ONCE: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    groups, lanes = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, SPAN)[None, :]
+    columns, inside = groups * SIZE + lanes, (groups < WIDTH // SIZE) & (lanes < SIZE)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    pdl_trigger()
+    gamma = tl.load(weight + columns, inside, 0.0)
+    pdl_wait()
+    values = tl.load(places, inside, 0.0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * gamma
+    tl.store(places, round_to(normed, x.dtype.element_ty), inside)
 
 
 def softcap(logits: Tensor, cap: float) -> None:
