@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_source, other_tokenizer
 from shardline_core.errors import SetupError
 from shardline_core.placeholders import ImageRule
@@ -15,9 +17,15 @@ from shardline_core.settings import ModelSettings
 from shardline_core.storage.keys import read_key
 from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.schemes import parse_scheme
-from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, HubModel, Source, parse_json
+from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Source, parse_json
 from shardline_workers.checkpoints.sources.places import locate
-from shardline_workers.checkpoints.sources.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, SideFolder
+from shardline_workers.checkpoints.sources.side_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    SideFolder,
+)
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.architecture import Architecture
 
@@ -37,8 +45,12 @@ class Model:
     asked_scheme: str = "none"  # the operator's choice, which a quantized source overrides only for itself
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     suppressed_tokens: tuple[int, ...] = ()
-    images: ImageRule | None = None
     no_images: str = ""  # as ServedModel's
+
+    @property
+    def images(self) -> ImageRule | None:
+        vision = self.weights.architecture.vision
+        return vision.rule if vision else None
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -51,7 +63,8 @@ def resolve_model(
 ) -> Model:
     """Pins the source and reads its config and tokenizer files. The ranks read the weights later.
 
-    Weights that come with no config or tokenizer take those of the `replaced` model. `pickles` permits .bin files.
+    Weights that come with no config, tokenizer or image processor take those of the `replaced` model. `pickles` permits
+    .bin files.
     """
     scheme = parse_scheme(settings.quantize)
     key = None if settings.key_file is None else read_key(settings.key_file)
@@ -102,8 +115,15 @@ def resolve_model(
             )
         files |= {name: data for name, data in replaced.files.items() if name in TOKENIZER_FILES}
         folder = replaced.tokenizer
+    if (
+        replaced
+        and config.architecture.family == replaced.weights.architecture.family
+        and files.keys().isdisjoint(PROCESSOR_FILES)
+    ):
+        files |= {name: data for name, data in replaced.files.items() if name in PROCESSOR_FILES}
+    architecture, no_images = _with_images(config.architecture, source, files)
     weights = Weights(
-        architecture=config.architecture,
+        architecture=architecture,
         source=source,
         dtype=dtype or _stored_dtype(source, config.architecture),
         scheme=scheme,
@@ -118,7 +138,30 @@ def resolve_model(
         settings.quantize,
         config.sampling_defaults,
         config.suppressed_tokens,
+        no_images,
     )
+
+
+def _with_images(model: Architecture, source: Source, files: dict[str, bytes]) -> tuple[Architecture, str]:
+    """Gives a model's `vision` its processor, or drops it and says why. A hub model's tower is taken on trust."""
+    from shardline_workers.checkpoints.opening import unused_tensors
+    from shardline_workers.checkpoints.tower import tower_tensors
+    from shardline_workers.vision.processor import with_processor
+
+    if model.vision is None:
+        return (
+            model,
+            "the eager runner serves only text" if model.eager and "vision_config" in model.eager.config else "",
+        )
+    if isinstance(source, Gguf) or (isinstance(source, HubModel) and source.gguf):
+        return replace(model, vision=None), "a GGUF file holds no vision tower"
+    try:
+        vision = with_processor(model.vision, files)
+    except ValueError as error:
+        return replace(model, vision=None), str(error)
+    if not isinstance(source, Dummy | HubModel) and not tower_tensors(unused_tensors(source, model)):
+        return replace(model, vision=None), "its checkpoint has no vision tower, or one that is quantized"
+    return replace(model, vision=vision), ""
 
 
 def _read_config(

@@ -25,12 +25,13 @@ from shardline_workers.checkpoints.sources.places import Place, listing, locate
 from shardline_workers.checkpoints.sources.side_files import (
     CONFIG,
     GENERATION_CONFIG,
+    PROCESSOR_FILES,
     TOKENIZER_FILES,
     SideFolder,
     read_side_files,
 )
 
-SIDE_FILES = (CONFIG, GENERATION_CONFIG, *OLD_FILES, *TOKENIZER_FILES)
+SIDE_FILES = (CONFIG, GENERATION_CONFIG, *OLD_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from shardline_kernels.ops import Backend, Batch, Group, Limits, Recording
 from shardline_kernels.reference import ReferenceBackend
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
+from shardline_workers.checkpoints.sources.pinned import Dummy
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.lora.adapter import Adapter
@@ -30,7 +32,9 @@ from shardline_workers.lora.slots import AdapterSlots
 from shardline_workers.models.decoder import build_model
 from shardline_workers.models.sharding import Shard
 from shardline_workers.vision.encoder import ImageEncoder
-from shardline_workers.vision.tower import Tower
+from shardline_workers.vision.tower import CPU, Tower, random_tensors
+
+log = logging.getLogger("shardline")
 
 
 class ModelRunner(Protocol):
@@ -152,7 +156,10 @@ class BaseRunner(ABC):
         spec = self.spec
         graphs = graph_sizes(spec), mixed_graph_sizes(spec)
         windows, states = bool(spec.cache_split.window), bool(spec.blocks.states)
-        return Limits(spec.step_tokens, spec.logit_rows, spec.max_model_len, *graphs, windows, states)
+        vision = spec.weights.architecture.vision
+        spare = vision.whole_rows if vision else 0  # a chunk may outgrow the step, to hold all of an image
+        rows = spec.step_tokens + spare, spec.logit_rows + spare
+        return Limits(*rows, spec.max_model_len, *graphs, windows, states, bool(vision))
 
     @abstractmethod
     def _load(self, on_progress: OnProgress) -> None:
@@ -161,6 +168,10 @@ class BaseRunner(ABC):
     @abstractmethod
     def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
         """Sets `forward`, over a KV cache of so many blocks."""
+
+    def _open_tower(self, device: torch.device) -> None:
+        """Sets `_tower`, if this rank has one."""
+        return
 
     def _free_caches(self) -> None:
         vars(self).pop("forward", None)
@@ -183,6 +194,7 @@ class BaseRunner(ABC):
     def _enter_gpu(self, gpu: WeightOffloader) -> None:
         """Moves the weights to the GPU, joins the TP group, and sizes the KV cache from the memory that is left."""
         gpu.enter()
+        self._open_tower(gpu.device.place)
         gpu.device.release()
         if self._peers:
             self._peers.join(gpu.device.place)
@@ -211,6 +223,8 @@ class BaseRunner(ABC):
     def _leave(self, keep: bool) -> None:
         for encoder in self._encoders:
             encoder.close()
+        if self._offloader or not keep:
+            self._tower = "its replica has stopped"
         with self._peers.leaving() if self._peers else contextlib.nullcontext():
             self._free_caches()
             if self._offloader:
@@ -282,6 +296,14 @@ class Runner(BaseRunner):
         model.layers.allocate_caches(self.backend, CacheBlocks(0), getattr(torch, self.spec.weights.cache_dtype))
         self.backend.precompile(model, self._limits, threads)
 
+    def _open_tower(self, device: torch.device) -> None:
+        if (vision := self.spec.weights.architecture.vision) and self.rank == 0:
+            try:
+                self._tower = Tower(vision, self.layers.tower, device)
+            except ValueError as error:  # it can still serve text
+                log.warning("The model will take no images: %s", error)
+                self._tower = str(error)
+
     def _limit_torch(self) -> None:
         """Gives torch one thread unless it does the math, as its idle threads would spin on the kernels' cores."""
         torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
@@ -301,6 +323,10 @@ class Runner(BaseRunner):
         self.layers = self._model.layers
         self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))
         self._model_bytes = load_weights(weights, self.layers, self.backend, spec.threads, on_progress)
+        if (vision := weights.architecture.vision) and self.rank == 0 and isinstance(weights.source, Dummy):
+            self.layers.tower = random_tensors(vision, getattr(torch, weights.dtype))
+            self._model_bytes += sum(each.nbytes for each in self.layers.tower.values())
+        self._open_tower(CPU)  # on a GPU too, so that a swap does not wait for transformers' code to be imported
         for adapter in spec.adapters:
             try:
                 self._read(adapter, on_progress)

@@ -45,7 +45,9 @@ FLAT = ("qwen2_vl", "qwen2_5_vl")  # their makers' configs have the language mod
 OUTER_KEYS = {"architectures", "model_type", "text_config", "quantization_config", "compression_config"}
 INHERITED = {"dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"}
 OTHER_MEDIA = re.compile(r"vision|image|video|audio|projector|spatial_merge|_token_index$")
-MEDIA_TOKEN = re.compile(r"(image|video|vision\w*)_token_id")
+# transformers 4 wrote every default into an inner config. These are all off unless set.
+OLD_DEFAULTS = {"add_cross_attention", "is_decoder", "pruned_heads", "tf_legacy_loss", "tie_encoder_decoder"}
+OLD_DEFAULTS |= {"torchscript", "use_bfloat16"}
 
 
 def nested(raw: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
     """Returns the language model's config, with what the outer one says about it."""
     wrapper, inner = MULTIMODAL[raw["model_type"]], raw["text_config"]
     unread = {"architectures", *wrapper.no_effect}
-    text = {key: value for key, value in inner.items() if key not in unread and not MEDIA_TOKEN.fullmatch(key)}
+    text = {key: value for key, value in inner.items() if key not in unread and (value or key not in OLD_DEFAULTS)}
     if text.get("model_type") in (None, raw["model_type"], "kimi_k2"):
         text["model_type"] = wrapper.family
     for name in sorted(raw.keys() - OUTER_KEYS - INHERITED - unread):
@@ -77,6 +79,8 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
         text["dtype"] = dtype
     if raw.get("tie_word_embeddings"):  # where the two disagree, a head that the checkpoint stores is still used
         text["tie_word_embeddings"] = True
+    elif wrapper.tower == "qwen":  # only the outer config has a default
+        text.setdefault("tie_word_embeddings", False)
     return text
 
 

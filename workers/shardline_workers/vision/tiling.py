@@ -97,7 +97,7 @@ class TiledOps(PacedOps):
 
     def _rowwise(self, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        out = torch.empty_like(rows)
+        out = rows.new_empty(rows.shape)
         self._map(lambda own: out[own].copy_(work(rows[own])), _spans(len(rows), ROWS))
         return out.view(x.shape)
 

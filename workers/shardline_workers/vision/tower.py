@@ -31,6 +31,7 @@ class Tower:
 
     def __init__(self, vision: Vision, tensors: dict[str, Tensor], device: torch.device = CPU) -> None:
         self._kind, self._device = vision.kind, device
+        self._stream = None if device == CPU else torch.cuda.Stream(device)
         self._processor, self._model = open_processor(vision), _build_skeleton(vision)
         state = {}
         for name, blank in self._model.state_dict().items():
@@ -83,7 +84,7 @@ class Tower:
             with ThreadPoolExecutor(threads, "tower", use_one_thread) as pool, TiledOps(gate, pool):
                 yield
         else:
-            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()), PacedOps(gate):
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream), PacedOps(gate):
                 yield
 
 
