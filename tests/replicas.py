@@ -21,12 +21,16 @@ class Answer:
     finish: str | None = None
     error: str | None = None
     cached_tokens: int | None = field(default=None, compare=False)
+    accepted: int = field(default=0, compare=False)
+    rejected: int = field(default=0, compare=False)
 
     def add(self, output):
         assert self.finish is None
         self.tokens += output.tokens
         self.logprobs += output.logprobs
         self.prompt_logprobs += output.prompt_logprobs
+        self.accepted += output.accepted
+        self.rejected += output.rejected
         self.finish, self.error = output.finish, output.error
         if output.cached_tokens is not None:
             self.cached_tokens = output.cached_tokens
@@ -56,9 +60,10 @@ class LocalReplica(local.LocalReplica):
             runner.hold(adapters)
         self.engine.set_adapters([adapter.id for adapter in adapters], {})
 
-    def submit(self, prompt, cache_salt="", adapter=None, **sampling):
+    def submit(self, prompt, cache_salt="", adapter=None, submitted=(), **sampling):
         number, adapter = next(self._ids), adapter.id if adapter else ""
-        self.engine.handle(Submit(number, list(prompt), Sampling(**sampling), cache_salt, adapter=adapter))
+        request = Submit(number, list(prompt), Sampling(**sampling), cache_salt, adapter=adapter, **dict(submitted))
+        self.engine.handle(request)
         return self.answers[number]
 
     def resume(self, prompt, answer, **sampling):

@@ -79,7 +79,7 @@ class Simulation:
             sequence.started, self._cached = True, self._cached + chunk.start
         if chunk.end < len(sequence.tokens):
             return
-        scheduler.accept(sequence, 1)
+        scheduler.accept(sequence, [1])
         if sequence.generated == 1:
             self.balancer.prefilled(ticket)
             self._waits.append(self._now - sent)

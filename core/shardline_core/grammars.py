@@ -8,6 +8,8 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from shardline_core.messages import Lexicon
 
+_MOST_FORCED = 16  # more tokens than this are seldom all starts of one
+
 
 class GrammarError(Exception):
     """A grammar cannot be compiled, or cannot go on. The message is for the client."""
@@ -48,6 +50,18 @@ class Matchers:
             executor.consume_token_par([(matcher, token), (failed.deep_copy(), token)])
         else:
             matcher.consume_token(token)
+
+    def forced_token(self, mask: bytearray) -> int | None:
+        """Returns the longest token that a mask allows, if the others all start it, so that its bytes are forced."""
+        bits, tokens = int.from_bytes(mask, "little"), list[int]()
+        if not 0 < bits.bit_count() <= _MOST_FORCED:
+            return None
+        while bits:
+            tokens.append(bits.bit_length() - 1)
+            bits ^= 1 << tokens[-1]
+        spellings = {self._tokenizer.decode_bytes([token]): token for token in tokens}
+        longest = max(spellings, key=len)
+        return spellings[longest] if all(map(longest.startswith, spellings)) else None
 
     @cached_property
     def _batching(self) -> tuple[LLExecutor, LLMatcher]:

@@ -72,6 +72,7 @@ class Submit(Struct, frozen=True, tag=True):
     priority: int = 0  # lower goes sooner, as in vLLM
     epoch: int = PAUSED  # that it was tokenized for. A replica runs it on that epoch's weights, or not at all
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
+    prediction: list[int] = []  # what the client expects the answer to be. It is only a source of drafts
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -95,6 +96,8 @@ class Output(Struct, omit_defaults=True):
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
     stuck: bool = False  # the error comes of the request's own grammar or bans
+    accepted: int = 0  # of the draft tokens that the step checked
+    rejected: int = 0
 
 
 class Load(Struct, frozen=True, array_like=True):

@@ -85,6 +85,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=3600)],
         about("How long a step may spend on new prompts while streams wait for it. 0 is no limit."),
     ] = 0.4
+    speculate: Annotated[
+        str, about("Where draft tokens come from: off, or ngram for text seen before. It never changes an answer.")
+    ] = "auto"
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], about("The share of each GPU's memory to fill.")
     ] = 0.9
@@ -145,6 +148,14 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         str | None,
         about("The web origins that may call the API, with commas between, or *.", default="none", listed=True),
+    ] = None
+    allowed_media_domains: Annotated[
+        str | None,
+        about(
+            "The hosts from which image URLs may be fetched, with commas between. *.example.com names its subdomains.",
+            default="none",
+            listed=True,
+        ),
     ] = None
     log_format: Annotated[Literal["text", "json"], about("json writes one object on each line.")] = "text"
     log_requests: Annotated[Literal["all", "failed", "none"], about("Which requests get a line in the log.")] = "all"

@@ -51,6 +51,7 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
         backend=settings.backend,
         threads=share.threads,
         spin=share.spin,
+        speculate=settings.speculate != "off" and not model.weights.architecture.eager,
     )
     if model.weights.architecture.eager:
         spec = _for_eager(spec, settings, bool(share.gpu))

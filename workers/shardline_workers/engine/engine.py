@@ -14,6 +14,7 @@ from shardline_workers.engine.sampler import SampledStep
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.speculator import Speculator
 
 NO_ADAPTER = "its adapter is not loaded"
 MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
@@ -27,6 +28,8 @@ class Engine:
     A sequence that stops has then been run once more, and that result is dropped. If a grammar needs the last
     step's token, only the next step's sampling waits for it: the mask is made while the device runs the model.
 
+    A step with drafts is waited for at once, since the next one cannot be planned before it is known which were right.
+
     Grammars are compiled and advanced on other threads. A token is reported once its grammar has taken it, since that
     may end the sequence. If that takes long, the sequence sits out steps meanwhile.
     """
@@ -37,6 +40,7 @@ class Engine:
         self._sampler = runner.sampler()
         self._runner = runner
         self._scheduler = Scheduler.of(spec)
+        self._speculator = Speculator(spec) if spec.speculate else None
         self._in_flight: SampledStep | None = None
         self._finished = 0.0  # when the last step's results arrived
         self._slots = {"": 0}  # each LoRA adapter's slot, by its id
@@ -94,6 +98,8 @@ class Engine:
     def flush_cache(self) -> None:
         for pool in self._scheduler.pools:
             pool.flush()
+        if self._speculator:
+            self._speculator.forget()
 
     def step(self) -> Report:
         """Runs one whole step, and reports its outputs."""
@@ -101,21 +107,24 @@ class Engine:
 
     def schedule(self, wait: bool = True) -> list[Chunk]:
         """Picks the chunks that `execute` must run next. If all sequences await grammars, it may `wait` briefly."""
+        if self._in_flight and self._speculator and self._speculator.wants_tokens(self._scheduler.running):
+            self._finish_in_flight()
         self._collect_grammars()
-        chunks = self._scheduler.schedule()
+        proposer = None if self._in_flight else self._speculator
+        chunks = self._scheduler.schedule(proposer)
         if wait and not chunks and not self.in_flight and not self._outputs and self._grammars.busy:
             self._grammars.wait_for_any(IDLE_WAIT_SECONDS)
             self._collect_grammars()
-            chunks = self._scheduler.schedule()
+            chunks = self._scheduler.schedule(proposer)
         return chunks
 
     def execute(self, chunks: list[Chunk]) -> Report:
         """Runs the model on the chunks and samples. On a GPU, the outputs that it reports are the previous step's."""
         step = self._launch(chunks) if chunks else None
-        if self._sampler.overlaps:
-            step, self._in_flight = self._in_flight, step
-        if step:
-            self._finish(step)
+        self._finish_in_flight()
+        self._in_flight = step
+        if not self._sampler.overlaps or any(chunk.sequence.drafts for chunk in chunks):
+            self._finish_in_flight()
         return self.report()
 
     def report(self) -> Report:
@@ -141,7 +150,8 @@ class Engine:
         self._scheduler.add(Sequence(request, self._version, self._short_tokens, grammar_state))
 
     def _drop(self, sequence_id: int) -> None:
-        self._scheduler.remove(sequence_id)
+        if (sequence := self._scheduler.remove(sequence_id)) and self._speculator:
+            self._speculator.end(sequence)
         self._grammars.cancel(sequence_id)
         self._compiling.pop(sequence_id, None)
         self._held.pop(sequence_id, None)
@@ -157,10 +167,10 @@ class Engine:
                 self._add(request, state)
             else:
                 sequence, output = self._held.pop(sequence_id)
-                sequence.awaits_mask = False
+                sequence.awaits_mask, sequence.guess = False, state.guess
                 if state.complete:
                     output.finish = "stop"
-                    self._scheduler.remove(sequence_id)
+                    self._drop(sequence_id)
                 self._outputs.append(output)
 
     def _refuse(self, sequence_id: int, adapter: str) -> None:
@@ -172,24 +182,31 @@ class Engine:
         self._grammars.see_step(chunk.sequence.grammar_state for chunk in chunks)
         logits = self._runner.forward(build_batch(chunks, self._slots))
         if self._in_flight and any(chunk.sequence.needs_last_token for chunk in chunks):
-            self._finish(self._in_flight)
-            self._in_flight = None
+            self._finish_in_flight()
         return SampledStep(self._sampler, chunks, logits, began)
+
+    def _finish_in_flight(self) -> None:
+        if step := self._in_flight:
+            self._in_flight = None
+            self._finish(step)
 
     def _finish(self, step: SampledStep) -> None:
         """Waits for a step's tokens, gives them to their sequences, and tells the scheduler the step's time."""
+        speculator = self._speculator
         for (sequence, start, *_), output in zip(step.chunks, step.outputs(), strict=True):
             if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was scheduled
                 continue
             if not sequence.started:
                 sequence.started, output.cached_tokens = True, start
-            for token in output.tokens:
-                self._scheduler.accept(sequence, token)
+            self._scheduler.accept(sequence, output.tokens)
             if output.finish:
                 self._drop(sequence.id)
+            elif speculator and output.tokens:
+                speculator.advance(sequence, output.tokens)
             if sequence.grammar_state and output.tokens and output.finish != "stop":
                 sequence.awaits_mask, self._held[sequence.id] = True, (sequence, output)
-                self._grammars.advance(sequence.id, sequence.grammar_state, output.tokens)
+                guess = speculator.worth_masking(sequence) if speculator and not output.finish else None
+                self._grammars.advance(sequence.id, sequence.grammar_state, output.tokens, guess)
             elif output != Output(output.id):
                 self._outputs.append(output)
 
@@ -200,3 +217,5 @@ class Engine:
             self._collect_grammars()
         self._finished = time.perf_counter()
         self._scheduler.observe(step.chunks, self._finished - began)
+        if speculator:
+            speculator.observe(step.chunks, self._finished - began)

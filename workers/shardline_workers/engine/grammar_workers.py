@@ -18,6 +18,7 @@ from llguidance import LLMatcher
 from shardline_core.grammars import GrammarError, Matchers
 from shardline_core.messages import Lexicon, Submit
 from shardline_workers.engine.grammar_state import GrammarState
+from shardline_workers.speculation.acceptance import Guess
 
 # These count CPU time, so a busy machine fails no request. A JSON schema's mask takes about 0.1 ms.
 COSTLY_SECONDS = 0.004  # a lane whose recent masks average more is costly
@@ -37,6 +38,7 @@ class Job:
     id: int
     tokens: list[int]
     subject: Submit | GrammarState
+    guess: Guess | None = None  # to look through afterwards, for drafts
     cancelled: bool = False
 
 
@@ -59,13 +61,14 @@ class Lane:
         if isinstance(job.subject, Submit):
             return self._replay(job, job.subject)
         began = time.thread_time()
-        for token in job.tokens:
-            job.subject.advance(token, self.costly)
+        job.subject.advance(job.tokens, self.costly)
         seconds = time.thread_time() - began
         self.cost += (seconds - self.cost) / 4
         self.excess = max(0.0, self.excess + seconds - MASK_SECONDS)
         if self.excess > EXCESS_SECONDS:
             raise GrammarError(TOO_COSTLY)
+        if job.guess is not None and not self.costly:
+            job.subject.look_through(job.guess)
         return job.subject
 
     def _replay(self, job: Job, request: Submit) -> GrammarState:
@@ -116,9 +119,9 @@ class GrammarWorkers:
         lane = self._lanes.setdefault(name, Lane(self._matchers[key]))
         self._queue(Job(request.id, request.generated, request), lane)
 
-    def advance(self, sequence_id: int, state: GrammarState, tokens: list[int]) -> None:
+    def advance(self, sequence_id: int, state: GrammarState, tokens: list[int], guess: Guess | None) -> None:
         """Starts to feed tokens to a state, which must not be read until `take_done` has yielded it."""
-        job, lane = Job(sequence_id, tokens, state), self._lane_of[state]
+        job, lane = Job(sequence_id, tokens, state, guess), self._lane_of[state]
         self._fresh.append((job, lane))
         self._queue(job, lane)
 

@@ -1,8 +1,10 @@
 """Decides what each step runs: continuous batching, chunked prefill, prefix caching and preemption."""
 
 import math
+from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.messages import Load
@@ -23,6 +25,13 @@ class Chunk(NamedTuple):
     end: int
     first_logit: int
     state: StateSlots | None = None  # if the model has recurrent layers
+
+
+class Proposer(Protocol):
+    """Gives draft tokens to a step that only decodes."""
+
+    def propose(self, decoding: list[Sequence], most: int, /) -> list["array[int]"]:
+        """Returns no list, or each sequence's drafts: at most its `draft_room`, and `most` in all."""
 
 
 @dataclass
@@ -95,25 +104,32 @@ class Scheduler:
     def sequences(self) -> list[Sequence]:
         return list(self._shares.sequences.values())
 
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.values()
+
     def add(self, sequence: Sequence) -> None:
         self.remove(sequence.id)
         hit = 0 if sequence.owner in self._shares.requests else self._match(sequence)[1]
         self._shares.add(sequence, sequence.length - hit * BLOCK_TOKENS)
 
-    def remove(self, sequence_id: int) -> None:
-        """Ends a sequence, running or waiting. Its full blocks stay cached."""
+    def remove(self, sequence_id: int) -> Sequence | None:
+        """Ends a sequence, running or waiting, and returns it. Its full blocks stay cached."""
         if sequence := self._shares.sequences.get(sequence_id):
             self._shares.remove(sequence)
             self._release(sequence)
+        return sequence
 
     def holds(self, sequence: Sequence) -> bool:
         """Returns whether this very sequence is still running or waiting, even if its id has been reused."""
         return self._shares.sequences.get(sequence.id) is sequence
 
-    def accept(self, sequence: Sequence, token: int) -> None:
-        """Fills the oldest placeholder with the token that was sampled."""
-        sequence.tokens.append(token)
-        del sequence.placeholders[:1]
+    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Fills the oldest placeholder with the token that was sampled, or replaces drafts with those that were."""
+        if sequence.drafts:
+            sequence.keep_drafts(max(len(tokens) - 1, 0))
+        sequence.tokens.extend(tokens)
+        del sequence.placeholders[: len(tokens)]
         self._publish(sequence)
 
     def clear(self) -> None:
@@ -132,7 +148,7 @@ class Scheduler:
             else:
                 throttle.observe(sum(size for each, start, size in sizes if self._throttled(each, start)), seconds)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, proposer: Proposer | None = None) -> list[Chunk]:
         """Picks the next step's chunks. The caller must run them, as their blocks are already in the prefix cache.
 
         Prefill and decode are not separate phases. A sequence has `pending` tokens whose KV is not computed yet, and a
@@ -144,6 +160,7 @@ class Scheduler:
         3. Prompts take turns at what is left. While any client is streaming, they share the prefill budget.
         4. Before each turn, unless step 1 preempted, waiting sequences are admitted and skip their cached prefix. They
            may take the place or the blocks of a key or request that has more than its share.
+        5. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
 
         This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further.
         """
@@ -164,7 +181,12 @@ class Scheduler:
             self._prefill(step, ready)
             if step.room <= 0:
                 break
-        chunks = [*(self._take(sequence, 1) for sequence in step.decoding), *step.chunks.values()]
+        if proposer and step.decoding and not step.chunks and not self._heavy:
+            self._draft(step, proposer)
+        chunks = [
+            *(self._take(sequence, 1 + len(sequence.drafts)) for sequence in step.decoding),
+            *step.chunks.values(),
+        ]
         return [chunk for chunk in chunks if chunk.end > chunk.start]
 
     def _make_room(self, step: StepPlan) -> None:
@@ -311,6 +333,23 @@ class Scheduler:
         step.throttled_tokens -= size if throttled else 0
         # A prefill that was cut short uses up the budget, so that nothing starts that could have shared its blocks.
         step.work = step.work - self._prefill_budget.work(start, size) if size == wanted else 0
+
+    def _draft(self, step: StepPlan, proposer: Proposer) -> None:
+        """Gives decodes their drafts. They leave a free block for each running sequence, so that none is preempted."""
+        most, spared = min(step.tokens, step.logit_rows) - len(step.decoding), len(self._running)
+        if states := self._states:  # each draft needs a slot for the state before it
+            most = min(most, states.reserve, states.free - spared)
+        for sequence, drafts in zip(
+            step.decoding, proposer.propose(step.decoding, most) if most > 0 else (), strict=False
+        ):
+            end = sequence.length + len(drafts)
+            if len(sequence.blocks) * BLOCK_TOKENS < end and self._pool.free > spared:
+                sequence.blocks.extend(self._pool.acquire([], 1))
+            end = min(end, len(sequence.blocks) * BLOCK_TOKENS)
+            if windows := self._windows:
+                held = len(sequence.window.blocks) * BLOCK_TOKENS
+                end = windows.extend(sequence.window, end if windows.free > spared else min(end, held))
+            sequence.drafts = drafts[: end - sequence.length]
 
     def _take(self, sequence: Sequence, size: int) -> Chunk:
         """Takes a sequence's next `size` pending tokens."""

@@ -10,6 +10,8 @@ from shardline_workers.engine.grammar_state import GrammarState
 from shardline_workers.engine.token_rules import allowed_mask, bad_words
 from shardline_workers.kv_cache.state_pool import StateTable
 from shardline_workers.kv_cache.window_pool import WindowTable
+from shardline_workers.speculation.acceptance import Guess
+from shardline_workers.speculation.suffixes import LEAD_TOKENS
 
 
 class Sequence:
@@ -28,6 +30,10 @@ class Sequence:
         self.tokens = array("i", request.prompt + request.generated)
         self.prompt_length = len(request.prompt)
         self.placeholders = array("i")  # for the next tokens, which steps in flight are sampling
+        self.drafts = array("i")  # the tokens that a step is running after `tokens`, to see whether they are right
+        self.guess = Guess()  # from which the next drafts are taken
+        self.prediction = array("i", request.prompt[-LEAD_TOKENS:] + request.prediction if request.prediction else ())
+        self.scope = request.key, request.cache_salt  # whose earlier replies it may draft from
         self.blocks = array("i")
         self.published = 0  # how many of the blocks are in the prefix cache
         self.computed = 0  # tokens whose KV is in `blocks`, or is scheduled to be
@@ -46,8 +52,8 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """The number of tokens to run. It counts a placeholder, unless that is the answer's last token."""
-        length = len(self.tokens) + len(self.placeholders)
+        """The number of tokens to run. It counts drafts, and a placeholder unless that is the answer's last token."""
+        length = len(self.tokens) + len(self.placeholders) + len(self.drafts)
         return length - 1 if self.placeholders and length == self.prompt_length + self.sampling.max_tokens else length
 
     @property
@@ -57,7 +63,16 @@ class Sequence:
     @property
     def settled(self) -> int:
         """The earliest position that it may have to go back to, once it has run all of its tokens."""
-        return len(self.tokens) if self.placeholders and self.grammar_state else self.length
+        return len(self.tokens) if self.drafts or (self.placeholders and self.grammar_state) else self.length
+
+    @property
+    def draft_room(self) -> int:
+        """The most draft tokens that it can take: none may be its answer's last, or cross LongRoPE's threshold."""
+        if self.placeholders or not self.generated:
+            return 0
+        room = self.sampling.max_tokens - self.generated - 1
+        room = min(room, len(self.grammar_state.guess.tokens)) if self.grammar_state else room
+        return room if self.long or not self._short_tokens else min(room, self._short_tokens - len(self.tokens))
 
     @property
     def unscored(self) -> int:
@@ -88,10 +103,17 @@ class Sequence:
         """Has its last position computed again, because no token could be sampled from those logits."""
         self.computed = self.next_logit = self.computed - 1
 
+    def keep_drafts(self, count: int) -> None:
+        """Drops its drafts, and what was computed from all but the first `count` of them."""
+        self.computed = self.next_logit = min(self.computed, len(self.tokens) + count)
+        del self.drafts[:]
+
     def inputs(self, start: int, end: int) -> "array[int]":
-        """Returns the token ids at positions [start, end), including placeholders."""
-        known = self.tokens[start:end]
-        return known + self.placeholders if end > len(self.tokens) else known
+        """Returns the token ids at positions [start, end), including placeholders and drafts."""
+        known, beyond = self.tokens[start:end], end - len(self.tokens)
+        if beyond <= 0:
+            return known
+        return known + (self.placeholders or self.drafts)[max(start - len(self.tokens), 0) : beyond]
 
     def hashes(self, first: int, end: int) -> list[bytes]:
         """Returns the prefix cache's hashes of the full blocks [first, end)."""

@@ -43,6 +43,7 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     threads: int = 1  # for each rank
     spin: bool = False  # whether every thread has a core to itself
     adapters: tuple[Adapter, ...] = ()  # no two with one id
+    speculate: bool = False
     # The rest are for a GPU.
     measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
     shrink_context: bool = False  # max_model_len is a default, so it shrinks to fit a smaller measured cache

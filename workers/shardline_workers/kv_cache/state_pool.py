@@ -80,8 +80,8 @@ class StatePool(BranchPool):
             or position > reply
             or position % (CHECKPOINT_BLOCKS * BLOCK_TOKENS) == 0
         ]
-        targets = {end: last}
-        for position in (*tentative, *sorted(snapshots, key=lambda each: each not in table.branches)):
+        targets = {end: last} | dict(zip(tentative, self.acquire([], len(tentative)), strict=True))
+        for position in sorted(snapshots, key=lambda each: each not in table.branches):
             if position not in targets and self.free:
                 [targets[position]] = self.acquire([], 1)
         table.slots |= targets

@@ -26,6 +26,7 @@ def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], no
         settings,
         max_running=settings.max_running or max(defaults.max_running, users),
         step_tokens=settings.step_tokens or defaults.step_tokens,
+        speculate="off" if settings.speculate == "auto" else settings.speculate,  # replies to random tokens loop
     )
     for workload in workloads:
         _check(settings, model.weights, workload)

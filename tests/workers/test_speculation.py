@@ -1,0 +1,157 @@
+"""Drafts save steps, and change no bit of an answer, whether they are right or wrong."""
+
+from array import array
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from guided import BAD_WORDS, END, GRAMMAR, LEXICON, check_guided_answers
+from overlapping import overlap
+from replicas import LocalReplica
+from shardline_workers.engine import speculator
+from shardline_workers.speculation.acceptance import MAX_DRAFT, Acceptance, Guess, Kind
+from shardline_workers.speculation.controller import PROBE_STEPS, DraftController, Lengths
+from shardline_workers.speculation.suffixes import LONGEST_MATCH, Histories, guess_from
+
+GUIDED = {"grammar": GRAMMAR, "stop_tokens": (END,), "submitted": {"lexicon": LEXICON}}
+FEW = tuple((token, 30.0) for token in range(4))
+SAMPLINGS = [
+    {"temperature": 0, "logprobs": 2},
+    {"temperature": 0.8, "top_p": 0.9, "logprobs": 0, "frequency_penalty": 0.4, "repetition_penalty": 1.2},
+    {"logit_bias": FEW, "bad_words": BAD_WORDS, "presence_penalty": 0.5},
+    {"logit_bias": FEW, "stop_tokens": (3,), "min_tokens": 9, "logprobs": 1},
+    GUIDED | {"logprobs": 1},
+]
+
+
+@pytest.fixture
+def boundless(monkeypatch):
+    """Has every guess checked, whatever it costs, so that no test depends on a clock."""
+
+    def lengths(self, chances, most, drafting_seconds=0):
+        counts = [min(len(own), most // len(chances)) for own in chances]
+        return Lengths(counts, 9 if any(counts) else 1)
+
+    monkeypatch.setattr(DraftController, "lengths", lengths)
+    monkeypatch.setattr(DraftController, "is_open", lambda *_: True)
+    monkeypatch.setattr(DraftController, "is_full", lambda *_: False)
+
+
+def check_any_drafts(replica, monkeypatch, seeds):
+    """Guesses each answer's true continuation, spoiled at random, under random limits."""
+    spec, accepted, rejected = replica.spec, 0, 0
+    for seed in seeds:
+        random, truths = Random(seed), {}
+        requests = [
+            (random.choices(range(3, 200), k=random.randint(1, 50)), each | {"seed": seed, "max_tokens": 45})
+            for each in random.choices(SAMPLINGS, k=4)
+        ]
+        replica.restart(replace(spec, speculate=False))
+        expected = [replica.answer(prompt, **sampling) for prompt, sampling in requests]
+        for (prompt, _), answer in zip(requests, expected, strict=True):
+            whole = prompt + answer.tokens
+            truths |= {tuple(whole[:end]): whole[end:] for end in range(len(prompt), len(whole) + 1)}
+
+        def guess(texts, tokens, random=random, truths=truths):
+            drafts = [*truths[tuple(tokens)], *range(MAX_DRAFT)][: random.randint(0, MAX_DRAFT)]
+            drafts = [token if random.random() < 0.85 else random.randrange(6) for token in drafts]
+            return Guess(drafts, [Kind("test", 1)] * len(drafts))
+
+        monkeypatch.setattr(speculator, "guess_from", guess)
+        limits = {"kv_cache_tokens": random.choice([112, 176, 1024]), "step_tokens": random.choice([9, 40, 512])}
+        replica.restart(replace(spec, **limits))
+        if seed % 2:
+            overlap(replica, **limits)
+        answers = [replica.submit(prompt, **sampling) for prompt, sampling in requests]
+        replica.finish()
+        assert answers == expected
+        accepted += sum(each.accepted for each in answers)
+        rejected += sum(each.rejected for each in answers)
+        for (prompt, _), answer in zip(requests, answers, strict=True):  # no wrong draft has entered the prefix cache
+            later = prompt + answer.tokens + [7]
+            cached = replica.answer(later, max_tokens=1, logprobs=0)
+            assert cached == replica.answer(later, cache_salt="other", max_tokens=1, logprobs=0)
+    assert min(accepted, rejected) > 10 * len(seeds)
+
+
+@pytest.mark.parametrize("quantize", ["none", "int4-32"])
+def test_any_drafts_give_the_same_tokens_and_logprobs(model, boundless, monkeypatch, quantize):
+    check_any_drafts(LocalReplica(model, quantize=quantize), monkeypatch, range(8))
+
+
+def test_a_prediction_and_an_earlier_reply_are_drafts_but_not_for_another_key_or_salt(model, boundless):
+    replica, prompt, sampling = LocalReplica(model), [5, 6, 7], {"max_tokens": 40, "seed": 1}
+    first = replica.answer(prompt, **sampling)
+    again = replica.answer(prompt, **sampling)
+    salted = replica.answer(prompt, cache_salt="s", **sampling)
+    keyed = replica.answer(prompt, submitted={"key": "k"}, **sampling)
+    predicted = replica.answer(prompt, cache_salt="t", submitted={"prediction": first.tokens}, **sampling)
+    replica.engine.flush_cache()
+    flushed = replica.answer(prompt, **sampling)
+    assert first == again == salted == keyed == predicted == flushed
+    assert first.accepted == salted.accepted == keyed.accepted == flushed.accepted < 5
+    assert min(again.accepted, predicted.accepted) >= 35
+
+
+def test_the_tokens_that_a_grammar_forces_are_drafts(model, boundless, monkeypatch):
+    monkeypatch.setattr(speculator, "guess_from", lambda *_: Guess())
+    replica, plain = LocalReplica(model), LocalReplica(model, speculate="off")
+    answers = check_guided_answers(replica)
+    assert answers == check_guided_answers(plain)
+    assert sum(answer.accepted for answer in answers[0]) > 0
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=90), st.lists(st.integers(0, 2), max_size=60))
+def test_a_guess_follows_the_latest_of_the_longest_matches(tokens, text):
+    def matched(end):
+        most = min(end, len(tokens), LONGEST_MATCH)
+        return max(n for n in range(most + 1) if text[end - n : end] == tokens[len(tokens) - n :])
+
+    length, end = max(((matched(end), end) for end in range(1, len(text))), default=(0, 0))
+    guess = guess_from({"history": array("i", text)}, array("i", tokens))
+    assert list(guess.tokens) == (text[end : end + MAX_DRAFT] if length else [])
+    assert len(guess.kinds) == len(guess.tokens)
+
+
+def test_a_loop_is_guessed_past_the_end_of_the_text_and_an_earlier_reply_is_not():
+    tokens, histories = array("i", [9, 1, 2, 1, 2]), Histories()
+    assert guess_from({"own": tokens}, tokens).tokens == ([1, 2] * 8)[:MAX_DRAFT]
+    for reply in ([1, 2, 3], [4, 5]):
+        histories.add("scope", array("i", reply))
+    assert guess_from({"history": histories.get("scope")}, tokens).tokens == [3]
+
+
+def test_a_kind_of_guess_that_keeps_failing_loses_its_chance_and_what_follows_a_mistake_is_not_judged():
+    acceptance, guess = Acceptance(), Guess([1, 2], [Kind("first", 0.9), Kind("second", 0.9)])
+    for _ in range(100):
+        acceptance.observe(guess, [3, 4])
+    assert acceptance.chance(guess.kinds[0]) < 0.05
+    assert acceptance.chance(guess.kinds[1]) == 0.9
+
+
+def speed(sequences, chance, row_cost, steps=10 * PROBE_STEPS):
+    """Runs a controller on a machine with that cost for each row, and returns its speed beside plain steps'."""
+    controller, chances, tokens, seconds = DraftController(0.2), [chance**n for n in range(1, 16)], 0, 0
+    for _ in range(steps):
+        counts = controller.lengths([chances] * sequences, 128).counts if controller.is_open(sequences) else []
+        controller.observe(sequences, sum(counts), took := 1 + sum(counts) * row_cost)
+        tokens, seconds = tokens + sequences + sum(sum(chances[:count]) for count in counts), seconds + took
+    return tokens / seconds / sequences
+
+
+@pytest.mark.parametrize("sequences", [1, 4, 16])
+@pytest.mark.parametrize("chance", [0.1, 0.4, 0.7, 0.97])
+@pytest.mark.parametrize("share", [0.03, 0.3, 1])
+def test_the_controller_never_loses_and_finds_most_of_what_there_is_to_gain(sequences, chance, share):
+    best = max(sum(chance**n for n in range(count + 1)) / (1 + count * share) for count in range(16))
+    assert speed(sequences, chance, share / sequences) >= max(0.97, 0.85 * best if sequences < 16 else 0)
+
+
+def test_one_streams_drafts_slow_the_others_only_so_far():
+    controller = DraftController(0.2)
+    controller.observe(2, 0, 1)
+    assert controller.lengths([[0.99] * 15, []], 128).counts == [3, 0]
