@@ -14,7 +14,7 @@ class Overlapping:
 
     def __init__(self, runner):
         self._forward, self._sample, self._last = runner.forward, runner.backend.sampler(), []
-        self.fed = 0
+        self.fed, self.image_encoder = 0, runner.image_encoder
 
     def sampler(self):
         return self

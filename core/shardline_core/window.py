@@ -12,6 +12,7 @@ class Window(Struct, frozen=True):
 
     size: int
     chunked: bool = False
+    image_rows: int = 0  # the most tokens that must share a step, because they see each other
 
     @property
     def blocks(self) -> int:
@@ -21,7 +22,7 @@ class Window(Struct, frozen=True):
     @property
     def starting_blocks(self) -> int:
         """The blocks that a long prompt must find free, so that it starts only if it has room to go on in chunks."""
-        return 2 * self.blocks
+        return 2 * self.blocks + -(-self.image_rows // BLOCK_TOKENS)
 
     def first_block(self, block: int) -> int:
         """Returns the index of the earliest block that a sequence's tokens attend to, from that block on."""

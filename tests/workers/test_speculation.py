@@ -154,4 +154,5 @@ def test_the_controller_never_loses_and_finds_most_of_what_there_is_to_gain(sequ
 def test_one_streams_drafts_slow_the_others_only_so_far():
     controller = DraftController(0.2)
     controller.observe(2, 0, 1)
+    controller.observe(2, 6, 2)
     assert controller.lengths([[0.99] * 15, []], 128).counts == [3, 0]

@@ -12,7 +12,7 @@ class Reads:
         vocabulary, float_bytes = weights.scheme.vocabulary, 4 if weights.dtype == "float32" else 2
         width = vocabulary.bytes_per_weight if vocabulary else float_bytes
         self.head_bytes = model.head_weights * width
-        self._layer_bytes = weight_bytes - model.vocabulary_weights * width
+        self._layer_bytes = weight_bytes - weights.tower_bytes - model.vocabulary_weights * width
         self._idle, self._expert_share = 1 - model.active_layer_weights / model.layer_weights, model.expert_share
         if weights.scheme.layers and (narrow := weights.scheme.layers.experts):
             self._idle *= model.layer_weights * narrow / self._layer_bytes

@@ -8,6 +8,7 @@ from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_kernels.gpu import Gpu
 from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.specs.vision import EMBEDDING_CACHE_BYTES
 
 GIB = 1 << 30
 RANK_OVERHEAD_BYTES = 300 << 20  # Python, torch and a step's activations
@@ -154,4 +155,5 @@ def longest_context(weights: Weights, tokens: int) -> int:
 
 def fixed_bytes(weights: Weights) -> int:
     """Returns the bytes that a replica needs before its KV cache."""
-    return weights.estimated_bytes + sum(RANK_OVERHEAD_BYTES + weights.least_cache_bytes(r) for r in range(weights.tp))
+    ranks = sum(RANK_OVERHEAD_BYTES + weights.least_cache_bytes(rank) for rank in range(weights.tp))
+    return weights.estimated_bytes + ranks + EMBEDDING_CACHE_BYTES * bool(weights.tower_bytes)

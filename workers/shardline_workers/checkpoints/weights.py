@@ -46,7 +46,12 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
         layers = whole.layer_weights * width(scheme.layers)
         layers += sum(scheme.wider.values()) * (INT8.bytes_per_weight - width(scheme.layers))
         layers = layers * own.layer_weights / whole.layer_weights + own.router_weights * self._float_bytes
-        return int(layers + own.vocabulary_weights * width(scheme.vocabulary))
+        return int(layers + own.vocabulary_weights * width(scheme.vocabulary)) + self.tower_bytes * (rank == 0)
+
+    @property
+    def tower_bytes(self) -> int:
+        """The size of any vision tower, which rank 0 holds."""
+        return vision.weights * self._float_bytes if (vision := self.architecture.vision) else 0
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -73,7 +78,8 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     def cache_split(self, max_model_len: int | None) -> CacheSplit:
         """Plans how the kinds of layer share the KV cache, given the --max-model-len that was asked for."""
         ranks = [Shard(self.architecture, rank, self.tp).caches for rank in range(self.tp)]
-        return CacheSplit.of(ranks, self.device, self._float_bytes, max_model_len or self.architecture.max_positions)
+        longest, vision = max_model_len or self.architecture.max_positions, self.architecture.vision
+        return CacheSplit.of(ranks, self.device, self._float_bytes, longest, vision.whole_rows if vision else 0)
 
     @property
     def _float_bytes(self) -> int:

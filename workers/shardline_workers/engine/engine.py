@@ -15,8 +15,11 @@ from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.engine.speculator import Speculator
+from shardline_workers.vision.encoder import ImageEncoder
+from shardline_workers.vision.layout import ImageLayout
 
 NO_ADAPTER = "its adapter is not loaded"
+IMAGE_SECONDS = 0.4  # how long a vision tower works between two steps, if prefill has no limit to share with it
 MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
 IDLE_WAIT_SECONDS = 0.005  # how long an engine with nothing else to run waits for one, before it checks for commands
 
@@ -39,7 +42,11 @@ class Engine:
         self.context = spec.max_model_len if spec.shrink_context else None  # None if all replicas have the same
         self._sampler = runner.sampler()
         self._runner = runner
-        self._scheduler = Scheduler.of(spec)
+        self._vision = spec.weights.architecture.vision
+        self._encoder = runner.image_encoder() if self._vision else None
+        self._image_seconds = spec.prefill_seconds or IMAGE_SECONDS
+        self._prefill_seconds = 0.0  # the last step's time, if it had prefill
+        self._scheduler = Scheduler.of(spec, self._encoder)
         self._speculator = Speculator(spec) if spec.speculate else None
         self._in_flight: SampledStep | None = None
         self._finished = 0.0  # when the last step's results arrived
@@ -83,7 +90,6 @@ class Engine:
         self._unusable = {adapter: f"{NO_ADAPTER}: {why}" for adapter, why in unusable.items()}
         for sequence in self._scheduler.sequences:
             if sequence.adapter not in self._slots:
-                self._drop(sequence.id)
                 self._refuse(sequence.id, sequence.adapter)
 
     def reset(self) -> None:
@@ -100,6 +106,8 @@ class Engine:
             pool.flush()
         if self._speculator:
             self._speculator.forget()
+        if self._encoder:
+            self._encoder.flush()
 
     def step(self) -> Report:
         """Runs one whole step, and reports its outputs."""
@@ -107,6 +115,8 @@ class Engine:
 
     def schedule(self, wait: bool = True) -> list[Chunk]:
         """Picks the chunks that `execute` must run next. If all sequences await grammars, it may `wait` briefly."""
+        if self._encoder and self._encoder.busy:
+            self._embed_images(self._encoder)
         if self._in_flight and self._speculator and self._speculator.wants_tokens(self._scheduler.running):
             self._finish_in_flight()
         self._collect_grammars()
@@ -143,11 +153,25 @@ class Engine:
         # The router may have admitted it before it heard that this replica's context is the shortest.
         if self.context and (room := self.context - len(request.prompt)) < request.sampling.max_tokens:
             if room <= len(request.generated):
-                error = f"its replica has room for a context of only {self.context} tokens"
-                self._outputs.append(Output(request.id, finish="error", error=error))
+                self._fail(request.id, f"its replica has room for a context of only {self.context} tokens")
                 return
             request = replace(request, sampling=replace(request.sampling, max_tokens=room))
-        self._scheduler.add(Sequence(request, self._version, self._short_tokens, grammar_state))
+        sequence = Sequence(request, self._version, self._short_tokens, grammar_state)
+        try:
+            sequence.layout = ImageLayout(request, self._vision) if request.images else None
+        except ValueError as error:
+            self._fail(request.id, str(error))
+            return
+        self._scheduler.add(sequence)
+
+    def _embed_images(self, encoder: ImageEncoder) -> None:
+        """Lets the vision tower work for what the last step left of the time that streams may wait."""
+        self._finish_in_flight()
+        failed = encoder.run(max(self._image_seconds - self._prefill_seconds, self._image_seconds / 4))
+        self._prefill_seconds = 0.0
+        for sequence in self._scheduler.sequences if failed else ():
+            if sequence.layout and sequence.layout in failed:
+                self._fail(sequence.id, failed[sequence.layout])
 
     def _drop(self, sequence_id: int) -> None:
         if (sequence := self._scheduler.remove(sequence_id)) and self._speculator:
@@ -160,9 +184,7 @@ class Engine:
         """Queues the requests whose grammars are compiled, and reports the tokens that grammars have taken."""
         for sequence_id, state in self._grammars.take_done():
             if not isinstance(state, GrammarState):
-                self._drop(sequence_id)
-                error = f"its grammar could not go on: {state}"
-                self._outputs.append(Output(sequence_id, finish="error", error=error, stuck=True))
+                self._fail(sequence_id, f"its grammar could not go on: {state}", stuck=True)
             elif request := self._compiling.pop(sequence_id, None):
                 self._add(request, state)
             else:
@@ -174,13 +196,20 @@ class Engine:
                 self._outputs.append(output)
 
     def _refuse(self, sequence_id: int, adapter: str) -> None:
-        self._outputs.append(Output(sequence_id, finish="error", error=self._unusable.get(adapter, NO_ADAPTER)))
+        self._fail(sequence_id, self._unusable.get(adapter, NO_ADAPTER))
+
+    def _fail(self, sequence_id: int, error: str, stuck: bool = False) -> None:
+        self._drop(sequence_id)
+        self._outputs.append(Output(sequence_id, finish="error", error=error, stuck=stuck))
 
     def _launch(self, chunks: list[Chunk]) -> SampledStep:
         """Starts the forward pass and the sampling. On a GPU it waits for neither."""
         began = time.perf_counter()
         self._grammars.see_step(chunk.sequence.grammar_state for chunk in chunks)
-        logits = self._runner.forward(build_batch(chunks, self._slots))
+        batch = build_batch(chunks, self._slots)
+        if self._encoder and any(layouts := [chunk.sequence.layout for chunk in chunks]):
+            batch = self._encoder.fill(batch, layouts)
+        logits = self._runner.forward(batch)
         if self._in_flight and any(chunk.sequence.needs_last_token for chunk in chunks):
             self._finish_in_flight()
         return SampledStep(self._sampler, chunks, logits, began)
@@ -216,6 +245,7 @@ class Engine:
             self._grammars.wait_for_masks(share * (time.perf_counter() - began))
             self._collect_grammars()
         self._finished = time.perf_counter()
-        self._scheduler.observe(step.chunks, self._finished - began)
+        self._scheduler.observe(step.chunks, seconds := self._finished - began)
+        self._prefill_seconds = seconds * any(chunk.first_logit > chunk.start for chunk in step.chunks)
         if speculator:
-            speculator.observe(step.chunks, self._finished - began)
+            speculator.observe(step.chunks, seconds)

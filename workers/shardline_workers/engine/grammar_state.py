@@ -42,7 +42,7 @@ class GrammarState:
                 break
             matcher = matcher or self._matcher.deep_copy()
             try:
-                self._matchers.consume(matcher, token, release_gil=False)
+                self._matchers.consume(matcher, token, False)
                 bits, complete = self._allowed(matcher)
             except GrammarError:  # the sequence meets it by itself, if it ever gets there
                 break

@@ -15,6 +15,7 @@ from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.kv_cache.block_pool import BlockPool, Claim
 from shardline_workers.kv_cache.state_pool import StatePool, StateSlots
 from shardline_workers.kv_cache.window_pool import WindowPool
+from shardline_workers.vision.encoder import ImageEncoder
 
 
 class Chunk(NamedTuple):
@@ -70,7 +71,9 @@ class Scheduler:
         logit_rows: int,
         windows: WindowPool | None = None,
         states: StatePool | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
+        self._encoder = encoder
         self._pool, self._windows, self._states = pool, windows, states
         self.pools = [each for each in (pool, windows, states) if each]
         self._prefill_budget = prefill_budget
@@ -84,12 +87,13 @@ class Scheduler:
         self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
 
     @classmethod
-    def of(cls, spec: ReplicaSpec) -> "Scheduler":
+    def of(cls, spec: ReplicaSpec, encoder: ImageEncoder | None = None) -> "Scheduler":
         blocks, window = spec.blocks, spec.cache_split.window
         windows = WindowPool(blocks.window, window) if window and blocks.window else None
         states = StatePool(blocks.states) if blocks.states else None
         budget = PrefillBudget(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
-        return cls(BlockPool(blocks.full), budget, spec.max_running, spec.step_tokens, spec.logit_rows, windows, states)
+        limits = spec.max_running, spec.step_tokens, spec.logit_rows
+        return cls(BlockPool(blocks.full), budget, *limits, windows, states, encoder)
 
     @property
     def load(self) -> Load:
@@ -157,7 +161,8 @@ class Scheduler:
         1. Each running sequence frees the blocks behind its window, and gets a block for its next token. If none is
            free, the one with the weakest claim is preempted, and is recomputed later.
         2. Each decoding sequence is promised its one token, unless its grammar's mask is late or it is throttled.
-        3. Prompts take turns at what is left. While any client is streaming, they share the prefill budget.
+        3. Prompts take turns at what is left. While any client is streaming, they share the prefill budget. One
+           whose next image has no embeddings yet sits the step out.
         4. Before each turn, unless step 1 preempted, waiting sequences are admitted and skip their cached prefix. They
            may take the place or the blocks of a key or request that has more than its share.
         5. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
@@ -167,8 +172,11 @@ class Scheduler:
         step = StepPlan(self._step_tokens, self._logit_rows)
         self._make_room(step)
         admitting = not step.requeued
-        step.decoding = [each for each in self._running.values() if each.pending == 1 and not each.awaits_mask]
-        step.prefilling = [each for each in self._running.values() if each.pending > 1]
+        for each in self._running.values():
+            if each.is_prefilling:
+                step.prefilling += [] if self._awaits_image(each) else [each]
+            elif each.pending and not each.awaits_mask:
+                step.decoding.append(each)
         if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
             step.work = self._prefill_budget.allowance or 1
         self._throttle(step, streams)
@@ -206,7 +214,7 @@ class Scheduler:
                 else:
                     self._preempt(self._shares.weakest(), step)
             while windows and sequence.id in self._running and sequence.pending:
-                if windows.extend(sequence.window, sequence.computed + 1) > sequence.computed:
+                if windows.extend(sequence.window, end := sequence.chunk_end(sequence.computed + 1)) == end:
                     break
                 self._preempt(self._shares.weakest(), step)
 
@@ -221,6 +229,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
+        if self._encoder and sequence.layout:
+            self._encoder.release(sequence.layout)
         if self._windows:
             self._windows.release(sequence.window.held)
         if self._states:
@@ -267,6 +277,8 @@ class Scheduler:
             sequence, owing = request.head, self._shares.place_for(request) if full else None
             if sequence in step.requeued or (full and (owing is None or owing in step.chunks)):
                 continue
+            if sequence.layout and any(map(self._awaits_image, request.running.values())):
+                continue  # or each of its choices would prefill the image
             if stuck and not _may_pass(request, stuck):
                 continue
             if not self._allocate(request, step):
@@ -277,9 +289,18 @@ class Scheduler:
             if owing and len(self._running) >= self._max_running:
                 self._requeue(owing, step)
             self._shares.start(sequence)
-            step.prefilling.append(sequence)
+            step.prefilling += [] if self._awaits_image(sequence) else [sequence]
             return True
         return False
+
+    def _reach(self, sequence: Sequence) -> int:
+        """Returns how far a running sequence has the embeddings of its images, and asks for the next."""
+        if not (self._encoder and sequence.layout):
+            return sequence.length
+        return min(sequence.length, self._encoder.reach(sequence.layout, sequence.computed))
+
+    def _awaits_image(self, sequence: Sequence) -> bool:
+        return sequence.computed == self._reach(sequence) < sequence.length
 
     def _allocate(self, request: RequestShare, step: StepPlan) -> bool:
         """Gives a request's next sequence its blocks. It preempts those who owe it some, if that makes enough."""
@@ -318,11 +339,12 @@ class Scheduler:
         """Gives the prompt whose turn it is as many tokens as the step has room for."""
         sequence, promised = self._shares.next_prefill(ready), len(step.decoding)
         start, throttled = sequence.computed, self._throttled(sequence)
-        wanted = min(sequence.pending, step.throttled_tokens) if throttled else sequence.pending
+        wanted = min(self._reach(sequence) - start, step.throttled_tokens if throttled else sequence.pending)
         most = min(wanted, step.tokens - promised, sequence.next_logit - start + step.logit_rows - promised)
         size = self._prefill_budget.tokens_within(step.work, start, most) if most > 1 else most
-        if self._windows:
-            size = self._windows.extend(sequence.window, start + size) - start
+        size = sequence.chunk_end(start + size) - start
+        if self._windows and (end := self._windows.extend(sequence.window, start + size)) < start + size:
+            size = fitted - start if (fitted := sequence.chunk_end(end)) <= end else 0
         self._shares.charge(sequence, size, ready)
         chunk = step.chunks[sequence] = self._take(sequence, size)
         step.prefilling.remove(sequence)
@@ -330,7 +352,7 @@ class Scheduler:
         step.snapshots.update(*(hashes[each // BLOCK_TOKENS - 1 :][:1] for each in sequence.state.snapshots))
         step.tokens -= size
         step.logit_rows -= chunk.end - chunk.first_logit
-        step.throttled_tokens -= size if throttled else 0
+        step.throttled_tokens -= min(size, step.throttled_tokens) if throttled else 0
         # A prefill that was cut short uses up the budget, so that nothing starts that could have shared its blocks.
         step.work = step.work - self._prefill_budget.work(start, size) if size == wanted else 0
 

@@ -12,6 +12,7 @@ from shardline_workers.kv_cache.state_pool import StateTable
 from shardline_workers.kv_cache.window_pool import WindowTable
 from shardline_workers.speculation.acceptance import Guess
 from shardline_workers.speculation.suffixes import LEAD_TOKENS
+from shardline_workers.vision.layout import ImageLayout
 
 
 class Sequence:
@@ -23,6 +24,7 @@ class Sequence:
         self.owner = request.key, request.request, request.priority  # names its request
         self.sampling = replace(request.sampling, allowed_tokens=(), bad_words=())  # they are large, and kept below
         self.adapter, self.images = request.adapter, request.images
+        self.layout: ImageLayout | None = None  # if it has images
         self.grammar_state = state  # it has consumed every generated token, unless `awaits_mask`
         self.awaits_mask = False
         self.bad_words = bad_words(request.sampling.bad_words) if request.sampling.bad_words else None
@@ -59,6 +61,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return self.length - self.computed
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether its next chunk needs more than a decode does: it has several tokens, or may be part of an image."""
+        return self.pending > 1 or bool(self.images and self.pending and self.computed < self.images[-1].end)
 
     @property
     def settled(self) -> int:
@@ -102,6 +109,10 @@ class Sequence:
     def rewind(self) -> None:
         """Has its last position computed again, because no token could be sampled from those logits."""
         self.computed = self.next_logit = self.computed - 1
+
+    def chunk_end(self, end: int) -> int:
+        """Moves the end of its next chunk out of an image whose rows must share a step."""
+        return self.layout.chunk_end(self.computed, end) if self.layout else end
 
     def keep_drafts(self, count: int) -> None:
         """Drops its drafts, and what was computed from all but the first `count` of them."""

@@ -30,7 +30,9 @@ class CacheSplit(NamedTuple):
     slot_tokens: int = 0  # 0 if no layer is recurrent
 
     @classmethod
-    def of(cls, ranks: Sequence[Counter[CacheSpec]], device: str, value_bytes: int, longest: int) -> "CacheSplit":
+    def of(
+        cls, ranks: Sequence[Counter[CacheSpec]], device: str, value_bytes: int, longest: int, image_rows: int = 0
+    ) -> "CacheSplit":
         """Plans the split for each rank's layers, and sequences of up to `longest` tokens."""
         if state := sum(map(state_bytes, ranks)):
             token = sum(token_values(caches, device) for caches in ranks) * value_bytes
@@ -40,6 +42,7 @@ class CacheSplit(NamedTuple):
         if not windows:
             return cls()
         window = windows.pop() if len(windows) == 1 else Window(max(each.size for each in windows))
+        window = Window(window.size, window.chunked, image_rows)
         stretch = min(min(longest, LONG_SEQUENCE) / (window.blocks * BLOCK_TOKENS), MOST_WINDOWS)
         sizes = [{each: each.token_values(device) * layers for each, layers in caches.items()} for caches in ranks]
         shares = [

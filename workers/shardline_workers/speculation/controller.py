@@ -50,9 +50,10 @@ class DraftController:
         ranked = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)[:most]
         fixed = 1 + drafting_seconds / self.plain_seconds if drafting_seconds else 1.0
         tokens, gain, best = float(sequences), (1 if drafting_seconds else LEAST_GAIN) / fixed, 0
+        hope = 1 if _bucket(sequences, 0) in self._costs else 0.5  # so that a cost is measured before it is believed
         for rows, (chance, _) in enumerate(ranked, 1):
             tokens += chance
-            time = 1 + rows * self._cost(sequences, rows)
+            time = 1 + rows * self._cost(sequences, rows) * hope
             if sequences > 1 and time > SLOWDOWN and len({index for _, index in ranked[:rows]}) < sequences:
                 break
             if (speed := tokens / sequences / (time + fixed - 1)) > gain:

@@ -13,6 +13,7 @@ from shardline_kernels.ops import Batch
 from shardline_kernels.sampling import Sampler
 from shardline_workers.engine.engine import Engine
 from shardline_workers.rank.local import LocalReplica
+from shardline_workers.vision.encoder import ImageEncoder
 
 
 class Phase(Struct):
@@ -44,6 +45,9 @@ class BatchLog:
 
     def sampler(self) -> Sampler:
         return self._replica.sampler()
+
+    def image_encoder(self) -> ImageEncoder:
+        return self._replica.image_encoder()
 
     def forward(self, batch: Batch) -> Tensor:
         self.batches.append(batch)
