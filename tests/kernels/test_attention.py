@@ -15,7 +15,7 @@ SHAPES = [(1, 1, 2), (9, 3, 64), (4, 4, 24), (7, 1, 80), (2, 1, 256), (0, 0, 64)
 class Layer:
     """Attention over a few sequences whose blocks are scattered through one cache."""
 
-    def __init__(self, backend, shape, dtype, lengths, poisoned=False, **scoring):
+    def __init__(self, backend, shape, dtype, lengths, poisoned=False, images=(), **scoring):
         heads, kv_heads, head_dim = shape
         self.qkv = [random(length, (heads + 2 * kv_heads) * head_dim, seed=i) for i, length in enumerate(lengths)]
         order = iter(torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).tolist())
@@ -26,6 +26,9 @@ class Layer:
         if poisoned:
             self.cache.data.fill_(torch.nan)
         self.backend, self.scale, self.scoring = backend, head_dim**-0.5, scoring
+        self.horizons = np.arange(max(lengths), dtype=np.int32)
+        for start, end in images:
+            self.horizons[start:end] = end - 1
 
     def step(self, *chunks):
         """Each chunk is (sequence, start, end)."""
@@ -34,7 +37,8 @@ class Layer:
             lambda ops: ops.attention(ops.store_kv(qkv, self.rope, self.cache), self.cache, self.scale, **self.scoring),
             Limits(len(qkv), 1),
         )
-        return forward(make_batch([(start, end - start, self.tables[s]) for s, start, end in chunks])).clone()
+        batch = make_batch([(start, end - start, self.tables[s]) for s, start, end in chunks])
+        return forward(batch._replace(horizons=self.horizons[batch.positions])).clone()
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -70,6 +74,54 @@ def test_each_way_to_score_matches_the_reference_and_keeps_its_bits_in_decode(na
     torch.testing.assert_close(whole, theirs.step((0, 0, 560)), atol=2e-5, rtol=0)
     for start, end in [(255, 256), (269, 270), (270, 271), (250, 290), (539, 540), (540, 541)]:
         assert torch.equal(ours.step((0, start, end)), whole[start:end])
+
+
+@pytest.mark.parametrize("scoring", [{}, {"window": 20}, {"window": 300, "softcap": 2.0}], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 2), (7, 1, 24)], ids=str)
+def test_an_image_sees_itself_in_a_bidirectional_layer_with_the_same_bits_in_any_chunk(
+    native, reference, shape, scoring
+):
+    def layer(backend, images=((3, 8), (8, 10), (249, 262), (500, 531)), bidirectional=True):
+        return Layer(backend, shape, torch.float32, [540], True, images, bidirectional=bidirectional, **scoring)
+
+    whole, ours = layer(native).step((0, 0, 540)), layer(native)
+    torch.testing.assert_close(whole, layer(reference).step((0, 0, 540)), atol=2e-5, rtol=0)
+    causal = layer(native, images=()).step((0, 0, 540))
+    assert not torch.equal(whole[249], causal[249])
+    assert torch.equal(layer(native, bidirectional=False).step((0, 0, 540)), causal)
+    for start, end in pairwise([0, 3, 10, 248, 249, 262, 263, 500, 531, 540]):
+        assert torch.equal(ours.step((0, start, end)), whole[start:end])
+
+
+@pytest.mark.parametrize("horizons", [[0, 0, 2], [2, 1, 2], [0, 3, 3]])
+def test_a_horizon_that_is_behind_its_row_descends_or_leaves_the_chunk_is_refused(native, horizons):
+    layer = Layer(native, (2, 1, 16), torch.float32, [3], bidirectional=True)
+    layer.horizons[:] = horizons
+    with pytest.raises(ValueError, match="a horizon is"):
+        layer.step((0, 0, 3))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_mrope_rotates_each_pair_by_its_own_axis(native, reference, interleaved):
+    def rotated(backend, axes, places):
+        cache, rope = backend.new_cache(1, 1, 24, torch.float32), random(2, 50, 10)
+        qkv, axes = random(6, 96), None if axes is None else torch.tensor(axes, dtype=torch.int32)
+
+        def forward(ops):
+            q = ops.store_kv(qkv, rope, cache, interleaved=interleaved, axes=axes)
+            return ops.concat(q, ops.attention(q, cache, 0.1))
+
+        batch = make_batch([(0, 6, [0])], rotations=[1])._replace(rope_positions=places)
+        return backend.record(forward, Limits(6, 1))(batch).clone()
+
+    axes, places = [0, 1, 2, 1, 2], np.random.default_rng(0).integers(50, size=(6, 3), dtype=np.int32)
+    torch.testing.assert_close(rotated(native, axes, places), rotated(reference, axes, places))
+    plain, text = rotated(native, None, None), np.arange(6, dtype=np.int32)[:, None].repeat(3, 1)
+    assert not torch.equal(rotated(native, axes, places), plain)
+    assert all(torch.equal(rotated(native, *each), plain) for each in [(axes, text), (axes, None), (None, places)])
+    for wrong in [(axes, places + 50), (axes, places[:5]), ([0, 1, 2, 3, 0], places), (axes[:4], places)]:
+        with pytest.raises(ValueError, match=r"out of range|do not agree|axis is not|axes do not match"):
+            rotated(native, *wrong)
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 
 from batches import make_batch, random, run_rows
-from shardline_kernels.ops import ABSENT, Batch, ClampedSwiglu, Limits
+from shardline_kernels.ops import ABSENT, Batch, ClampedSwiglu, Expert, Experts, Limits, RouterRule
 from shardline_kernels.peaks import measure_cpu_peaks
 from shardline_kernels.reference import ACTIVATIONS
 
@@ -33,6 +34,58 @@ def test_the_clamped_swiglu_matches_the_reference_on_both_sides_of_its_limit(nat
     x, swiglu = random(5, 66) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None], ClampedSwiglu(1.702, 7.0)
     ours, theirs = (run_rows(backend, lambda ops: ops.act_and_mul(x, swiglu), 5) for backend in (native, reference))
     torch.testing.assert_close(ours, theirs)
+
+
+def embed_images(backend, level, rows, embeddings):
+    x, batch = random(5, 7), make_batch([(0, 5, [0])])
+    batch = batch._replace(image_rows=rows and np.int32(rows), image_embeddings=embeddings)
+    return backend.record(lambda ops: ops.embed_images(x, level) or x, Limits(5, 1))(batch)
+
+
+def test_an_images_first_level_replaces_its_rows_and_a_later_one_is_added(native, reference):
+    embeddings, rows = random(2, 21), [1, 4]
+    replaced, added = random(5, 7), random(5, 7)
+    replaced[rows], added[rows] = embeddings[:, :7], added[rows] + embeddings[:, 14:]
+    for backend in (native, reference):
+        assert torch.equal(embed_images(backend, 0, rows, embeddings.numpy()), replaced)
+        assert torch.equal(embed_images(backend, 2, rows, embeddings.numpy()), added)
+        assert torch.equal(embed_images(backend, 0, None, None), random(5, 7))
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "complaint"),
+    [
+        ([1, 5], (2, 14), "not ascending rows"),
+        ([-1, 2], (2, 14), "not ascending rows"),
+        ([2, 2], (2, 14), "not ascending rows"),
+        ([1, 2], (1, 14), "do not agree"),
+        ([1, 2], (2, 13), "narrower"),
+        ([1, 2], None, "narrower"),
+    ],
+)
+def test_image_rows_that_are_outside_the_batch_or_their_embeddings_are_refused(native, rows, shape, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        embed_images(native, 1, rows, shape and random(*shape).numpy())
+
+
+@pytest.mark.parametrize(
+    ("activation", "rule"),
+    [
+        ("relu2", RouterRule()),
+        ("relu2", RouterRule(sigmoid=True, weighs_inputs=True)),
+        ("silu", RouterRule(groups=3, kept_groups=1)),
+        ("silu", RouterRule(groups=6, kept_groups=2)),
+    ],
+    ids=["ungated", "ungated-inputs", "groups", "groups-of-one"],
+)
+def test_ungated_experts_and_groups_with_no_bias_match_the_reference(native, reference, activation, rule):
+    def mixed(backend):
+        shapes = (13 if activation == "relu2" else 26, 20), (20, 13)
+        experts = [Expert(*(backend.pack(random(*shape, seed=i) / 4) for shape in shapes)) for i in range(6)]
+        x, scores, moe = random(19, 20), random(19, 6), Experts(experts, 2, False, activation, rule)
+        return run_rows(backend, lambda ops: ops.experts(x, scores, moe, None), 19)
+
+    torch.testing.assert_close(mixed(native), mixed(reference))
 
 
 def test_softcap_covers_a_wide_row_and_leaves_absent_tokens_absent(native, reference):
