@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "interleave.h"
+#include "latent_module.h"
 #include "program.h"
 #include "sampling.h"
 
@@ -369,4 +370,5 @@ NB_MODULE(_native, m) {
   bind_processor(m);
   bind_group(m);
   bind_program(m);
+  bind_latent(m);
 }

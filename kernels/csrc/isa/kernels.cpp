@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with KERNELS naming the table.
 #include "attention.h"
+#include "latent.h"
 #include "peaks.h"
 #include "matmul.h"
 #include "quantize.h"
@@ -31,6 +32,7 @@ extern const Kernels KERNELS = {
     .race = race,
     .read_memory = read_memory,
     .multiply_only = multiply_only,
+    .latent = &latent::TABLE,
 };
 
 }  // namespace shardline

@@ -35,6 +35,9 @@ class CpuBackend(Backend):
     def new_state(self, slots: int, width: int) -> StateCache:
         return StateCache.allocate(slots, width, self._caches)
 
+    def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> layout.LatentCache:
+        return layout.new_latent_cache(blocks, width, dtype, self._caches)
+
     def record(self, forward: Forward, limits: Limits) -> RecordedPass:
         return RecordedPass(self._processor, forward, limits)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu.group import SharedGroup
+from shardline_kernels.cpu.latent import LatentRecorder
 from shardline_kernels.cpu.layout import PackedMatrix, PagedCache
 from shardline_kernels.cpu.recurrent import RecurrentRecorder
 from shardline_kernels.ops import (
@@ -26,7 +27,7 @@ from shardline_kernels.ops import (
 KV_PARTS = {"both": 2, "keys": 1, "none": 0}
 
 
-class Recorder(RecurrentRecorder):
+class Recorder(LatentRecorder, RecurrentRecorder):
     """Implements `Ops` by appending to a program."""
 
     _windowed = False  # whether the program's attention ops take the window tables, from here on
