@@ -28,9 +28,10 @@ from shardline_workers.models.config import read_config
 from shardline_workers.models.families import attention_only
 from shardline_workers.models.families.family import Family
 from shardline_workers.models.identity import identity
-from tiny import FAMILIES, SIZES, Oracle, tiny_config, write_model
+from tiny import FAMILIES, HYBRIDS, SIZES, WRAPPED, Oracle, tiny_config, write_model
 
 PROMPT = [(7 * i * i + 3) % 301 for i in range(300)]  # past the window, and past one of the kernel's spans
+LONG_PROMPT = PROMPT + PROMPT[::-1]
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"]
 # Between them, these have every block that Llama lacks.
 VARIED = ["gemma2", "gemma4_text", "gpt_oss", "glm4_moe", "llama4_text"]
@@ -59,7 +60,7 @@ def edit_config(folder, drop=(), **changes):
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert (FAMILIES | WRAPPED).keys() == families.FAMILIES.keys()
 
 
 def architecture_of(family, **changes):
@@ -69,11 +70,15 @@ def architecture_of(family, **changes):
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_familys_test_model_holds_every_kind_of_layer(family):
-    def kinds(**changes):
-        specs = architecture_of(family, **changes).layer_specs
-        return {replace(spec, mixer=replace(spec.mixer, kv_source=spec.mixer.kv_source is None)) for spec in specs}
+    def kind(spec):
+        shares = getattr(spec.mixer, "kv_source", None) is not None
+        return replace(spec, mixer=replace(spec.mixer, kv_source=0)) if shares else spec
 
-    listed = {"layer_types": FAMILIES[family]["layer_types"] * 16} if "layer_types" in FAMILIES[family] else {}
+    def kinds(**changes):
+        return set(map(kind, architecture_of(family, **changes).layer_specs))
+
+    options = (FAMILIES | WRAPPED)[family]
+    listed = {key: (options[key] * 64)[:64] for key in ("layer_types", "layers_block_type") if key in options}
     assert kinds() == kinds(num_hidden_layers=64, **listed)
 
 
@@ -90,7 +95,7 @@ def test_the_weights_version_hashes_what_the_first_release_did(family):
     assert sha256(msgspec.msgpack.encode(hashed)).hexdigest()[:8] == RELEASED[family]
 
 
-@pytest.mark.parametrize("family", ["llama", "smollm3", "olmo2", *VARIED])
+@pytest.mark.parametrize("family", ["llama", "smollm3", "olmo2", *VARIED, *HYBRIDS])
 def test_every_process_finds_the_same_weights_version(written, family):
     weights = make_spec(written(family)).weights
     assert weights.version == travelled(weights).version == pickle.loads(pickle.dumps(weights)).version
@@ -143,9 +148,9 @@ def test_the_harm_of_quantizing_is_measured_through_every_block(written, family)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_at_any_tp(written, family):
-    oracle = Oracle(written(family))
+    oracle, prompt = Oracle(written(family)), LONG_PROMPT if family in HYBRIDS else PROMPT
     for tp in (1, 2, 3):
-        assert_matches(LocalReplica(written(family), tp=tp, step_tokens=97), oracle)
+        assert_matches(LocalReplica(written(family), tp=tp, step_tokens=97), oracle, prompt)
     assert_matches(LocalReplica(written(family), tp=2, backend="reference"), oracle, PROMPT[:40])
 
 
@@ -159,7 +164,7 @@ def test_a_rank_may_hold_no_head_of_a_layer_with_sinks_or_shared_kv(written, fam
     assert_matches(LocalReplica(written(family), tp=8), Oracle(written(family)), PROMPT[:40])
 
 
-@pytest.mark.parametrize("family", [*MIXTURES, "glm4_moe", "minimax_m2"])
+@pytest.mark.parametrize("family", [*MIXTURES, "glm4_moe", "minimax_m2", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe"])
 def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
     write_model(tmp_path, family=family, original_format=False)
     assert_matches(LocalReplica(tmp_path, tp=2), Oracle(tmp_path), PROMPT[:40])
@@ -406,6 +411,20 @@ def test_suppressed_tokens_are_those_that_the_vocabulary_has():
         ("llama4_text", {"floor_scale": 0}, "floor_scale"),
         ("olmo3", {"layer_types": ["chunked_attention"] * 4}, "chunked_attention"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "not a valid smollm3 config"),
+        ("qwen3_5_text", {"linear_num_value_heads": 5}, "5, is not a multiple of its linear_num_key_heads"),
+        ("qwen3_5_text", {"linear_key_head_dim": 0}, "linear_key_head_dim is 0"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is false"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_text", {"rope_parameters": {"rope_type": "default", "mrope_section": [3]}}, "three counts"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_next", {"hidden_act": "gelu_new"}, "a recurrent layer takes only silu"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granitemoehybrid", {"time_step_limit": [2.0, 1.0]}, "time_step_limit"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"layers_block_type": ["mlp", "moe"]}, "all feed-forwards"),
+        ("nemotron_h", {"moe_latent_size": 0}, "moe_latent_size is 0"),
+        ("lfm2", {"conv_L_cache": 17}, "conv_L_cache is 17; it must be from 1 to 16"),
+        ("lfm2", {"use_pos_enc": False}, "use_pos_enc"),
         ("granite", {"logits_scaling": 0}, "not a valid granite config"),
         ("granite", {"residual_multiplier": -1}, "residual_multiplier"),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6; it must be from 1 to 5"),

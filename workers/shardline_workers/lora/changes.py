@@ -107,6 +107,8 @@ class _Reader:
                 module, role = match[1], next(role for role in ROLES if match[role])
             else:
                 raise self._error(f"the tensor {shown} is not one of LoRA's. {MERGE}")
+            if "lora_" in shown and tensor.ndim == 3 and "conv" in module:
+                raise self._error(f"it changes {module}, and a convolution takes no adapter. {MERGE}")
             if "lora_" not in shown and tensor.ndim == 1:
                 raise self._error(f"it replaces {shown}, and only embeddings may be replaced. {MERGE}")
             if tensor.ndim != 2 or not tensor.is_floating_point() or not tensor.numel():

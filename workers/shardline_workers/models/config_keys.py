@@ -22,13 +22,16 @@ NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("sliding_window", "no_rope_layers", "per_layer_config"), None),
     **dict.fromkeys(("shared_expert_intermediate_size", "shared_intermediate_size"), 0),
     "is_causal": True,
+    "add_cross_attention": False,
+    "pruned_heads": {},
 }
 # Keys that transformers reads but does not keep under these names.
 OTHER_SPELLINGS = {"rope_theta", "rope_scaling", "torch_dtype", "head_dim", "num_experts", "quantization_config"}
 # Keys that are about training, tokens or other tools, in any family.
 NO_EFFECT = re.compile(
     r"_.*|.*_(token_id|dropout|pdrop|version)|unsloth.*|transformers\.js_config|auto_map|name_or_path|is_llama_config"
-    r"|transformers_weights"
+    r"|transformers_weights|tf_legacy_loss|torchscript|use_bfloat16|tie_encoder_decoder|is_decoder|finetuning_task"
+    r"|task_specific_params|tokenizer_class|prefix"
     r"|initializer_range|pretraining_tp|gradient_checkpointing|output_router_logits|router_(aux_loss_coef|jitter_noise)"
 )
 
