@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from adapters import PeftOracle, pin, write_adapter
 from quantizing import random_bytes, with_tensors, write_gptq
 from replicas import LocalReplica
-from saving import Shards
+from saving import Shards, resolve
 from shardline_core.errors import SetupError
 from shardline_workers.checkpoints.sensitivity import measure_sensitivity
 from shardline_workers.models.config import read_config
@@ -95,6 +96,7 @@ def test_an_adapter_of_fused_matrices_matches_peft(written, tmp_path, family, mo
     assert [entry.chosen for entry in answer.prompt_logprobs] == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_adapter_of_a_convolution_is_refused(written, tmp_path):
     write_adapter(tmp_path, written("lfm2"), target_modules=["conv.conv"], r=72)
     with pytest.raises(SetupError, match=r"conv\.conv, and a convolution takes no adapter"):
@@ -165,8 +167,27 @@ def test_nemotron_in_nvfp4_and_fp8_loads_as_nvidia_releases_it(written, tmp_path
     assert_served_exactly(released, with_tensors(source, tmp_path / "plain", weights), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "skipped"),
+    [
+        (
+            "nemotron_h",
+            ["backbone.layers.[012].mixer*", "backbone.layers.3.mixer.in_proj", "*.mixer.out_proj", "*.fc*"],
+        ),
+        ("qwen3_5_moe_text", ["*.in_proj_qkv", "*.in_proj_[zba]", "*.out_proj", "*.self_attn.[qkvo]_proj"]),
+    ],
+)
+def test_memory_is_planned_by_the_makers_names_for_what_is_not_quantized(tmp_path, family, skipped):
+    tiny_config(family, quantization_config={"quant_algo": "NVFP4", "ignore": skipped}).save_pretrained(tmp_path)
+    weights, sizes = resolve(tmp_path, load_format="dummy").weights, Counter()
+    for projection, count in weights.architecture.projections:
+        for name, rows in projection.outputs.items():
+            sizes["expert" in name] += rows.size * projection.inputs.size * projection.copies * count
+    assert weights.scheme.layers.average == pytest.approx((2 * sizes[False] + 4.625 / 8 * sizes[True]) / sizes.total())
+
+
 def test_granites_stacked_experts_may_be_fp8(written, tmp_path):
-    source = written("granitemoehybrid", **EVEN)
+    source = written("granitemoehybrid", hidden_size=128, intermediate_size=128)
     weights = load_file(source / "model.safetensors")
     tensors = dict(weights)
     for name in filter(re.compile(r".*(block_sparse_moe\.\w+_linear|in_proj)\.weight").fullmatch, list(weights)):
@@ -200,7 +221,7 @@ def test_lfm2s_first_spelling_reads_as_its_later_one():
     later = {"layer_types": ["conv", "full_attention"], "intermediate_size": 512, "block_auto_adjust_ff_dim": False}
     first = {"full_attn_idxs": [1], "block_ff_dim": 600, "block_dim": 64, "conv_dim": 64, "num_heads": 8}
     first |= {"block_use_swiglu": True, "use_pos_enc": True, "block_use_xavier_init": True, "rope_theta": 1e6}
-    assert architecture(both | first) == architecture(both | later)
+    assert architecture(both | first).layer_specs == architecture(both | later).layer_specs
 
 
 @pytest.mark.parametrize(

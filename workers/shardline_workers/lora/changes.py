@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline_core.errors import SetupError
 from shardline_workers.checkpoints.formats.names import is_unused, model_name
-from shardline_workers.checkpoints.formats.views import fused_parts
+from shardline_workers.checkpoints.formats.views import CONVOLUTION, fused_parts
 from shardline_workers.lora.adapter import MERGE
 from shardline_workers.lora.files import VLLM_ADDED, AdapterContents
 from shardline_workers.models.layers import HEAD, TABLE, Layers
@@ -107,8 +107,6 @@ class _Reader:
                 module, role = match[1], next(role for role in ROLES if match[role])
             else:
                 raise self._error(f"the tensor {shown} is not one of LoRA's. {MERGE}")
-            if "lora_" in shown and tensor.ndim == 3 and "conv" in module:
-                raise self._error(f"it changes {module}, and a convolution takes no adapter. {MERGE}")
             if "lora_" not in shown and tensor.ndim == 1:
                 raise self._error(f"it replaces {shown}, and only embeddings may be replaced. {MERGE}")
             if tensor.ndim != 2 or not tensor.is_floating_point() or not tensor.numel():
@@ -163,6 +161,8 @@ class _Reader:
         if not tensors.keys() >= {"down", "up"}:
             raise self._error(f"{stored} has only one of lora_A and lora_B.")
         module, down, up = _module(stored), tensors["down"], tensors["up"]
+        if CONVOLUTION.fullmatch(f"{module}.weight"):
+            raise self._error(f"it changes {stored}, and a convolution takes no adapter. {MERGE}")
         rank, scale = self._config.rank(stored), self._config.scale(stored)
         if (len(down), up.shape[1]) != (rank, rank):
             raise self._error(f"{stored} has the ranks {len(down)} and {up.shape[1]}, and the config says {rank}.")
