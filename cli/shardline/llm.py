@@ -4,27 +4,34 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from typing import Any, Literal, Self, SupportsIndex, TypeVar
 
 import torch
 from msgspec.structs import replace
+from PIL import Image
 
 from shardline.inputs.flags import from_keywords
 from shardline_cluster.control.startup import first_plan, pin_model
 from shardline_cluster.model.specs import local_node
 from shardline_cluster.state import ReplicaLimits
-from shardline_core.errors import ApiError, SetupError, invalid, quote
+from shardline_core.errors import ApiError, SetupError, first_line, invalid, quote
+from shardline_core.images import as_seen
 from shardline_core.messages import Cancel, Output, Submit
 from shardline_core.settings import DEFAULT_MODEL, ServeSettings
+from shardline_core.tokenizer.conversation import Conversation
+from shardline_router.images.loader import ImageLoader
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor, TokenizedRequest
 from shardline_router.processing.output import Delta, OutputProcessor
+from shardline_router.processing.prompt_images import check_takes_images
 from shardline_router.processing.scores import Scores
 from shardline_router.processing.tools.round_trip import check_tool_calls
 from shardline_router.protocols.body import parse_object
@@ -69,7 +76,7 @@ class LLM:
         given = replace(from_keywords(ServeSettings, defaults | settings), model=os.fspath(model))
         if given.replicas != "1" or given.ray_address or given.detach:
             raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
-        self._defaults = RequestDefaults(given)
+        self._defaults, self._images = RequestDefaults(given), ImageLoader(given.allowed_media_domains)
         _, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), [local_node(given.device, given.tp)])
         check_tool_calls(plan.served.tokenizer)
         self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
@@ -100,7 +107,10 @@ class LLM:
         return self._call(partial(self._run, CompletionBody, "prompt", [[each] for each in batch], fields))
 
     def chat(self, messages: Messages | Iterable[Messages], **fields: Any) -> list[Result]:
-        """Answers one conversation or many, with the fields of /v1/chat/completions."""
+        """Answers one conversation or many, with the fields of /v1/chat/completions.
+
+        A PIL image may stand in place of an image's URL.
+        """
         batch = _as_batch(messages, "messages")
         conversations = [batch] if batch and isinstance(batch[0], Mapping) else batch
         return self._call(partial(self._run, ChatBody, "messages", conversations, fields))
@@ -144,6 +154,7 @@ class LLM:
 
     def _unload(self) -> None:
         self._loaded.close()
+        self._images.close()
         vars(self).pop("_engine", None)
         self._loop.get_loop().call_soon(self._grammars.close)  # it needs a running loop, which closing gives it
         self._loop.close()
@@ -184,18 +195,32 @@ class LLM:
 
     def _process(self, shape: type[CompletionBody | ChatBody], fields: dict[str, Any]) -> TokenizedRequest:
         """Validates and tokenizes a request as the router does, and compiles its grammar."""
+        files: dict[str, bytes] = {}
         try:
-            text = json.dumps(fields, default=_as_list)
+            text = json.dumps(fields, default=partial(_as_json, files))
         except (TypeError, ValueError) as error:
             raise invalid(None, f"A request's fields must be JSON values: {error}.") from None
         body = validate(parse_object(text.encode()), shape)
         if body.stream:
             raise invalid("stream", "An LLM returns whole results. To stream, use `shardline serve`.")
         model = self._model.pick(body.model or "", self._name)
-        request = InputProcessor(model).process(self._defaults.apply(to_request(body, self._lenient), model))
+        asked = self._defaults.apply(to_request(body, self._lenient), model)
+        if isinstance(chat := asked.prompts[0], Conversation):
+            check_takes_images(model, chat)
+            asked = replace(asked, prompts=(self._load_images(chat, files),))
+        elif files:
+            raise invalid(None, "Only `chat` takes images.")
+        request = InputProcessor(model).process(asked)
         if request.spec:
             request.grammar = self._loop.run(self._grammars.compile(request.spec, model.lexicon))
         return request
+
+    def _load_images(self, chat: Conversation, files: dict[str, bytes]) -> Conversation:
+        if files.keys() - {image.url for image in chat.images}:
+            raise invalid("messages", 'A PIL image goes in a part of its own: {"type": "image", "image": picture}.')
+        images = tuple(replace(image, data=files.get(image.url, b"")) for image in chat.images)
+        with contextlib.ExitStack() as held:  # the caller chooses how many prompts a call holds
+            return self._loop.run(self._images.load(replace(chat, images=images), held)) if images else chat
 
 
 class _Choice:
@@ -212,7 +237,7 @@ class _Choice:
         request, model = self._request, self._request.model
         sampling = request.sampling(self._prompt, self._index)
         submit = Submit(number, self._prompt.tokens, sampling, request.cache_salt, priority=request.priority)
-        return replace(submit, adapter=model.adapter, lexicon=model.lexicon)
+        return replace(submit, adapter=model.adapter, lexicon=model.lexicon, images=self._prompt.images)
 
     def advance(self, output: Output) -> bool:
         """Adds an output, and returns whether the sequence has ended."""
@@ -252,8 +277,15 @@ def _as_batch(given: object, field: str) -> list[Any]:
     return [given] if isinstance(given, str | bytes | Mapping) else list(given)
 
 
-def _as_list(value: Any) -> Any:
-    """Converts an array, a tensor, a range or an iterator for JSON."""
+def _as_json(files: dict[str, bytes], value: Any) -> Any:
+    """Converts an array, a tensor, a range or an iterator for JSON. A PIL image becomes the name of one of `files`."""
+    if isinstance(value, Image.Image):
+        try:
+            as_seen(value).save(file := BytesIO(), "PNG", compress_level=1)
+        except (OSError, ValueError) as error:
+            raise invalid("messages", f"A PIL image cannot be read: {first_line(error)}.", "invalid_image") from None
+        files[name := secrets.token_hex(16)] = file.getvalue()
+        return name
     if isinstance(value, range | Iterator):
         return list(value)
     if not hasattr(value, "tolist"):

@@ -7,21 +7,32 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from msgspec.structs import replace
+
 from shardline_cluster.control.publisher import Publication
 from shardline_core.errors import overloaded, shutting_down
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
+from shardline_core.tokenizer.conversation import Conversation
 from shardline_router.api_keys.keyring import Keyring
 from shardline_router.fleet.fleet import Fleet
 from shardline_router.fleet.request_state import RequestState
 from shardline_router.fleet.shares import Shares
+from shardline_router.images.loader import ImageLoader
 from shardline_router.lanes import Lanes
-from shardline_router.limits import MAX_HELD_BODY_BYTES, SMALL_BODY_BYTES, SPARE_REQUESTS
+from shardline_router.limits import (
+    MAX_BODY_BYTES,
+    MAX_HELD_BODY_BYTES,
+    MAX_IMAGE_BODY_BYTES,
+    SMALL_BODY_BYTES,
+    SPARE_REQUESTS,
+)
 from shardline_router.metrics.trace import current, current_key
 from shardline_router.pacing import with_rests
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor
+from shardline_router.processing.prompt_images import check_takes_images
 from shardline_router.processing.request import Request
 
 P = ParamSpec("P")
@@ -46,6 +57,7 @@ class Frontend:
         self.limiter = AdmissionLimiter(self.fleet, self.keyring)
         self._grammars = GrammarChecker(self.lenient)
         self._lanes = Lanes()
+        self._images = ImageLoader(settings.allowed_media_domains)
 
     async def submit(self, request: Request, name: str = "", size: int = 0) -> RequestState:
         """Tokenizes a request and starts all of its sequences, or raises ApiError and starts none.
@@ -53,6 +65,26 @@ class Frontend:
         `name` picks the model or an adapter, and `size` is the body's, in bytes. The caller must enter the result's
         `with` block before it awaits anything.
         """
+        chat = request.prompts[0]
+        if not isinstance(chat, Conversation) or not chat.images:
+            return await self._start(request, name, size)
+        with contextlib.ExitStack() as held:
+            request = replace(request, prompts=(await self.load_images(chat, name, held),))
+            state = await self._start(request, name, max(size, INLINE_TEXT_BYTES + 1))
+            state.held_images = held.pop_all()
+            return state
+
+    async def load_images(self, chat: Conversation, name: str, held: contextlib.ExitStack) -> Conversation:
+        """Returns a chat that is ready to be tokenized. Its files count against the budget until `held` is closed."""
+        check_takes_images(self.pick(name), chat)
+        return await self._images.load(chat, held) if chat.images else chat
+
+    @property
+    def chat_bytes(self) -> int:
+        """Gives the limit on a body that may hold images."""
+        return MAX_IMAGE_BODY_BYTES if self.fleet.model.images else MAX_BODY_BYTES
+
+    async def _start(self, request: Request, name: str, size: int) -> RequestState:
         sequences, tokenized = len(request.prompts) * request.choices, None
         only_ids = not request.echo and all(isinstance(prompt, list) for prompt in request.prompts)
         small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
@@ -103,6 +135,7 @@ class Frontend:
     def close(self) -> None:
         self._grammars.close()
         self._lanes.close()
+        self._images.close()
 
 
 class AdmissionLimiter:

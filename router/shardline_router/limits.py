@@ -21,6 +21,18 @@ MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
 MAX_TOOLS = 512
 
+MAX_IMAGES = 128  # shardline_core.images has the limit on the pixels of each
+MAX_IMAGE_BYTES = 20 << 20  # of one file
+MAX_REQUEST_IMAGE_BYTES = 48 << 20  # of all of a request's
+MAX_IMAGE_BODY_BYTES = 65 << 20  # takes the place of MAX_BODY_BYTES in a chat, if the model takes images
+MAX_SENT_IMAGE_BYTES = 256 << 20  # a request's files, counted once for each choice
+MAX_HELD_IMAGE_BYTES = 1 << 30  # the files of all open requests
+IMAGE_SECONDS = 10  # of CPU time, to check one
+IMAGE_MEMORY_BYTES = 2 << 30
+FETCH_SECONDS = 20  # for all of a request's remote images
+MAX_REDIRECTS = 5
+MAX_URL_CHARACTERS = 8192  # of a remote one
+
 MAX_GRAMMAR_BYTES = 512 << 10  # a schema, regex or grammar, or the schemas of all the tools that one enforces
 MAX_CONSTRAINT_BYTES = 32 << 20  # that, or the bad words, counted once for each sequence
 GRAMMAR_SECONDS = 5  # of CPU time, to compile one

@@ -69,7 +69,9 @@ def test_a_bad_parameter_is_refused_by_name_before_any_stream(tiny_server, field
 
 def test_an_image_is_refused_by_name(tiny_server):
     content = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
-    with pytest.raises(openai.BadRequestError, match="image_url"):
+    with pytest.raises(
+        openai.BadRequestError, match=r"messages\[0\].content\[1\] cannot be read: this model takes no images"
+    ):
         tiny_server.client.chat.completions.create(
             model=tiny_server.model, messages=[{"role": "user", "content": content}]
         )

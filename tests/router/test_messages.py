@@ -152,7 +152,7 @@ REFUSED = [
     ({"max_tokens": None}, "max_tokens is required"),
     ({"stop": ["a"]}, "Did you mean stop_sequences"),
     ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
-    ({"messages": [turn("user", [IMAGE])]}, "messages[0].content[0] has the type 'image'"),
+    ({"messages": [turn("user", [IMAGE])]}, "messages[0].content[0] cannot be read: this model takes no images"),
     (
         {"messages": [turn("user", [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])]},
         "content[0].content[0]",

@@ -149,7 +149,7 @@ def test_a_refusal_names_the_parameter_the_limit_and_the_value(processor, name, 
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"messages": [*HELLO, {"role": "assistant", "toolCalls": []}]}, "messages[1].toolCalls"),
         ({"messages": [*HELLO, {"role": "assistant", "tool_calls": [{}]}]}, "messages[1].tool_calls[0].function"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
     ],
 )
 def test_a_chat_refusal_points_into_the_body(processor, fields, param):

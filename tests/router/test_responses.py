@@ -263,7 +263,7 @@ REFUSED = [
     ({"conversation": "c"}, "conversation"),
     ({"max_tokens": 5}, "max_tokens"),
     ({"input": []}, "input"),
-    ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input[0].content[0].type"),
+    ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input[0].content[0]"),
     ({"input": [user("a"), {"type": "compaction", "encrypted_content": "a"}]}, "input[1].type"),
     ({"input": [{"role": "tool", "content": "a"}]}, "input[0].role"),
     ({"input": [{"type": "function_call", "call_id": "a"}]}, "input[0].name"),

@@ -32,13 +32,14 @@ _SWITCH_RULES = (
     Rule("enable-auto-tool-choice enable-reasoning", _ANY, _ALWAYS),
     Rule("exclude-tools-when-tool-choice-none", _ANY, "a chat completion always does this"),
     Rule("trust-remote-code", _ANY, "no model's code is ever run"),
-    Rule("language-model-only skip-mm-profiling disable-mm-preprocessor-cache", _ANY, "only text is served"),
+    Rule("language-model-only", _ANY, "a model that has a vision tower always takes images"),
     Rule("enable-log-requests disable-log-requests disable-uvicorn-access-log", _ANY, "--log-requests decides this"),
     Rule(
         "async-scheduling enable-expert-parallel ep enable-eplb enable-dbo disable-custom-all-reduce numa-bind "
         "disable-cascade-attn disable-hybrid-kv-cache-manager enable-flashinfer-autotune fully-sharded-loras "
         "disable-log-stats use-tqdm-on-load disable-fastapi-docs disable-frontend-multiprocessing log-error-stack "
-        "enable-mfu-metrics enable-cumem-allocator use-v2-block-manager",
+        "enable-mfu-metrics enable-cumem-allocator use-v2-block-manager skip-mm-profiling "
+        "disable-mm-preprocessor-cache",
         _ANY,
         _TUNING,
     ),
@@ -64,11 +65,7 @@ _VALUE_RULES = (
     Rule("tokenizer-mode config-format lora-dtype lora-target-modules ignore-patterns", _ANY, _CHECKPOINT),
     Rule("max-loras max-lora-rank max-cpu-loras", _ANY, "adapters of any rank are loaded as they are needed"),
     Rule("scheduling-policy", _ANY, "`priority` is always served"),
-    Rule(
-        "limit-mm-per-prompt mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode",
-        _ANY,
-        "only text is served",
-    ),
+    Rule("limit-mm-per-prompt", _ANY, "the limits on a request's images are fixed"),
     Rule("distributed-executor-backend data-parallel-backend dpb", "mp|uni|ray", "--ray-address joins a Ray cluster"),
     Rule(
         "block-size swap-space preemption-mode compilation-config cc optimization-level O performance-mode "
@@ -77,7 +74,7 @@ _VALUE_RULES = (
         "guided-decoding-backend structured-outputs-config prefix-caching-hash-algo long-prefill-token-threshold "
         "num-scheduler-steps max-parallel-loading-workers safetensors-load-strategy api-server-count asc code-revision "
         "distributed-timeout-seconds uvicorn-log-level log-level max-log-len disable-access-log-for-endpoints "
-        "sse-keep-alive-interval",
+        "sse-keep-alive-interval mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode",
         _ANY,
         _TUNING,
     ),
@@ -97,6 +94,7 @@ _VALUE_RULES = (
     Rule("kv-cache-memory-bytes num-gpu-blocks-override", advice="Give the cache's size with --kv-cache-tokens"),
     Rule("rope-scaling rope-theta", advice="Put it in --hf-overrides"),
     Rule("tokenizer-revision", advice="--revision applies to the model's own tokenizer"),
+    Rule("allowed-local-media-path", advice="A file path is never read. Send images as data: URLs"),
     Rule("hf-token", advice="Set HF_TOKEN"),
     Rule("model-loader-extra-config", advice="Give a tensorizer file as MODEL, and its key with --key-file"),
     Rule("speculative-config sc", advice="There is no speculative decoding"),

@@ -1,8 +1,31 @@
 """Defines a chat as the chat template takes it, whichever protocol brought it."""
 
+import re
+import secrets
 from typing import Any
 
 from msgspec import Struct
+
+# An image is a mark in its message's content, so it keeps its place however messages are joined, moved or dropped. No
+# client can spell a mark.
+_IMAGE = secrets.token_hex(12)
+IMAGE_MARKS = re.compile(rf"{_IMAGE}(\d{{0,9}})_")
+
+
+def image_mark(number: int | None = None) -> str:
+    """Returns the text that stands for one of a conversation's images, or for one that has yet to be numbered."""
+    return f"{_IMAGE}{'' if number is None else number}_"
+
+
+class ChatImage(Struct, frozen=True):
+    """Represents an image of a chat. It comes with a URL, which loading replaces with the other fields."""
+
+    param: str  # where the client put it, for errors
+    url: str = ""
+    data: bytes = b""  # the file
+    hash: bytes = b""
+    width: int = 0  # when it is upright
+    height: int = 0
 
 
 class Tool(Struct, frozen=True):
@@ -52,3 +75,4 @@ class Conversation(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()  # that the model is told of
     use: ToolUse | None = None
     variables: dict[str, Any] = {}  # for the chat template
+    images: tuple[ChatImage, ...] = ()  # by the numbers in their marks

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardline_core.tokenizer.conversation import Conversation, Message, Tool, ToolCall
+from shardline_core.tokenizer.conversation import Conversation, Message, Tool, ToolCall, image_mark
 from shardline_core.tokenizer.turns import SYSTEM_ROLES, Form
 
 Write = Callable[[Conversation, Form], str]  # it raises whatever the template raises
@@ -80,7 +80,7 @@ class Prober:
     def __init__(self, write: Write, form: Form, tools: tuple[Tool, ...], variables: dict[str, Any]) -> None:
         self._write, self._form, self._tools, self._variables = write, form, tools, variables
 
-    def run(self) -> Form | None:
+    def run(self, with_images: bool) -> Form | None:
         """Returns the template's form, or None if it cannot write even one user turn."""
         self._form = replace(self._form, tools_as_text=True)
         ways = [{}, {"tool_list": True}, {"tools_as_text": False}]
@@ -97,6 +97,8 @@ class Prober:
             parted := replace(self._form, thought_part=True)
         ):
             self._form = parted
+        if with_images:
+            self._probe_images()
         return self._form
 
     def _probe_tools(self) -> None:
@@ -127,6 +129,26 @@ class Prober:
         # After a new user turn, many templates drop the thoughts before it or move the tools.
         if self._form.answer_results or not self._stays("user reasoned result"):
             self._form = replace(self._form, later_system="result")
+
+    def _probe_images(self) -> None:
+        chats = {"user": "user", "tool": "user call result"}
+        texts = {role: self._image_text(role, names) for role, names in chats.items()}
+        self._form = replace(self._form, image_roles=frozenset(filter(texts.get, texts)), image_text=texts["user"])
+
+    def _image_text(self, role: str, names: str) -> str:
+        """Returns what the template writes for an image part in a chat's last turn, or nothing if it loses a part."""
+        *earlier, last = chat(names).messages
+        before, image, after = _MARK.format(0), image_mark(0), _MARK.format(1)
+        messages = (*earlier, replace(last, content=before + image + after))
+        form = replace(self._form, image_roles=frozenset([role]))
+        try:
+            prompt = self._write(Conversation(messages, tools=self._tools, variables=self._variables), form)
+        except Exception:  # a template is a program, and may raise anything
+            return ""
+        if not all(mark in prompt for mark in (before, image, after)):
+            return ""
+        between = prompt.partition(before)[2].partition(after)[0]
+        return between.replace(image, image_mark()) if image in between else image_mark()
 
     def _shows_thoughts(self, form: Form) -> bool:
         user, call, result = chat("user call result").messages

@@ -13,7 +13,7 @@ from jinja2 import Environment, TemplateSyntaxError, meta
 from msgspec.structs import replace
 
 from shardline_core.errors import SetupError, first_line, quote, shorten
-from shardline_core.tokenizer.conversation import Conversation
+from shardline_core.tokenizer.conversation import Conversation, image_mark
 from shardline_core.tokenizer.probes import TOOLS, Outline, Prober, chat
 from shardline_core.tokenizer.response_template import described_style
 from shardline_core.tokenizer.styles import HERMES, style_of
@@ -25,6 +25,7 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # trans
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The ways to write a conversation that its template's usual form fails on, from the least change to the most.
 _FALLBACKS: tuple[dict[str, Any], ...] = (
+    {"image_roles": frozenset()},
     {"system": "last_user"},  # Mistral's older templates write it there, but only if that turn ends the conversation
     {"tools_as_text": True},  # many fail on a schema that they did not expect
     {"calls_as_text": True, "results_as_text": True, "join_turns": True},
@@ -42,14 +43,23 @@ class TemplateError(Exception):
 
 
 class ChatTemplate:
-    """Renders conversations with one Jinja chat template."""
+    """Renders conversations with one Jinja chat template.
 
-    def __init__(self, source: str, special_tokens: dict[str, str], response_template: Any = None) -> None:
+    Given the `marker` that the template writes for an image, it writes the image's mark in its place. Any marker that
+    is left in a prompt is then known to be a client's text.
+    """
+
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], response_template: Any = None, marker: str = ""
+    ) -> None:
         # The base class renders templates for all of transformers' tokenizers, and imports no torch.
         from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
         self._renderer: Any = PreTrainedTokenizerBase()
-        self._special_tokens = special_tokens
+        if marker:
+            source = source.replace(marker, image_mark())
+            special_tokens = {name: image_mark() if text == marker else text for name, text in special_tokens.items()}
+        self._special_tokens, self._marker = special_tokens, marker
         # A prompt that told the time would never be found in the prefix cache, so it is always midnight.
         self.source = _CLOCK.sub(lambda call: _TIME_OF_DAY.sub(lambda code: f"{time():{code[0]}}", call[0]), source)
         self.style, self.guessed = (known := style_of(source)) or HERMES, known is None
@@ -76,6 +86,11 @@ class ChatTemplate:
             raise TemplateError("There are no messages; a chat needs at least 1.")
         conversation = replace(conversation, variables=self._translated(conversation.variables))
         form, outline = self._form(conversation), Outline(conversation)
+        if conversation.images and not form.image_text:
+            raise TemplateError(
+                f"The model's chat template never writes {self._marker} for an image, so the model would never see "
+                f"{conversation.images[0].param}. Remove it, or serve the model with another --chat-template."
+            )
         try:
             return self._write_whole(conversation, outline, form)
         except TemplateError:
@@ -124,10 +139,11 @@ class ChatTemplate:
 
     def _form(self, conversation: Conversation) -> Form:
         """Probes the template once, or for each conversation if it renders nothing without a client's variables."""
-        tools = TOOLS if conversation.tools else ()
+        tools, images = TOOLS if conversation.tools else (), bool(self._marker)
         if bool(tools) not in self._forms:
-            self._forms[bool(tools)] = Prober(self._write, self._unprobed, tools, {}).run()
-        form = self._forms[bool(tools)] or Prober(self._write, self._unprobed, tools, conversation.variables).run()
+            self._forms[bool(tools)] = Prober(self._write, self._unprobed, tools, {}).run(images)
+        form = self._forms[bool(tools)]
+        form = form or Prober(self._write, self._unprobed, tools, conversation.variables).run(images)
         return form or self._unprobed
 
     def _write_whole(self, conversation: Conversation, outline: Outline, form: Form) -> str:
@@ -153,7 +169,7 @@ class ChatTemplate:
             continue_final_message=conversation.continue_final_message,
             **self._special_tokens | conversation.variables,
         )
-        return turns.splice(prompt)
+        return turns.splice(turns.number_images(prompt))
 
     def _translated(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Says how much to think in the words that this family's templates know."""

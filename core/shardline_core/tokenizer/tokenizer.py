@@ -24,6 +24,7 @@ from shardline_core.tokenizer.vocabulary import Spelling, Vocabulary
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+_PROCESSORS = "chat_template.json"  # the file, and our name, of a processor's template. The tokenizer's may lack images
 
 
 class TokenizerData(Struct, frozen=True):
@@ -42,6 +43,7 @@ class Tokenizer:
 
     def __init__(self, data: TokenizerData) -> None:
         self._data, self.end_tokens = data, data.end_tokens
+        self._templates: dict[tuple[str, str], ChatTemplate] = {}  # by name and image marker
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._data,)
@@ -84,9 +86,12 @@ class Tokenizer:
         try:
             with _without_byte_order_marks(folder) as clean:
                 pretrained = AutoTokenizer.from_pretrained(clean, local_files_only=True, trust_remote_code=False)
-                if not pretrained.chat_template and (processors := clean / "chat_template.json").is_file():
-                    pretrained.chat_template = msgspec.json.decode(processors.read_bytes())["chat_template"]
+                if not pretrained.chat_template and (clean / _PROCESSORS).is_file():
+                    pretrained.chat_template = _processors_template(clean)
                 data = cls.wrap(pretrained, end_tokens, chat_template)._data
+                with suppress(OSError, ValueError, LookupError, TypeError):  # text is served without it
+                    if chat_template is None:
+                        data = replace(data, templates=(*data.templates, (_PROCESSORS, _processors_template(clean))))
                 tokenizer = cls(replace(data, backend=_as_trained(data.backend, clean / "tokenizer.json")))
             tokenizer._check_round_trip()
         except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -94,8 +99,8 @@ class Tokenizer:
                 f"Cannot load the tokenizer in {folder}: {first_line(error).rstrip('.')}. "
                 "Repair its files, or pass --tokenizer with another."
             ) from error
-        for name in sorted(tokenizer._templates.keys() & {"default", "tool_use"}):
-            if fault := tokenizer._templates[name].find_fault(with_tools=name == "tool_use"):
+        for name in sorted(dict(data.templates).keys() & {"default", "tool_use"}):
+            if fault := tokenizer._template(name).find_fault(with_tools=name == "tool_use"):
                 raise SetupError(
                     f"--chat-template {fault}"
                     if chat_template
@@ -126,10 +131,11 @@ class Tokenizer:
         backend.no_padding()
         return backend
 
-    @cached_property
-    def _templates(self) -> dict[str, ChatTemplate]:
-        special, described = dict(self._data.special_tokens), msgspec.json.decode(self._data.response_template)
-        return {name: ChatTemplate(source, special, described) for name, source in self._data.templates}
+    def _template(self, name: str, marker: str = "") -> ChatTemplate:
+        if (name, marker) not in self._templates:
+            special, described = dict(self._data.special_tokens), msgspec.json.decode(self._data.response_template)
+            self._templates[name, marker] = ChatTemplate(dict(self._data.templates)[name], special, described, marker)
+        return self._templates[name, marker]
 
     def warm_up(self) -> None:
         """Builds every part now, so that no request waits for one."""
@@ -162,13 +168,15 @@ class Tokenizer:
             found.add(tuple(tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self.encode(text, False)))
         return found - {()}
 
-    def render(self, conversation: Conversation) -> str:
-        return self.template(conversation).render(conversation)
+    def render(self, conversation: Conversation, marker: str = "") -> str:
+        """Writes a prompt, with a mark for each image. `marker` is what the template itself writes for one."""
+        return self.template(conversation, marker).render(conversation)
 
-    def template(self, conversation: Conversation) -> ChatTemplate:
-        for name in ("tool_use", "default") if conversation.tools else ("default",):
-            if name in self._templates:
-                return self._templates[name]
+    def template(self, conversation: Conversation, marker: str = "") -> ChatTemplate:
+        wanted = {_PROCESSORS: conversation.images, "tool_use": conversation.tools, "default": True}
+        for name in filter(wanted.get, wanted):
+            if name in dict(self._data.templates):
+                return self._template(name, marker if conversation.images else "")
         raise TemplateError("The model has no chat template. Use /v1/completions, or serve it with --chat-template.")
 
 
@@ -178,6 +186,10 @@ _unpickled: WeakValueDictionary[TokenizerData, Tokenizer] = WeakValueDictionary(
 def _unpickle(data: TokenizerData) -> Tokenizer:
     """Shares equal tokenizers, so that a router does not build one again each time that it is published."""
     return _unpickled.setdefault(data, Tokenizer(data))
+
+
+def _processors_template(folder: Path) -> str:
+    return msgspec.convert(msgspec.json.decode((folder / _PROCESSORS).read_bytes())["chat_template"], str)
 
 
 def _as_trained(backend: str, file: Path) -> str:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardline_core.tokenizer.conversation import Conversation, Message, Tool, ToolCall
+from shardline_core.tokenizer.conversation import IMAGE_MARKS, Conversation, Message, Tool, ToolCall, image_mark
 from shardline_core.tokenizer.styles import Style
 
 Json = dict[str, Any]
@@ -51,6 +51,8 @@ class Form(Struct, frozen=True, kw_only=True):
     single_calls: bool = False  # each call gets a turn of its own
     preface: Literal["beside", "apart", "spliced"] = "beside"  # where the text that comes with calls goes
     thought_part: bool = False  # it reads a past thought only as a part of the content
+    image_roles: frozenset[str] = frozenset()  # those in whose turns it writes a part of the type "image"
+    image_text: str = ""  # what it writes for one, around an unnumbered mark. Other roles get that as text
 
 
 class Turns:
@@ -59,6 +61,7 @@ class Turns:
     def __init__(self, conversation: Conversation, form: Form, style: Style) -> None:
         self._form, self._style = form, style
         self._prefaces: list[str] = []
+        self._images: list[int] = []  # the numbers of those that are given as parts, in order
         self._written = 0  # how many calls have been written as text
         introduced = list(_in_order_of_calls(self._introduced(conversation)))
         messages = self._placed([self._as_text(message) for message in self._linked(introduced)])
@@ -67,6 +70,15 @@ class Turns:
         self.messages = [entry for message in self._alternating(messages) for entry in self._entries(message)]
         tools = [] if form.tools_as_text else list(map(_described, conversation.tools))
         self.tools = tools if tools or form.tool_list else None
+
+    def number_images(self, prompt: str) -> str:
+        """Numbers the marks that the template has written for image parts, which it cannot tell apart."""
+        if not self._images:
+            return prompt
+        first, *rest = prompt.split(image_mark())
+        if len(rest) != len(self._images):
+            raise ValueError(f"it wrote {len(rest)} of {len(self._images)} images")
+        return first + "".join(image_mark(number) + text for number, text in zip(self._images, rest, strict=True))
 
     def splice(self, prompt: str) -> str:
         """Puts each preface that the template has no place for where the model wrote it, just before its calls."""
@@ -166,6 +178,8 @@ class Turns:
 
     def _entries(self, message: Message) -> list[Json]:
         form, content, calls = self._form, message.content, list(map(self._call, message.tool_calls))
+        if form.image_text and message.role not in form.image_roles:
+            content = IMAGE_MARKS.sub(lambda mark: form.image_text.replace(image_mark(), mark[0]), content)
         if self._style.metadata and (calls or message.role == "tool"):
             return _with_metadata(message)
         entries: list[Json] = []
@@ -178,8 +192,11 @@ class Turns:
             entries.append(
                 {"content": content if form.preface == "beside" and not entries else "", "tool_calls": group}
             )
-        for entry in entries if message.role in form.parts else ():
-            entry["content"] = [{"type": "text", "text": entry["content"]}]
+        for entry in entries:
+            if message.role in form.image_roles and IMAGE_MARKS.search(entry["content"]):
+                entry["content"] = list(self._with_images(entry["content"]))
+            elif message.role in form.parts:
+                entry["content"] = [{"type": "text", "text": entry["content"]}]
         if message.reasoning and form.thought_part:
             text = entries[0]["content"]
             parts = [{"type": "text", "text": text}] if isinstance(text, str) else text
@@ -190,6 +207,14 @@ class Turns:
         if message.role == "tool":
             shared["tool_call_id"] = message.tool_call_id or ""
         return [shared | entry | ({"name": name} if name else {}) for entry in entries]
+
+    def _with_images(self, content: str) -> Iterator[Json]:
+        for index, piece in enumerate(IMAGE_MARKS.split(content)):
+            if index % 2:
+                self._images.append(int(piece))
+                yield {"type": "image"}
+            elif piece:
+                yield {"type": "text", "text": piece}
 
     def _call(self, call: ToolCall) -> Json:
         arguments = call.arguments or "{}" if self._form.arguments == "text" else _decoded(call)

@@ -213,6 +213,7 @@ class Link(asyncio.Protocol):
                 request.trace.key,
                 request.tokenized.priority,
                 request.epoch,
+                sequence.images,
             )
         )
         self._lexicons.add((request.epoch, request.lexicon.key))

@@ -5,13 +5,14 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from shardline_core.errors import ApiError
 from shardline_core.hashing import block_hashes, root_hash
-from shardline_core.messages import Output, Sampling
+from shardline_core.messages import Output, PromptImage, Sampling
 from shardline_router.api_keys.account import Account
 from shardline_router.fleet.balancer import Ticket
 from shardline_router.fleet.link import Link
@@ -40,6 +41,7 @@ class Sequence(Struct, eq=False):
     prompt: list[int]  # a prompt's choices share this list
     hashes: list[bytes]  # and the sequences that are routed together share this one
     sampling: Sampling
+    images: tuple[PromptImage, ...] = ()
     generated: list[int] = field(default_factory=list)
     scored: int = 0  # how many of the prompt's logprobs have come
     started: bool = False
@@ -100,14 +102,16 @@ class RequestState:
                 long = 0 < model.short_tokens < len(prompt.tokens)
                 root = root_hash(model.version, tokenized.cache_salt, self.adapter, long)
                 # A prompt that is scored is computed whole, so no replica's cache is better than another's.
-                hashes = [] if prompt.sampling.score_prompt else block_hashes(root, prompt.tokens[:routed])
+                tokens = [] if prompt.sampling.score_prompt else prompt.tokens[:routed]
+                hashes = block_hashes(root, tokens, prompt.images)
             for choice in range(tokenized.choices):
                 index, sampling = len(self.sequences), tokenized.sampling(prompt, choice)
-                self.sequences.append(Sequence(self, index, prompt.tokens, hashes, sampling))
+                self.sequences.append(Sequence(self, index, prompt.tokens, hashes, sampling, prompt.images))
                 self.outputs.append(OutputProcessor(index, prompt, tokenized.stop, model.tokenizer.vocabulary))
         self.unfinished = dict(enumerate(self.sequences))
         self._open_choices = len(self.sequences)
         self._held = 0  # queue places
+        self.held_images = ExitStack()  # gives their bytes back to the budget
         self._deltas: list[Delta] = []
         self._early: dict[int, list[Delta]] = defaultdict(list)  # by prompt, those that wait for its logprobs
         self._error: ApiError | None = None
@@ -129,6 +133,7 @@ class RequestState:
     def __exit__(self, *_: object) -> None:
         self._dispatcher.end(self)
         self._hold(0)
+        self.held_images.close()
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
         """Yields all the deltas that are ready, each time that some are. Raises ApiError if any sequence fails."""

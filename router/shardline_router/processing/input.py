@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shardline_core.errors import ApiError, invalid, quote
-from shardline_core.messages import Sampling
+from shardline_core.messages import PromptImage, Sampling
 from shardline_core.served import ServedModel
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.template import TemplateError
@@ -16,6 +16,7 @@ from shardline_router import limits
 from shardline_router.pacing import rest
 from shardline_router.processing.grammar.spec import GrammarSpec, grammar_spec
 from shardline_router.processing.long_texts import token_runs
+from shardline_router.processing.prompt_images import Placed, PromptImages, check_takes_images, last_tokens
 from shardline_router.processing.request import Prompt, Request, Shown
 from shardline_router.processing.scores import PromptScores, Spool
 from shardline_router.processing.tools.syntax import ReplySyntax, reply_syntax
@@ -45,6 +46,7 @@ class TokenizedPrompt(Struct, frozen=True):
     shown: Shown = Shown()
     spool: Spool | None = None  # if any logprobs were asked for; a request's prompts share it
     scores: PromptScores | None = None  # if its own logprobs were asked for
+    images: tuple[PromptImage, ...] = ()
 
 
 class TokenizedRequest(Struct, kw_only=True):
@@ -99,6 +101,13 @@ class InputProcessor:
                     f"The prompts, counted once for each choice, have at least {total} tokens; "
                     f"the limit is {limits.MAX_REQUEST_TOKENS}. Split the request.",
                 )
+        image_bytes = sum(len(image.data) for prompt in prompts for image in prompt.images)
+        if request.choices > 1 and image_bytes * request.choices > limits.MAX_SENT_IMAGE_BYTES:
+            raise invalid(
+                "n",
+                f"The images, counted once for each of {request.choices} choices, have {image_bytes * request.choices} "
+                f"bytes; the limit is {limits.MAX_SENT_IMAGE_BYTES}. Split the request.",
+            )
         if spec := grammar_spec(request.structure, prompts[0].syntax):
             if (size := sum(len(part.structure.source.encode()) for part in spec.parts)) > limits.MAX_GRAMMAR_BYTES:
                 raise invalid(spec.param, f"{spec.param} has {size} bytes; the limit is {limits.MAX_GRAMMAR_BYTES}.")
@@ -121,11 +130,12 @@ class InputProcessor:
             if characters > limit:
                 raise invalid(param, f"The text has {characters} characters; the limit is {limit}.")
 
-        if isinstance(prompt, Conversation):
-            check(self._huge_size(prompt))
-            prompt = self._render(prompt, param)
-        check(len(prompt))
-        return self._encode(prompt, add_special_tokens)
+        if isinstance(prompt, str):
+            check(len(prompt))
+            return self._encode(prompt, add_special_tokens)
+        check(self._huge_size(prompt))
+        check(len(text := self._render(prompt, param)))
+        return self._encode_chat(text, prompt, param, add_special_tokens)[0]
 
     def detokenize(self, tokens: list[int], param: str) -> str:
         limit = max(limits.MAX_COUNTED_CHARACTERS, self._model.max_model_len)
@@ -153,6 +163,12 @@ class InputProcessor:
             tokens += map(self._distinct.setdefault, run, run)
             rest()
         return tokens
+
+    def _encode_chat(self, text: str, chat: Conversation, param: str, add_special_tokens: bool) -> Placed:
+        if self._model.images is None:
+            return self._encode(text, add_special_tokens), ()
+        images = PromptImages(text, chat, self._model.images, self._tokenizer)
+        return images.place(self._encode(images.text, add_special_tokens), param)
 
     def _huge_size(self, conversation: Conversation) -> int:
         """Counts a conversation's characters if it is too large to be worth rendering, which copies it several times.
@@ -182,21 +198,22 @@ class InputProcessor:
         self, request: Request, prompt: Prompt, bad_words: tuple[tuple[int, ...], ...], spool: Spool
     ) -> TokenizedPrompt:
         param, echo, syntax, special = request.prompt_param, None, None, request.add_special_tokens
+        images: tuple[PromptImage, ...] = ()
         if isinstance(prompt, list):
             tokens = prompt
         elif isinstance(prompt, Conversation):
             self._check_length(self._huge_size(prompt), param)
             self._check_length(len(text := self._render(prompt, param)), param)
-            tokens = self._encode(text, special is True)  # the template writes the special tokens itself
+            tokens, images = self._encode_chat(text, prompt, param, special is True)  # templates write their own
             syntax = reply_syntax(self._tokenizer, prompt, text, request.structure is not None)
         else:
             self._check_length(len(prompt), param)
             tokens = self._encode(prompt, special is not False)
         if truncated := len(tokens) > (kept := request.kept_tokens(self._model.max_model_len) or len(tokens)):
-            tokens = tokens[-kept:]
+            tokens, images = last_tokens(tokens, images, kept)
         if not tokens:
             raise invalid(param, "The prompt has no tokens; it needs at least 1.")
-        sampling = self._sampling(request, self._max_tokens(request, len(tokens)), bad_words)
+        sampling = self._sampling(request, self._max_tokens(request, len(tokens), images), bad_words)
         self._check_tokens(tokens, param)
         if request.echo and isinstance(prompt, str) and not truncated:
             _, echo = self._tokenizer.encode_with_offsets(prompt, special is not False)
@@ -205,13 +222,14 @@ class InputProcessor:
         if echo:
             echo = Spelling(echo.text, list(map(self._distinct.setdefault, echo.offsets, echo.offsets)))
         if sampling.logprobs is None:
-            return TokenizedPrompt(tokens, sampling, echo, syntax, request.shown)
+            return TokenizedPrompt(tokens, sampling, echo, syntax, request.shown, images=images)
         scores = PromptScores(spool, tokens, echo.offsets if echo else None) if sampling.score_prompt else None
-        return TokenizedPrompt(tokens, sampling, echo, syntax, request.shown, spool, scores)
+        return TokenizedPrompt(tokens, sampling, echo, syntax, request.shown, spool, scores, images)
 
     def _render(self, conversation: Conversation, param: str) -> str:
+        check_takes_images(self._model, conversation)
         try:
-            return self._tokenizer.render(conversation)
+            return self._tokenizer.render(conversation, self._model.images.marker if self._model.images else "")
         except TemplateError as error:
             raise invalid(error.param or param, str(error), "chat_template_error") from None
 
@@ -231,11 +249,13 @@ class InputProcessor:
             if not 0 <= token < size:
                 raise invalid(param, f"{param} has the token id {quote(token)}; the model's ids are 0 to {size - 1}.")
 
-    def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
+    def _max_tokens(self, request: Request, prompt_tokens: int, images: tuple[PromptImage, ...]) -> int:
         """Returns how many tokens the reply may have, or raises ApiError if the context is too short."""
         context, asked = self._model.max_model_len, request.max_tokens
         room = context - prompt_tokens
         overflow = f"The model's maximum context length is {context} tokens, and the prompt has {prompt_tokens}"
+        if images:
+            overflow += f" ({sum(image.end - image.start for image in images)} of them for {len(images)} image(s))"
         if room < (0 if asked == 0 else 1):
             message = f"{overflow}, which leaves no room for a reply. Shorten the prompt."
             raise PromptTooLong(message, request.prompt_param, prompt_tokens, context)

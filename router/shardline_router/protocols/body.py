@@ -16,17 +16,17 @@ _STEP_BYTES = 128 << 10
 _CHUNKED_REST_SECONDS = 0.004
 
 
-async def read_body(request: web.Request, held: HeldBody | None = None) -> bytes:
+async def read_body(request: web.Request, held: HeldBody | None = None, limit: int = MAX_BODY_BYTES) -> bytes:
     """Returns the body, decompressed. The size limit holds both before and after decompression."""
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise _too_large(f"has {request.content_length} bytes")
+    if (request.content_length or 0) > limit:
+        raise _too_large(f"has {request.content_length} bytes", limit)
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.content.iter_any():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise _too_large(f"has at least {len(body)} bytes")
+                if len(body) > limit:
+                    raise _too_large(f"has at least {len(body)} bytes", limit)
                 if held:
                     held.grow(len(body))
                 if request.content_length is None and not request.content.is_eof():
@@ -36,7 +36,7 @@ async def read_body(request: web.Request, held: HeldBody | None = None) -> bytes
     except TimeoutError:
         raise ApiError(408, "body_timeout", f"The request's body did not arrive within {BODY_SECONDS} s.") from None
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    return bytes(body) if encoding in ("", "identity") else await _decompress(body, encoding, held)
+    return bytes(body) if encoding in ("", "identity") else await _decompress(body, encoding, held, limit)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return value
 
 
-async def _decompress(body: bytearray, encoding: str, held: HeldBody | None) -> bytes:
+async def _decompress(body: bytearray, encoding: str, held: HeldBody | None, limit: int) -> bytes:
     """Decompresses in steps, between which the event loop serves others."""
     if encoding not in ("gzip", "deflate"):
         raise ApiError(415, "unsupported_encoding", f"Content-Encoding can be gzip or deflate; got {quote(encoding)}.")
@@ -61,8 +61,8 @@ async def _decompress(body: bytearray, encoding: str, held: HeldBody | None) -> 
                 data += decompressor.decompress(rest, _STEP_BYTES)
             except zlib.error:
                 raise malformed(f"is not valid {encoding}") from None
-            if len(data) > MAX_BODY_BYTES:
-                raise _too_large(f"has at least {len(data)} bytes once decompressed")
+            if len(data) > limit:
+                raise _too_large(f"has at least {len(data)} bytes once decompressed", limit)
             if held:
                 held.grow(len(data))
             rest = decompressor.unconsumed_tail
@@ -72,5 +72,5 @@ async def _decompress(body: bytearray, encoding: str, held: HeldBody | None) -> 
     return bytes(data)
 
 
-def _too_large(size: str) -> ApiError:
-    return ApiError(413, "body_too_large", f"The request's body {size}; the limit is {MAX_BODY_BYTES} bytes.")
+def _too_large(size: str, limit: int) -> ApiError:
+    return ApiError(413, "body_too_large", f"The request's body {size}; the limit is {limit} bytes.")

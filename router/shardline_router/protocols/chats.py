@@ -1,21 +1,25 @@
-"""Holds what the Responses and Messages APIs share on the way in: sampling, tools, reasoning and token counts."""
+"""Holds what the chat APIs share on the way in: sampling, tools, images, reasoning and token counts."""
 
 import base64
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
-from shardline_core.errors import invalid, quote
+from shardline_core.errors import ApiError, invalid, missing, quote
 from shardline_core.messages import Sampling
 from shardline_core.sampling import Tuning
 from shardline_core.served import ServedModel
-from shardline_core.tokenizer.conversation import Conversation, Tool, ToolUse
+from shardline_core.tokenizer.conversation import IMAGE_MARKS, ChatImage, Conversation, Tool, ToolUse, image_mark
 from shardline_router import limits
+from shardline_router.frontend import Frontend
+from shardline_router.metrics.trace import ignore
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.request import Request
-from shardline_router.protocols.validation import Json, Priority, StopString, check_seed
+from shardline_router.protocols.validation import Json, Priority, StopString, check_seed, unsupported
 
 ToolName = Annotated[str, Meta(pattern=r"\A[a-zA-Z0-9_.:-]{1,128}\Z")]
 Stops = Annotated[tuple[StopString, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
@@ -96,6 +100,37 @@ class Toolbox:
             raise invalid("tools", f"There are more than {limits.MAX_TOOLS} tools, which is the limit.")
 
 
+class ImageList:
+    """Gathers a conversation's images, and gives the marks that stand for them in its messages."""
+
+    def __init__(self) -> None:
+        self.images: tuple[ChatImage, ...] = ()
+
+    def add(self, param: str, field: str, url: str | None, detail: str | None = None) -> str:
+        """Adds the image of the part at `param`, whose URL is in that field."""
+        if url is None:
+            raise missing(f"{param}.{field}")
+        if len(self.images) == limits.MAX_IMAGES:
+            raise invalid(param, f"There are more than {limits.MAX_IMAGES} images, which is the limit. Send fewer.")
+        if detail not in (None, "auto"):
+            ignore("detail")
+        self.images += (ChatImage(param, url),)
+        return image_mark(len(self.images) - 1)
+
+
+def joined(parts: Iterable[str]) -> str:
+    """Joins a message's parts. A line break goes between two texts; what goes around an image is up to the template."""
+    pieces: list[str] = []
+    for part in parts:
+        between_texts = pieces and not (IMAGE_MARKS.fullmatch(pieces[-1]) or IMAGE_MARKS.fullmatch(part))
+        pieces += ["\n", part] if between_texts else [part]
+    return "".join(pieces)
+
+
+def no_files(param: str) -> ApiError:
+    return unsupported(param, f"{param} is not supported, since no files are kept here. Send the image itself.")
+
+
 def effort_variables(effort: str | None) -> dict[str, Any]:
     """Returns the chat template's variables for a reasoning effort."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
@@ -114,8 +149,16 @@ def unpack_reasoning(packed: str | None) -> str:
         return ""
 
 
-def count_tokens(request: Request, model: ServedModel, defaults: RequestDefaults) -> int:
+async def count_tokens(frontend: Frontend, request: Request, name: str, small: bool) -> int:
     """Counts the tokens of a chat request's prompt, which need not fit the context."""
+    [chat] = request.prompts
+    assert isinstance(chat, Conversation)
+    with ExitStack() as held:
+        request = replace(request, prompts=(await frontend.load_images(chat, name, held),))
+        return await frontend.run(small and not chat.images, _count, request, frontend.pick(name), frontend.defaults)
+
+
+def _count(request: Request, model: ServedModel, defaults: RequestDefaults) -> int:
     [chat] = request.for_model(model).prompts
     assert isinstance(chat, Conversation)
     return len(InputProcessor(model).tokenize(defaults.conversation(chat), request.prompt_param, False))

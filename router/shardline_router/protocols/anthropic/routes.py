@@ -1,5 +1,7 @@
 """Handles Anthropic's routes: it reads a body, submits its request, and sends the reply."""
 
+from typing import TypeVar
+
 from aiohttp import web
 
 from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
@@ -11,6 +13,8 @@ from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.validation import validate
+
+B = TypeVar("B", bound=CountTokensBody)
 
 
 class AnthropicRoutes:
@@ -32,24 +36,20 @@ class AnthropicRoutes:
         """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
         frontend = self._frontend
         with HeldBody(frontend.limiter) as held:
-            data = await read_body(request, held)
-            body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data)
+            data = await read_body(request, held, frontend.chat_bytes)
+            body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, MessagesBody)
             name = body.model or frontend.name
             return AnthropicReply(await frontend.submit(asked, name, len(data)), body, name)
 
-    def _translate(self, data: bytes) -> tuple[MessagesBody, Request]:
-        body = validate(parse_object(data), MessagesBody, self._frontend.lenient)
+    def _translate(self, data: bytes, shape: type[B]) -> tuple[B, Request]:
+        body = validate(parse_object(data), shape, self._frontend.lenient)
         self._frontend.pick(body.model or "")
         return body, to_request(body)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         frontend = self._frontend
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
-            data = await read_body(request, held)
-            return json_response(
-                {"input_tokens": await frontend.run(len(data) <= INLINE_TEXT_BYTES, self._count, data)}
-            )
-
-    def _count(self, data: bytes) -> int:
-        body = validate(parse_object(data), CountTokensBody, self._frontend.lenient)
-        return count_tokens(to_request(body), self._frontend.pick(body.model or ""), self._frontend.defaults)
+            data = await read_body(request, held, frontend.chat_bytes)
+            body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, CountTokensBody)
+            count = await count_tokens(frontend, asked, body.model or "", len(data) <= INLINE_TEXT_BYTES)
+            return json_response({"input_tokens": count})

@@ -12,6 +12,8 @@ from shardline_router.protocols.chats import SampledBody, Stops, ToolName
 from shardline_router.protocols.validation import Count, Json
 
 NO_THREADS = "thread_unsupported_request"  # on this code, Anthropic's clients send the whole history instead
+_SOURCE = "An image's has the type base64 and its data, or the type url and its url."
+_SOURCE_EXAMPLE = {"type": "url", "url": "https://images.example.com/cat.jpg"}
 
 
 class ToolDefinition(Shape, frozen=True, kw_only=True, forbid_unknown_fields=False):
@@ -41,7 +43,7 @@ class ResultBlock(Struct, frozen=True):
     text: str | None = None
     title: str | None = None
     context: str | None = None
-    source: str | Json | None = None
+    source: Annotated[str | Json | None, Meta(description=_SOURCE, examples=[_SOURCE_EXAMPLE])] = None
     content: "str | list[ResultBlock] | Json | None" = None
     tool_name: str | None = None
 

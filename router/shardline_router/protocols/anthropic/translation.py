@@ -18,7 +18,15 @@ from shardline_router.protocols.anthropic.schema import (
     ResultBlock,
     ToolDefinition,
 )
-from shardline_router.protocols.chats import NO_PARAMETERS, Toolbox, effort_variables, unpack_reasoning
+from shardline_router.protocols.chats import (
+    NO_PARAMETERS,
+    ImageList,
+    Toolbox,
+    effort_variables,
+    joined,
+    no_files,
+    unpack_reasoning,
+)
 from shardline_router.protocols.validation import unsupported
 
 # Claude Code puts this line first and changes it between requests, so no prefix would ever be cached.
@@ -65,6 +73,7 @@ def _conversation(body: CountTokensBody) -> Conversation:
         tools=tuple(history.tools.listed),
         use=use,
         variables=variables | body.chat_template_kwargs,
+        images=history.images.images,
     )
 
 
@@ -73,7 +82,7 @@ class _History:
 
     def __init__(self, body: CountTokensBody) -> None:
         self.messages: list[Message] = []
-        self.tools = Toolbox()
+        self.tools, self.images = Toolbox(), ImageList()
         # A search that Anthropic's server would run cannot load anything here, so then no tool is deferred.
         defers = not any((each.type or "").startswith("tool_search") for each in body.tools)
         for i, each in enumerate(body.tools):
@@ -101,9 +110,9 @@ class _History:
                 self.tools.remove(change.name)
                 texts.append(f"The tool {change.name} is no longer available.")
             else:
-                texts.append(_BILLING_LINE.sub("", _text(block, param)))
+                texts.append(_BILLING_LINE.sub("", self._part(block, param)))
         if any(texts) or added:
-            self.messages.append(Message("system", "\n".join(filter(None, texts)), tools=tuple(added)))
+            self.messages.append(Message("system", joined(filter(None, texts)), tools=tuple(added)))
 
     def _add_user(self, blocks: Sequence[tuple[ResultBlock, str]]) -> None:
         texts = []
@@ -111,9 +120,9 @@ class _History:
             if isinstance(block, ContentBlock) and block.type == "tool_result":
                 self._add_result(block, param)
             else:
-                texts.append(_text(block, param))
+                texts.append(self._part(block, param))
         if texts:
-            self.messages.append(Message("user", "\n".join(texts)))
+            self.messages.append(Message("user", joined(texts)))
 
     def _add_result(self, result: ContentBlock, param: str) -> None:
         if result.tool_use_id is None:
@@ -124,8 +133,8 @@ class _History:
                 loaded += self._load(block.tool_name)
                 texts.append(f"Found the tool {block.tool_name}.")
             else:
-                texts.append(_text(block, place))
-        text = ("Error: " if result.is_error else "") + "\n".join(texts)
+                texts.append(self._part(block, place))
+        text = ("Error: " if result.is_error else "") + joined(texts)
         self.messages.append(Message("tool", text, tool_call_id=result.tool_use_id, tools=tuple(loaded)))
 
     def _add_assistant(self, blocks: Sequence[tuple[ResultBlock, str]]) -> None:
@@ -140,9 +149,25 @@ class _History:
             elif block.type.endswith(_SERVER_BLOCKS):
                 ignore(f"messages.content.{block.type}")
             else:
-                texts.append(_text(block, param))
+                texts.append(self._part(block, param))
         reasoning = "\n".join(filter(None, thoughts)) or None
-        self.messages.append(Message("assistant", "\n".join(texts), reasoning=reasoning, tool_calls=tuple(calls)))
+        self.messages.append(Message("assistant", joined(texts), reasoning=reasoning, tool_calls=tuple(calls)))
+
+    def _part(self, block: ResultBlock, param: str) -> str:
+        """Returns a block's text, or the mark of its image."""
+        if block.type != "image":
+            return _text(block, param)
+        source = block.source if isinstance(block.source, dict) else {}
+        if (kind := source.get("type")) == "file":
+            raise no_files(f"{param}.source.file_id")
+        if kind not in ("base64", "url"):
+            message = f"{param}.source must be an object of the type base64 or url; got {quote(kind or block.source)}."
+            raise invalid(f"{param}.source", message)
+        if not isinstance(url := source.get(field := "data" if kind == "base64" else "url"), str):
+            url = None
+        elif kind == "base64" and not url.startswith("data:"):
+            url = f"data:;base64,{url}"
+        return self.images.add(param, f"source.{field}", url)
 
     def _load(self, name: str | None) -> tuple[Tool, ...]:
         return self.tools.load([self.tools.known[name]]) if name and name in self.tools.known else ()
@@ -194,5 +219,5 @@ def _text(block: ResultBlock, param: str) -> str:
         texts = [_text(*inner) for inner in _blocks(_content(block, param), f"{param}.content")]
         return "\n".join(filter(None, [block.title, str(source or ""), *texts]))
     raise unsupported(
-        f"{param}.type", f"{param} has the type {quote(block.type)}, which is not supported; only text is."
+        f"{param}.type", f"{param} has the type {quote(block.type)}, which is not supported; only text and images are."
     )

@@ -1,13 +1,16 @@
 """Handles OpenAI's routes: it reads a body, submits its request, and sends the reply."""
 
 import time
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
 
 from shardline_core.errors import invalid
+from shardline_core.tokenizer.conversation import Conversation
 from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
+from shardline_router.limits import MAX_BODY_BYTES
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.request import Request
 from shardline_router.protocols.body import parse_object, read_body
@@ -21,7 +24,6 @@ from shardline_router.protocols.validation import Json, validate
 DASHBOARD_CHAT = "/admin/chat"  # the dashboard has only the admin key
 _RUN_TOKENS = 1024
 GenerationShape = type[CompletionBody | ChatBody]
-TokenizerShape = type[TokenizeBody | DetokenizeBody]
 
 
 class OpenAIRoutes:
@@ -36,8 +38,8 @@ class OpenAIRoutes:
             web.post("/v1/completions", partial(self._generate, CompletionBody)),
             web.post("/v1/chat/completions", partial(self._generate, ChatBody)),
             web.post(DASHBOARD_CHAT, partial(self._generate, ChatBody)),
-            web.post("/tokenize", partial(self._use_tokenizer, TokenizeBody)),
-            web.post("/detokenize", partial(self._use_tokenizer, DetokenizeBody)),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._list_models),
             web.get("/v1/models/{id:.+}", self._get_model),
         ]
@@ -57,7 +59,7 @@ class OpenAIRoutes:
         """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
         frontend = self._frontend
         with HeldBody(frontend.limiter) as held:
-            data = await read_body(request, held)
+            data = await read_body(request, held, frontend.chat_bytes if shape is ChatBody else MAX_BODY_BYTES)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, shape)
             name = body.model or frontend.name
             state = await frontend.submit(asked, name, len(data))
@@ -68,27 +70,36 @@ class OpenAIRoutes:
         self._frontend.pick(body.model or "")
         return body, to_request(body, self._frontend.lenient)
 
-    async def _use_tokenizer(self, shape: TokenizerShape, request: web.Request) -> web.StreamResponse:
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         frontend = self._frontend
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
             data = await read_body(request, held)
-            answer = await frontend.run(len(data) <= INLINE_TEXT_BYTES, self._convert, data, shape)
-            return await send_json(request, answer, {})
+            return await send_json(request, await frontend.run(len(data) <= INLINE_TEXT_BYTES, self._text, data), {})
 
-    def _convert(self, data: bytes, shape: TokenizerShape) -> Json:
-        """Answers /tokenize or /detokenize."""
-        body = validate(parse_object(data), shape, self._frontend.lenient)
-        model = self._frontend.pick(body.model or "")
-        processor = InputProcessor(model)
-        if isinstance(body, DetokenizeBody):
-            return {"prompt": processor.detokenize(body.tokens, "tokens")}
-        if body.prompt is not None and body.messages is None:
-            tokens = processor.tokenize(body.prompt, "prompt", body.add_special_tokens is not False)
-        elif body.messages is not None and body.prompt is None:
-            chat = self._frontend.defaults.conversation(conversation(body))
-            tokens = processor.tokenize(chat, "messages", body.add_special_tokens is True)
-        else:
+    def _text(self, data: bytes) -> Json:
+        body = validate(parse_object(data), DetokenizeBody, self._frontend.lenient)
+        return {"prompt": InputProcessor(self._frontend.pick(body.model or "")).detokenize(body.tokens, "tokens")}
+
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        frontend = self._frontend
+        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held, ExitStack() as held_images:
+            data = await read_body(request, held, frontend.chat_bytes)
+            body, prompt = await frontend.run(small := len(data) <= INLINE_TEXT_BYTES, self._prompt, data)
+            if isinstance(prompt, Conversation) and prompt.images:
+                prompt, small = await frontend.load_images(prompt, body.model or "", held_images), False
+            return await send_json(request, await frontend.run(small, self._tokens, body, prompt), {})
+
+    def _prompt(self, data: bytes) -> tuple[TokenizeBody, str | Conversation]:
+        body = validate(parse_object(data), TokenizeBody, self._frontend.lenient)
+        self._frontend.pick(body.model or "")
+        if (body.prompt is None) == (body.messages is None):
             raise invalid("prompt", "Send either prompt or messages.")
+        return body, self._frontend.defaults.conversation(conversation(body)) if body.prompt is None else body.prompt
+
+    def _tokens(self, body: TokenizeBody, prompt: str | Conversation) -> Json:
+        model, is_text = self._frontend.pick(body.model or ""), isinstance(prompt, str)
+        special = is_text if body.add_special_tokens is None else body.add_special_tokens
+        tokens = InputProcessor(model).tokenize(prompt, "prompt" if is_text else "messages", special)
         labels = (list(map(model.tokenizer.vocabulary.label, run)) for run in in_runs(tokens, _RUN_TOKENS))
         return {
             "count": len(tokens),

@@ -84,12 +84,24 @@ def about(description: str) -> Meta:
     return Meta(description=description)
 
 
-class ContentPart(Struct, frozen=True):
-    """Represents one part of a message's content. Only text is supported."""
+class ImageUrl(Struct, frozen=True):
+    """Says where an image is."""
 
-    type: str
+    url: Annotated[str, about("A data: URL, or an http or https URL at one of --allowed-media-domains.")]
+    detail: Annotated[str | None, about("Has no effect. The model's own processor sizes an image.")] = None
+
+
+class ContentPart(Struct, frozen=True):
+    """Represents one part of a message's content, which is a text or an image."""
+
+    type: Annotated[str, Meta(description="text, refusal or image_url.", examples=["text"])]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+    # Other names for an image's URL, from transformers' type `image` and vLLM's `image_pil`.
+    image: str | None = None
+    url: str | None = None
+    image_pil: str | None = None
 
 
 class ChatMessage(Shape, frozen=True, kw_only=True, forbid_unknown_fields=False):

@@ -10,7 +10,7 @@ from shardline_core.errors import invalid, missing, quote
 from shardline_core.messages import Sampling
 from shardline_core.tokenizer.conversation import Conversation, Message, Tool, ToolCall, ToolUse
 from shardline_router.processing.request import ANY_OBJECT, Prompt, Request, Shown, Structure
-from shardline_router.protocols.chats import NO_PARAMETERS, effort_variables
+from shardline_router.protocols.chats import NO_PARAMETERS, ImageList, effort_variables, joined
 from shardline_router.protocols.openai.schema import (
     ChatBody,
     ChatMessage,
@@ -18,6 +18,7 @@ from shardline_router.protocols.openai.schema import (
     ContentPart,
     Function,
     GenerationBody,
+    ImageUrl,
     MessageToolCall,
     ResponseFormat,
     TokenizeBody,
@@ -29,6 +30,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
 
 
 def to_request(body: CompletionBody | ChatBody, lenient: bool = True) -> Request:
@@ -151,12 +153,14 @@ def conversation(body: ChatBody | TokenizeBody) -> Conversation:
     """Translates a body's messages and tools into what the chat template takes."""
     if body.continue_final_message and body.add_generation_prompt:
         raise invalid("continue_final_message", "continue_final_message needs add_generation_prompt to be false.")
+    images = ImageList()
     return Conversation(
-        _messages(body.messages or []),
+        _messages(body.messages or [], images),
         add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
         tools=_tools([tool.function for tool in body.tools], "tools[{}].function"),
         variables=body.chat_template_kwargs,
+        images=images.images,
     )
 
 
@@ -215,7 +219,7 @@ def _use(body: ChatBody, tools: tuple[Tool, ...]) -> ToolUse | None:
     return ToolUse(tuple(tool for tool in tools if tool.name in names), required, single)
 
 
-def _messages(messages: list[ChatMessage]) -> tuple[Message, ...]:
+def _messages(messages: list[ChatMessage], images: ImageList) -> tuple[Message, ...]:
     """Translates a history. The older `function_call` has no id, which templates need, so its place gives it one."""
     translated, call_id = [], None
     for i, message in enumerate(messages):
@@ -224,18 +228,18 @@ def _messages(messages: list[ChatMessage]) -> tuple[Message, ...]:
             message = replace(message, tool_calls=[MessageToolCall(message.function_call, call_id)])
         elif message.role == "function":
             message = replace(message, role="tool", tool_call_id=call_id)
-        translated.append(_message(message, f"messages[{i}]"))
+        translated.append(_message(message, f"messages[{i}]", images))
     return tuple(translated)
 
 
-def _message(message: ChatMessage, param: str) -> Message:
+def _message(message: ChatMessage, param: str, images: ImageList) -> Message:
     role, content = message.role, message.content
     if role not in _ROLES:
         raise invalid(f"{param}.role", f"{param}.role must be one of {', '.join(_ROLES)}; got {quote(role)}.")
     if message.tool_calls and role != "assistant":
         raise invalid(f"{param}.tool_calls", f"Only an assistant's message has tool_calls; {param} is a {role}'s.")
     if isinstance(content, list):
-        content = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
+        content = joined(_part(part, f"{param}.content[{i}]", images) for i, part in enumerate(content))
     elif content is None:
         if role not in ("assistant", "tool"):
             raise missing(f"{param}.content")
@@ -250,13 +254,19 @@ def _call(call: MessageToolCall) -> ToolCall:
     return ToolCall(call.id or "", call.function.name, text)
 
 
-def _text(part: str | ContentPart, param: str) -> str:
+def _part(part: str | ContentPart, param: str, images: ImageList) -> str:
+    """Returns a part's text, or the mark of its image."""
     if isinstance(part, str):
         return part
     if part.type == "refusal":
         return part.refusal or ""
+    if part.type in _IMAGE_TYPES:
+        if isinstance(given := part.image or part.url or part.image_pil or part.image_url, ImageUrl):
+            return images.add(param, "image_url.url", given.url, given.detail)
+        return images.add(param, "image_url", given)
     if part.type not in _TEXT_TYPES:
-        raise unsupported(f"{param}.type", f"Content of type {quote(part.type)} is not supported; only text is.")
+        message = f"Content of type {quote(part.type)} is not supported; only text and image_url are."
+        raise unsupported(f"{param}.type", message)
     if part.text is None:
         raise missing(f"{param}.text")
     return part.text

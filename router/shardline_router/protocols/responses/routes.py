@@ -66,9 +66,9 @@ class ResponsesRoutes:
 
     async def _read(self, request: web.Request, held: HeldBody) -> tuple[ResponsesBody, list[Item], int]:
         """Returns the body, the whole conversation's items, and the size of both in bytes."""
-        data = await read_body(request, held)
+        data = await read_body(request, held, limit := self._frontend.chat_bytes)
         body = await self._frontend.run(len(data) <= INLINE_JSON_BYTES, self._validate, data)
-        items, recalled = await self._store.recall(self._owner(), body.previous_response_id, body.items)
+        items, recalled = await self._store.recall(self._owner(), body.previous_response_id, body.items, limit)
         held.grow(size := len(data) + recalled)
         return body, items, size
 
@@ -83,12 +83,9 @@ class ResponsesRoutes:
         frontend = self._frontend
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
             body, items, size = await self._read(request, held)
-            count = await frontend.run(size <= INLINE_TEXT_BYTES, self._count, body, items)
+            asked, _ = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
+            count = await count_tokens(frontend, asked, body.model or "", size <= INLINE_TEXT_BYTES)
             return json_response({"object": "response.input_tokens", "input_tokens": count})
-
-    def _count(self, body: ResponsesBody, items: list[Item]) -> int:
-        asked, _ = to_request(body, items, self._frontend.lenient)
-        return count_tokens(asked, self._frontend.pick(body.model or ""), self._frontend.defaults)
 
     async def _refuse_websocket(self, request: web.Request) -> web.Response:
         """Answers a WebSocket's handshake with 426, the one status on which Codex turns to HTTP without retrying."""

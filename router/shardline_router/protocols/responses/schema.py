@@ -37,12 +37,17 @@ class ResponseTool(Shape, frozen=True, kw_only=True, omit_defaults=True, forbid_
 
 
 class ItemPart(Struct, frozen=True, omit_defaults=True):
-    """Represents one part of an item's content. Only text is supported."""
+    """Represents one part of an item's content, which is a text or an image."""
 
     type: str
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    image_url: Annotated[str | None, Meta(description="A data: URL, or a URL at one of --allowed-media-domains.")] = (
+        None
+    )
+    file_id: Annotated[str | None, Meta(description="Refused.")] = None
+    detail: Annotated[str | None, Meta(description="Has no effect.")] = None
 
 
 class Item(Shape, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=False):

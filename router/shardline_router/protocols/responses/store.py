@@ -33,7 +33,6 @@ VERSION = 1
 FILE_NAME = "responses.sqlite"
 KEEP_SECONDS = 30 * 86400
 MAX_STORED_BYTES = 1 << 30
-MAX_RECALLED_BYTES = MAX_BODY_BYTES  # of the stored items that one request brings in
 WAIT_SECONDS = 10  # for the store's thread and for another server's lock, together
 _ROW_BYTES = 256  # about what a row's ids and indexes take
 _EXPIRED_AT_ONCE = 64
@@ -82,11 +81,16 @@ class ResponseStore:
     async def delete(self, key: str, response_id: str) -> None:
         await self._call(_Tables.delete, key, response_id)
 
-    async def recall(self, key: str, previous: str | None, items: list[Item]) -> tuple[list[Item], int]:
-        """Returns the previous response's history and then `items` with references resolved, and the bytes read."""
+    async def recall(
+        self, key: str, previous: str | None, items: list[Item], limit: int = MAX_BODY_BYTES
+    ) -> tuple[list[Item], int]:
+        """Returns the previous response's history and then `items` with references resolved, and the bytes read.
+
+        Raises ApiError if those would pass the limit.
+        """
         if not previous and all(item.kind != "item_reference" for item in items):
             return items, 0
-        return await self._call(_Tables.recall, key, previous, items)
+        return await self._call(_Tables.recall, key, previous, items, limit)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # it is closed already
@@ -147,7 +151,7 @@ class _Tables:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._now = time.time()
-        self._recalled = 0
+        self._recalled = self._limit = 0
 
     def save(self, key: str, response: Json, inputs: list[Item]) -> None:
         last_input = self._add_items(key, sha256(key.encode()).digest(), inputs)
@@ -175,8 +179,8 @@ class _Tables:
         self._column("last_item", key, response_id)
         self._remove(response_id)
 
-    def recall(self, key: str, previous: str | None, items: list[Item]) -> tuple[list[Item], int]:
-        param, recalled = "previous_response_id", []
+    def recall(self, key: str, previous: str | None, items: list[Item], limit: int) -> tuple[list[Item], int]:
+        param, recalled, self._limit = "previous_response_id", [], limit
         if previous:
             if (last := self._find("last_item", key, previous)) is None:
                 raise invalid(param, _absent(f"The previous response {quote(previous)}"), "previous_response_not_found")
@@ -215,10 +219,8 @@ class _Tables:
     def _decode(self, data: bytes, param: str | None) -> Item:
         """Reads an item. If `param` brought it into a request, it counts against the limit."""
         self._recalled += len(data) + _ROW_BYTES
-        if param and self._recalled > MAX_RECALLED_BYTES:
-            message = (
-                f"{param} brings in more than {MAX_RECALLED_BYTES} bytes of stored items. Start a new conversation."
-            )
+        if param and self._recalled > self._limit:
+            message = f"{param} brings in more than {self._limit} bytes of stored items. Start a new conversation."
             raise invalid(param, message, "context_length_exceeded")
         return msgspec.json.decode(data, type=Item)
 

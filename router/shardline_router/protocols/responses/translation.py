@@ -8,7 +8,7 @@ from shardline_core.errors import invalid, missing, quote
 from shardline_core.tokenizer.conversation import Conversation, Message, Tool, ToolCall, ToolUse
 from shardline_router.metrics.trace import ignore
 from shardline_router.processing.request import ANY_OBJECT, Request, Structure
-from shardline_router.protocols.chats import Toolbox, effort_variables, unpack_reasoning
+from shardline_router.protocols.chats import ImageList, Toolbox, effort_variables, joined, no_files, unpack_reasoning
 from shardline_router.protocols.responses.schema import ChosenTool, Item, ItemPart, ResponsesBody, TextFormat
 from shardline_router.protocols.responses.tools import FREE_TEXT, SEARCH, Callee, flat_name, flatten, is_hosted
 from shardline_router.protocols.responses.truncation import TruncatedRequest
@@ -34,7 +34,9 @@ def to_request(body: ResponsesBody, items: list[Item], lenient: bool) -> tuple[R
             ignore(f"include.{name}")
     tools, use = tuple(history.tools.listed), _use(body, history.tools)
     variables = effort_variables(body.reasoning.effort) | body.chat_template_kwargs
-    chat = Conversation(tuple(history.messages), tools=tools, use=use, variables=variables)
+    chat = Conversation(
+        tuple(history.messages), tools=tools, use=use, variables=variables, images=history.images.images
+    )
     logprobs = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None
     request = replace(
         body.request(chat, TruncatedRequest if body.truncation == "auto" else Request, logprobs),
@@ -91,7 +93,7 @@ class _History:
 
     def __init__(self, body: ResponsesBody) -> None:
         self.messages = [Message("system", body.instructions)] if body.instructions else []
-        self.tools = Toolbox()
+        self.tools, self.images = Toolbox(), ImageList()
         self.callees: dict[str, Callee] = {}
         self._reply: _Reply | None = None
         self._begun = False  # whether any message is more than instructions
@@ -104,7 +106,7 @@ class _History:
             self._add_message(item, param)
         elif kind == "agent_message":
             sender = f"Message from {item.author}:\n" if item.author else ""
-            self._append(Message("user", sender + _text(item.content, f"{param}.content")))
+            self._append(Message("user", sender + self._content(item.content, f"{param}.content")))
         elif kind == "reasoning":
             text = _text(item.content, f"{param}.content") or unpack_reasoning(item.encrypted_content)
             self._open_reply().thoughts.append(text or _text(item.summary, f"{param}.summary"))
@@ -137,7 +139,7 @@ class _History:
     def _add_message(self, item: Item, param: str) -> None:
         if item.role is None or (item.content is None and item.role != "assistant"):
             raise missing(f"{param}.content" if item.role else f"{param}.role")
-        text = _text(item.content, f"{param}.content")
+        text = self._content(item.content, f"{param}.content")
         if item.role == "assistant":
             self._open_reply().texts.append(text)
         else:
@@ -148,9 +150,25 @@ class _History:
             text = f"Found: {', '.join(tool.name or tool.type for tool in item.tools or ()) or 'nothing'}."
         elif item.output is None:
             raise missing(f"{param}.output")
+        elif isinstance(item.output, dict):
+            text = _json(item.output)
         else:
-            text = _json(item.output) if isinstance(item.output, dict) else _text(item.output, f"{param}.output")
+            text = self._content(item.output, f"{param}.output")
         self._append(Message("tool", text, tool_call_id=item.call_id, tools=self._load(item, param)))
+
+    def _content(self, content: str | list[ItemPart] | None, param: str) -> str:
+        """Returns content as text, with a mark for each image."""
+        if isinstance(content, str):
+            return content
+        parts = []
+        for i, part in enumerate(content or ()):
+            if part.type != "input_image":
+                parts.append(_part(part, f"{param}[{i}]"))
+            elif part.file_id and not part.image_url:
+                raise no_files(f"{param}[{i}].file_id")
+            else:
+                parts.append(self.images.add(f"{param}[{i}]", "image_url", part.image_url, part.detail))
+        return joined(parts)
 
     def _open_reply(self, calling: bool = False) -> _Reply:
         """Returns the assistant's reply so far. If that is a whole answer, anything but a call begins another."""
@@ -195,7 +213,8 @@ def _part(part: ItemPart, param: str) -> str:
     if part.type == "encrypted_content":  # what one agent wrote to another, which only OpenAI's server encrypts
         return part.encrypted_content or ""
     if part.type not in _TEXT_TYPES:
-        raise unsupported(f"{param}.type", f"Content of type {quote(part.type)} is not supported; only text is.")
+        message = f"Content of type {quote(part.type)} is not supported here; a message takes text and input_image."
+        raise unsupported(f"{param}.type", message)
     if part.text is None:
         raise missing(f"{param}.text")
     return part.text

@@ -1,13 +1,14 @@
 """Drops the oldest turns of a conversation that has outgrown the context, without sliding on every turn."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 
 from msgspec.structs import replace
 
 from shardline_core.errors import ApiError
 from shardline_core.served import ServedModel
-from shardline_core.tokenizer.conversation import Conversation, Message
+from shardline_core.tokenizer.conversation import IMAGE_MARKS, Conversation, Message
 from shardline_router import limits
 from shardline_router.pacing import rest
 from shardline_router.processing.input import InputProcessor
@@ -28,7 +29,7 @@ class TruncatedRequest(Request, frozen=True, kw_only=True):
         [chat], context, request = self.prompts, model.max_model_len, super().for_model(model)
         assert isinstance(chat, Conversation)
         room = context - min(self.default_max_tokens or context // 8 or 1, context // 2)
-        sizes = [_size(message, model) for message in chat.messages]
+        sizes = [_size(message, chat, model) for message in chat.messages]
         before = [0, *accumulate(sizes)]
         for cut in _cuts(chat.messages, sizes, max(context // 4, 1)):
             if before[-1] - before[cut] <= context and self._fits(kept := _from(cut, chat), model, room):
@@ -43,10 +44,13 @@ class TruncatedRequest(Request, frozen=True, kw_only=True):
             return False
 
 
-def _size(message: Message, model: ServedModel) -> int:
+def _size(message: Message, chat: Conversation, model: ServedModel) -> int:
     """Estimates a message's tokens from below. It leaves out reasoning, which many templates drop."""
-    text = message.content + "".join(call.arguments for call in message.tool_calls)
+    text = IMAGE_MARKS.sub("", message.content) + "".join(call.arguments for call in message.tool_calls)
     size = 2
+    for image in (chat.images[int(number)] for number in IMAGE_MARKS.findall(message.content)):
+        with suppress(ValueError):  # which tokenizing reports
+            size += model.images.expand(image.width, image.height).rows if model.images else 0
     for run in token_runs(model.tokenizer, text[: model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN], False):
         rest()
         if (size := size + len(run)) > model.max_model_len:
