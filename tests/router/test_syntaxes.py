@@ -46,6 +46,7 @@ def listed(opener, call, closer):
 
 THINKS = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 PYTHON = f"{{{{ ', ' if not loop.first }}}}{NAME}({each('KEY=JSON', ', ')})"
+OBJECT = '{"name": "' + NAME + '", "arguments": ' + ARGUMENTS + "}"
 HARMONY = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}"
     "{% for t in tools or [] %} {{ t.function.name }}{% endfor %}<|end|>{% set last = namespace(name='') %}"
@@ -115,6 +116,7 @@ TEMPLATES = {
     ),
     "kimi": template(listed(SECTION[0], KIMI_CALL, SECTION[1]), "{{ m.tool_call_id }}"),
     "lfm": template(listed("<|tool_call_start|>[", PYTHON, "]<|tool_call_end|>")),
+    "nemotron": template(listed("<TOOLCALL>[", OBJECT + "{{ ', ' if not loop.last }}", "]</TOOLCALL>"), THINKS),
     "olmo": "<functions>" + template(listed("<function_calls>", PYTHON, "</function_calls>")),
     "llama-python": "{# [func_name1() #}" + template(listed("[", PYTHON, "]")),
     "llama-4": "{# <|python_start|> #}" + template('{"name": "' + NAME + '", "parameters": ' + ARGUMENTS + "}"),
@@ -183,6 +185,8 @@ WHOLE = {
     "kimi": f"So.{SECTION[0]}<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>"
     f"<|tool_call_begin|>functions.ls:1<|tool_call_argument_begin|>{{}}<|tool_call_end|>{SECTION[1]}",
     "lfm": f"So.<|tool_call_start|>[{KEYWORDS}, ls()]<|tool_call_end|>",
+    "nemotron": f'<think>Hm.</think>So.\n<TOOLCALL>[{{"name": "get", "arguments": {JSON}}}, '
+    '{"name": "ls", "arguments": {}}]</TOOLCALL>',
     "olmo": f"So.<function_calls>{KEYWORDS}\nls()</function_calls>",
     "llama-python": f"So.<|python_start|>[{KEYWORDS}, ls()]<|python_end|>",
     "llama-4": f"So.\n[{KEYWORDS}, ls()]",
@@ -530,6 +534,10 @@ def test_reasoning_effort_reaches_a_template_in_its_own_words(family):
     for effort, word in [(None, "medium"), ("none", "low"), ("high", "high"), ("xhigh", "high")]:
         assert f"Reasoning: {word}" in family("harmony").prompt(reasoning_effort=effort)
     assert family("deepseek-3.1").prompt(reasoning_effort="high").endswith("True")
+    assert ["/no_think" in family("nemotron").prompt(reasoning_effort=each) for each in ("none", "low")] == [
+        True,
+        False,
+    ]
     model = family(
         "qwen", refuse("reasoning_effort not in ('none', 'medium', 'xhigh', 'odd')") + "{{ reasoning_effort }}"
     )

@@ -90,6 +90,7 @@ class Style(Struct, frozen=True, kw_only=True, dict=True):
     preface: str = ""  # how to write the text before calls, as a format, since its templates put it elsewhere
     metadata: bool = False  # its templates take a call as a turn whose `metadata` is the name
     switch: str = ""  # what its templates call enable_thinking
+    silencer: str = ""  # the words in a message that turn thinking off, if its templates have no variable for that
 
     @cached_property
     def signs(self) -> tuple[str, ...]:
@@ -183,6 +184,14 @@ HERMES = enclosed(_OPENER, _CLOSER, gap="\n", tags=_XML)
 QWEN_XML = enclosed(_OPENER, _CLOSER, tags=_XML, **_IN_XML)
 SEED = enclosed("<seed:tool_call>", "</seed:tool_call>", tags=replace(_XML, key_end=">"), **_IN_XML)
 GRANITE = Style(openers=("<|tool_call|>", _OPENER), closers=(_CLOSER,), **_LIST)
+NEMOTRON = Style(
+    openers=("<TOOLCALL>",),
+    before=("[",),
+    between=(",",),
+    after=("]", "</TOOLCALL>"),
+    closers=("</TOOLCALL>",),
+    silencer="/no_think",
+)
 MISTRAL = Style(openers=(_CALLS,), short_ids=True, **_LIST)
 MISTRAL_INFIX = Style(
     openers=(_CALLS,), between=(_CALLS,), notation="json", infix="[ARGS]", id_mark="[CALL_ID]", short_ids=True
@@ -319,6 +328,7 @@ SIGNS = (
     (("List of tools: ", "<|im_start|>"), LFM),  # its older templates write no calls
     (("<function_calls>", "<functions>"), OLMO),
     (("<seed:tool_call>",), SEED),
+    (("<TOOLCALL>",), NEMOTRON),
     (("[ARGS]",), MISTRAL_INFIX),
     ((_CALLS,), MISTRAL),
     (("<|tool_call|>",), GRANITE),

@@ -18,11 +18,12 @@ from msgspec.structs import replace
 from shardline_core.errors import SetupError, first_line, quote
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.probes import TOOLS, chat
+from shardline_core.tokenizer.remote_code import TIKTOKEN_FILE, kimi_tokenizer, missing_template
 from shardline_core.tokenizer.styles import END, style_of
 from shardline_core.tokenizer.template import ChatTemplate, TemplateError
 from shardline_core.tokenizer.vocabulary import Spelling, Vocabulary
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN_FILE)
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _PROCESSORS = "chat_template.json"  # the file, and our name, of a processor's template. The tokenizer's may lack images
 
@@ -81,14 +82,9 @@ class Tokenizer:
         # Given only a config.json, transformers would build a tokenizer with no vocabulary.
         if not any((folder / name).is_file() for name in VOCABULARY_FILES):
             raise SetupError(f"{folder} has no tokenizer.json. Pass --tokenizer with a hub id or folder that has one.")
-        from transformers import AutoTokenizer
-
         try:
             with _without_byte_order_marks(folder) as clean:
-                pretrained = AutoTokenizer.from_pretrained(clean, local_files_only=True, trust_remote_code=False)
-                if not pretrained.chat_template and (clean / _PROCESSORS).is_file():
-                    pretrained.chat_template = _processors_template(clean)
-                data = cls.wrap(pretrained, end_tokens, chat_template)._data
+                data = cls.wrap(_pretrained(clean), end_tokens, chat_template)._data
                 with suppress(OSError, ValueError, LookupError, TypeError):  # text is served without it
                     if chat_template is None:
                         data = replace(data, templates=(*data.templates, (_PROCESSORS, _processors_template(clean))))
@@ -186,6 +182,20 @@ _unpickled: WeakValueDictionary[TokenizerData, Tokenizer] = WeakValueDictionary(
 def _unpickle(data: TokenizerData) -> Tokenizer:
     """Shares equal tokenizers, so that a router does not build one again each time that it is published."""
     return _unpickled.setdefault(data, Tokenizer(data))
+
+
+def _pretrained(folder: Path) -> Any:
+    """Returns transformers' tokenizer for a folder, with a chat template from wherever there is one."""
+    from transformers import AutoTokenizer
+
+    if [name for name in VOCABULARY_FILES if (folder / name).is_file()] == [TIKTOKEN_FILE]:
+        pretrained = kimi_tokenizer(folder)
+    else:
+        pretrained = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if not pretrained.chat_template:
+        has_file = (folder / _PROCESSORS).is_file()
+        pretrained.chat_template = _processors_template(folder) if has_file else missing_template(folder, pretrained)
+    return pretrained
 
 
 def _processors_template(folder: Path) -> str:

@@ -113,6 +113,8 @@ class Turns:
         texts = [self._explained(conversation.tools)] if self._form.tools_as_text else []
         if self._form.documents_as_text and (documents := conversation.variables.get("documents")):
             texts.append(f"<documents>\n{json.dumps(documents, ensure_ascii=False)}\n</documents>")
+        if conversation.variables.get("enable_thinking") is False:
+            texts.append(self._style.silencer)
         first, *rest = conversation.messages
         texts.insert(len(texts) if first.role == "user" else 0, first.content)
         return [replace(first, content=_joined(texts)), *rest]
