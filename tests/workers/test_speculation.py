@@ -15,6 +15,7 @@ from shardline_workers.engine import speculator
 from shardline_workers.speculation.acceptance import MAX_DRAFT, Acceptance, Guess, Kind
 from shardline_workers.speculation.controller import PROBE_STEPS, DraftController, Lengths
 from shardline_workers.speculation.suffixes import LONGEST_MATCH, Histories, guess_from
+from tiny import write_model
 
 GUIDED = {"grammar": GRAMMAR, "stop_tokens": (END,), "submitted": {"lexicon": LEXICON}}
 FEW = tuple((token, 30.0) for token in range(4))
@@ -80,6 +81,11 @@ def check_any_drafts(replica, monkeypatch, seeds):
 @pytest.mark.parametrize("quantize", ["none", "int4-32"])
 def test_any_drafts_give_the_same_tokens_and_logprobs(model, boundless, monkeypatch, quantize):
     check_any_drafts(LocalReplica(model, quantize=quantize), monkeypatch, range(8))
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_moe_text", "nemotron_h", "lfm2", "deepseek_v32"])
+def test_any_drafts_give_the_same_with_every_kind_of_cache(tmp_path, boundless, monkeypatch, family):
+    check_any_drafts(LocalReplica(write_model(tmp_path, family=family)), monkeypatch, range(4))
 
 
 def test_a_prediction_and_an_earlier_reply_are_drafts_but_not_for_another_key_or_salt(model, boundless):

@@ -29,6 +29,8 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of the requests that have started, cached or not.",
     "cached_tokens": "Prompt tokens that were found in the prefix cache.",
     "generated_tokens": "Tokens generated.",
+    "accepted_drafts": "Draft tokens that were right, each of which saved its sequence a step.",
+    "rejected_drafts": "Draft tokens that a step checked in vain.",
     "preemptions": "Sequences that gave up their KV blocks, to be recomputed.",
     "failovers": "Requests that lost this replica, and were moved or kept waiting for it.",
     "failures": "Requests that were sent to this replica last, and ended with a 5xx error.",

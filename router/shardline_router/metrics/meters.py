@@ -43,6 +43,8 @@ class Meter(Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
     preemptions: int = 0
     failovers: int = 0
     failures: int = 0

@@ -74,8 +74,9 @@ class DraftController:
         elif alike:
             seen = min(max((seconds / self.plain_seconds - 1) / draft_rows, 0), 1 / sequences)
             for rows in (draft_rows, 0):
+                weight = LEARNING_ROWS if _bucket(sequences, 0) in self._costs else draft_rows
                 cost = self._cost(sequences, rows)
-                cost += (seen - cost) * draft_rows / (draft_rows + LEARNING_ROWS)
+                cost += (seen - cost) * draft_rows / (draft_rows + weight)
                 self._costs[_bucket(sequences, rows)] = cost, self._steps
 
     def _is_like_the_plain_step(self, sequences: int) -> bool:
