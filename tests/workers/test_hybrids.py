@@ -212,7 +212,7 @@ def test_a_fused_tensor_of_another_height_is_refused_by_its_own_name(written):
 def test_nemotrons_first_spelling_reads_as_its_later_one():
     later = {"layers_block_type": ["mamba", "mlp", "attention", "moe"], "head_dim": 64}
     first = {"hybrid_override_pattern": "M-*E", "attention_head_dim": 64, "rms_norm_eps": 1e-5, "time_step_rank": 8}
-    first |= {"time_step_limit": [0.0, float("inf")], "rope_theta": 10000, "partial_rotary_factor": 1.0}
+    first |= {"time_step_limit": [0.0, float("inf")], "rope_theta": 10000, "mamba_num_groups": 8}
     assert architecture(first | {"model_type": "nemotron_h"}) == architecture(later | {"model_type": "nemotron_h"})
 
 

@@ -173,7 +173,7 @@ class _Reader:
         shapes = self._shapes
         if module in (TABLE, HEAD):  # the pair does not cover tokens that vLLM's file adds
             shapes = {module: (len(up) if len(up) == self._model.vocab_size else self._changes.vocab_size, self._width)}
-        if fused := self._model.fused(module):
+        if fused := self._model.fused.get(module):
             self._check(stored, torch.empty(len(up), down.shape[1], device="meta"), (fused.size, self._width))
         for name, rows in fused_parts(module, self._model, len(up)).items():
             if name in self._absorbed:

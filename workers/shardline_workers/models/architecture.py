@@ -126,12 +126,15 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
         projections = layer.projections(Axis(self.hidden)) if layer else []
         return next((each.outputs[name] for each in projections if name in each.outputs), None)
 
-    def fused(self, module: str) -> Fused | None:
-        """Describes a mixer's module that a checkpoint stores fused, with the whole names of its parts."""
-        layer, name = self.locate(module)
-        if not (found := layer.mixer.fused.get(name) if layer and layer.mixer else None):
-            return None
-        return found._replace(parts={module.removesuffix(name) + part: rows for part, rows in found.parts.items()})
+    @cached_property
+    def fused(self) -> dict[str, Fused]:
+        """Describes the mixers' modules that a checkpoint may store fused. They and their parts have whole names."""
+        found = {}
+        for index, layer in enumerate(self.layer_specs):
+            for name, module in layer.mixer.fused.items() if layer.mixer else ():
+                parts = {f"model.layers.{index}.{part}": rows for part, rows in module.parts.items()}
+                found[f"model.layers.{index}.{name}"] = module._replace(parts=parts)
+        return found
 
     def expert_count(self, module: str) -> int:
         """Counts the routed experts of the layer that holds a module."""

@@ -31,7 +31,7 @@ OTHER_SPELLINGS = {"rope_theta", "rope_scaling", "torch_dtype", "head_dim", "num
 NO_EFFECT = re.compile(
     r"_.*|.*_(token_id|dropout|pdrop|version)|unsloth.*|transformers\.js_config|auto_map|name_or_path|is_llama_config"
     r"|transformers_weights|tf_legacy_loss|torchscript|use_bfloat16|tie_encoder_decoder|is_decoder|finetuning_task"
-    r"|task_specific_params|tokenizer_class|prefix"
+    r"|task_specific_params|tokenizer_class|prefix|model_name"
     r"|initializer_range|pretraining_tp|gradient_checkpointing|output_router_logits|router_(aux_loss_coef|jitter_noise)"
 )
 

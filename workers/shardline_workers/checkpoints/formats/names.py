@@ -1,6 +1,7 @@
 """Translates the names that makers give tensors into the model's own, and tells which ones serving never reads."""
 
 import re
+from functools import lru_cache
 
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.specs.attention import Attention
@@ -41,7 +42,7 @@ RENAMED = {
     r"(?<=\d)\.router\.proj\.": ".mlp.gate.",
     r"(?<=\d)\.experts\.": ".mlp.experts.",
 }
-ANY_RENAMED = re.compile("|".join(RENAMED))
+EXPERT = re.compile(r"\.experts\.\d+\.")
 OTHER_MEDIA = re.compile(
     r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|(multi_modal|mm)_projector"
     r"|visual|connector)\."
@@ -50,7 +51,15 @@ LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(self_attn\.[kv]_(proj|norm)\.)?"
 
 
 def model_name(stored: str) -> str:
-    for old, new in RENAMED.items() if ANY_RENAMED.search(stored) else ():
+    """Gives the model's name for a tensor. A layer may have thousands of experts' tensors, which are renamed alike."""
+    if not (expert := EXPERT.search(stored)):
+        return _renamed(stored)
+    return _renamed(stored.replace(expert[0], ".experts.0.", 1)).replace(".experts.0.", expert[0], 1)
+
+
+@lru_cache(maxsize=4096)
+def _renamed(stored: str) -> str:
+    for old, new in RENAMED.items():
         stored = re.sub(old, new, stored)
     return stored
 

@@ -38,7 +38,7 @@ def fused_parts(module: str, model: Architecture, rows: int) -> Mapping[str, Seq
 
     The parts of a mixer's module have the rows that the config gives them, whatever `rows` is.
     """
-    if fused := model.fused(module):
+    if fused := model.fused.get(module):
         return fused.rows()
     parent, _, last = module.rpartition(".")
     q, k = (model.output_axis(f"{parent}.{each}_proj") if last == "qkv_proj" else None for each in "qk")
@@ -59,7 +59,7 @@ def normalize_tensors(checkpoint: Checkpoint, model: Architecture) -> None:
             module, _, kind = whole_name.rpartition(".")
             if CONVOLUTION.fullmatch(whole_name) and len(whole.shape) == 3 and whole.shape[1] == 1:
                 whole = replace(whole, shape=whole.shape[::2])
-            if (fused := model.fused(module)) and kind in ("weight", "bias") and whole.shape[:1] != (fused.size,):
+            if (fused := model.fused.get(module)) and kind in ("weight", "bias") and whole.shape[:1] != (fused.size,):
                 raise SetupError(
                     f"{checkpoint.what}: the tensor {stored_name} has the shape {list(stored.shape)}; "
                     f"the config calls for {fused.size} rows."

@@ -46,10 +46,11 @@ def _implied(config: Config) -> dict[str, Any]:
 
 FOLDED = ("full_attn_idxs", "block_ff_dim", "tie_embedding")
 TRAINING = ("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init")
+TRAINER = ("ffn_te_autocast", "ffn_use_quantized_params", "sequence_parallel_norm_across_tp")  # also after "block_"
 LFM2 = Family(
     "Lfm2ForCausalLM",
     _lfm2,
-    (*FOLDED, *TRAINING),
+    (*FOLDED, *TRAINING, *TRAINER, *(f"block_{key}" for key in (*TRAINER, "_name_mlp"))),
     implied=_implied,
     layer_types=("full_attention", "conv"),
     llama_keys=lambda config: {"rms_norm_eps": config.norm_eps, "hidden_act": "silu"},

@@ -74,7 +74,9 @@ def _nemotron_respelled(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _nemotron_implied(config: Config) -> dict[str, Any]:
     epsilons = dict.fromkeys(("norm_eps", "rms_norm_eps"), config.layer_norm_epsilon)
-    return epsilons | {"attention_head_dim": config.head_dim, "n_shared_experts": 1}
+    mamba = {"mamba_num_groups": config.n_groups, "mamba_state_dim": config.ssm_state_size}
+    attention = {"attention_head_dim": config.head_dim, "num_query_groups": config.num_key_value_heads}
+    return epsilons | mamba | attention | {"n_shared_experts": 1}
 
 
 def _plain_floats(raw: dict[str, Any]) -> dict[str, Any]:
