@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "tekken.json",
+    "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",  # a multimodal model's processor may hold the only template
     TOOL_TEMPLATE,
