@@ -48,7 +48,8 @@ FORMS = {  # the sets of planes that the kernels accept, by the values' type and
     **{(dtype, 32): [*PLAIN, K_QUANT] for dtype in ("int4", "int5")},
     ("int4", 16): PLAIN,
     ("int2", 16): [K_QUANT],
-    **{(dtype, 16): [IN_UNITS] for dtype in ("int3", "int6")},
+    ("int3", 16): [IN_UNITS],
+    ("int6", 16): [IN_UNITS, {"scales": "float16"}],
 }
 LEVEL_FORMS = {("int4", 32): [{"scales": "float16"}, IN_UNITS]}  # the same, for any 16 levels
 FP4_FORMS = {("int4", 32): [{"scales": "uint8"}], ("int4", 16): [{"scales": "float8_e4m3fn", "scale_units": "float32"}]}
