@@ -121,7 +121,7 @@ class SeeingReplica(LocalReplica):
         return make_prompt(self.spec.weights.architecture.vision.rule, *parts)
 
     def submit(self, prompt, cache_salt="", **sampling):
-        tokens, images = prompt if isinstance(prompt, Prompt) else (prompt, ())
+        tokens, images = prompt if isinstance(prompt, Prompt) else (list(prompt), ())
         self.engine.handle(Submit(number := next(self._ids), tokens, Sampling(**sampling), cache_salt, images=images))
         return self.answers[number]
 

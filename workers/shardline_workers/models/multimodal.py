@@ -23,6 +23,7 @@ class Wrapper(NamedTuple):
 
 SMOLVLM_KEYS = ("scale_factor", "pixel_shuffle_factor", "perceiver_config", "use_resampler", "qk_layer_norms")
 SMOLVLM_KEYS += ("neftune_noise_alpha",)
+QWEN_KEYS = ("language_model_only",)
 KIMI_KEYS = ("ignore_index", "projection_hidden_size", "projection_layer_norm_eps")
 MULTIMODAL = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", "gemma3"),
@@ -36,8 +37,8 @@ MULTIMODAL = {
     "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text", "qwen"),
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text", "qwen"),
     "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text", "qwen"),
-    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", "qwen"),
-    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", "qwen"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", "qwen", QWEN_KEYS),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", "qwen", QWEN_KEYS),
     "smolvlm": Wrapper("SmolVLMForConditionalGeneration", "llama", "idefics3", SMOLVLM_KEYS),
 }
 RESPELLED = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}  # transformers' and its makers'
