@@ -237,7 +237,8 @@ class _Choice:
         request, model = self._request, self._request.model
         sampling = request.sampling(self._prompt, self._index)
         submit = Submit(number, self._prompt.tokens, sampling, request.cache_salt, priority=request.priority)
-        return replace(submit, adapter=model.adapter, lexicon=model.lexicon, images=self._prompt.images)
+        submit = replace(submit, images=self._prompt.images, prediction=request.prediction)
+        return replace(submit, adapter=model.adapter, lexicon=model.lexicon)
 
     def advance(self, output: Output) -> bool:
         """Adds an output, and returns whether the sequence has ended."""

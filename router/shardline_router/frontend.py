@@ -86,7 +86,7 @@ class Frontend:
 
     async def _start(self, request: Request, name: str, size: int) -> RequestState:
         sequences, tokenized = len(request.prompts) * request.choices, None
-        only_ids = not request.echo and all(isinstance(prompt, list) for prompt in request.prompts)
+        only_ids = not (request.echo or request.prediction) and all(isinstance(each, list) for each in request.prompts)
         small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
         small &= len(request.prompts) + len(request.bad_words) <= _INLINE_TEXTS
         account = self.keyring.accounts[key := current_key()]

@@ -77,11 +77,14 @@ def test_replicas_ranks_and_operations_are_shown_live_and_as_text(browse):
         starting = replace(other.state("starting"), progress=Progress("loading", 1, 4), error=MARKUP, restarts=1)
         rig.publish(replace(rig.replica.state(), tp=2, ranks=ranks), starting, progress=Progress("preparing", 3, 4))
         _stream, submit = await open_stream(rig)
-        rig.replica.send(Output(submit.id, [THE]), running=2, waiting=1, preemptions=3, kv_use=0.5)
+        rig.replica.send(
+            Output(submit.id, [THE] * 4, accepted=3, rejected=1), running=2, waiting=1, preemptions=3, kv_use=0.5
+        )
         for source in (MARKUP, "next"):
             await rig.http.post("/admin/load", json={"source": source}, headers=ADMIN)
 
         load = ["Running 2 of 2", "Waiting 1 of 1", "KV cache 50%", "3 preemptions"]
+        load += ["75% of drafts accepted", "2.5 tokens a step"]
         await tab.shows("[data-key=r0]", "ready", *load, "0 node-0 4240 cpu 135 MB")
         await tab.shows("[data-key=r1]", "starting", "Loading 25%", "1 restart", MARKUP)
         await tab.shows("#health", "1 of 2 replicas up")

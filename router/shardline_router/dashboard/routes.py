@@ -99,6 +99,8 @@ def _totals(meter: Meter) -> dict[str, float]:
         "first_seconds": meter.first_token.sum,
         "gaps": sum(meter.token_gap.counts),
         "gap_seconds": meter.token_gap.sum,
+        "accepted": meter.accepted_drafts,
+        "rejected": meter.rejected_drafts,
         "preemptions": meter.preemptions,
         "failovers": meter.failovers,
     }

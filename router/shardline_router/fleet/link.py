@@ -4,7 +4,11 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
 
 from shardline_core import wire
 from shardline_core.errors import ApiError
@@ -135,7 +139,7 @@ class Link(asyncio.Protocol):
         self.meter.see_preemptions(report.load.preemptions)
         if report.stored or report.evicted:
             self._balancer.observe(self.replica, report.stored, report.evicted)
-        for output in report.outputs:
+        for output in chain.from_iterable(map(_token_by_token, report.outputs)):
             if sequence := self.sequences.get(output.id):
                 sequence.record(output, self.meter, step_began, self._reported)
                 self._deliver(sequence, output)
@@ -214,6 +218,7 @@ class Link(asyncio.Protocol):
                 request.tokenized.priority,
                 request.epoch,
                 sequence.images,
+                request.tokenized.prediction,
             )
         )
         self._lexicons.add((request.epoch, request.lexicon.key))
@@ -225,3 +230,17 @@ class Link(asyncio.Protocol):
         if self._transport is not None and not self._transport.is_closing():
             self._transport.write(data)
         return len(data)
+
+
+def _token_by_token(output: Output) -> Iterator[Output]:
+    """Splits a step with accepted drafts into the outputs of plain steps.
+
+    A stream's chunks then do not depend on speculation, and the tokens after a stop string are never counted.
+    """
+    for index in range(last := len(output.tokens) - 1 if output.accepted else 0):
+        logprobs, cached = output.logprobs[index : index + 1], output.cached_tokens
+        yield Output(output.id, [output.tokens[index]], logprobs, cached_tokens=cached, accepted=1)
+    if last:
+        tokens, logprobs = output.tokens[last:], output.logprobs[last:]
+        output = replace(output, tokens=tokens, logprobs=logprobs, accepted=output.accepted - last)
+    yield output

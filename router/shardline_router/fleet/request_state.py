@@ -74,6 +74,8 @@ class Sequence(Struct, eq=False):
             meter.generated_tokens += count
             account.generated_tokens += count
             account.charge(count, now)
+        meter.accepted_drafts += output.accepted
+        meter.rejected_drafts += output.rejected
         self.generated += output.tokens
         self.scored += len(output.prompt_logprobs)
         if self.started:

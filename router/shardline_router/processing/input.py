@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shardline_core.errors import ApiError, invalid, quote
@@ -58,6 +58,7 @@ class TokenizedRequest(Struct, kw_only=True):
     stop: tuple[str, ...]
     cache_salt: str
     priority: int = 0
+    prediction: list[int] = field(default_factory=list)
     spec: GrammarSpec | None = None  # what the reply must look like
     grammar: str | None = None  # `spec` once it is compiled, which it must be before the request starts
 
@@ -119,6 +120,7 @@ class InputProcessor:
             stop=request.stop,
             cache_salt=request.cache_salt,
             priority=request.priority,
+            prediction=self._prediction(request.prediction, sequences),
             spec=spec,
         )
 
@@ -179,6 +181,12 @@ class InputProcessor:
         for message in conversation.messages:
             size += len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
         return size if size > 2 * max(limits.MAX_COUNTED_CHARACTERS, self._max_characters) else 0
+
+    def _prediction(self, text: str, sequences: int) -> list[int]:
+        """Tokenizes as much of a prediction as could be of use. It is only a hint, so it is cut and never refused."""
+        most = min(self._model.max_model_len, limits.MAX_REQUEST_TOKENS // sequences)
+        tokens = self._encode(text[: most * limits.MAX_CHARACTERS_PER_TOKEN], False)[:most] if text else []
+        return [token for token in tokens if token < self._model.vocab_size]
 
     def _bad_words(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         longest = max(map(len, words), default=0)

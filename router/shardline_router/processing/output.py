@@ -65,12 +65,15 @@ class OutputProcessor:
         self._sent_tokens = 0
         self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.accepted_drafts = self.rejected_drafts = 0
         self.finished = False
 
     def advance(self, output: Output) -> Delta | None:
         """Returns what an output adds, if anything. A stop string may end the choice before the replica does."""
         if output.cached_tokens is not None:
             self.cached_tokens = output.cached_tokens
+        self.accepted_drafts += output.accepted
+        self.rejected_drafts += output.rejected
         if output.prompt_logprobs and self._prompt.scores:
             self._prompt.scores.add(output.prompt_logprobs)
         if not output.tokens and output.finish is None:

@@ -50,6 +50,7 @@ class Request(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     bad_words: tuple[str, ...] = ()  # none is empty
     structure: Structure | None = None
+    prediction: str = ""  # what the client expects the reply to be
     ignore_eos: bool = False
     echo: bool = False
     shown: Shown = Shown()

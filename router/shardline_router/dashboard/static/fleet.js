@@ -114,6 +114,7 @@ function showTile(element, { title, over, of, show, note, top = 0 }) {
 
 function showReplica(element, replica, data) {
   const totals = data.totals[replica.id] ?? {};
+  const drafts = totals.accepted + totals.rejected;
   showState(element, replica.state === "ready" && !replica.linked ? "unreachable" : replica.state);
   fill(element, {
     id: replica.id,
@@ -121,6 +122,8 @@ function showReplica(element, replica, data) {
     about: joined(replica.backend, `TP ${replica.tp}`, `version ${replica.version.slice(0, 8)}`),
     counts: joined(
       totals.prompt && `${percent(totals.cached / totals.prompt)} cache hits`,
+      drafts && `${percent(totals.accepted / drafts)} of drafts accepted`,
+      drafts && `${(totals.generated / (totals.generated - totals.accepted)).toFixed(1)} tokens a step`,
       counted(totals.preemptions ?? 0, "preemption"),
       counted(replica.restarts, "restart"),
     ),

@@ -106,16 +106,19 @@ class OpenAIReply(Reply):
         tokenized, outputs = self.state.tokenized, self.state.outputs
         prompt_tokens = sum(len(prompt.tokens) for prompt in tokenized.prompts)
         completion_tokens = sum(len(each.tokens) for each in outputs)
-        usage = {
+        return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {
                 "cached_tokens": sum(each.cached_tokens for each in outputs[:: tokenized.choices])
             },
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.reasoning_tokens for each in outputs),
+                "accepted_prediction_tokens": sum(each.accepted_drafts for each in outputs),
+                "rejected_prediction_tokens": sum(each.rejected_drafts for each in outputs),
+            },
         }
-        reasoning = sum(each.reasoning_tokens for each in outputs)
-        return usage | {"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else usage
 
 
 class CompletionReply(OpenAIReply):

@@ -164,6 +164,13 @@ class StructuredOutputs(Shape, frozen=True, kw_only=True):
     grammar: Annotated[str | None, about("A grammar in GBNF or Lark.")] = None
 
 
+class Prediction(Struct, frozen=True):
+    """Holds text that the reply is expected to repeat in large part. It may save steps, and changes no token."""
+
+    content: str | list[ContentPart] = ""
+    type: Literal["content"] = "content"
+
+
 ModelName = Annotated[str | None, about("The served model or one of its adapters.")]
 
 
@@ -225,7 +232,7 @@ class GenerationBody(Body, Tuning, frozen=True, kw_only=True):
         ebnf=(),
     )
     ignored = (
-        *("store", "service_tier", "verbosity", "prediction", "prompt_cache_options", "cache_prompt"),
+        *("store", "service_tier", "verbosity", "prompt_cache_options", "cache_prompt"),
         *("guided_decoding_backend", "guided_whitespace_pattern", "spaces_between_special_tokens"),
     )
     synonyms = MappingProxyType(
@@ -269,6 +276,7 @@ class GenerationBody(Body, Tuning, frozen=True, kw_only=True):
     guided_choice: Options | None = None
     guided_grammar: str | None = None
     # Labels and hints, which change no answer.
+    prediction: Prediction | None = None
     user: str | None = None
     metadata: Json | None = None
     safety_identifier: str | None = None

@@ -83,6 +83,7 @@ def _request(body: CompletionBody | ChatBody, prompts: tuple[Prompt, ...], lenie
         stop=tuple(text for text in stop if text),
         bad_words=tuple(word for word in body.bad_words if word),
         structure=_structure(body, lenient),
+        prediction=_predicted(body.prediction.content) if body.prediction else "",
         ignore_eos=body.ignore_eos,
         cache_salt=body.cache_salt,
         priority=body.priority,
@@ -104,6 +105,10 @@ def _prompts(prompt: str | list[int | str | list[int]]) -> tuple[Prompt, ...]:
             "invalid_type",
         )
     return (cast(list[int], prompt),) if kinds == {int} else tuple(cast(list[Prompt], prompt))
+
+
+def _predicted(content: str | list[ContentPart]) -> str:
+    return content if isinstance(content, str) else "".join(part.text or "" for part in content)
 
 
 def _logit_bias(biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
