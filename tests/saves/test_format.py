@@ -55,6 +55,15 @@ def test_a_version_2_save_still_opens(tmp_path, name):
     assert format_version(shards.save(tmp_path / "again")) == 2
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2"])
+def test_a_save_of_a_hybrid_still_opens(tmp_path, family):
+    """These are never written again. They pin the names of fused tensors' parts, and the logprobs are transformers'."""
+    with tarfile.open(Path(__file__).with_name("hybrids.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())[family]
+    assert LocalReplica(tmp_path / family).score(PROMPT) == pytest.approx(expected, abs=1e-3)
+
+
 def test_a_save_is_written_in_the_earliest_version_that_holds_it(old, tmp_path):
     assert format_version(Shards(old / "auto").save(tmp_path / "again")) == 1
 
