@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class CudaBackend:
         self.name = "cuda-emulated" if offloader.device.emulated else "cuda"
         self.autotuner = Autotuner()
         self._offloader, self._dtype, self._deterministic, self._group = offloader, dtype, deterministic, group
-        self._pdl, self._tuned = pdl, False
+        self._pdl, self._tuned = pdl, WeakSet[Forward]()
         self._check = group.check if group else lambda: None
         self._last_tokens = torch.zeros(MAX_CHOICES, dtype=torch.int32)  # only its copy on the device changes
 
@@ -69,18 +70,20 @@ class CudaBackend:
         compile_all(launch_all, threads)
 
     def record(self, forward: Forward, limits: Limits) -> GraphedPass:
-        """Loads every kernel, has the autotuner measure, and captures every graph. Any earlier recording is void."""
+        """Loads every kernel, has the autotuner measure, and captures every graph.
+
+        Recordings share their graphs' memory, and all stay valid until the device's `release`, which alone frees it.
+        """
         device = self._offloader.device
-        device.release()
         self._offloader.settle()
         resources = PassResources(self._target(), self._offloader.copy_of, device.place, self.autotuner)
         recording = GraphedPass(device, partial(self._run, forward, resources), self._deterministic, self._check)
-        if not self._tuned and not self._deterministic:
+        if forward not in self._tuned and not self._deterministic:
             with self.autotuner.measuring(device):
                 for batch in tuning_batches(device.warmup_limits(limits)):
                     recording(batch, stores=False)
-            device.release()  # or the paths that lost would count as workspace
-            self._tuned = True
+            device.trim()  # or the paths that lost would count as workspace
+            self._tuned.add(forward)
         for batch in covering_batches(device.warmup_limits(limits)):
             recording(batch, stores=False)
         recording.capture(limits)

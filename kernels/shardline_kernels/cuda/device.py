@@ -108,12 +108,17 @@ class Device:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
+    def trim(self) -> None:
+        """Waits for all work, and gives the driver whatever memory no tensor or graph holds."""
+        torch.cuda.synchronize(self.place)
+        torch.cuda.empty_cache()
+
     def release(self) -> None:
         """Waits for all work, destroys the graphs, and gives the driver whatever memory no tensor holds."""
         torch.cuda.synchronize(self.place)
         while self._graphs:
             self._graphs.pop().reset()  # also if a traceback still refers to it
-        torch._C._cuda_clearCublasWorkspaces()
+        torch._C._cuda_clearCublasWorkspaces()  # only now, since the graphs used them
         torch.cuda.empty_cache()
 
 
@@ -125,7 +130,7 @@ class EmulatedDevice(Device):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self.place = torch.device("cpu")
+        self.place, self._releases = torch.device("cpu"), 0
 
     def activate(self) -> Properties:
         return Properties((8, 0), 2, 166_912, 0)
@@ -144,15 +149,25 @@ class EmulatedDevice(Device):
         return lambda: copies
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return work
+        releases = self._releases
+
+        def replay() -> None:
+            if releases != self._releases:
+                raise RuntimeError("a graph was replayed after the device had released it")
+            work()
+
+        return replay
 
     def time(self, work: Callable[[], object]) -> float:
         began = time.perf_counter()
         work()
         return time.perf_counter() - began
 
-    def release(self) -> None:
+    def trim(self) -> None:
         pass
+
+    def release(self) -> None:
+        self._releases += 1
 
 
 def open_device() -> Device:

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from batches import make_batch
+from shardline_kernels.cuda.backend import CudaBackend
 from shardline_kernels.cuda.device import Device, EmulatedDevice
 from shardline_kernels.cuda.graphs import GraphedPass
 from shardline_kernels.cuda.kernels.batch import Prompt
+from shardline_kernels.cuda.offloader import WeightOffloader
 from shardline_kernels.ops import NO_STATE, Limits
 
 LIMITS = Limits(2048, 16, 2048, graphs=(1, 2, 4))
@@ -104,6 +106,19 @@ def test_only_a_step_that_runs_op_by_op_offers_its_long_prompts_to_sdpa(device):
     recording(make_batch(runs, logit_rows=[0]))
     assert seen.pop() == (Prompt(row=1, tokens=1536, table=1, window_table=236),)
     assert set(seen) == {()}
+
+
+def test_two_recordings_of_one_back_end_take_turns(device):
+    offloader = WeightOffloader(device)
+    backend, tables = CudaBackend(offloader, torch.float32, False, None, True), [torch.randn(110, n) for n in (8, 5)]
+    offloader.enter()
+    passes = [lambda ops, table=table: ops.select(ops.embed(table, 0)) for table in map(backend.pack, tables)]
+    recordings = [backend.record(forward, MIXED) for forward in passes]
+    for count in (3, 1):
+        results = [recording(decodes(count)) for recording in recordings]
+        assert all(
+            torch.equal(ours.cpu(), table[100 : 100 + count]) for ours, table in zip(results, tables, strict=True)
+        )
 
 
 def test_steps_that_are_queued_without_a_wait_each_see_their_own_batch(device):
