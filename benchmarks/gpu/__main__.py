@@ -18,27 +18,28 @@ from benchmarks.gpu.stages import ROOT, Stage, run_stages
 
 FOLDERS = ("cli", "router", "cluster", "workers", "kernels", "core")
 HOST_PACKAGES = ("torch", "triton", "transformers")
-SECONDS = 450  # for the checks, and again for the speed. With this process's own, each is under 8 minutes
+SECONDS = 450  # for each of the three parts. With this process's own, each is under 8 minutes
 STAND_IN_SECONDS = 3600  # the interpreter is slow
 OWN_STAGES = {  # the checks that are a stage of their own, and the share of each
     "wide": ("tests/gpu/test_wide.py", 60),
     "replays": ("tests/gpu/test_replays.py", 60),
     "swap": ("tests/gpu/test_swap.py", 40),
 }
+FAMILIES, MIXERS = "tests/gpu/test_families.py", "tests/gpu/test_mixers.py"
 NCCL = "tests/gpu/test_shared_gpu.py"
 COMPILED = ("tests/kernels/cuda/test_compiled.py", "tests/kernels/cuda/test_null_driver.py")  # they need no GPU
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make test-gpu", description=__doc__)
-    parser.add_argument("--only", choices=("checks", "speed"))
+    parser.add_argument("--only", choices=("checks", "speed", "models"))
     parser.add_argument("--stage", action="append", help="run only this stage; may be repeated")
     parser.add_argument("-k", default="", help="run only the checks that match, as in pytest")
     parser.add_argument("--quantize", default="none,int4-128,fp8", help="the schemes to time (default: %(default)s)")
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="the folder that results are added to")
-    parser.add_argument("--seconds", type=float, help=f"for the checks, and again for the speed (default: {SECONDS})")
+    parser.add_argument("--seconds", type=float, help=f"for each part (default: {SECONDS})")
     options = parser.parse_args()
-    parts = {"checks": checks(options.k), "speed": speed(options.quantize.split(","))}
+    parts = {"checks": checks(options.k), "speed": speed(options.quantize.split(",")), "models": models(options.k)}
     parts = {name: stages for name, stages in parts.items() if options.only in (None, name)}
     names = [stage.name for stages in parts.values() for stage in stages]
     if unknown := set(options.stage or ()) - set(names):
@@ -58,45 +59,45 @@ def main() -> int:
 
 def checks(pattern: str) -> list[Stage]:
     """Most checks spend their time compiling, so they run side by side. The rest measure memory or take every GPU."""
-
-    def pytest(workers: int, *arguments: str) -> list[str]:
-        plugins = ["-pxdist.plugin", "-ppytest_timeout", "-pbenchmarks.gpu.pytest_results", "-pno:cacheprovider"]
-        return [
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            *plugins,
-            f"-n{workers}",
-            "--max-worker-restart=99",
-            *arguments,
-            "-k",
-            pattern,
-        ]
-
-    apart = [*(path for path, _ in OWN_STAGES.values()), NCCL, *COMPILED]
+    apart = [*(path for path, _ in OWN_STAGES.values()), FAMILIES, MIXERS, NCCL, *COMPILED]
     suite = ["tests/gpu", "tests/kernels/cuda", *(f"--ignore={path}" for path in apart)]
-    workers = max(min(len(os.sched_getaffinity(0)) * 3 // 4, 12), 2)
     return [
-        *(Stage(name, share, pytest(1, path)) for name, (path, share) in OWN_STAGES.items()),
-        Stage("memory", 40, pytest(1, "tests/gpu", "-m", "whole_gpu")),
-        Stage("suite", 210, pytest(workers, *suite, "-m", "not whole_gpu")),
-        Stage("nccl", 40, pytest(1, NCCL), optional=True),
+        *(Stage(name, share, pytest(1, pattern, path)) for name, (path, share) in OWN_STAGES.items()),
+        Stage("memory", 40, pytest(1, pattern, "tests/gpu", "-m", "whole_gpu")),
+        Stage("suite", 210, pytest(12, pattern, *suite, "-m", "not whole_gpu")),
+        Stage("nccl", 40, pytest(1, pattern, NCCL), optional=True),
     ]
 
 
 def speed(schemes: list[str]) -> list[Stage]:
-    def stage(name: str, share: float, *arguments: str) -> Stage:
-        return Stage("-".join([name, *arguments]), share, ["-m", "benchmarks.gpu.speed", name, *arguments])
-
     return [
-        *(stage("llama", 75, scheme) for scheme in schemes),
-        stage("kernels", 45),
-        stage("launches", 25),
-        stage("transformers", 25),
-        stage("experts", 60),
-        stage("sweep", 70),
+        *(timing("llama", 75, scheme) for scheme in schemes),
+        timing("kernels", 45),
+        timing("launches", 25),
+        timing("transformers", 25),
+        timing("experts", 60),
+        timing("sweep", 70),
     ]
+
+
+def models(pattern: str) -> list[Stage]:
+    """Checks every family, and then checks and times the recurrent and latent ones at their real widths."""
+    return [
+        Stage("families", 200, pytest(12, pattern, FAMILIES)),
+        Stage("wide-mixers", 150, pytest(4, pattern, MIXERS)),
+        timing("mixers", 100),
+    ]
+
+
+def pytest(most_workers: int, pattern: str, *arguments: str) -> list[str]:
+    plugins = ["-pxdist.plugin", "-ppytest_timeout", "-pbenchmarks.gpu.pytest_results", "-pno:cacheprovider"]
+    workers = min(max(len(os.sched_getaffinity(0)) * 3 // 4, 2), most_workers)
+    options = ["-q", "--tb=short", *plugins, f"-n{workers}", "--max-worker-restart=99"]
+    return ["-m", "pytest", *options, *arguments, "-k", pattern]
+
+
+def timing(name: str, share: float, *arguments: str) -> Stage:
+    return Stage("-".join([name, *arguments]), share, ["-m", "benchmarks.gpu.speed", name, *arguments])
 
 
 def prepare_environment(out: Path) -> None:

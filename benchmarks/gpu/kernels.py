@@ -6,6 +6,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,14 +33,16 @@ from benchmarks.gpu.bench_ops import (
 )
 from shardline_kernels.cuda.kernels import sampling
 from shardline_kernels.cuda.kernels.launching import compile_all
-from shardline_kernels.ops import Batch, Expert, Experts
+from shardline_kernels.ops import NO_STATE, Batch, Expert, Experts
 from shardline_kernels.quantized import FP8
+from shardline_kernels.recurrent import DeltaRule, Ssm
 
 Work = Callable[[], object]
 
 SCHEMES = ("int4-128", "int4-32", "int8", "fp8")
 ROWS = (1, 16, 64, 256) if REAL else (1,)
 ATTENTIONS = [(1, 16_384, 1), (16, 2048, 1), (256, 2048, 1), (1, 512, 512), (1, 4096, 4096)] if REAL else [(1, 16, 1)]
+RECURRENCES = [(1, 1), (16, 1), (256, 1), (1, 512), (1, 4096)] if REAL else [(1, 2)]  # sequences, and the rows of each
 
 
 class Case(NamedTuple):
@@ -53,7 +56,8 @@ class Case(NamedTuple):
 def time_kernels() -> None:
     _compile_matmuls()
     failures = 0
-    for case in (case for cases in (_matmuls, _attentions, _experts, _rows, _samplings) for case in cases()):
+    kinds = _matmuls, _attentions, _recurrences, _experts, _rows, _samplings
+    for case in (case for cases in kinds for case in cases()):
         figures: dict[str, float | str] = {}
         for name, works in {"ours": case.ours, **case.counterparts}.items():
             try:
@@ -122,6 +126,30 @@ def _attentions() -> Iterator[Case]:
         theirs = [partial(sdpa, *cache.view(2, sequences, KV_HEADS, context, HEAD_DIM)) for cache in caches]
         ours = [partial(ops_over(batch).attention, q, cache, HEAD_DIM**-0.5) for cache in caches]
         yield Case("attention", f"{sequences} x {rows} of {context} tokens", ours, {"sdpa": theirs}, caches[0].nbytes)
+
+
+def _recurrences() -> Iterator[Case]:
+    """In Qwen3.5-35B-A3B's and Nemotron 3 Nano's sizes. torch has no such kernels. The bytes are the state's."""
+    heads, dim = (32, 128) if REAL else (2, 4)
+    rates, channels = -torch.ones(2 * heads, device=DEVICE.place), 2 * heads * dim
+    rule = DeltaRule(heads // 2, dim, dim, rates[:heads], rates[:heads])
+    ssm = Ssm(max(heads // 4, 1), dim // 2, dim, rates, rates, rates, (0.0, torch.inf))
+    weight = random(channels, 4, dtype=torch.float32)
+    for sequences, rows in RECURRENCES:
+        slots, targets = np.arange(sequences, dtype=np.int32), np.full((sequences, rows), NO_STATE, np.int32)
+        targets[:, -1] = slots
+        ops = ops_over(batch_of(sequences, rows, rows)._replace(state_sources=slots, state_targets=targets.ravel()))
+        x, xbc = (random(targets.size, width) for width in (channels, (heads + 2 * ssm.groups) * dim))
+        gates = random(targets.size, 2 * heads, dtype=torch.float32)
+        for kernel, width, op in [
+            ("causal_conv", 3 * channels, partial(ops.causal_conv, x, weight, None, True)),
+            ("gated_delta", rule.state_width, partial(ops.gated_delta, x, gates, rule)),
+            ("selective_scan", ssm.state_width, partial(ops.selective_scan, xbc, gates, ssm)),
+        ]:
+            count = 1 + min(bench_ops.UNCACHED_BYTES // (4 * sequences * width), 100) * (rows == 1)
+            states = random(count, sequences, width, dtype=torch.float32)
+            ours = [partial(op, state) for state in states]
+            yield Case(kernel, f"{sequences} x {rows} rows", ours, {}, 2 * states[0].nbytes)
 
 
 def _experts() -> Iterator[Case]:

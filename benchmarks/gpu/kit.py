@@ -14,6 +14,7 @@ PACKAGES = {
     "llguidance": "llguidance",
     "gguf": "gguf",
     "msgpack": "msgpack",
+    "PIL": "pillow",
     "psutil": "psutil",
     "pytest": "pytest",
     "pluggy": "pluggy",

@@ -11,19 +11,32 @@ import numpy as np
 import torch
 
 from benchmarks.gpu import results
-from benchmarks.gpu.shapes import LLAMA_3_8B, MOE_MODELS, TOY, TOY_MOE, Shape, spec_of, start_random
+from benchmarks.gpu.bench_ops import batch_of
+from benchmarks.gpu.shapes import (
+    LLAMA_3_8B,
+    MIXER_MODELS,
+    MOE_MODELS,
+    TOY,
+    TOY_MOE,
+    Shape,
+    is_known,
+    spec_of,
+    start_random,
+    toy_of,
+)
 from benchmarks.gpu.stepping import Stepper
 from shardline.bench.local.roofline import Roofline
 from shardline_core.errors import SetupError
 from shardline_kernels.cuda.backend import CudaBackend
 from shardline_kernels.cuda.device import open_device
 from shardline_kernels.gpu import emulated_gpus
-from shardline_kernels.ops import Batch
+from shardline_kernels.ops import NO_STATE, Batch
 from shardline_kernels.peaks import measure_gpu_peaks
 
 REAL = not emulated_gpus()
 BATCHES, CONTEXTS = ((1, 16, 64, 256), (128, 2048, 16_384)) if REAL else ((1, 2), (2,))
 PROMPTS = (128, 512, 1024, 2048, 4096, 8192, 32_768) if REAL else (3,)
+DRAFT_ROWS = (1, 4, 16) if REAL else (2,)  # a token and its drafts
 WARM_STEPS, STEPS = (3, 16) if REAL else (1, 1)
 # Requests a second, how many come, and the tokens of each one's prompt and answer.
 ARRIVALS = [(5.0, 20, 400, 100), (30.0, 120, 400, 100)] if REAL else [(100.0, 2, 3, 2)]
@@ -37,6 +50,7 @@ def time_llama(scheme: str) -> None:
         model.prefill(PROMPTS)
         model.decode(BATCHES[:1], CONTEXTS[1:])
         model.decode(BATCHES[1:], CONTEXTS)
+        model.check_drafts(CONTEXTS[-2:])
         for arrivals in ARRIVALS:
             model.serve(*arrivals)
 
@@ -50,6 +64,19 @@ def time_experts() -> None:
                 model.prefill((512, 4096) if REAL else PROMPTS)
         except SetupError as error:  # a small GPU still times those that fit
             results.report("left out", model=name, scheme=scheme, why=str(error))
+
+
+def time_mixers(*names: str) -> None:
+    """Times a few layers of the models with recurrent layers or latent attention."""
+    for name in names or MIXER_MODELS:
+        if not is_known(shape := MIXER_MODELS[name]):
+            results.report("left out", model=name, why="this version of transformers lacks its family")
+            continue
+        title = f"{shape['num_hidden_layers']} layers of {name}" if REAL else "toy"
+        with contextlib.closing(Model(title, shape if REAL else toy_of(shape), "none")) as model:
+            model.decode(BATCHES[::2], CONTEXTS[-2:])
+            model.prefill((512, 4096) if REAL else PROMPTS)
+            model.check_drafts(CONTEXTS[-1:])
 
 
 class Model:
@@ -77,7 +104,10 @@ class Model:
 
     def decode(self, batches: Sequence[int], contexts: Sequence[int]) -> None:
         for users, context in product(batches, contexts):
-            if users > self._runner.spec.max_running or context + 2 * STEPS > self._runner.spec.max_model_len:
+            spec, length = self._runner.spec, context + 2 * STEPS
+            if users > spec.max_running or length > spec.max_model_len:
+                continue
+            if spec.blocks.states and users > spec.cache_split.sequences(spec.kv_cache_tokens, length):
                 continue
             stepper = Stepper.decoding(self._runner, users, context, WARM_STEPS + STEPS)
             steps = [stepper.step() for _ in range(WARM_STEPS + STEPS)][WARM_STEPS:]
@@ -114,6 +144,19 @@ class Model:
                 host_ms=1e3 * host_seconds,
                 gpu_ms=1e3 * self._gpu_seconds(stepper.batches),
             )
+
+    def check_drafts(self, contexts: Sequence[int]) -> None:
+        """Times one sequence's step with drafts, in which every row has logits and keeps its state."""
+        spec = self._runner.spec
+        for context, rows in product(contexts, DRAFT_ROWS):
+            if context <= spec.max_model_len:
+                every = np.arange(rows, dtype=np.int32)
+                batch = batch_of(1, context, rows)._replace(logit_rows=every)
+                if slots := spec.blocks.states:
+                    batch = batch._replace(
+                        state_sources=every[:1], state_targets=np.where(every < slots, every, NO_STATE)[::-1]
+                    )
+                self._report("drafts", rows=rows, context=context, gpu_ms=1e3 * self._gpu_seconds([batch]))
 
     def serve(self, rate: float, requests: int, prompt_tokens: int, answer_tokens: int) -> None:
         """Requests arrive at random times, so most steps mix decodes with a prompt."""

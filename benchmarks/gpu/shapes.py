@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from shardline_cluster.model.resolve import resolve_model
 from shardline_cluster.model.specs import local_node, replica_spec
@@ -56,6 +56,52 @@ TOY = LLAMA_3_8B | {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 3
 TOY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 TOY_MOE = MOE_MODELS["Granite-3.1-1B-A400M"] | TOY | {"num_local_experts": 2, "num_experts_per_tok": 1}
 TOY_MOE |= {"architectures": ["GraniteMoeForCausalLM"]}
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+TOY_SIZES = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 8, "head_dim": 16}
+TOY_SIZES |= {"linear_value_head_dim": 8, "mamba_num_heads": 1, "mamba_n_heads": 1, "n_groups": 1, "ssm_state_size": 8}
+TOY_SIZES |= {"mamba_d_state": 8, "n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+TOY_SIZES |= dict.fromkeys(("moe_intermediate_size", "moe_shared_expert_intermediate_size", "q_lora_rank"), 32)
+TOY_SIZES |= {"shared_intermediate_size": 32, "kv_lora_rank": 32, "index_n_heads": 2, "index_topk": 4}
+
+
+def _few_layers(kind: str, sizes: tuple[int, ...], **rest: Any) -> Shape:
+    """Gives a real model's width, with a small vocabulary so that its few layers take most of a step."""
+    common = {"model_type": kind, "architectures": None, "vocab_size": 16_384, "max_position_embeddings": 32_768}
+    return common | dict(zip(SIZES, sizes, strict=True)) | rest
+
+
+_DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128, "head_dim": 256}
+_DELTA |= {"linear_value_head_dim": 128}
+_GRANITE = {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128, "shared_intermediate_size": 4096}
+_GRANITE |= {"num_local_experts": 0}
+_NEMOTRON = {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "head_dim": 128}
+_NEMOTRON |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712, "num_experts_per_tok": 6}
+_GLM = {"q_lora_rank": 768, "kv_lora_rank": 512, "moe_intermediate_size": 1536, "num_experts_per_tok": 4}
+_DEEPSEEK = {"q_lora_rank": 1536, "kv_lora_rank": 512, "index_n_heads": 64, "index_topk": 2048}
+# A model for each recurrent and latent mixer, with enough layers to hold each kind. They have at most 16 experts.
+MIXER_MODELS: dict[str, Shape] = {
+    "Qwen3.5-27B": _few_layers("qwen3_5_text", (4, 5120, 17_408, 24, 4), **_DELTA),
+    "Nemotron-3-Nano": _few_layers(
+        "nemotron_h", (3, 2688, 1856, 32, 2), hybrid_override_pattern="M*E", n_routed_experts=16, **_NEMOTRON
+    ),
+    "Granite-4.0-H-1B": _few_layers(
+        "granitemoehybrid", (3, 1536, 4096, 12, 4), layer_types=["mamba", "attention", "mamba"], **_GRANITE
+    ),
+    "LFM2-1.2B": _few_layers("lfm2", (3, 2048, 12_288, 32, 8), layer_types=["conv", "full_attention", "conv"]),
+    "GLM-4.7-Flash": _few_layers("glm4_moe_lite", (2, 2048, 10_240, 20, 20), n_routed_experts=16, **_GLM),
+    "DeepSeek-V3.2": _few_layers("deepseek_v32", (2, 7168, 18_432, 128, 128), **_DEEPSEEK),
+}
+
+
+def toy_of(shape: Shape) -> Shape:
+    """Keeps a shape's kinds of layer, at a width that a stand-in for a GPU can run."""
+    small = TOY_SIZES | {key: TOY[key] for key in ("vocab_size", *SIZES[1:])}
+    return shape | {key: size for key, size in small.items() if key in shape}
+
+
+def is_known(shape: Shape) -> bool:
+    """Tells whether this version of transformers has the shape's family."""
+    return shape.get("model_type", "llama") in CONFIG_MAPPING
 
 
 def best_dtype() -> str:
@@ -120,9 +166,12 @@ def _fill(weights: Weights, layers: Layers, backend: Backend, place: torch.devic
         return linear.matrix.nbytes
 
     for vector in layers.vectors:
-        vector.weight = torch.ones(vector.axis.size)
+        vector.weight = torch.ones(vector.shape)
     vocabulary = layers.vocabulary
     total = fill(vocabulary.table, scheme.vocabulary)
     vocabulary.head.matrix = vocabulary.table.matrix
     total += 0 if vocabulary.tied else fill(vocabulary.head, scheme.vocabulary)
-    return total + sum(fill(linear, scheme.precision(linear.name, linear.precise)) for linear in layers.linears)
+    total += sum(fill(linear, scheme.precision(linear.name, linear.precise)) for linear in layers.linears)
+    for derived in layers.derived:
+        derived.matrix = backend.pack(derived.compute(backend, getattr(torch, weights.dtype)))
+    return total + sum(derived.matrix.nbytes for derived in layers.derived)

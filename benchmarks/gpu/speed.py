@@ -8,7 +8,8 @@ from importlib.metadata import version
 
 from benchmarks.gpu import results
 
-MODULES = {"llama": "models", "experts": "models", "transformers": "baseline"}  # other stages have their own
+# Other stages have a module of their own.
+MODULES = {"llama": "models", "experts": "models", "mixers": "models", "transformers": "baseline"}
 
 
 def describe() -> None:

@@ -33,13 +33,14 @@ class Stepper:
         self._ids, self._random = count(), np.random.default_rng(0)
         self._waited = 0.0
         self._pretended: Tensor | None = None  # logits that are given in place of running a batch
-        spec = replace(spec, kv_cache_tokens=kv_tokens or spec.kv_cache_tokens, prefill_seconds=0)
+        spec = replace(spec, kv_cache_tokens=kv_tokens or spec.kv_cache_tokens, prefill_seconds=0, speculate=False)
         self.engine = Engine(replace(spec, step_tokens=step_tokens or spec.step_tokens), self)
 
     @classmethod
     def decoding(cls, runner: Runner, users: int, context: int, steps: int, spare_tokens: int = 0) -> "Stepper":
         """With that many sequences, which will decode for that many steps. Their prompts are not really read."""
         tokens = users * (context + steps + 2 * BLOCK_TOKENS) + spare_tokens
+        tokens = 0 if runner.spec.blocks.states else tokens  # sequences cannot share a slot of state
         stepper = cls(runner, tokens, max(users * context, runner.spec.step_tokens))
         stepper._pretended = runner.forward(Batch.alone([0])).new_zeros(users, stepper._vocabulary)
         for _ in range(users):

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 @torch.no_grad()
 def score(model, texts):
     tokens = [torch.tensor(text, device=model.device) for text in texts]
-    tables = [model(each[None]).logits[0, :-1].float().log_softmax(-1) for each in tokens]
+    tables = [model(each[None], use_cache=False).logits[0, :-1].float().log_softmax(-1) for each in tokens]
     return torch.cat([table.gather(1, each[1:, None])[:, 0] for table, each in zip(tables, tokens, strict=True)]).cpu()
 
 
@@ -37,15 +37,14 @@ def round_to_fp8(model):
             layer.weight.copy_((layer.weight / scales).to(FP8).float() * scales)
 
 
-@pytest.mark.parametrize("quantize", ["none", "fp8"])
-def test_its_error_is_near_what_the_same_precision_costs_transformers(tmp_path, gpu, quantize, record_property):
+def assert_as_close_as_transformers(folder, gpu, shape, quantize, record_property, lengths=LENGTHS):
     torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        model = AutoModelForCausalLM.from_config(config_of(SHAPE)).eval()
-    model.save_pretrained(tmp_path)
-    prompts = [torch.randint(SHAPE["vocab_size"], (length,)).tolist() for length in LENGTHS]
+        model = AutoModelForCausalLM.from_config(config_of(shape)).eval()
+    model.save_pretrained(folder)
+    prompts = [torch.randint(shape["vocab_size"], (length,)).tolist() for length in lengths]
 
-    spec, answers = make_spec(tmp_path, gpu=gpu, quantize=quantize, **LIMITS), []
+    spec, answers = make_spec(folder, gpu=gpu, quantize=quantize, **LIMITS), []
     with LocalReplica(None, spec) as replica:
         for prompt in prompts:
             # A step scores at most 128 tokens of a prompt, so the long ones are judged by their answers.
@@ -71,3 +70,8 @@ def test_its_error_is_near_what_the_same_precision_costs_transformers(tmp_path, 
     record_property("error", float(error))
     record_property("transformers_error", float(allowed))
     assert 0 < error < 2.5 * allowed
+
+
+@pytest.mark.parametrize("quantize", ["none", "fp8"])
+def test_its_error_is_near_what_the_same_precision_costs_transformers(tmp_path, gpu, quantize, record_property):
+    assert_as_close_as_transformers(tmp_path, gpu, SHAPE, quantize, record_property)
