@@ -14,6 +14,7 @@ from shardline_core.settings import DEFAULT_SERVICE, ServeSettings
 from shardline_router.api_keys.keyring import Keyring
 from shardline_router.hosting import foreground
 from shardline_router.hosting.launch import check_name
+from shardline_router.images.fetcher import parse_domains
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.protocols.cors import parse_origins
 from shardline_router.server import load_grpc
@@ -32,6 +33,7 @@ def run_server(settings: ServeSettings) -> None:
     RequestDefaults(settings)
     load_tls(settings)
     parse_origins(settings.allowed_origins)
+    parse_domains(settings.allowed_media_domains)
     if settings.grpc_port is not None:
         load_grpc()
     try:

@@ -59,6 +59,8 @@ class DeploymentPlan:
             short_tokens=spec.weights.architecture.short_tokens,
             sampling_defaults=self.model.sampling_defaults,
             suppressed_tokens=self.model.suppressed_tokens,
+            images=self.model.images,
+            no_images=self.model.no_images,
         )
 
         def view(adapter: Adapter, tokenizer: Tokenizer) -> ServedModel:
