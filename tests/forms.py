@@ -23,6 +23,8 @@ FORMS = {
     "q4_k": (4, 32, K_QUANT),
     "q5_k": (5, 32, K_QUANT),
     "q6_k": (6, 16, {"scales": I8, "scale_units": F16}),
+    "q6_k-reordered": (6, 16, {"scales": F16}),
+    "q2_k-reordered": (4, 16, {"scales": F16, "minimums": F16}),
     "q2_k": (2, 16, K_QUANT),
     "q3_k": (3, 16, {"scales": I8, "scale_units": F16}),
     "iq4_nl": (4, 32, {"scales": F16}),

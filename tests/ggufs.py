@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from collections import defaultdict
 
 import gguf
@@ -11,12 +13,29 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from programs import llama_cpp_source
+
 KINDS = {"mistral": "llama", "mixtral": "llama", "qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
 UNITS = {Type.Q4_K: ([0, 2], [2e-4, 1.5e-3]), Type.Q5_K: ([0, 2], [1e-4, 1.5e-3]), Type.Q6_K: ([208], [4e-5])}
 UNITS |= {Type.Q2_K: ([80, 82], [4e-3, 6e-3]), Type.Q3_K: ([108], [1e-3])}
 UNITS |= {Type.IQ4_NL: ([0], [7e-4]), Type.IQ4_XS: ([0], [4e-5])}
 GAINS = {"attention_multiplier": "attention.scale", "embedding_multiplier": "embedding_scale"}
 GAINS |= {"residual_multiplier": "residual_scale", "logits_scaling": "logit_scale"}
+# Its converter knows only published tokenizers, so a small model goes without. One process converts them all.
+CONVERT = """import json, runpy, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import conversion.base
+conversion.base.TextModel.prepare_metadata = conversion.base.ModelBase.prepare_metadata
+for folder, flags in json.loads(sys.argv[2]).items():
+    sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ".gguf", *flags]
+    runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def convert_with_llama_cpp(folders):
+    """Writes FOLDER.gguf beside each folder, with that folder's flags."""
+    named = json.dumps({str(folder): flags for folder, flags in folders.items()})
+    subprocess.run([sys.executable, "-c", CONVERT, llama_cpp_source(), named], check=True)
 
 
 def encode(weight, kind):

@@ -3,30 +3,26 @@
 import json
 import shutil
 import subprocess
-import sys
+import unicodedata
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
+from ggufs import convert_with_llama_cpp, write_gguf
 from programs import from_conda_forge, llama_cpp_source
 from quantizing import PROMPT, SIZES, check_everywhere, check_scores, edit_config, with_tensors, write_gpt_oss
 from replicas import LocalReplica
 from saving import Shards, resolve
 from shardline_core.tokenizer.tokenizer import Tokenizer
-from tiny import FAMILIES, YARN, Oracle, write_model
+from tiny import FAMILIES as EVERY_FAMILY
+from tiny import HYBRIDS, LATENT, YARN, Oracle, write_model
 
-# Its converter knows only published tokenizers, so a small model goes without. One process converts them all.
-CONVERT = """import runpy, sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-import conversion.base
-conversion.base.TextModel.prepare_metadata = conversion.base.ModelBase.prepare_metadata
-for folder in sys.argv[2:]:
-    sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
-    runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
+# test_gguf_mixers.py has the others.
+FAMILIES = [name for name, own in EVERY_FAMILY.items() if name not in HYBRIDS and not own.keys() >= LATENT.keys()]
 SEPARATOR = "\n__ggml_vocab_test__\n"
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 2.0] * 4}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -67,7 +63,7 @@ def converted(tmp_path_factory):
     save_file(draft | tensors | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)}, glm / "model.safetensors")
     plain = (gpt_oss := folder / "gpt_oss").rename(folder / "plain")
     weights = write_gpt_oss(plain, gpt_oss)
-    subprocess.run([sys.executable, "-c", CONVERT, llama_cpp_source(), *map(folder.joinpath, FAMILIES)], check=True)
+    convert_with_llama_cpp({folder / family: [] for family in FAMILIES})
     shutil.rmtree(gpt_oss)
     with_tensors(plain, gpt_oss, weights)
     return folder
@@ -101,7 +97,10 @@ def test_what_llama_quantize_writes_is_held_as_gguf_dequantizes(converted, tmp_p
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-spm", "llama-bpe", "qwen2", "phi-3", "refact", "starcoder", "gpt-2", "mpt", "deepseek-coder", "gemma-4"],
+    [
+        *("llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "refact", "starcoder", "gpt-2", "mpt"),
+        *("deepseek-coder", "deepseek-llm", "gemma-4"),
+    ],
 )
 def test_llama_cpps_own_tokenizer_cases_pass(plain, name):
     file = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
@@ -109,4 +108,25 @@ def test_llama_cpps_own_tokenizer_cases_pass(plain, name):
     tokenizer = Tokenizer.load(model.tokenizer_folder, ())
     texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
-    assert [tokenizer.encode(text, False) for text in texts] == expected
+    for text, tokens in zip(texts, expected, strict=True):
+        if name != "qwen35" or unicodedata.is_normalized("NFC", text):  # unlike Qwen, llama.cpp leaves accents loose
+            assert tokenizer.encode(text, False) == tokens
+
+
+@pytest.mark.parametrize("pre", ["deepseek-v3", "kimi-k2", "lfm2"])
+def test_text_is_split_as_llama_tokenize_splits_it(plain, tmp_path, pre):
+    """llama.cpp has no vocabulary of these, so both take one in which any two bytes merge unless a split parts them."""
+    texts = (llama_cpp_source() / "models" / "ggml-vocab-qwen35.gguf.inp").read_bytes().decode()
+    text = texts.replace(SEPARATOR, " ") + " it's漢字CamelCase ÉtéÀ .net 12345 ひらがなカタカナ cafe\u0301 a/b\r\n"
+    if pre == "kimi-k2":  # llama.cpp leaves out what Kimi's pattern says of capitals and accents
+        text = "".join(each for each in text.lower() if not unicodedata.category(each).startswith("M"))
+    whole = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
+    pairs = sorted({whole[at : at + 2] for at in range(len(whole) - 1)})
+    own = {"model": "gpt2", "pre": pre, "tokens": [*sorted(ByteLevel.alphabet()), *pairs], "add_bos_token": False}
+    own["merges"] = [" ".join(pair) for pair in pairs]
+    write_gguf(plain, file := tmp_path / "m.gguf", keys={f"tokenizer.ggml.{key}": value for key, value in own.items()})
+    (tmp_path / "text").write_bytes(text.encode())
+    command = [from_conda_forge("llama-tokenize", "llama.cpp=*=cpu*"), "-m", file, "-f", tmp_path / "text"]
+    theirs = subprocess.run([*command, "--ids", "--no-escape", "--log-disable"], check=True, capture_output=True)
+    model = resolve(plain, tokenizer=str(file))
+    assert Tokenizer.load(model.tokenizer_folder, ()).encode(text, False) == json.loads(theirs.stdout)

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from shardline_kernels.quantized import FP4_LEVELS, IQ4_LEVELS, Quantized, mx_scales
+from shardline_kernels.quantized import BLOCK, FP4_LEVELS, IQ4_LEVELS, Quantized, mx_scales
 from shardline_workers.checkpoints.gguf.header import GgmlType
 
 Bytes = NDArray[np.uint8]
@@ -46,6 +47,30 @@ def decode(kind: GgmlType, rows: Bytes) -> Quantized:
         for name, field in split(rows.reshape(-1, kind.bytes)).items()
     }
     return Quantized(bits=bits, group=group, levels=levels, **fields)
+
+
+def reorder_columns(weight: Quantized, order: NDArray[np.intp]) -> Quantized:
+    """Puts equal runs of columns in a new order. A run must be whole groups.
+
+    A run that is not whole blocks cannot keep its block's units. They are then multiplied into its scales and minimums,
+    and those are rounded to float16: the one case in which a weight changes, by about a hundredth of a step at 4 bits.
+    """
+
+    def reordered(_: str, plane: Tensor) -> Tensor:
+        return plane.unflatten(1, (len(order), plane.shape[1] // len(order)))[:, order].flatten(1)
+
+    def product(steps: Tensor | None, units: Tensor | None) -> Any:
+        if steps is None or units is None:
+            return None
+        return (steps * units.float().repeat_interleave(BLOCK // weight.group, 1)).half()
+
+    if weight.scale_units is not None and weight.shape[1] // len(order) % BLOCK:
+        values, bits = weight.values, max(weight.bits, 4)  # the kernels take fewer bits only with units
+        if weight.minimums is not None:
+            values = values - ((1 << bits - 1) - (1 << weight.bits - 1))
+        scales, minimums = product(weight.scales, weight.scale_units), product(weight.minimums, weight.minimum_units)
+        weight = Quantized(values, scales, bits, weight.group, minimums=minimums, levels=weight.levels)
+    return weight.with_values(reordered("values", weight.values), reordered)
 
 
 def _half(blocks: Bytes, at: int) -> NDArray[np.float16]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardline_core.errors import SetupError
-from shardline_workers.checkpoints.gguf.families import GGUF_FAMILIES, LAYER_TABLE
+from shardline_workers.checkpoints.gguf.families import GGUF_FAMILIES
+from shardline_workers.checkpoints.gguf.families.attention_only import LAYER_TABLE
 from shardline_workers.checkpoints.gguf.header import FLOATS, Header, TensorInfo
 from shardline_workers.checkpoints.gguf.metadata import MetadataKeys
 from shardline_workers.checkpoints.schemes import Precision, Scheme
@@ -23,7 +24,7 @@ NEUTRAL = {
     **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), 1),
     "tensor_data_layout": "Meta AI original pth",
 }
-IGNORED = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon", "use_parallel_residual")
+IGNORED = ("vocab_size", "rope.scaling.finetuned", "use_parallel_residual")
 
 
 def config_of(header: Header) -> dict[str, Any]:
@@ -39,8 +40,8 @@ def config_of(header: Header) -> dict[str, Any]:
         raise SetupError(f"{header.what} lacks the tensor {VOCABULARY[0]}.")
     keys = MetadataKeys(header, kind)
     hidden, heads = keys.take("embedding_length"), keys.take("attention.head_count")
-    head_dim = keys.take("attention.key_length", hidden // heads if heads else 0)
-    keys.require("attention.value_length", head_dim)
+    head_dim = GGUF_FAMILIES[kind].head_dim(keys, hidden // heads if heads else 0)
+    epsilon = keys.take("attention.layer_norm_epsilon", None)  # Nemotron-H may have no other
     config = {
         "model_type": GGUF_FAMILIES[kind].model_type,
         "dtype": _dtype(header),
@@ -53,7 +54,7 @@ def config_of(header: Header) -> dict[str, Any]:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.first_layer("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "rms_norm_eps": keys.take("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": keys.take("attention.layer_norm_rms_epsilon", ... if epsilon is None else epsilon),
         "rope_theta": keys.take("rope.freq_base", 10000.0),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the tokenizer has them
     }

@@ -47,6 +47,15 @@ class TensorInfo(NamedTuple):
     def nbytes(self) -> int:
         return self.size // self.type.weights * self.type.bytes
 
+    @property
+    def can_cut(self) -> bool:
+        """Says whether each row is whole blocks, as it is in all but a quantized vector."""
+        return len(self.shape) > 1 or self.type.weights == 1
+
+    def rows(self, start: int, stop: int) -> "TensorInfo":
+        offset = self.offset + start * self.nbytes // self.shape[0]
+        return self._replace(offset=offset, shape=(stop - start, *self.shape[1:]))
+
 
 @dataclass
 class Header:

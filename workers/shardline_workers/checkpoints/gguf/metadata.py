@@ -16,7 +16,9 @@ class MetadataKeys:
         self.what, self.kind, self.tensors = header.what, kind, header.tensors
         prefix = f"{kind}."
         self.unread = {key.removeprefix(prefix): v for key, v in header.metadata.items() if key.startswith(prefix)}
-        self.layers = self.count("block_count", len(self.tensors))
+        self.blocks = self.count("block_count", len(self.tensors))
+        self.draft_layers = self.count("nextn_predict_layers", self.blocks, 0)  # the last blocks, which are not served
+        self.layers = self.blocks - self.draft_layers
 
     def take(self, key: str, default: Any = ...) -> Any:
         """Reads a key, which must be a string if the default is one, and otherwise a number."""
@@ -51,9 +53,13 @@ class MetadataKeys:
         """Reads a list of one whole number for each layer."""
         if (values := self.unread.pop(key, None)) is None:
             return default
-        if not isinstance(values, list) or len(values) != self.layers or not all(isinstance(v, int) for v in values):
+        if not isinstance(values, list) or len(values) != self.blocks or not all(isinstance(v, int) for v in values):
             raise self.refusal(key, values)
-        return list(map(int, values))
+        return list(map(int, values[: self.layers]))
+
+    def drop(self, *patterns: str) -> None:
+        """Reads keys that have no effect, or that say what the tensors' names and shapes say too."""
+        self.unread = {key: value for key, value in self.unread.items() if not re.fullmatch("|".join(patterns), key)}
 
     def refusal(self, key: str, value: object) -> SetupError:
         return SetupError(
@@ -63,6 +69,9 @@ class MetadataKeys:
 
     def has(self, pattern: str) -> bool:
         return any(re.fullmatch(rf"blk\.\d+\.{pattern}", name) for name in self.tensors)
+
+    def layers_with(self, module: str) -> list[bool]:
+        return [f"blk.{index}.{module}.weight" in self.tensors for index in range(self.layers)]
 
     def width(self, module: str, default: int) -> int:
         """Returns the input width of a module in the first layer that has it."""

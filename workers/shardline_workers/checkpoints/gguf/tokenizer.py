@@ -20,7 +20,7 @@ SPACE = "\u2581"
 END_KEYS = ("eos", "eot", "eom")
 END_WORDS: tuple[str, ...] = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>")
 END_WORDS += ("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<|observation|>", "[e~[")
-END_WORDS += ("<|eot|>", "<|eom|>", "<eos>")
+END_WORDS += ("<|eot|>", "<|eom|>", "<eos>", "[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>")
 
 # The regular expressions that models' own tokenizers split text with.
 ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -32,6 +32,17 @@ QWEN2 = rf"(?i:{ENDINGS})|{LEAD}\p{{L}}+|\p{{N}}|{SYMBOLS}[\r\n]*|{SPACES}"
 LLAMA3 = rf"(?i:{ENDINGS})|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n]*|{SPACES}"
 TEKKEN = rf"{CASED_WORD}|\p{{N}}|{SYMBOLS}[\r\n/]*|{SPACES}"
 GPT4O = rf"{CASED_WORD}(?i:{ENDINGS})?|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n/]*|{SPACES}"
+QWEN35 = rf"(?i:{ENDINGS})|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+WORD_WITHOUT_HAN = CASED_WORD.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+KIMI = rf"\p{{Han}}+|{WORD_WITHOUT_HAN}(?i:{ENDINGS})?|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n]*|{SPACES}"
+EAST_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+# DeepSeek V2's words are of the letters that have a case, apart from some ranges.
+NOT_IN_WORDS = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c88\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68\U00010570-\U000105bc"
+NOT_IN_WORDS += "\U00016e40-\U00016e7f\U0001d400-\U0001df2a"
+DEEPSEEK_V2: tuple[str, ...] = (r"[\r\n]", rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{NOT_IN_WORDS}]]+")
+DEEPSEEK_V2 += ("\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+", r"\s+\z", EAST_ASIAN, r"\p{N}")
+DEEPSEEK_V3: tuple[str, ...] = (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")
+DEEPSEEK_V3 += (r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,)
 
 
 class PreTokenizer(NamedTuple):
@@ -47,14 +58,18 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "phi-2", "gigachat", "mellum"), PreTokenizer((GPT2,))),
     **dict.fromkeys(("mpt", "olmo"), PreTokenizer((GPT2,), nfc=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "minerva-7b"), PreTokenizer((r"\p{N}", GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), PreTokenizer((LLAMA3,), True, True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), PreTokenizer((LLAMA3,), True, True)),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), PreTokenizer((LLAMA3,))),
-    "glm4": PreTokenizer((LLAMA3,), True),
+    **dict.fromkeys(("glm4", "glm5"), PreTokenizer((LLAMA3,), True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez"), PreTokenizer((QWEN2,), nfc=True)),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), True, True)),
     **dict.fromkeys(("gpt-4o", "minimax-m2"), PreTokenizer((GPT4O,))),
     "llama4": PreTokenizer((GPT4O,), bos=True),
-    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
+    "qwen35": PreTokenizer((QWEN35,), nfc=True),
+    "kimi-k2": PreTokenizer((KIMI,), True),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", EAST_ASIAN, r"\p{N}")),
+    "deepseek-llm": PreTokenizer(DEEPSEEK_V2),
+    "deepseek-v3": PreTokenizer(DEEPSEEK_V3),
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),  # llama.cpp's, if the file names none
 }
 

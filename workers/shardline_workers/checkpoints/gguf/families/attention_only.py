@@ -1,101 +1,51 @@
-"""The registry of GGUF architectures. Each gives the config keys that only its family has.
-
-A file leaves out what llama.cpp knows by heart, such as Llama 4's chunk size. Those values are the published models'.
-"""
-
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""Registers the GGUF architectures whose every layer has plain attention."""
 
 from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.gguf.families.family import (
+    SIGMOID,
+    Config,
+    GgufFamily,
+    all_but_every,
+    read_biases,
+    read_deepseek_experts,
+    read_expert_width,
+    read_experts,
+    read_qwen_experts,
+    read_shared_width,
+)
 from shardline_workers.checkpoints.gguf.metadata import MetadataKeys
 
-Config = dict[str, Any]
-SIGMOID = 2  # as an expert_gating_func
 LAYER_TABLE = "per_layer_token_embd.weight"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-
-
-class GgufFamily(NamedTuple):
-    """Registers one `general.architecture`."""
-
-    model_type: str
-    own_keys: Callable[[MetadataKeys, Config], Config]  # it gets the config so far, and may take keys out of it
-    permuted: bool = False  # the rows of q and k were reordered, so that RoPE pairs rows 2i and 2i + 1
-    partial_rope: bool = False
-    fused_up: bool = False  # ffn_up holds the gate's rows too
 
 
 def _llama(keys: MetadataKeys, config: Config) -> Config:
     """Mistral and Mixtral are written as llama too."""
     window = _window(keys, config)
     if keys.unread.get("expert_count"):
-        return window | _experts(keys, config) | {"model_type": "mixtral"}
-    return window | ({"model_type": "mistral"} if window["sliding_window"] else _biases(keys, config))
+        return window | read_experts(keys, config) | {"model_type": "mixtral"}
+    return window | ({"model_type": "mistral"} if window["sliding_window"] else read_biases(keys, config))
 
 
 def _window(keys: MetadataKeys, _: Config) -> Config:
     return {"sliding_window": keys.take(WINDOW, 0) or None}
 
 
-def _biases(keys: MetadataKeys, _: Config) -> Config:
-    return {"attention_bias": keys.has(r"attn_(q|qkv)\.bias"), "mlp_bias": keys.has(r"ffn_up\.bias")}
-
-
-def _granite(keys: MetadataKeys, config: Config) -> Config:
-    keys.require("rope.scaling.finetuned", True)  # for Granite, false means that there is no RoPE
-    return _biases(keys, config) | {
-        "attention_multiplier": keys.take("attention.scale", 0) or max(config["head_dim"], 1) ** -0.5,
-        "embedding_multiplier": keys.take("embedding_scale", 0) or 1.0,
-        "residual_multiplier": keys.take("residual_scale", 0) or 1.0,
-        "logits_scaling": keys.take("logit_scale", 0) or 1.0,
-    }
-
-
-def _expert_width(keys: MetadataKeys, config: Config) -> Any:
-    return keys.take("expert_feed_forward_length", 0) or keys.width("ffn_down_exps", config["intermediate_size"])
-
-
-def _experts(keys: MetadataKeys, config: Config) -> Config:
-    keys.require("expert_weights_norm", True)
-    return {
-        "num_experts_per_tok": keys.take("expert_used_count"),
-        "num_local_experts": keys.take("expert_count"),
-        "intermediate_size": _expert_width(keys, config),
-    }
-
-
-def _qwen_experts(keys: MetadataKeys, config: Config, normalized: bool) -> Config:
-    dense = (re.fullmatch(r"blk\.(\d{1,9})\.ffn_down\.weight", name) for name in keys.tensors)
-    return {
-        "num_experts_per_tok": keys.take("expert_used_count"),
-        "num_experts": keys.take("expert_count"),
-        "moe_intermediate_size": _expert_width(keys, config),
-        "norm_topk_prob": bool(keys.take("expert_weights_norm", normalized)),
-        "mlp_only_layers": sorted(int(layer[1]) for layer in dense if layer),
-    }
-
-
 def _qwen2_moe(keys: MetadataKeys, config: Config) -> Config:
-    shared = keys.take("expert_shared_feed_forward_length", 0) or keys.width("ffn_down_shexp", 0)
-    own = {"shared_expert_intermediate_size": shared, "qkv_bias": keys.has(r"attn_q\.bias")}
-    return own | _qwen_experts(keys, config, False)
+    own = {"shared_expert_intermediate_size": read_shared_width(keys), "qkv_bias": keys.has(r"attn_q\.bias")}
+    return own | read_qwen_experts(keys, config, False)
 
 
 def _rotating_layers(keys: MetadataKeys, period: int) -> list[int]:
     """Returns `no_rope_layers`, in which 1 means RoPE."""
-    return keys.each_layer("attention.rope_pattern", _all_but_every(period, keys.layers))
-
-
-def _all_but_every(period: int, layers: int) -> list[int]:
-    return [int(not period or (index + 1) % period != 0) for index in range(layers)]
+    return keys.each_layer("attention.rope_pattern", all_but_every(period, keys.layers))
 
 
 def _sliding_layers(keys: MetadataKeys, period: int, window: int = 0) -> Config:
     """Reads which layers slide. A file lists them, or gives the period of the full layers, or says nothing."""
     if not isinstance(keys.unread.get(PATTERN), list):
         period = keys.count(PATTERN, 2**31, period)
-    slides, window = keys.each_layer(PATTERN, _all_but_every(period, keys.layers)), keys.take(WINDOW, window)
+    slides, window = keys.each_layer(PATTERN, all_but_every(period, keys.layers)), keys.take(WINDOW, window)
     kinds = ["sliding_attention" if each and window else "full_attention" for each in slides]
     return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
 
@@ -110,9 +60,9 @@ def _two_ropes(keys: MetadataKeys, config: Config, sliding_base: float) -> Confi
 def _olmo(keys: MetadataKeys, config: Config) -> Config:
     """OLMo 3 is written as olmo2, with a window."""
     if not keys.unread.get(WINDOW):
-        return _biases(keys, config)
+        return read_biases(keys, config)
     own = _sliding_layers(keys, 4) | _two_ropes(keys, config, config["rope_theta"])
-    return own | _biases(keys, config) | {"model_type": "olmo3"}
+    return own | read_biases(keys, config) | {"model_type": "olmo3"}
 
 
 def _mistral3(keys: MetadataKeys, config: Config) -> Config:
@@ -177,7 +127,7 @@ def _gemma4(keys: MetadataKeys, config: Config) -> Config:
     experts = {
         "num_experts": keys.take("expert_count", 0),
         "top_k_experts": keys.take("expert_used_count", 0),
-        "moe_intermediate_size": _expert_width(keys, config),
+        "moe_intermediate_size": read_expert_width(keys, config),
     }
     return own | experts | {"enable_moe_block": True} if keys.has(r"ffn_gate_inp\.weight") else own
 
@@ -198,31 +148,18 @@ def _gpt_oss(keys: MetadataKeys, config: Config) -> Config:
     scaling = config.get("rope_scaling", {"rope_type": "default"})
     if scaling["rope_type"] == "yarn":
         scaling.setdefault("truncate", False)  # as the model was trained. The first files do not say
-    return _sliding_layers(keys, 2) | _experts(keys, config) | _biases(keys, config) | {"rope_scaling": scaling}
+    return _sliding_layers(keys, 2) | read_experts(keys, config) | read_biases(keys, config) | {"rope_scaling": scaling}
 
 
 def _glm4_moe(keys: MetadataKeys, config: Config) -> Config:
     keys.require("expert_gating_func", SIGMOID)
-    drafts = keys.count("nextn_predict_layers", keys.layers, 0)
-    return _biases(keys, config) | {
-        "num_hidden_layers": keys.layers - drafts,
-        "num_nextn_predict_layers": drafts,
-        "use_qk_norm": keys.has(r"attn_q_norm\.weight"),
-        "first_k_dense_replace": keys.take("leading_dense_block_count", 0),
-        "n_routed_experts": keys.take("expert_count"),
-        "n_shared_experts": keys.take("expert_shared_count", 0),
-        "num_experts_per_tok": keys.take("expert_used_count"),
-        "moe_intermediate_size": _expert_width(keys, config),
-        "n_group": keys.take("expert_group_count", 0) or 1,
-        "topk_group": keys.take("expert_group_used_count", 0) or 1,
-        "routed_scaling_factor": float(keys.take("expert_weights_scale", 0) or 1),
-        "norm_topk_prob": bool(keys.take("expert_weights_norm", False)),
-    }
+    own = read_biases(keys, config) | {"use_qk_norm": keys.has(r"attn_q_norm\.weight")}
+    return own | read_deepseek_experts(keys, config) | {"num_nextn_predict_layers": keys.draft_layers}
 
 
 def _minimax_m2(keys: MetadataKeys, config: Config) -> Config:
     keys.require("expert_gating_func", SIGMOID)
-    return _experts(keys, config)
+    return read_experts(keys, config)
 
 
 def _llama4(keys: MetadataKeys, config: Config) -> Config:
@@ -235,42 +172,36 @@ def _llama4(keys: MetadataKeys, config: Config) -> Config:
         "moe_layers": list(range(step - 1, keys.layers, step)) if step and experts else [],
         "num_local_experts": experts,
         "num_experts_per_tok": keys.take("expert_used_count", 0),
-        "intermediate_size": _expert_width(keys, config),
+        "intermediate_size": read_expert_width(keys, config),
         "intermediate_size_mlp": config["intermediate_size"],
     }
 
 
-def _granite_moe(keys: MetadataKeys, config: Config) -> Config:
-    return _granite(keys, config) | _experts(keys, config)
-
-
 def _qwen3_moe(keys: MetadataKeys, config: Config) -> Config:
-    return _biases(keys, config) | _qwen_experts(keys, config, True)
+    return read_biases(keys, config) | read_qwen_experts(keys, config, True)
 
 
 def _smollm3(keys: MetadataKeys, config: Config) -> Config:
-    return _biases(keys, config) | {"no_rope_layers": _rotating_layers(keys, 4)}
+    return read_biases(keys, config) | {"no_rope_layers": _rotating_layers(keys, 4)}
 
 
-GGUF_FAMILIES = {
+FAMILIES = {
     "llama": GgufFamily("llama", _llama, permuted=True),
     "qwen2": GgufFamily("qwen2", lambda *_: {}),
-    "qwen3": GgufFamily("qwen3", _biases),
-    "granite": GgufFamily("granite", _granite, permuted=True),
+    "qwen3": GgufFamily("qwen3", read_biases),
     "phi3": GgufFamily("phi3", _window, partial_rope=True, fused_up=True),
     "qwen2moe": GgufFamily("qwen2_moe", _qwen2_moe),
     "qwen3moe": GgufFamily("qwen3_moe", _qwen3_moe),
-    "granitemoe": GgufFamily("granitemoe", _granite_moe, permuted=True),
     "smollm3": GgufFamily("smollm3", _smollm3, permuted=True),
     "olmo2": GgufFamily("olmo2", _olmo),
     "mistral3": GgufFamily("ministral3", _mistral3, permuted=True),
-    "gemma": GgufFamily("gemma", _biases),
+    "gemma": GgufFamily("gemma", read_biases),
     "gemma2": GgufFamily("gemma2", _gemma2),
     "gemma3": GgufFamily("gemma3_text", _gemma3),
     "gemma4": GgufFamily("gemma4_text", _gemma4),
     "gpt-oss": GgufFamily("gpt_oss", _gpt_oss),
-    "chatglm": GgufFamily("glm", _biases, partial_rope=True, fused_up=True),
-    "glm4": GgufFamily("glm4", _biases, partial_rope=True, fused_up=True),
+    "chatglm": GgufFamily("glm", read_biases, partial_rope=True, fused_up=True),
+    "glm4": GgufFamily("glm4", read_biases, partial_rope=True, fused_up=True),
     "glm4moe": GgufFamily("glm4_moe", _glm4_moe, partial_rope=True),
     "minimax-m2": GgufFamily("minimax_m2", _minimax_m2, partial_rope=True),
     "llama4": GgufFamily("llama4_text", _llama4),
