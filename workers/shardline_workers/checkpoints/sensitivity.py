@@ -6,7 +6,6 @@ the mean of (g . e)^2 over positions. Weights are read from the checkpoint as th
 """
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +14,12 @@ from torch import Tensor
 from shardline_kernels.ops import Batch
 from shardline_kernels.quantizer import Quantizer
 from shardline_kernels.reference import ReferenceBackend, ReferenceOps
-from shardline_workers.checkpoints.formats.checkpoint import Checkpoint
 from shardline_workers.checkpoints.opening import open_checkpoint
+from shardline_workers.checkpoints.probes import Probe, install_probes
 from shardline_workers.checkpoints.schemes import AUTO, INT4, INT8, Scheme
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.models.decoder import build_model
-from shardline_workers.models.layers import Layers, Linear
 from shardline_workers.models.sharding import Shard
 
 WORTHWHILE_SPEEDUP = 1.1
@@ -51,46 +49,31 @@ def choose_scheme(matrices: list[Sensitivity], int4_speedup: float, spare_bytes:
     return Scheme(AUTO.name, INT4, INT8, {matrix.name: matrix.weights for matrix in matrices if matrix.name in wider})
 
 
-@dataclass
-class Probe:
-    """Stands in for a packed matrix. It reads the weights when they are needed, and records their sensitivity."""
-
-    linear: Linear
-    checkpoint: Checkpoint
-    quantize: Quantizer | None  # None if it is not being measured
-    divergence: float = 0.0  # summed over the positions that reach it
-    nbytes: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.linear.inputs.size * sum(axis.size for axis in self.linear.outputs.values())
-
-    def read(self, kind: str = "weight") -> Tensor:
-        names = [f"{name}.{kind}" for name in self.linear.outputs]
-        return torch.cat([self.checkpoint.read(name, range(self.checkpoint.tensors[name].shape[0])) for name in names])
-
-
 class ProbedMatmul(torch.autograd.Function):
     """Multiplies by a probe's matrix. Its backward pass measures the effect of rounding that matrix."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, probe: Probe) -> Tensor:
-        context.x, context.probe = x.clone(), probe  # x may be the residual, which changes in place
-        bias = probe.read("bias").float() if probe.linear.biased else None
-        return torch.nn.functional.linear(x, probe.read().float(), bias)
+    def forward(context: Any, x: Tensor, probe: Probe, ops: "ProbingOps") -> Tensor:
+        context.x, context.probe, context.ops = x.clone(), probe, ops  # x may be the residual, which changes in place
+        return torch.nn.functional.linear(x, probe.read().float(), probe.bias())
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        x, probe, weight = context.x, context.probe, context.probe.read().float()
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        x, probe, ops, weight = context.x, context.probe, context.ops, context.probe.read().float()
         passed = gradients[0] @ weight
-        if probe.quantize:
-            error = gradients[0] @ probe.quantize(weight, INT4.bits, INT4.group).dequantize() - passed
-            probe.divergence = float((error * x).sum(-1).square().sum() / 2)
-        return passed, None
+        if probe in ops.divergences:
+            error = gradients[0] @ ops.quantize(weight, INT4.bits, INT4.group).dequantize() - passed
+            ops.divergences[probe] = float((error * x).sum(-1).square().sum() / 2)
+        return passed, None, None
 
 
 class ProbingOps(ReferenceOps):
     """Makes the reference ops differentiable, and runs their matmuls through the probes."""
+
+    def __init__(self, batch: Batch, measured: list[Probe], threads: int) -> None:
+        super().__init__(batch)
+        self.quantize = Quantizer(threads)
+        self.divergences = dict.fromkeys(measured, 0.0)  # each is summed over the positions that reach its matrix
 
     def embed(self, table: Any, first_token: int) -> Tensor:
         return table.read()[self._tokens].float().requires_grad_().clone()  # type: ignore[no-any-return]
@@ -104,34 +87,18 @@ class ProbingOps(ReferenceOps):
         return super().qk_squares(qkv.clone(), queries, keys)
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        return ProbedMatmul.apply(x, matrix)  # type: ignore[no-untyped-call, no-any-return]
+        return ProbedMatmul.apply(x, matrix, self)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def measure_sensitivity(weights: Weights, tokens: list[int], threads: int) -> list[Sensitivity]:
     """Measures the sensitivity of each of the layers' matrices, in order, over some tokens of text."""
     model = build_model(Shard(weights.architecture), None, len(tokens))
     with contextlib.ExitStack() as cleanup:
-        probes = _install_probes(model.layers, open_checkpoint(weights.source, model.layers, cleanup), threads)
-        batch = Batch.alone(tokens)
+        probes = install_probes(model.layers, open_checkpoint(weights.source, model.layers, cleanup))
+        measured = [each for each in probes if AUTO.precision(each.linear.name, each.linear.precise) == INT4]
+        ops = ProbingOps(batch := Batch.alone(tokens), measured, threads)
         model.layers.allocate_caches(ReferenceBackend(), CacheBlocks(batch.tables.size), torch.float32)
-        logprobs = model(ProbingOps(batch)).log_softmax(-1)
+        logprobs = model(ops).log_softmax(-1)
         noise = torch.empty_like(logprobs).exponential_(generator=torch.Generator().manual_seed(0))
         logprobs.gather(-1, (logprobs - noise.log()).argmax(-1, keepdim=True)).sum().backward()
-    return [
-        Sensitivity(probe.linear.name, probe.size, probe.divergence / len(tokens)) for probe in probes if probe.quantize
-    ]
-
-
-def _install_probes(layers: Layers, checkpoint: Checkpoint, threads: int) -> list[Probe]:
-    vocabulary, quantize = layers.vocabulary, Quantizer(threads)
-    probes = [
-        Probe(each, checkpoint, quantize if AUTO.precision(each.name, each.precise) == INT4 else None)
-        for each in layers.linears
-    ]
-    for probe in probes:
-        probe.linear.matrix = probe
-    vocabulary.table.matrix = Probe(vocabulary.table, checkpoint, None)
-    vocabulary.head.matrix = Probe(vocabulary.table if vocabulary.tied else vocabulary.head, checkpoint, None)
-    for vector in layers.vectors:
-        vector.weight = checkpoint.read(vector.name, layers.shard.span(vector.axis)).float()
-    return probes
+    return [Sensitivity(probe.linear.name, probe.size, total / len(tokens)) for probe, total in ops.divergences.items()]
