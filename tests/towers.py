@@ -122,7 +122,8 @@ class SeeingReplica(LocalReplica):
 
     def submit(self, prompt, cache_salt="", **sampling):
         tokens, images = prompt if isinstance(prompt, Prompt) else (list(prompt), ())
-        self.engine.handle(Submit(number := next(self._ids), tokens, Sampling(**sampling), cache_salt, images=images))
+        own = {"request": (number := next(self._ids)), "images": images}
+        self.engine.handle(Submit(number, tokens, Sampling(**sampling), cache_salt, **own))
         return self.answers[number]
 
     def resume(self, prompt, answer, **sampling):

@@ -5,6 +5,7 @@ only on the op's, and one thread computes it.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import product
@@ -28,6 +29,10 @@ class Gate:
 
     def __init__(self) -> None:
         self._open, self._cancelled = threading.Event(), False
+
+    @property
+    def is_open(self) -> bool:
+        return self._open.is_set() and not self._cancelled
 
     def open(self) -> None:
         self._open.set()
@@ -72,11 +77,11 @@ class PacedOps(TorchFunctionMode):
 
 
 class TiledOps(PacedOps):
-    """Runs the calling thread's costly ops tile by tile on a pool. Activations are float32, whatever a matrix is."""
+    """Runs the calling thread's costly ops tile by tile, in float32, with the help of so many of a pool's threads."""
 
-    def __init__(self, gate: Gate, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, gate: Gate, pool: ThreadPoolExecutor, helpers: int) -> None:
         super().__init__(gate)
-        self._pool = pool
+        self._pool, self._helpers = pool, helpers
 
     def _run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if func is functional.linear:
@@ -88,12 +93,23 @@ class TiledOps(PacedOps):
         return func(*args, **kwargs)
 
     def _map(self, work: Callable[[Tile], object], tiles: Iterable[Tile]) -> None:
-        def run(tile: Tile) -> None:
-            self._gate.enter()
-            work(tile)
+        """Only the calling thread waits at the gate. Python could not exit while one of the pool's did."""
+        left = deque(tiles)
 
-        for _ in self._pool.map(run, tiles):
-            pass
+        def take_tiles() -> None:
+            while self._gate.is_open:
+                try:
+                    tile = left.popleft()
+                except IndexError:
+                    return
+                work(tile)
+
+        while left:
+            self._gate.enter()
+            helping = [self._pool.submit(take_tiles) for _ in range(min(self._helpers, len(left) - 1))]
+            take_tiles()
+            for each in helping:
+                each.result()
 
     def _rowwise(self, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])

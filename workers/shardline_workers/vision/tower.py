@@ -81,7 +81,7 @@ class Tower:
     @contextlib.contextmanager
     def _paced(self, gate: Gate, threads: int) -> Iterator[None]:
         if self._device == CPU:
-            with ThreadPoolExecutor(threads, "tower", use_one_thread) as pool, TiledOps(gate, pool):
+            with ThreadPoolExecutor(threads, "tower", use_one_thread) as pool, TiledOps(gate, pool, threads - 1):
                 yield
         else:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream), PacedOps(gate):
