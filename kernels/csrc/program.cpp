@@ -8,6 +8,8 @@ namespace shardline {
 namespace {
 
 constexpr int ROPE_AXES = 3;
+constexpr int SHORT_CHUNK = 16;         // the most tokens of a sequence that count as a decode with drafts
+constexpr int MAX_PARTIALS = 1 << 14;  // past so many, only runs of one token have their spans shared
 
 void clear(Partial& partial, int padded_dim) {
   std::fill_n(partial.values, padded_dim, 0.f);
@@ -191,7 +193,7 @@ void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int k
 
 // Cuts the batch into runs of tokens. When there are too few to keep the threads even, their spans become tasks too.
 void Program::plan_attention() {
-  runs_.clear(), attention_tasks_.clear(), split_runs_.clear();
+  runs_.clear(), attention_tasks_.clear(), split_tokens_.clear();
   if (!kv_heads_) return;
   int most = std::max(1, MAX_QUERIES / heads_per_kv_), partials = 0;
   for (size_t s = 0; s + 1 < batch_.starts.size(); s++) {
@@ -205,10 +207,11 @@ void Program::plan_attention() {
   bool few = pool_.threads() > 1 && int(runs_.size()) * kv_heads_ < 8 * pool_.threads();
   for (int i = 0; i < int(runs_.size()); i++) {
     QueryRun& run = runs_[i];
-    if (few && run.tokens == 1 && run.spans > 1) {
+    int chunk = batch_.starts[run.sequence + 1] - batch_.starts[run.sequence], needed = run.spans * heads_ * run.tokens;
+    if (few && run.spans > 1 && (run.tokens == 1 || (chunk <= SHORT_CHUNK && partials + needed <= MAX_PARTIALS))) {
       run.first_partial = partials;
-      partials += run.spans * heads_;
-      split_runs_.push_back(i);
+      partials += needed;
+      for (int token = 0; token < run.tokens; token++) split_tokens_.emplace_back(i, token);
       int each = ceil_div(run.spans * kv_heads_, 8 * pool_.threads());
       for (int span = 0; span < run.spans; span += each) attention_tasks_.push_back({i, span, std::min(span + each, run.spans)});
     } else {
@@ -233,18 +236,21 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
   heads_ = std::max(heads_, heads);
   kv_heads_ = std::max(kv_heads_, cache.kv_heads);
   heads_per_kv_ = std::max(heads_per_kv_, shared);
+  auto horizons = [=, this](int row) { return scoring.bidirectional && !batch_.horizons.empty() ? &batch_.horizons[row] : nullptr; };
+  auto partials_of = [=, this](const QueryRun& run, int span, int kv_head) {
+    return &partials_[run.first_partial + (span * cache.kv_heads + kv_head) * run.tokens * shared];
+  };
 
   stages_.push_back({"attention", [=, this] { return int(attention_tasks_.size()) * cache.kv_heads; }, [=, this](int task) {
     auto [index, first_span, end_span] = attention_tasks_[task / cache.kv_heads];
     const QueryRun& run = runs_[index];
     int kv_head = task % cache.kv_heads, head = kv_head * shared;
     Queries queries{q[run.row] + head * dim, q.width, run.tokens, shared, batch_.positions[run.row], kv_head,
-                    batch_.table(run.sequence, windowed), scoring,
-                    scoring.bidirectional && !batch_.horizons.empty() ? &batch_.horizons[run.row] : nullptr};
+                    batch_.table(run.sequence, windowed), scoring, horizons(run.row)};
     if (run.first_partial >= 0) {
       for (int span = first_span; span < end_span; span++) {
-        Partial* partials = &partials_[run.first_partial + span * heads + head];
-        for (int i = 0; i < shared; i++) clear(partials[i], cache.padded_dim);
+        Partial* partials = partials_of(run, span, kv_head);
+        for (int i = 0; i < run.tokens * shared; i++) clear(partials[i], cache.padded_dim);
         kernels_.attend(cache, queries, span, partials);
       }
       return;
@@ -256,13 +262,14 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
       finish(partials[i], sink(head + i % shared), dim, out[run.row + i / shared] + (head + i % shared) * dim);
   }});
 
-  stages_.push_back({"attention", [this] { return int(split_runs_.size()); }, [=, this](int task) {
-    const QueryRun& run = runs_[split_runs_[task]];
-    int first = std::max(0, first_seen(scoring, batch_.positions[run.row])) / SPAN;
+  stages_.push_back({"attention", [this] { return int(split_tokens_.size()); }, [=, this](int task) {
+    const QueryRun& run = runs_[split_tokens_[task].first];
+    int token = split_tokens_[task].second, row = run.row + token, position = batch_.positions[row];
+    int first = std::max(0, first_seen(scoring, position)) / SPAN, last = (horizons(row) ? *horizons(row) : position) / SPAN;
     for (int head = 0; head < heads; head++) {
-      Partial* spans = &partials_[run.first_partial + first * heads + head];
-      for (int span = 1; span < run.spans - first; span++) kernels_.merge(spans[span * heads], cache.padded_dim, spans[0]);
-      finish(spans[0], sink(head), dim, out[run.row] + head * dim);
+      auto of_span = [&](int span) -> Partial& { return partials_of(run, span, head / shared)[token * shared + head % shared]; };
+      for (int span = first + 1; span <= last; span++) kernels_.merge(of_span(span), cache.padded_dim, of_span(first));
+      finish(of_span(first), sink(head), dim, out[row] + head * dim);
     }
   }});
 }

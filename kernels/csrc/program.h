@@ -140,7 +140,8 @@ class Program {
  private:
   friend class LatentProgram;
 
-  // Tokens [row, row + tokens) of one sequence. With a `first_partial`, its spans are shared between tasks.
+  // Tokens [row, row + tokens) of one sequence. With a `first_partial`, its spans are shared between tasks,
+  // whose partials are [span, KV head, token, its query head].
   struct QueryRun {
     int sequence, row, tokens, spans;
     int first_partial;
@@ -198,7 +199,7 @@ class Program {
   int heads_per_kv_ = 1;
   std::vector<QueryRun> runs_;
   std::vector<AttentionTask> attention_tasks_;
-  std::vector<int> split_runs_;
+  std::vector<std::pair<int, int>> split_tokens_;  // a run whose spans are shared between tasks, and one of its tokens
   std::vector<Partial> partials_;
 };
 

@@ -72,7 +72,7 @@ def test_each_way_to_score_matches_the_reference_and_keeps_its_bits_in_decode(na
     ours, theirs = (Layer(backend, shape, torch.float32, [560], **scoring) for backend in (native, reference))
     whole = ours.step((0, 0, 560))
     torch.testing.assert_close(whole, theirs.step((0, 0, 560)), atol=2e-5, rtol=0)
-    for start, end in [(255, 256), (269, 270), (270, 271), (250, 290), (539, 540), (540, 541)]:
+    for start, end in [(255, 256), (269, 270), (270, 271), (250, 290), (539, 540), (540, 541), (250, 262), (349, 360)]:
         assert torch.equal(ours.step((0, start, end)), whole[start:end])
 
 

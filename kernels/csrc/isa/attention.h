@@ -94,6 +94,18 @@ struct Prefetcher {
       __builtin_prefetch(blocks[stream * SPAN / BLOCK / 4] + offset, 0, 2);
     if ((offset += elements) >= block_size) offset = 0, blocks++;
   }
+
+  // Calls `step` for each of [i, end), and if ON, fetches WIDTH elements for each. The steps between two lines of a
+  // stream are unrolled, because a test in every step would cost a tall tile a third of its speed.
+  template <int WIDTH, bool ON, class Step>
+  INLINE void each_step(size_t i, size_t end, Step step) {
+    constexpr int PERIOD = ON ? larger<int>(2, 4 * 64 / (WIDTH * sizeof(T))) : 2;
+    for (; i + PERIOD <= end; i += PERIOD) {
+      if (ON) advance(PERIOD * WIDTH / 4);
+      UNROLL for (int k = 0; k < PERIOD; k++) step(i + k);
+    }
+    _Pragma("GCC unroll 1") for (; i < end; i++) step(i);
+  }
 };
 
 template <class T, int R, int PANELS, bool COLD>
@@ -101,11 +113,10 @@ INLINE void score(int dim, const float* const* q, const T* const* keys, float sc
                   Prefetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   Floats sums[R][N] = {};
-  _Pragma("GCC unroll 2") for (size_t i = 0; i < size_t(dim); i++) {
-    if (COLD && i % 2) next.advance(N * LANES / 2);
+  next.template each_step<N * LANES, COLD>(0, dim, [&](size_t i) __attribute__((always_inline)) {
     outer_fma(sums, [&](int r) { return q[r][i]; },
               [&](int n) { return load_floats(keys[n / PER_PANEL] + i * BLOCK + n % PER_PANEL * LANES); });
-  }
+  });
   UNROLL for (int r = 0; r < R; r++)
     UNROLL for (int n = 0; n < N; n++) store(scores[r] + first + n * LANES, sums[r][n] * scale);
 }
@@ -120,10 +131,10 @@ INLINE void sum_values(const float (*weights)[SPAN], const T* const* keys, int f
     for (int start = first_block * BLOCK; start < length; start += BLOCK) {
       const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
       int end = smaller(length, start + BLOCK);
-      _Pragma("GCC unroll 2") for (int t = start; t < end; t++, values += padded_dim) {
-        if (COLD && t % 2) next.advance(N * LANES / 2);
+      next.template each_step<N * LANES, COLD>(start, end, [&](size_t t) __attribute__((always_inline)) {
         outer_fma(sums, [&](int r) { return weights[r][t]; }, [&](int n) { return load_floats(values + n * LANES); });
-      }
+        values += padded_dim;
+      });
     }
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int n = 0; n < N; n++) store(out[r].values + first + n * LANES, sums[r][n]);

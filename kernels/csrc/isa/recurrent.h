@@ -32,6 +32,7 @@ void convolve(const float* const* inputs, const float* weights, int stride, int 
   if (i < width) some(i, width - i);
 }
 
+constexpr int LINE_FLOATS = 16;
 constexpr int TOKEN_RUN = 16;  // tokens that a tile takes before the next tile has its turn
 
 // What a token does to every tile of a head.
@@ -74,7 +75,7 @@ INLINE Update prepare_update(const Scan& scan, int row, float* kept) {
 template <class Body>
 INLINE void each_key(int keys, Body body) {
   size_t i = 0;
-  _Pragma("GCC unroll 2") for (; i + 2 <= size_t(keys); i += 2) body(i, Count<0>()), body(i + 1, Count<1>());
+  for (; i + 2 <= size_t(keys); i += 2) body(i, Count<0>()), body(i + 1, Count<1>());
   if (i < size_t(keys)) body(i, Count<0>());
 }
 
@@ -104,13 +105,13 @@ struct Tile {
     each_key(keys, [&]<int P>(size_t i, Count<P>) __attribute__((always_inline)) {
       Floats state[N];
       UNROLL for (int n = 0; n < N; n++) {
-        if (!RECALLS && n * LANES % 16 == 0) __builtin_prefetch(ahead + at(i, n), 0, 2);
+        if (!RECALLS && n * LANES % LINE_FLOATS == 0) __builtin_prefetch(ahead + at(i, n));
         state[n] = fma(splat(key[i]), change[n], load_some(from + at(i, n), lanes()) * decay);
       }
       UNROLL for (int n = 0; n < N; n++) store_some(to + at(i, n), state[n], lanes());
-      UNROLL for (int n = 0; n < N; n++) sums[P][n] = opaque(fma(splat(query[i]), state[n], sums[P][n]));
+      UNROLL for (int n = 0; n < N; n++) sums[P][n] = fma(splat(query[i]), state[n], sums[P][n]);
       if constexpr (RECALLS) {
-        UNROLL for (int n = 0; n < N; n++) next_sums[P][n] = opaque(fma(splat(next_key[i]), state[n], next_sums[P][n]));
+        UNROLL for (int n = 0; n < N; n++) next_sums[P][n] = fma(splat(next_key[i]), state[n], next_sums[P][n]);
       }
     });
     UNROLL for (int n = 0; n < N; n++) result[n] = sums[0][n] + sums[1][n], recalled[n] = next_sums[0][n] + next_sums[1][n];
