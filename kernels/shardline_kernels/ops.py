@@ -56,6 +56,12 @@ class Batch(NamedTuple):
     horizons: Indices | None = None
     image_rows: Indices | None = None  # ascending: the rows that stand for a part of an image
     image_embeddings: NDArray[np.float32] | None = None  # [image rows, levels * hidden]
+    draft: bool = False  # whether it is for the draft model, which has caches of its own. A back end ignores it
+
+    @property
+    def arrays(self) -> tuple[NDArray[Any] | None, ...]:
+        """Lists the fields that a back end reads, in order."""
+        return self[:-1]
 
     @classmethod
     def plain(cls, tokens: Indices, positions: Indices, starts: Indices, tables: Indices, rows: Indices) -> "Batch":
@@ -72,13 +78,14 @@ class Batch(NamedTuple):
         return cls.plain(np.array(tokens, dtype=np.int32), rows, starts, table[None], rows)
 
     def to_bytes(self) -> bytes:
-        parts = [None if part is None else (part.dtype.str, part.shape, part.tobytes()) for part in self]
-        return msgpack.encode(parts)
+        parts = [None if part is None else (part.dtype.str, part.shape, part.tobytes()) for part in self.arrays]
+        return msgpack.encode([*parts, self.draft])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Batch":
-        parts: list[Any] = [part and np.frombuffer(part[2], part[0]).reshape(part[1]) for part in msgpack.decode(data)]
-        return cls(*parts)
+        *parts, draft = msgpack.decode(data)
+        arrays: list[Any] = [part and np.frombuffer(part[2], part[0]).reshape(part[1]) for part in parts]
+        return cls._make([*arrays, draft])
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,7 @@ class RecordedPass:
         self._selected = self._recorder.is_selected(self._result)
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._program.run(*batch)
+        self._program.run(*batch.arrays)
         return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
 
     def profile(self, on: bool) -> dict[str, float]:
