@@ -38,7 +38,7 @@ AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the position in a word of each of its ei
 # A module with one of these is quantized.
 MARKS = ("qweight", "q_weight", "weight_packed", "weight_scale", "weight_scale_inv")
 # The scales and offsets for a quantized KV cache. Ours is wider, and needs none.
-KV_SCALE = re.compile(r".*\.self_attn\.(\w+\.)?((q|k|v|kv|prob_output)_scale|[kv]_bias)")
+KV_SCALE = re.compile(r".*\.(self_attn|mixer)\.(\w+\.)?((q|k|v|kv|prob_output)_scale|[kv]_bias)")
 
 
 class QuantizedModule(ModuleTensors, ABC):

@@ -3,20 +3,17 @@
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
-from fnmatch import translate
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from shardline_core.errors import SetupError
+from shardline_workers.checkpoints.packed.patterns import in_model_names, matched_share, read_patterns
 from shardline_workers.checkpoints.refusals import unsupported
 from shardline_workers.checkpoints.schemes import Precision, Scheme
 from shardline_workers.models.architecture import Architecture
-from shardline_workers.models.axes import Axis
-from shardline_workers.models.specs.feed_forward import MoE
 
 Settings = dict[str, Any]
 Layout = Literal["gptq", "awq", "compressed", "exl2"]
@@ -24,7 +21,7 @@ Zeros = Literal["exact", "less one", "words less one"]  # how zero points are st
 
 # Older tools wrote these beside config.json.
 OLD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-MAX_PATTERNS = 4096  # of skipped modules. They only refine the estimate of memory, so any more are not read
+FP8_BYTES = 1 + 4 / 128  # that a weight is held in
 WHOLE_ROW = 0  # as a group's size
 FIELDWISE_GPTQMODEL = (7, 8)  # earlier releases take one from a whole word of zero points, so a zero borrows
 OTHER_METHODS = {
@@ -67,30 +64,22 @@ class Packing(Struct, frozen=True):
     symmetric: bool = False  # a zero point can only be in the middle
     average: float = 0  # bytes per weight, if the fields above do not give them
     skipped: tuple[str, ...] = ()  # shell patterns for the modules that are not quantized
+    also_skipped: tuple[str, ...] = ()  # those of the methods that came to be read later
+    in_fp8: tuple[str, ...] = ()  # those in fp8, among others in FP4
 
     def scheme(self, model: Architecture) -> Scheme:
         # Memory is planned from the config, as if every quantized matrix had the default bit width.
         bits, group = self.bits[0], held_group(self.groups[0])
         extra = 4 if self.floating else 2 if self.symmetric else 3  # bytes for each group
         quantized = self.average or bits / 8 + extra / group
-        skipped = self._skipped_share(model) if self.skipped else 0
-        average, experts = quantized + (2 - quantized) * skipped, quantized if skipped else None
-        return Scheme(self.name, Precision(bits, group, self.floating, average, experts), imported=True)
-
-    def _skipped_share(self, model: Architecture) -> float:
-        """Returns the share of the layers' weights that are not quantized. Patterns use the checkpoint's names."""
-        patterns = (re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", each) for each in self.skipped)
-        patterns = (re.sub(r"\.(block_sparse_moe|feed_forward)\b", ".mlp", each) for each in patterns)
-        skips = re.compile("|".join(translate(f"{each}{within}") for each in patterns for within in ("", ".*")))
-        sizes = Counter[bool]()
-        for index, layer in enumerate(model.layer_specs):
-            beside = isinstance(layer.feed_forward, MoE) and layer.feed_forward.beside  # Gemma 4's are outside its mlp
-            for each in layer.projections(Axis(model.hidden)):
-                for name, rows in each.outputs.items():
-                    stored = name.replace("mlp.experts", "experts") if beside else name
-                    skipped = bool(skips.match(f"model.layers.{index}.{stored.format(0)}"))
-                    sizes[skipped] += rows.size * each.inputs.size * each.copies
-        return sizes[True] / sizes.total()
+        skipped, in_fp8 = self.skipped, tuple[str, ...]()
+        # The weights version hashes this estimate, so models of plain attention keep the one that was released.
+        if len(model.attentions) < len(model.layer_specs):
+            skipped, in_fp8 = in_model_names(skipped + self.also_skipped), in_model_names(self.in_fp8)
+        plain, fp8 = matched_share(model, skipped), matched_share(model, in_fp8)
+        average = quantized + (2 - quantized) * plain + (FP8_BYTES - quantized) * fp8
+        precision = Precision(bits, group, self.floating, average, quantized if plain or fp8 else None)
+        return Scheme(self.name, precision, imported=True)
 
 
 def held_group(group: int) -> int:
@@ -119,7 +108,10 @@ def read_packing(config: Settings, old_files: dict[str, Settings], what: str) ->
     if not (reader := READERS.get(name := str(method).lower().replace("_", "-"))):
         raise unsupported(what, OTHER_METHODS.get(str(method).lower(), str(method)[:40]) if method else "an unnamed")
     try:
-        return reader(settings)
+        packing = reader(settings)
+        listed = (settings.get(key) for key in ("ignore", "modules_to_not_convert", "ignored_layers"))
+        skipped = read_patterns(next((each for each in listed if each and isinstance(each, list)), None))
+        return packing if packing.skipped else replace(packing, also_skipped=skipped)
     except Refusal as error:
         raise SetupError(f"{what} cannot be served: its {name} setting {error}") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -238,7 +230,7 @@ def _compressed(settings: Settings) -> Packing:
             groups=(32, *groups),
             block_rows=tuple(block_rows),
             symmetric=symmetric,
-            skipped=_patterns(settings.get("ignore")),
+            skipped=read_patterns(settings.get("ignore")),
         )
     name = "compressed-fp8" if floating[0] else f"compressed-w{bits[0]}a16{f'-{groups[0]}' if groups[0] else ''}"
     return Packing(name, "compressed", tuple(bits), tuple(groups), floating[0], "exact", tuple(block_rows), symmetric)
@@ -255,11 +247,7 @@ def _fp8(settings: Settings) -> Packing:
 
 
 def _fbgemm(settings: Settings) -> Packing:
-    return replace(_fp8(settings), skipped=_patterns(settings.get("modules_to_not_convert")))
-
-
-def _patterns(modules: list[Any] | None) -> tuple[str, ...]:
-    return tuple(f"{each!s:.256}" for each in (modules or ())[:MAX_PATTERNS])
+    return replace(_fp8(settings), skipped=read_patterns(settings.get("modules_to_not_convert")))
 
 
 def _fp4(maker: str, group: int) -> Packing:
@@ -276,17 +264,18 @@ def _mxfp4(settings: Settings) -> Packing:
 def _modelopt(settings: Settings) -> Packing:
     """Reads ModelOpt's settings, from the config or hf_quant_config.json. Those for activations and KV do not apply."""
     settings = (settings.get("quantization") or {}) | settings
-    layers = [settings]
+    layers = {"*": settings}
     if str(settings.get("quant_algo")).lower() == "mixed_precision":
-        layers = list(settings["quantized_layers"].values())
-    kinds = [_choice("quant_algo", each.get("quant_algo"), *MODELOPT_FP8, *MODELOPT_FP4) for each in layers]
-    skipped = _patterns(settings.get("ignore") or settings.get("exclude_modules"))
+        layers = settings["quantized_layers"]
+    kinds = [_choice("quant_algo", each.get("quant_algo"), *MODELOPT_FP8, *MODELOPT_FP4) for each in layers.values()]
+    skipped = read_patterns(settings.get("ignore") or settings.get("exclude_modules"))
     if set(kinds).isdisjoint(MODELOPT_FP4):
         return Packing("modelopt-fp8", "compressed", (8,), (WHOLE_ROW, 128), True, block_rows=(128,), skipped=skipped)
-    for each, kind in zip(layers, kinds, strict=True):
+    for each, kind in zip(layers.values(), kinds, strict=True):
         if kind in MODELOPT_FP4:
             _choice("group_size", each.get("group_size") or 16, 16)
-    return replace(_fp4("modelopt-", 16), skipped=skipped)
+    in_fp8 = read_patterns(name for name, kind in zip(layers, kinds, strict=True) if kind in MODELOPT_FP8)
+    return replace(_fp4("modelopt-", 16), skipped=skipped, in_fp8=in_fp8)
 
 
 def _exl2(settings: Settings) -> Packing:
