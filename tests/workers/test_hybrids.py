@@ -209,6 +209,11 @@ def test_a_fused_tensor_of_another_height_is_refused_by_its_own_name(written):
         Shards(written("nemotron_h"), hf_overrides={"ssm_state_size": 22})
 
 
+def test_a_language_model_saved_alone_may_keep_the_vision_models_name():
+    alone = tiny_config("qwen3_5_text").to_dict()
+    assert architecture(alone | {"architectures": ["Qwen3_5ForConditionalGeneration"]}) == architecture(alone)
+
+
 def test_nemotrons_first_spelling_reads_as_its_later_one():
     later = {"layers_block_type": ["mamba", "mlp", "attention", "moe"], "head_dim": 64}
     first = {"hybrid_override_pattern": "M-*E", "attention_head_dim": 64, "rms_norm_eps": 1e-5, "time_step_rank": 8}

@@ -82,7 +82,8 @@ class AdapterFitter:
 
         self.model.weights.architecture.require_native("take LoRA adapters")
         layers = build_model(Shard(self.model.weights.architecture)).layers
-        adapter = Adapter(origin, contents.hashes, read_changes(contents, layers).vocab_size, stamps)
+        changes = read_changes(contents, layers)
+        adapter = Adapter(origin, contents.hashes, changes.vocab_size, stamps, changes.changes_tower)
         shared = next((other.tokenizer for other in others if other.files == files), None)
         return ServedAdapter(adapter, shared or self._tokenizer(origin, files), files)
 

@@ -48,6 +48,7 @@ class Adapter(Struct, frozen=True):
     hashes: dict[str, str]  # the SHA-256 of each file: the config first, then those with tensors
     vocab_size: int  # the model's, unless it has added tokens or dropped padding
     stamps: Stamps | None = None  # unless it is on the hub; they show a change without reading the files through
+    changes_tower: bool = False  # those changes are not applied, so it can serve text and no images
 
     @property
     def source(self) -> Files | None:

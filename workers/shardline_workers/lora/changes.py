@@ -11,6 +11,7 @@ from torch import Tensor
 from shardline_core.errors import SetupError
 from shardline_workers.checkpoints.formats.names import is_unused, model_name
 from shardline_workers.checkpoints.formats.views import CONVOLUTION, fused_parts
+from shardline_workers.checkpoints.tower import TOWER
 from shardline_workers.lora.adapter import MERGE
 from shardline_workers.lora.files import VLLM_ADDED, AdapterContents
 from shardline_workers.models.layers import HEAD, TABLE, Layers
@@ -52,6 +53,7 @@ class Changes:
     """Holds all that an adapter changes in a model, before it is sharded."""
 
     vocab_size: int
+    changes_tower: bool  # it also changes a vision tower, which is not applied
     pairs: dict[str, LoraPair] = field(default_factory=dict)  # by module. The embedding's is [tokens, hidden]
     rows: dict[str, VocabularyRows] = field(default_factory=lambda: {TABLE: VocabularyRows(), HEAD: VocabularyRows()})
 
@@ -74,7 +76,7 @@ class _Reader:
             for name, axis in linear.outputs.items()
         }
         self._absorbed = {each.source.name for each in layers.derived}
-        self._changes = Changes(self._model.vocab_size)
+        self._changes = Changes(self._model.vocab_size, any(map(_changes_tower, contents.tensors.items())))
 
     def read(self) -> Changes:
         modules = self._by_module()
@@ -196,6 +198,12 @@ class _Reader:
 
     def _error(self, message: str) -> SetupError:
         return SetupError(f"{self._contents.what}: {message}")
+
+
+def _changes_tower(named: tuple[str, Tensor]) -> bool:
+    """Training on text alone leaves a tower's lora_B at zero, and that changes nothing."""
+    name, tensor = named
+    return bool(TOWER.match(name.removeprefix("base_model.model.")) and ".lora_A." not in name and tensor.any())
 
 
 def _module(stored: str) -> str:

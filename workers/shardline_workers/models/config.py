@@ -156,6 +156,8 @@ def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
     check_generates(text, name, path)
     if text is not whole and (not names or name in (*families, *wrappers)):
         names, name = None, shorten(str(text["model_type"]))
+    elif (name, model_type) in [(each.architecture, each.family) for each in MULTIMODAL.values()]:
+        return str(model_type)  # a trainer saved the language model alone, and kept the whole one's name
     name = next((family for family, each in FAMILIES.items() if name in each.other_types), name)
     if not names and name in FAMILIES:
         return name
@@ -237,6 +239,7 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         eager=None,
+        vision=None,
         **lengths | fields,
     )
     _check_model(model)

@@ -177,8 +177,10 @@ class Layers:
 
     def linear(self, prefix: str, projection: Projection, expert: int | None = None) -> Linear:
         outputs = {f"{prefix}.{name.format(expert)}": axis for name, axis in projection.outputs.items()}
-        traits = {"routed": expert is not None, "precise": projection.precise, "partial": projection.partial}
-        self.linears.append(Linear(outputs, projection.inputs, projection.bias, **traits))
+        routed, precise, partial = expert is not None, projection.precise, projection.partial
+        self.linears.append(
+            Linear(outputs, projection.inputs, projection.bias, routed, precise=precise, partial=partial)
+        )
         return self.linears[-1]
 
     def lookup(self, name: str, tokens: int, width: int) -> Linear:
