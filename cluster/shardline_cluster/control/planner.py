@@ -34,6 +34,7 @@ from shardline_workers.lora.adapter import MAX_ADAPTERS, Adapter
 log = logging.getLogger("shardline")
 
 MAX_NAME_CHARACTERS = 256
+TOWER_CHANGED = "its adapter changes the vision tower; merge it into the model to use images"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class DeploymentPlan:
 
         def view(adapter: Adapter, tokenizer: Tokenizer) -> ServedModel:
             source = adapter.origin.describe()
-            return replace(base, adapter=adapter.id, source=source, tokenizer=tokenizer, vocab_size=adapter.vocab_size)
+            own = replace(base, adapter=adapter.id, source=source, tokenizer=tokenizer, vocab_size=adapter.vocab_size)
+            return replace(own, images=None, no_images=TOWER_CHANGED) if adapter.changes_tower and base.images else own
 
         return replace(
             base, adapters={name: view(each.adapter, each.tokenizer) for name, each in self.adapters.items()}
