@@ -168,6 +168,7 @@ async def _memory_shortage(
         for rank in range(weights.tp):  # a new rank is most likely placed beside rank 0
             node = processes[rank if rank < len(processes) else 0].node
             needed[node] += weights.estimated_bytes // weights.tp + kv_tokens * weights.rank_kv_bytes(rank)
+            needed[node] += target.spec.draft_bytes(rank) + weights.least_cache_bytes(rank) * with_cache
             needed[node] += (rank >= len(processes)) * RANK_OVERHEAD_BYTES
     for node, size in needed.items():
         if size > available[node]:

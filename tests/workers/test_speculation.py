@@ -1,5 +1,7 @@
 """Drafts save steps, and change no bit of an answer, whether they are right or wrong."""
 
+import json
+import shutil
 from array import array
 from random import Random
 
@@ -10,12 +12,13 @@ from msgspec.structs import replace
 
 from guided import BAD_WORDS, END, GRAMMAR, LEXICON, check_guided_answers
 from overlapping import overlap
-from replicas import LocalReplica
+from replicas import LocalReplica, make_spec
+from shardline_core.errors import SetupError
 from shardline_workers.engine import speculator
 from shardline_workers.speculation.acceptance import MAX_DRAFT, Acceptance, Guess, Kind
-from shardline_workers.speculation.controller import PROBE_STEPS, DraftController, Lengths
+from shardline_workers.speculation.controller import PROBE_STEPS, DraftController, DraftingCosts, Lengths
 from shardline_workers.speculation.suffixes import LONGEST_MATCH, Histories, guess_from
-from tiny import write_model
+from tiny import write_model, write_servable_model
 
 GUIDED = {"grammar": GRAMMAR, "stop_tokens": (END,), "submitted": {"lexicon": LEXICON}}
 FEW = tuple((token, 30.0) for token in range(4))
@@ -32,12 +35,13 @@ SAMPLINGS = [
 def boundless(monkeypatch):
     """Has every guess checked, whatever it costs, so that no test depends on a clock."""
 
-    def lengths(self, chances, most, drafting_seconds=0):
+    def lengths(self, chances, most, drafting=0):
         counts = [min(len(own), most // len(chances)) for own in chances]
-        return Lengths(counts, 9 if any(counts) else 1)
+        return Lengths(counts, 1 + sum(counts))
 
+    monkeypatch.setattr(DraftingCosts, "repays", lambda *_: True)
     monkeypatch.setattr(DraftController, "lengths", lengths)
-    monkeypatch.setattr(DraftController, "is_open", lambda *_: True)
+    monkeypatch.setattr(DraftController, "is_open", lambda self, _: bool(self.plain_seconds))
     monkeypatch.setattr(DraftController, "is_full", lambda *_: False)
 
 
@@ -86,6 +90,57 @@ def test_any_drafts_give_the_same_tokens_and_logprobs(model, boundless, monkeypa
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5_moe_text", "nemotron_h", "lfm2", "deepseek_v32"])
 def test_any_drafts_give_the_same_with_every_kind_of_cache(tmp_path, boundless, monkeypatch, family):
     check_any_drafts(LocalReplica(write_model(tmp_path, family=family)), monkeypatch, range(4))
+
+
+@pytest.mark.parametrize(
+    ("family", "draft", "tp"),
+    [
+        ("llama", "self", 2),
+        ("qwen3_5_text", "twin", 1),
+        ("mistral", "twin", 1),
+        ("lfm2", "self", 1),
+        ("llama", "other", 1),
+    ],
+)
+def test_a_draft_model_changes_no_bit_and_is_right_as_often_as_it_is_close(tmp_path, boundless, family, draft, tp):
+    model, random = write_model(tmp_path / "model", family=family), Random(0)
+    other = write_model(tmp_path / "other", family="nemotron_h", vocab_size=340) if draft == "other" else model
+    replica = LocalReplica(model, tp=tp, speculate=draft if draft == "self" else str(other))
+    requests = [
+        (random.choices(range(3, 200), k=random.randint(1, 90)), each | {"max_tokens": 50}) for each in SAMPLINGS
+    ]
+    replica.restart(replace(replica.spec, speculate=False))
+    expected = [replica.answer(prompt, **sampling) for prompt, sampling in requests]
+    for tokens in (1024, 160):  # in the smaller caches, both models preempt
+        small = replace(replica.spec.draft, kv_cache_tokens=tokens, max_model_len=tokens)
+        replica.restart(replace(replica.spec, kv_cache_tokens=2 * tokens if tokens < 512 else tokens, draft=small))
+        answers = [replica.submit(prompt, **sampling) for prompt, sampling in requests]
+        replica.finish()
+        assert answers == expected
+    replica.restart()
+    for (prompt, sampling), plain in zip(requests[:2], expected, strict=False):  # greedy, and sampled with penalties
+        assert (answer := replica.answer(prompt, **sampling)) == plain
+        assert answer.rejected > 100 if draft == "other" else answer.accepted > (38 if draft == "twin" else 15)
+
+
+def test_a_replica_serves_without_a_draft_model_whose_files_have_gone(model, tmp_path, caplog):
+    spec = make_spec(model, tp=2, speculate=str(shutil.copytree(model, tmp_path / "draft")))
+    shutil.rmtree(tmp_path / "draft")
+    replica = LocalReplica(model, spec)
+    assert (bool(spec.draft), replica.spec.draft) == (True, None)
+    assert replica.answer([1, 2], max_tokens=5).finish == "length"
+    assert "The draft model cannot be loaded" in caplog.text
+
+
+def test_a_draft_model_that_is_missing_or_has_another_tokenizer_is_refused(tmp_path):
+    draft = shutil.copytree(model := write_servable_model(tmp_path / "model"), tmp_path / "draft")
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = {piece: index for index, piece in enumerate(sorted(tokenizer["model"]["vocab"]))}
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(SetupError, match="has another tokenizer than"):
+        make_spec(model, speculate=str(draft))
+    with pytest.raises(SetupError, match=r"--speculate takes auto, off, .* cannot use .*nothing"):
+        make_spec(model, speculate=str(tmp_path / "nothing"))
 
 
 def test_a_prediction_and_an_earlier_reply_are_drafts_but_not_for_another_key_or_salt(model, boundless):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_source, other_tokenizer
 from shardline_core.errors import SetupError
 from shardline_core.placeholders import ImageRule
-from shardline_core.settings import ModelSettings
+from shardline_core.settings import SPECULATE_MODES, ModelSettings
 from shardline_core.storage.keys import read_key
 from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.schemes import parse_scheme
@@ -32,6 +33,8 @@ from shardline_workers.models.architecture import Architecture
 if TYPE_CHECKING:
     from shardline_workers.models.config import ModelConfig
 
+log = logging.getLogger("shardline")
+
 
 @dataclass(frozen=True)
 class Model:
@@ -46,6 +49,7 @@ class Model:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     suppressed_tokens: tuple[int, ...] = ()
     no_images: str = ""  # as ServedModel's
+    draft: "Model | None" = None  # the one that --speculate names
 
     @property
     def images(self) -> ImageRule | None:
@@ -139,7 +143,41 @@ def resolve_model(
         config.sampling_defaults,
         config.suppressed_tokens,
         no_images,
+        _resolve_draft(settings, files, replaced),
     )
+
+
+def _resolve_draft(settings: ModelSettings, files: dict[str, bytes], replaced: Model | None) -> Model | None:
+    """Pins the draft model, if --speculate names one. A model that replaces another keeps its draft if that fits."""
+    if settings.speculate in SPECULATE_MODES:
+        return None
+    if replaced:
+        if replaced.draft and not _share_tokens(replaced.draft.files, files):
+            log.warning("The draft model has another tokenizer than the new model, so it is dropped")
+            return None
+        return replaced.draft
+    own = ModelSettings(model=settings.speculate, model_impl="shardline", readers=settings.readers)
+    try:
+        draft = resolve_model(own)
+    except SetupError as error:
+        modes = ", ".join(SPECULATE_MODES)
+        raise SetupError(
+            f"--speculate takes {modes} or a draft model, and cannot use {own.public_model}: {error}"
+        ) from error
+    if not _share_tokens(draft.files, files):
+        raise SetupError(f"The draft model {own.public_model} has another tokenizer than {settings.public_model}.")
+    return draft
+
+
+def _share_tokens(*models: dict[str, bytes]) -> bool:
+    """Says whether two models give the same ids to their pieces of text, if both have a tokenizer.json."""
+    found = [parse_json(files["tokenizer.json"], "tokenizer.json") for files in models if "tokenizer.json" in files]
+    if len(found) < 2:
+        return True
+    first, second = (each["model"]["vocab"] if isinstance(each.get("model"), dict) else () for each in found)
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first == second
+    return len(first.items() & second.items()) > 0.99 * min(len(first), len(second))
 
 
 def _with_images(model: Architecture, source: Source, files: dict[str, bytes]) -> tuple[Architecture, str]:

@@ -1,5 +1,6 @@
 """Fits a pinned model to a replica's share of the machines, or refuses it before anything is loaded."""
 
+import dataclasses
 import logging
 import os
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import psutil
 from msgspec.structs import replace
 
+from shardline_cluster.model.drafts import draft_spec
 from shardline_cluster.model.resolve import Model
 from shardline_cluster.sizing.gpus import GpuCapacity
 from shardline_cluster.sizing.nodes import Node, Share, size_cache
@@ -56,6 +58,8 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
     if model.weights.architecture.eager:
         spec = _for_eager(spec, settings, bool(share.gpu))
     spec = _on_gpu(spec, settings, share.gpu) if share.gpu else _on_cpu(spec)
+    spec = replace(spec, draft=draft_spec(settings, model, spec))
+    share = _without_draft(share, spec)
     weights, asked = spec.weights, (settings.kv_cache_tokens, settings.max_model_len)
     room = GpuCapacity.of(share.gpu, spec, settings.max_model_len) if share.gpu else None
 
@@ -75,6 +79,15 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
         log.info("Quantizing to %s", weights.scheme.describe())
     tokens, length = size()
     return replace(spec, weights=weights, kv_cache_tokens=tokens, max_model_len=length, cache_split=split)
+
+
+def _without_draft(share: Share, spec: ReplicaSpec) -> Share:
+    """Takes a draft model's memory out of what the model and its cache may use."""
+    if share.gpu:
+        gpu = dataclasses.replace(share.gpu, free_bytes=share.gpu.free_bytes - spec.draft_bytes(0))
+        return dataclasses.replace(share, gpu=gpu)
+    taken = sum(map(spec.draft_bytes, range(spec.weights.tp)))
+    return dataclasses.replace(share, replica_memory_bytes=share.replica_memory_bytes - taken)
 
 
 def _for_eager(spec: ReplicaSpec, settings: ModelSettings, on_gpu: bool) -> ReplicaSpec:

@@ -47,7 +47,7 @@ class Engine:
         self._image_seconds = spec.prefill_seconds or IMAGE_SECONDS
         self._prefill_seconds = 0.0  # the last step's time, if it had prefill
         self._scheduler = Scheduler.of(spec, self._encoder)
-        self._speculator = Speculator(spec) if spec.speculate else None
+        self._speculator = Speculator(spec, runner) if spec.speculate else None
         self._in_flight: SampledStep | None = None
         self._finished = 0.0  # when the last step's results arrived
         self._slots = {"": 0}  # each LoRA adapter's slot, by its id
@@ -94,8 +94,7 @@ class Engine:
 
     def reset(self) -> None:
         """Drops every sequence, and makes the next report list the whole prefix cache, as a new router needs."""
-        self._scheduler.clear()
-        for sequence_id in [*self._compiling, *self._held]:
+        for sequence_id in [*(each.id for each in self._scheduler.sequences), *self._compiling, *self._held]:
             self._drop(sequence_id)
         self._outputs.clear()
         for pool in self._scheduler.pools:

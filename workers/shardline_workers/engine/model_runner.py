@@ -25,11 +25,13 @@ from shardline_kernels.reference import ReferenceBackend
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
 from shardline_workers.checkpoints.sources.pinned import Dummy
+from shardline_workers.engine.draft_shard import DraftShard, WithDraft
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.lora.slots import AdapterSlots
 from shardline_workers.models.decoder import build_model
+from shardline_workers.models.layers import LayerCache
 from shardline_workers.models.sharding import Shard
 from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.tower import CPU, Tower, random_tensors
@@ -48,6 +50,14 @@ class ModelRunner(Protocol):
 
     def image_encoder(self) -> ImageEncoder:
         """Makes an encoder over rank 0's vision tower. An engine asks for one only if its model has a `vision`."""
+
+
+def limits_of(spec: ReplicaSpec) -> Limits:
+    """Returns the largest batch that an engine of this spec can make."""
+    graphs, vision = (graph_sizes(spec), mixed_graph_sizes(spec)), spec.weights.architecture.vision
+    spare = vision.whole_rows if vision else 0  # a chunk may outgrow the step, to hold all of an image
+    rows = spec.step_tokens + spare, spec.logit_rows + spare
+    return Limits(*rows, spec.max_model_len, *graphs, bool(spec.cache_split.window), bool(spec.blocks.states))
 
 
 class BaseRunner(ABC):
@@ -123,7 +133,7 @@ class BaseRunner(ABC):
                 self._enter_gpu(self._offloader)
             elif self._peers:
                 self._peers.join(torch.device("cpu"))
-            self._record(self.spec.blocks, self._limits)
+            self._record(self.spec.blocks, limits_of(self.spec))
             finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.rank > 0
         if not (self._peers.min_over_ranks(int(finite)) if self._peers else finite):
             advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
@@ -150,16 +160,6 @@ class BaseRunner(ABC):
     def close(self) -> None:
         """Frees the KV cache and the GPU for good, without waiting for other ranks."""
         self._leave(keep=False)
-
-    @property
-    def _limits(self) -> Limits:
-        spec = self.spec
-        graphs = graph_sizes(spec), mixed_graph_sizes(spec)
-        windows, states = bool(spec.cache_split.window), bool(spec.blocks.states)
-        vision = spec.weights.architecture.vision
-        spare = vision.whole_rows if vision else 0  # a chunk may outgrow the step, to hold all of an image
-        rows = spec.step_tokens + spare, spec.logit_rows + spare
-        return Limits(*rows, spec.max_model_len, *graphs, windows, states, bool(vision))
 
     @abstractmethod
     def _load(self, on_progress: OnProgress) -> None:
@@ -208,7 +208,7 @@ class BaseRunner(ABC):
 
     def _profile_memory(self, gpu: WeightOffloader) -> tuple[int, int]:
         """Returns the free and total bytes after a warmup with the largest step and graphs, and one KV block."""
-        limits = self._limits
+        limits = limits_of(self.spec)
         largest = dataclasses.replace(limits, graphs=limits.graphs[-1:], mixed_graphs=limits.mixed_graphs[-1:])
         self._record(CacheBlocks(1), largest)
         logits = self.forward(largest_batch(gpu.device.warmup_limits(limits)))
@@ -246,10 +246,11 @@ class Runner(BaseRunner):
     """Runs a model of one of Shardline's own families, as a recorded pass over the back end's kernels."""
 
     _compiled = False
+    _draft: DraftShard | None = None
 
     @property
     def kv_bytes(self) -> int:
-        return sum(cache.nbytes for layer in self.layers.caches if (cache := layer.cache) is not None)
+        return sum(cache.nbytes for layer in self._caches if (cache := layer.cache) is not None)
 
     @property
     def unusable_adapters(self) -> dict[str, str]:
@@ -257,7 +258,7 @@ class Runner(BaseRunner):
 
     @property
     def weight_bytes(self) -> int:
-        return self._model_bytes + self.adapters.nbytes
+        return self._model_bytes + self.adapters.nbytes + (self._draft.weight_bytes if self._draft else 0)
 
     def fetch(
         self, adapter: Adapter, on_progress: OnProgress = lambda *_: None, stop: threading.Event | None = None
@@ -279,7 +280,12 @@ class Runner(BaseRunner):
         vars(self).pop("forward", None)
         self.adapters.fill(adapters)
         with self._explaining_memory():
-            self.forward = self.backend.record(self._model, self._limits)
+            self._record_passes(limits_of(self.spec))
+
+    @property
+    def _caches(self) -> list[LayerCache]:
+        own = self.layers.caches if hasattr(self, "layers") else []
+        return own + (self._draft.model.layers.caches if self._draft else [])
 
     def _read(self, adapter: Adapter, on_progress: OnProgress, stop: threading.Event | None = None) -> None:
         with self._explaining_memory():
@@ -294,7 +300,7 @@ class Runner(BaseRunner):
         model.layers.share_weights(self.layers)
         self.adapters.install(adapters, model.layers)
         model.layers.allocate_caches(self.backend, CacheBlocks(0), getattr(torch, self.spec.weights.cache_dtype))
-        self.backend.precompile(model, self._limits, threads)
+        self.backend.precompile(model, limits_of(self.spec), threads)
 
     def _open_tower(self, device: torch.device) -> None:
         if (vision := self.spec.weights.architecture.vision) and self.rank == 0:
@@ -310,11 +316,28 @@ class Runner(BaseRunner):
 
     def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
         self.layers.allocate_caches(self.backend, blocks, getattr(torch, self.spec.weights.cache_dtype))
+        if self.spec.draft and not self._on_all_ranks(bool(self._draft)):
+            self.spec, self._draft = replace(self.spec, draft=None), None
+        if self._draft:
+            self._draft.allocate()
+        self._record_passes(limits)
+
+    def _record_passes(self, limits: Limits) -> None:
         self.forward = self.backend.record(self._model, limits)
+        if self._draft and self.spec.draft:
+            self.forward = WithDraft(self.forward, self.backend.record(self._draft.model, limits_of(self.spec.draft)))
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        if self._peers:
+            return bool(self._peers.min_over_ranks(int(holds)))
+        lacking = torch.tensor([[float(not holds)]])
+        if self.group:
+            self.group.all_reduce(lacking)
+        return not lacking.item()
 
     def _free_caches(self) -> None:
         super()._free_caches()
-        for layer in self.layers.caches if hasattr(self, "layers") else ():
+        for layer in self._caches:
             layer.cache = None
 
     def _load(self, on_progress: OnProgress) -> None:
@@ -327,6 +350,10 @@ class Runner(BaseRunner):
             self.layers.tower = random_tensors(vision, getattr(torch, weights.dtype))
             self._model_bytes += sum(each.nbytes for each in self.layers.tower.values())
         self._open_tower(CPU)  # on a GPU too, so that a swap does not wait for transformers' code to be imported
+        try:
+            self._draft = DraftShard(spec.draft, self.group, self.backend, on_progress) if spec.draft else None
+        except SetupError as error:  # no answer depends on it, so a replica whose draft's files have gone still starts
+            log.warning("The draft model cannot be loaded, so only seen text gives drafts: %s", error)
         for adapter in spec.adapters:
             try:
                 self._read(adapter, on_progress)

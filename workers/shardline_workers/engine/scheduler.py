@@ -114,8 +114,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.remove(sequence.id)
-        hit = 0 if sequence.owner in self._shares.requests else self._match(sequence)[1]
-        self._shares.add(sequence, sequence.length - hit * BLOCK_TOKENS)
+        cached = 0 if sequence.owner in self._shares.requests else self.cached_tokens(sequence)
+        self._shares.add(sequence, sequence.length - cached)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return self._match(sequence)[1] * BLOCK_TOKENS
 
     def remove(self, sequence_id: int) -> Sequence | None:
         """Ends a sequence, running or waiting, and returns it. Its full blocks stay cached."""
@@ -135,10 +138,6 @@ class Scheduler:
         sequence.tokens.extend(tokens)
         del sequence.placeholders[: len(tokens)]
         self._publish(sequence)
-
-    def clear(self) -> None:
-        for sequence in self.sequences:
-            self.remove(sequence.id)
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         """Tells the budgets how long a step took."""
@@ -192,7 +191,7 @@ class Scheduler:
         if proposer and step.decoding and not step.chunks and not self._heavy:
             self._draft(step, proposer)
         chunks = [
-            *(self._take(sequence, 1 + len(sequence.drafts)) for sequence in step.decoding),
+            *(self._take(sequence, sequence.pending) for sequence in step.decoding),
             *step.chunks.values(),
         ]
         return [chunk for chunk in chunks if chunk.end > chunk.start]
@@ -240,6 +239,8 @@ class Scheduler:
         """Frees a running sequence's place and blocks. What the cache has lost of them by its turn is recomputed."""
         self._shares.stop(sequence)
         self._release(sequence)
+        if sequence.drafts:  # only a draft model's sequences have any between two steps
+            sequence.keep_drafts(-1)
         sequence.restart()
         step.requeued.add(sequence)
         step.decoding = [each for each in step.decoding if each is not sequence]

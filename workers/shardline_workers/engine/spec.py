@@ -44,6 +44,7 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     spin: bool = False  # whether every thread has a core to itself
     adapters: tuple[Adapter, ...] = ()  # no two with one id
     speculate: bool = False
+    draft: "ReplicaSpec | None" = None  # a draft model's weights and cache
     # The rest are for a GPU.
     measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
     shrink_context: bool = False  # max_model_len is a default, so it shrinks to fit a smaller measured cache
@@ -55,6 +56,13 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def version(self) -> str:
         return self.weights.version
+
+    def draft_bytes(self, rank: int) -> int:
+        """Counts the memory that a rank needs for any draft model, with its cache."""
+        if not self.draft:
+            return 0
+        own = self.draft.weights
+        return own.rank_bytes(rank) + own.least_cache_bytes(rank) + self.draft.kv_cache_tokens * own.rank_kv_bytes(rank)
 
     @property
     def blocks(self) -> CacheBlocks:

@@ -11,6 +11,10 @@ PROBE_STEPS = 64  # how often a step goes without drafts, so that its plain time
 LEARNING_ROWS = 24  # the draft rows over which a cost is averaged
 # How far each step moves a cost back to the average, and that back to the prior, so that no slow spell lasts for ever.
 FORGETTING, SLOW_FORGETTING = 0.004, 0.0005
+MODEL_CHANCE = 0.7  # the prior chance that a draft model's token is right
+SAVING = 0.3  # the share of a reply's steps that a draft model is hoped to save
+SHORT_REPLY = 100  # tokens
+FEW_TOKENS = 4  # a draft model reads so many in about the time of one
 
 
 class Lengths(NamedTuple):
@@ -44,24 +48,26 @@ class DraftController:
     def is_full(self, sequences: int) -> bool:
         return sequences > 1 and self._cost(sequences, 0) * sequences > FULL
 
-    def lengths(self, chances: Sequence[Sequence[float]], most: int, drafting_seconds: float = 0.0) -> Lengths:
-        """Takes up to `most` draft tokens, the likeliest first. Each sequence's chances must not rise."""
+    def lengths(self, chances: Sequence[Sequence[float]], most: int, drafting: float = 0.0) -> Lengths:
+        """Takes up to `most` draft tokens, the likeliest first. Each sequence's chances must not rise.
+
+        `drafting` is the time that a draft model takes to make them, as a share of a plain step's.
+        """
         sequences = len(chances)
         ranked = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)[:most]
-        fixed = 1 + drafting_seconds / self.plain_seconds if drafting_seconds else 1.0
-        tokens, gain, best = float(sequences), (1 if drafting_seconds else LEAST_GAIN) / fixed, 0
+        tokens, gain, best = float(sequences), LEAST_GAIN / (1 + drafting), 0
         hope = 1 if _bucket(sequences, 0) in self._costs else 0.5  # so that a cost is measured before it is believed
         for rows, (chance, _) in enumerate(ranked, 1):
             tokens += chance
             time = 1 + rows * self._cost(sequences, rows) * hope
             if sequences > 1 and time > SLOWDOWN and len({index for _, index in ranked[:rows]}) < sequences:
                 break
-            if (speed := tokens / sequences / (time + fixed - 1)) > gain:
+            if (speed := tokens / sequences / (time + drafting)) > gain:
                 gain, best = speed, rows
         counts = [0] * sequences
         for _, index in ranked[:best]:
             counts[index] += 1
-        return Lengths(counts, gain if best else 1 / fixed)
+        return Lengths(counts, gain if best else LEAST_GAIN / (1 + drafting))
 
     def observe(self, sequences: int, draft_rows: int, seconds: float) -> None:
         """Takes the time of a step that only decoded."""
@@ -89,6 +95,36 @@ class DraftController:
             return prior
         rate = FORGETTING if draft_rows else SLOW_FORGETTING
         return prior + (known[0] - prior) * math.exp(rate * (known[1] - self._steps))
+
+
+class DraftingCosts:
+    """Measures a draft model. Its times are shares of a plain step's, and `size` is its share of the weights' bytes."""
+
+    def __init__(self, size: float, row_cost: float) -> None:
+        self._size = size
+        self.step = size  # the time that one token of each sequence takes
+        self.chance = MODEL_CHANCE  # that its next token is right, before it has been drawn
+        self._prompt_token = size * row_cost
+
+    def repays(self, lag: int, generated: int, room: int) -> bool:
+        """Says whether it should read `lag` tokens first. A reply is taken to have as far to go as it has come."""
+        return lag <= FEW_TOKENS or lag * self._prompt_token < SAVING * min(room, max(generated, SHORT_REPLY))
+
+    def see_chance(self, chance: float) -> None:
+        self.chance += (chance - self.chance) / 32
+
+    def see_step(self, sequences: int, tokens: int, time: float) -> bool:
+        """Takes the time of one of its steps, and returns whether that step was a decode."""
+        if tokens > FEW_TOKENS * sequences:
+            self._prompt_token += (time / tokens - self._prompt_token) / 2
+            return False
+        self.step += (min(time, 2 * self.step) - self.step) / 8
+        return True
+
+    def forget(self) -> None:
+        """Moves a little toward the priors, so that a model that has once not paid is tried again."""
+        self.step += (min(self._size, self.step) - self.step) * FORGETTING
+        self.chance += (max(MODEL_CHANCE, self.chance) - self.chance) * FORGETTING
 
 
 def _bucket(sequences: int, draft_rows: int) -> tuple[int, int]:
