@@ -28,15 +28,15 @@ class LatentReference(ABC):
 
     def rotate_heads(self, x: Tensor, heads: int, rotation: Rotation) -> None:
         part = x.unflatten(1, (heads, -1))[..., rotation.first :]
-        part.copy_(self._rotated(part, rotation.rope, rotation.interleaved))
+        part.copy_(self._rotated(part.clone(), rotation.rope, rotation.interleaved))  # a copy, for autograd
 
     def store_latent(self, x: Tensor, first: int, norm: LatentNorm, rotation: Rotation, cache: Tensor) -> None:
-        vectors, size = x[:, first : first + cache.shape[1]].clone(), len(norm.weight)
+        normed, rest = x[:, first : first + cache.shape[1]].tensor_split([size := len(norm.weight)], dim=1)
         if norm.bias is None:
-            vectors[:, :size] = functional.rms_norm(vectors[:, :size], [size], norm.weight, norm.eps)
+            normed = functional.rms_norm(normed, [size], norm.weight, norm.eps)
         else:
-            vectors[:, :size] = functional.layer_norm(vectors[:, :size], [size], norm.weight, norm.bias, norm.eps)
-        self.rotate_heads(vectors, 1, rotation)
+            normed = functional.layer_norm(normed, [size], norm.weight, norm.bias, norm.eps)
+        self.rotate_heads(vectors := torch.hstack([normed, rest]), 1, rotation)
         runs = zip(self._slots[False], self._runs, strict=True)
         slots, largest = torch.cat([slots[self._positions[run]] for slots, run in runs]), torch.finfo(cache.dtype).max
         cache[slots] = vectors.clamp(-largest, largest).to(cache.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shardline_core.errors import SetupError
 from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.families.family import (
     PARTIAL,
@@ -16,8 +17,9 @@ from shardline_workers.models.families.family import (
     read_shared_moe,
     read_sigmoid_moe,
 )
+from shardline_workers.models.specs.base import check_size
 from shardline_workers.models.specs.feed_forward import Mlp, MoE, Router
-from shardline_workers.models.specs.latent import Indexer, LatentAttention
+from shardline_workers.models.specs.latent import MAX_HEAD_DIM, Indexer, LatentAttention
 
 
 def _deepseek_v2(config: Config, index: int) -> LayerSpec:
@@ -104,7 +106,11 @@ def _minicpm3_gains(config: Config) -> dict[str, Any]:
 
 def _rotated_part(config: Config) -> dict[str, Any]:
     """Only the rotated part of a head takes RoPE's frequencies, whatever a maker means by `head_dim`."""
-    return {"head_dim": config.qk_rope_head_dim}
+    check_size("qk_nope_head_dim", config.qk_nope_head_dim, most=MAX_HEAD_DIM)
+    check_size("qk_rope_head_dim", rotary_dim := config.qk_rope_head_dim, most=MAX_HEAD_DIM)
+    if rotary_dim % 2:
+        raise SetupError(f"The config's qk_rope_head_dim is {rotary_dim}; it must be even.")
+    return {"head_dim": rotary_dim}
 
 
 ALL_SPARSE = {"moe_layer_freq": 1}  # every layer after the dense ones has experts

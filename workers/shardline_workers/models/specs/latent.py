@@ -84,7 +84,6 @@ class LatentAttention(MixerSpec, frozen=True):
     def check(self, earlier: Sequence[MixerSpec | None]) -> None:
         check_size("kv_lora_rank", self.kv_rank, most=MAX_RANK)
         check_size("q_lora_rank", self.query_rank, least=1 if self.indexer else 0)
-        check_size("qk_nope_head_dim", self.key_dim, most=MAX_HEAD_DIM)
         check_size("v_head_dim", self.value_dim, most=MAX_HEAD_DIM)
         check_gain("mscale_all_dim", self.scale)
         if self.indexer:
