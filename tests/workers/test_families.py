@@ -148,7 +148,7 @@ def test_the_harm_of_quantizing_is_measured_through_every_block(written, family)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_at_any_tp(written, family):
-    oracle, prompt = Oracle(written(family)), LONG_PROMPT if family in HYBRIDS else PROMPT
+    oracle, prompt = Oracle(written(family)), PROMPT if family in attention_only.FAMILIES else LONG_PROMPT
     for tp in (1, 2, 3):
         assert_matches(LocalReplica(written(family), tp=tp, step_tokens=97), oracle, prompt)
     assert_matches(LocalReplica(written(family), tp=2, backend="reference"), oracle, PROMPT[:40])

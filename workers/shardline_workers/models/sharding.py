@@ -68,8 +68,13 @@ class Shard:
     def router_weights(self) -> int:
         """Counts the weights that are never quantized: the experts' routers, and precise and derived matrices."""
         precise = sum(prod(self._shape(each)) * count for each, count in self.architecture.projections if each.precise)
-        precise += sum(mixer.derived_weights(self.rank, self.tp) * count for mixer, count in self._mixers)
-        return precise + sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
+        routers = sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
+        return routers + precise + self.derived_weights
+
+    @property
+    def derived_weights(self) -> int:
+        """Counts the weights that are computed at load, which no checkpoint has."""
+        return sum(mixer.derived_weights(self.rank, self.tp) * count for mixer, count in self._mixers)
 
     @property
     def head_weights(self) -> int:
