@@ -1,7 +1,9 @@
 """`shardline.LLM`, on a tiny model. tests/e2e/test_exactness.py compares it with a server."""
 
 import asyncio
+import io
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,11 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
+import towers
 from adapters import write_adapter
+from photos import SMOLVLM, chat_part, drawing, saved, user
 from shardline import LLM, ApiError, SetupError
-from tiny import Oracle, write_servable_model
+from tiny import Oracle, tiny_config, write_servable_model
 
 PROMPT = list(range(100, 140))
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -179,3 +186,27 @@ print(llm.generate({PROMPT}, **{GREEDY})[0].token_ids, "ray" in sys.modules, tor
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == (f"{llm.generate(PROMPT, **GREEDY)[0].token_ids} False 3\n", "")
+
+
+def test_chat_takes_an_image_as_a_url_or_from_pil(llm, tmp_path):
+    config = {"image_token_id": 49190, "scale_factor": 3, "vision_config": towers.SIGLIP | {"image_size": 36}}
+    text_config = tiny_config("llama", vocab_size=49280).to_dict()
+    config = AutoConfig.for_model("idefics3", text_config=text_config, pad_token_id=0, **config)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(towers.FAMILIES["idefics3"].pixels))
+    for name in "tokenizer.json", "tokenizer_config.json", "chat_template.json":
+        shutil.copy(hf_hub_download(SMOLVLM, name), tmp_path)
+    (exif := Image.Exif())[0x0112] = 3
+    upside_down = Image.open(io.BytesIO(saved(drawing().rotate(180), exif=exif)))
+    parts = [chat_part(saved(drawing())), {"type": "image", "image": upside_down}]
+    parts += [{"type": "image_pil", "image_pil": drawing(colour="green")}]
+    with LLM(tmp_path, threads=1) as seeing:
+        url, pil, other = seeing.chat([[user(part)] for part in parts], logprobs=True, **GREEDY)
+        assert url.prompt_token_ids == other.prompt_token_ids and 49190 in url.prompt_token_ids
+        assert url.logprobs == pil.logprobs != other.logprobs
+        with pytest.raises(ApiError, match=r"messages\[0\].content\[0\] is damaged"):
+            seeing.chat([user(chat_part(saved(drawing())[:-99]))])
+        with pytest.raises(ApiError, match="a part of its own"):
+            seeing.chat([user(drawing())])
+    with pytest.raises(ApiError, match="this model takes no images"):
+        llm.chat([user(parts[1])])

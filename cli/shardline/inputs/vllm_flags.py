@@ -97,7 +97,7 @@ _VALUE_RULES = (
     Rule("allowed-local-media-path", advice="A file path is never read. Send images as data: URLs"),
     Rule("hf-token", advice="Set HF_TOKEN"),
     Rule("model-loader-extra-config", advice="Give a tensorizer file as MODEL, and its key with --key-file"),
-    Rule("speculative-config sc", advice="There is no speculative decoding"),
+    Rule("speculative-config sc", advice="--speculate chooses where drafts come from"),
 )
 _RULES = {
     f"-{name}" if len(name) <= 3 else f"--{name}": rule
