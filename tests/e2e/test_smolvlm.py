@@ -34,7 +34,7 @@ def described(folder, image):
 def test_smolvlm_describes_a_picture_as_transformers_does():
     folder = snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
     prompt, expected = described(folder, flag())
-    assert "green" in expected.lower() and "red" in expected.lower()
+    assert "flag of Italy" in expected
     (exif := Image.Exif())[0x0112] = 6
     file = saved(flag().transpose(Image.Transpose.ROTATE_90), exif=exif)  # as a phone stores it
     with Server(folder, "--dtype", "float32", "--max-model-len", 1024) as server:
