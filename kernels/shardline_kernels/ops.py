@@ -59,7 +59,7 @@ class Batch(NamedTuple):
     draft: bool = False  # whether it is for the draft model, which has caches of its own. A back end ignores it
 
     @property
-    def arrays(self) -> tuple[NDArray[Any] | None, ...]:
+    def arrays(self) -> tuple[Any, ...]:
         """Lists the fields that a back end reads, in order."""
         return self[:-1]
 
