@@ -19,9 +19,11 @@ IN_FEW_LAYERS = {
     "smollm3": {"no_rope_layers": [0], "hidden_act": "gelu_pytorch_tanh"},
     "qwen3_5_text": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    "glm_moe_dsa": {"num_hidden_layers": 3, "first_k_dense_replace": 3, "num_key_value_heads": 2, "index_topk": 3},
     "nemotron_h": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "mlp"]}
     | {"mamba_num_heads": 1, "n_groups": 1},
 }
+INTERPRETED = ["qwen3", "granitemoe", "smollm3", "olmo2", "nemotron_h", "glm_moe_dsa"]
 WINDOWED = {
     "gemma4_text": {"num_hidden_layers": 3, "sliding_window": 2, "num_kv_shared_layers": 1, "top_k_experts": 1}
     | {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "num_global_key_value_heads": 1},
@@ -55,7 +57,7 @@ def assert_matches(spec, oracle):
         assert ours == pytest.approx(oracle.logprobs(prompt + answer.tokens), abs=2e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3", "granitemoe", "smollm3", "olmo2", "nemotron_h"])
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else INTERPRETED)
 def test_a_family_matches_transformers(tmp_path, gpu, family):
     oracle = Oracle(write_family(tmp_path, family))
     for backend in ("auto", "reference"):  # the second serves older GPUs

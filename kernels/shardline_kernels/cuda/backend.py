@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline_kernels.cuda.autotune import Autotuner
 from shardline_kernels.cuda.graphs import GraphedPass, eager_bucket
-from shardline_kernels.cuda.kernels import layout, sampling
+from shardline_kernels.cuda.kernels import latent_rows, layout, sampling
 from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import compile_all, patch_interpreter
 from shardline_kernels.cuda.kernels.tiles import Target
@@ -54,6 +54,9 @@ class CudaBackend:
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._offloader.device.place)
+
+    def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> Tensor:
+        return latent_rows.new_cache(blocks, width, dtype, self._offloader.device.place)
 
     def new_state(self, slots: int, width: int) -> Tensor:
         return torch.empty(slots, width, dtype=torch.float32, device=self._offloader.device.place)

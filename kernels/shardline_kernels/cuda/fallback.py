@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from shardline_kernels.cuda.offloader import WeightOffloader
 from shardline_kernels.distributed.group import DistributedGroup
+from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import Batch, Experts, Forward, KvColumns, Limits, QkNorms, Weight, first_seen
 from shardline_kernels.quantized import Quantized, Stack
 from shardline_kernels.recurrent import DeltaRule, Ssm
@@ -101,6 +102,12 @@ class FallbackOps(ReferenceOps):
     ) -> Tensor:
         norms, axes = norms and norms.map(self._copy_of), self._any_copy_of(axes)
         return super().store_kv(qkv, self._copy_of(rope), cache, norms, interleaved, kv, windowed, axes)
+
+    def rotate_heads(self, x: Tensor, heads: int, rotation: Rotation) -> None:
+        super().rotate_heads(x, heads, rotation.map(self._copy_of))
+
+    def store_latent(self, x: Tensor, first: int, norm: LatentNorm, rotation: Rotation, cache: Tensor) -> None:
+        super().store_latent(x, first, norm.map(self._copy_of), rotation, cache)  # it rotates through `rotate_heads`
 
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor) -> Tensor:
         return super().causal_conv(x, self._copy_of(weight), self._any_copy_of(bias), silu, state)

@@ -17,6 +17,7 @@ from shardline_kernels.cuda.kernels.batch import DeviceBatch
 from shardline_kernels.cuda.kernels.grouped_matmul import MatrixTable, Routing
 from shardline_kernels.cuda.kernels.layout import DeviceMatrix, QuantFormat
 from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS, MAX_SPLIT_TILES, Target, grouped_rows
+from shardline_kernels.cuda.latent import CudaLatentOps
 from shardline_kernels.cuda.linear import linear
 from shardline_kernels.ops import Activation, Experts, Group, KvColumns, LowRank, QkNorms, TokenRows
 from shardline_kernels.recurrent import DeltaRule, Ssm
@@ -57,7 +58,7 @@ class PassResources:
         return self._integers[values]
 
 
-class CudaOps:
+class CudaOps(CudaLatentOps):
     """Runs the ops for one batch. Results are contiguous, in the target's dtype, and on the batch's device."""
 
     def __init__(self, batch: DeviceBatch, resources: PassResources) -> None:

@@ -29,6 +29,7 @@ from shardline_kernels.cuda.kernels.layout import DeviceMatrix, new_cache, pack
 from shardline_kernels.cuda.kernels.tiles import ROW_STEPS, Target
 from shardline_kernels.cuda.ops import CudaOps, PassResources
 from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import Batch, Expert, Experts, Limits, LowRank, QkNorms, TokenRows
 from shardline_kernels.quantized import Quantized
 from shardline_kernels.recurrent import DeltaRule, Ssm
@@ -148,6 +149,24 @@ def hybrids(gpu, deterministic=False, dtype=torch.bfloat16):
             ops.attention(wide(8 * 256), kv, 0.1, 1024, bidirectional=True)
 
 
+def latents(gpu, heads=128, deterministic=False, dtype=torch.bfloat16):
+    """Latent attention, dense and sparse, in the sizes of DeepSeek V3.2."""
+    target, rope = Target(dtype, deterministic, *GPUS[gpu]), empty(1, POSITIONS, 64)
+    cache, keys = empty(POSITIONS, 576, dtype=dtype), empty(POSITIONS, 128, dtype=dtype)
+    absorb, values = matrix(heads * 512, 128, "plain", dtype), matrix(heads * 128, 512, "plain", dtype)
+    for phase, ops in passes(target, buckets(target)):
+        yield phase
+        x = ops.embed(matrix(VOCABULARY, 2112, "plain", dtype), 0)
+        ops.store_latent(x, 1536, LatentNorm(empty(512), None, 1e-6), Rotation(rope, 512, True), cache)
+        ops.store_latent(
+            empty(len(x), 192), 0, LatentNorm(empty(128), empty(128), 1e-6), Rotation(rope, 0, False), keys
+        )
+        ops.rotate_heads(q := x.new_empty(len(x), heads * 192), heads, Rotation(rope, 128, True))
+        for picks in (None, ops.pick_positions(x.new_empty(len(x), 64 * 128), empty(len(x), 64), keys, 2048)):
+            mixed = ops.latent_attention(ops.head_linear(q, absorb, heads, 512), q, heads, cache, 0.1, picks)
+        ops.head_linear(mixed, values, heads, 128)
+
+
 def checkpoints(gpu, dtype=torch.bfloat16):
     """One row's matmul in formats that have every kind of plane, and a batch's in those that take the most room."""
     target = Target(dtype, False, *GPUS[gpu])
@@ -202,11 +221,13 @@ WORKLOADS = {
     **{f"deterministic {scheme}": partial(llama, scheme=scheme, deterministic=True) for scheme in ("plain", "int4-32")},
     "extras": extras,
     "hybrids": hybrids,
+    "latents": latents,
     "checkpoints": checkpoints,
     "sampling": sampler,
 }
 SLOW = {"every form": every_form, "every head": every_head}  # only when asked for by name
-SLOW["deterministic hybrids"] = partial(hybrids, deterministic=True)
+SLOW |= {f"{heads} latent heads": partial(latents, heads=heads) for heads in (16, 20)}
+SLOW |= {f"deterministic {each.__name__}": partial(each, deterministic=True) for each in (hybrids, latents)}
 
 
 class Variant:
@@ -249,7 +270,7 @@ def worth_compiling(gpu, variants, twins):
     if gpu >= 100:
         matmuls = sorted((each for each in variants if each.name == "_matmul"), key=lambda each: each.constants["ROWS"])
         chosen += {each.constants["FORMAT"]: each for each in matmuls}.values()
-        chosen += [each for each in variants if each.name == "_attend"]
+        chosen += [each for each in variants if each.name in ("_attend", "_attend_latents")]
     return list(dict.fromkeys(chosen))
 
 

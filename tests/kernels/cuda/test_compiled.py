@@ -50,7 +50,7 @@ def test_every_kernel_compiles_into_code_that_fits_and_streams(compiled, gpu):
         assert variant["stack"] == 0, variant
         assert not variant["races"], variant
         assert variant["hazards"] == [], variant
-        if variant["kernel"] in ("_matmul", "_grouped_matmul", "_attend"):
+        if variant["kernel"] in ("_matmul", "_grouped_matmul", "_attend", "_attend_latents", "_score_positions"):
             assert variant["tensor_cores"], variant
             assert variant["wide_async_copies"], variant
         if variant["kernel"] in ("_matmul", "_grouped_matmul"):

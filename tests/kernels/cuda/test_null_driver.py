@@ -11,6 +11,8 @@ from unittest import mock
 import pytest
 
 ROOT = Path(__file__).parents[3]
+CASES = ["qwen3_5_text none", "nemotron_h int8", "deepseek_v32 none", "qwen2_moe none", "qwen2_moe int8"]
+CASES += ["llama fp8", "llama int4-128"]  # the last also takes an adapter
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def found():
     return json.loads(result.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("case", ["llama int4-128", "llama fp8", "qwen2_moe none", "qwen2_moe int8"])
+@pytest.mark.parametrize("case", CASES)
 def test_staging_compiles_every_kernel_that_the_swap_and_the_requests_launch(found, case):
     assert found[case]["staged"] > 10
     assert found[case]["late"] == []
@@ -72,7 +74,7 @@ def observe(folder):
 
     with null_gpu() as driver, mock.patch.object(JITFunction, "run", note):
         flags, job = {"gpu": describe_gpu("0"), "dtype": "bfloat16", "step_tokens": 528}, Job(lambda *_: None)
-        for case in ("qwen2_moe none", "qwen2_moe int8", "llama fp8", "llama int4-128"):
+        for case in CASES:
             family, scheme = case.split()
             model, shards = write_model(folder / case, family=family, hidden_size=96), Shards(0, "127.0.0.1")
             compiled.clear(), launched.clear()
