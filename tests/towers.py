@@ -31,7 +31,7 @@ DEEPSTACK = QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256, "max_pixels": 9000}
 SIGLIP = {"hidden_size": 24, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIGLIP |= {"image_size": 72, "patch_size": 4, "initializer_range": 0.1}
-GEMMA3 = {"image_token_index": IMAGE, "mm_tokens_per_image": 36, "vision_config": SIGLIP | {"vision_use_head": False}}
+GEMMA3 = {"image_token_index": IMAGE, "mm_tokens_per_image": 36, "vision_config": SIGLIP}
 GEMMA3_PIXELS = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 72, "width": 72}}
 GEMMA4_TOWER = {key: value for key, value in SIGLIP.items() if key != "image_size"} | {"position_embedding_size": 220}
 GEMMA4_TOWER |= {"num_key_value_heads": 1, "head_dim": 16, "use_clipped_linears": True, "standardize": True}

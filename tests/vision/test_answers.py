@@ -76,3 +76,10 @@ def test_an_answer_has_the_same_bits_whatever_else_happens(written, family):
     first.engine.flush_cache()
     first.finish()
     assert preempted == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "gemma4", "idefics3"])
+def test_specks_and_strips_are_read_as_transformers_reads_them(written, family):
+    replica = SeeingReplica(written(family), kv_cache_tokens=2048)
+    prompt = replica.prompt(1, picture(1, 1), picture(3, 3), picture(1, 150), picture(400, 3), 2)
+    assert replica.score(prompt) == pytest.approx(Oracle(written(family)).logprobs(prompt), abs=2e-4)

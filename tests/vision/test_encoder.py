@@ -1,5 +1,6 @@
 """When the vision tower runs, what it holds up, and what becomes of its failures."""
 
+import gc
 import threading
 
 import pytest
@@ -99,11 +100,16 @@ def test_text_and_smaller_images_are_answered_while_a_tower_works(held, replica)
     assert [answer.finish for answer in (slow, *others)] == ["length"] * 3
 
 
-def test_cancelling_a_request_stops_its_tower(held, replica):
+@pytest.mark.parametrize("whole_engine", [False, True])
+def test_dropping_a_request_or_its_engine_stops_its_tower(held, replica, whole_engine):
     replica.submit(replica.prompt(3, LARGE, 1), **GREEDY)
     while not (threads := towers_at_work()):
         replica.step()
-    replica.engine.handle(Cancel(max(replica.answers)))
+    if whole_engine:
+        replica.restart()
+        gc.collect()
+    else:
+        replica.engine.handle(Cancel(max(replica.answers)))
     for thread in threads:
         thread.join()
     assert replica.engine.idle

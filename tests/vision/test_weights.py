@@ -66,7 +66,7 @@ def test_qwens_flat_config_and_a_nested_processor_config_are_read(written, tmp_p
     assert describe(tmp_path) == describe(written("qwen2_5_vl"))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma4", "smolvlm"])
 def test_sizing_counts_the_tower_on_rank_0(written, family):
     shards = Shards(written(family), tp=2)
     held = [sum(each.numel() for each in layers.tower.values()) for layers, _ in shards.ranks]

@@ -21,8 +21,10 @@ class Wrapper(NamedTuple):
     no_effect: tuple[str, ...] = ()  # keys that its makers write, at either level, and that no code of the text reads
 
 
-SMOLVLM_KEYS = ("scale_factor", "pixel_shuffle_factor", "perceiver_config", "use_resampler", "qk_layer_norms")
-SMOLVLM_KEYS += ("neftune_noise_alpha",)
+SMOLVLM_KEYS = (
+    *("scale_factor", "pixel_shuffle_factor", "perceiver_config", "use_resampler", "qk_layer_norms"),
+    *("neftune_noise_alpha", "use_cache", "use_reentrant_checkpointing"),
+)
 QWEN_KEYS = ("language_model_only",)
 KIMI_KEYS = ("ignore_index", "projection_hidden_size", "projection_layer_norm_eps")
 MULTIMODAL = {
@@ -123,7 +125,7 @@ def _count_weights(kind: TowerKind, config: Any, levels: int) -> int:
     width = getattr(tower, "embed_dim", tower.hidden_size)
     inner = getattr(tower, "intermediate_size", None) or width * tower.mlp_ratio
     gated = config.model_type in ("qwen2_5_vl", "gemma4")
-    layers = tower.num_hidden_layers * width * (4 * width + (3 if gated else 2) * inner)
+    layers = (tower.depth if kind == "qwen" else tower.num_hidden_layers) * width * (4 * width + (3 if gated else 2) * inner)
     if kind == "qwen":
         merged = width * tower.spatial_merge_size**2
         return int(layers + levels * merged * (merged + hidden))

@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
@@ -51,6 +52,10 @@ class TowerRun:
             self.result = f"{type(error).__name__}: {first_line(error)}"
 
 
+def _cancel_all(runs: list[TowerRun]) -> list[threading.Thread]:
+    return [run.cancel() for run in runs]
+
+
 class ImageEncoder:
     """Gives an engine its sequences' embeddings. Only the engine's thread may call it.
 
@@ -67,6 +72,7 @@ class ImageEncoder:
         self._wanted: dict[ImageLayout, PlacedImage] = {}  # oldest first
         self._runs: list[TowerRun] = []  # in the order of their turns
         self._ending: list[threading.Thread] = []
+        weakref.finalize(self, _cancel_all, self._runs)  # or a paused thread would keep the tower in memory
 
     @property
     def busy(self) -> bool:
@@ -94,6 +100,10 @@ class ImageEncoder:
 
     def run(self, seconds: float) -> dict[ImageLayout, str]:
         """Works on one image for at most `seconds`. It releases the sequences whose image failed, and says why."""
+        self._ending = [thread for thread in self._ending if thread.is_alive()]
+        if self._ending:  # decoding cannot be interrupted, and cancelled runs must not pile up in it
+            self._ending[0].join(seconds)
+            return {}
         if (image := self._next_image()) is not None:
             if isinstance(self._tower, str):
                 return self._fail(image, self._tower)
@@ -169,8 +179,8 @@ class ImageEncoder:
         return {layout: f"image {number} could not be embedded: {why}" for layout, number in numbers.items()}
 
     def _cancel(self, runs: list[TowerRun]) -> None:
-        self._ending = [thread for thread in self._ending if thread.is_alive()] + [run.cancel() for run in runs]
-        self._runs = [run for run in self._runs if run not in runs]
+        self._ending += _cancel_all(runs)
+        self._runs[:] = [run for run in self._runs if run not in runs]
 
     def _evict(self, capacity: int) -> None:
         wanted, size = {image.key for image in self._wanted.values()}, self.nbytes

@@ -113,8 +113,10 @@ def _build_skeleton(vision: Vision) -> Any:
     for each in (config, config.text_config, config.vision_config):
         each.dtype = None  # with one, transformers changes torch's default for every thread while it builds
         each.return_dict, each.output_attentions, each.output_hidden_states = True, False, False
+    config.vision_config.vision_use_head = False  # SigLIP's pooling head, whose output Gemma 3 never reads
+    model_class: Any = MODEL_MAPPING[type(config)]
     with torch.device("meta"):
-        model = MODEL_MAPPING[type(config)](config).eval().requires_grad_(False)
+        model = model_class(config).eval().requires_grad_(False)
     for name, _ in list(model.named_children()):
         if not TOWER.fullmatch(f"{name}.weight"):
             setattr(model, name, None)
