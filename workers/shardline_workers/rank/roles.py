@@ -123,7 +123,7 @@ class Rank(ABC):
             case rpc.HoldAdapters(adapters):
                 shards.require_native().hold(adapters)
             case rpc.Tune(threads, spin):
-                shards.require_current().tune(threads, spin)
+                shards.tune(threads, spin)
             case rpc.WriteShard(request):
                 runner = shards.require_native()
                 return write_shard(request, runner.spec.weights, runner.layers, runner.backend, job.on_progress)

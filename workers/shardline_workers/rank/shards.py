@@ -12,6 +12,7 @@ from shardline_workers.checkpoints.host_memory import PeakMemory, available_byte
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner, Runner
 from shardline_workers.lora.adapter import Adapter
+from shardline_workers.rank.numa import NumaBinding
 from shardline_workers.rank.rendezvous import open_group
 from shardline_workers.rank.rpc import MemoryUse, ShardStatus, Staged, StageShard
 from shardline_workers.rank.runners import runner_class
@@ -45,6 +46,7 @@ class Shards:
         self._rank = rank
         self._host = host
         self._lock = threading.Lock()
+        self._numa = NumaBinding()
         self._held: dict[int, BaseRunner] = {}
         self._starting: set[BaseRunner] = set()
         self.running: dict[int, BaseRunner] = {}  # those that have been started, and so have a KV cache
@@ -53,6 +55,10 @@ class Shards:
     @property
     def ranks_in_use(self) -> int:
         return max((runner.spec.weights.tp for runner in list(self.running.values())), default=0)
+
+    @property
+    def _threads(self) -> int:
+        return max((runner.spec.threads for runner in list(self._held.values())), default=0)
 
     def require_current(self) -> BaseRunner:
         if self.current is None:
@@ -75,6 +81,8 @@ class Shards:
             read = done if stage == "loading" else read
             job.on_progress(stage, done, total)
 
+        if order.spec.weights.device == "cpu":
+            self._numa.bind(max(order.spec.threads, self._threads), order.spec.weights.rank_bytes(self._rank))
         with PeakMemory() as peak:
             group = open_group(order.spec, self._rank, order.rendezvous_uri, self._host)
             runner = runner_class(order.spec)(order.spec, group, on_progress, staged=not order.direct)
@@ -125,7 +133,12 @@ class Shards:
                 elif runner.group:
                     runner.group.abort()
                 del runner
+        self._numa.resize(self._threads)
         trim_heap()
+
+    def tune(self, threads: int, spin: bool) -> None:
+        self.require_current().tune(threads, spin)
+        self._numa.resize(self._threads)
 
     def fetch_adapter(self, adapter: Adapter, job: Job) -> None:
         runner = self.require_native()
