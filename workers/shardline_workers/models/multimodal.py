@@ -125,7 +125,8 @@ def _count_weights(kind: TowerKind, config: Any, levels: int) -> int:
     width = getattr(tower, "embed_dim", tower.hidden_size)
     inner = getattr(tower, "intermediate_size", None) or width * tower.mlp_ratio
     gated = config.model_type in ("qwen2_5_vl", "gemma4")
-    layers = (tower.depth if kind == "qwen" else tower.num_hidden_layers) * width * (4 * width + (3 if gated else 2) * inner)
+    depth = tower.depth if kind == "qwen" else tower.num_hidden_layers
+    layers = depth * width * (4 * width + (3 if gated else 2) * inner)
     if kind == "qwen":
         merged = width * tower.spatial_merge_size**2
         return int(layers + levels * merged * (merged + hidden))
