@@ -37,7 +37,7 @@ def boundless(monkeypatch):
 
     def lengths(self, chances, most, drafting=0):
         counts = [min(len(own), most // len(chances)) for own in chances]
-        return Lengths(counts, 1 + sum(counts))
+        return Lengths(counts, 2 + drafting)
 
     monkeypatch.setattr(DraftingCosts, "repays", lambda *_: True)
     monkeypatch.setattr(DraftController, "lengths", lengths)
