@@ -27,6 +27,10 @@ class PrefillBudget:
         """The prefill work that a step may do if it also decodes."""
         return self._seconds * self._rate if self._seconds else math.inf
 
+    def chunk_seconds(self, step_tokens: int) -> float:
+        """Estimates how long streams wait for the longest chunk of a prompt, or gives 0 if that is not known yet."""
+        return self._rate and min(self._seconds or math.inf, step_tokens / self._rate)
+
     def work(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) * self._depth_cost)
 

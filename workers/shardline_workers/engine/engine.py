@@ -19,7 +19,7 @@ from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.layout import ImageLayout
 
 NO_ADAPTER = "its adapter is not loaded"
-IMAGE_SECONDS = 0.4  # how long a vision tower works between two steps, if prefill has no limit to share with it
+IMAGE_SECONDS = 0.02  # the least time that a vision tower gets between two steps
 MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
 IDLE_WAIT_SECONDS = 0.005  # how long an engine with nothing else to run waits for one, before it checks for commands
 
@@ -44,7 +44,6 @@ class Engine:
         self._runner = runner
         self._vision = spec.weights.architecture.vision
         self._encoder = runner.image_encoder() if self._vision else None
-        self._image_seconds = spec.prefill_seconds or IMAGE_SECONDS
         self._prefill_seconds = 0.0  # the last step's time, if it had prefill
         self._scheduler = Scheduler.of(spec, self._encoder)
         self._speculator = Speculator(spec, runner) if spec.speculate else None
@@ -164,9 +163,10 @@ class Engine:
         self._scheduler.add(sequence)
 
     def _embed_images(self, encoder: ImageEncoder) -> None:
-        """Lets the vision tower work for what the last step left of the time that streams may wait."""
+        """Lets the vision tower work for what the last step left of the time of one prefill chunk."""
         self._finish_in_flight()
-        failed = encoder.run(max(self._image_seconds - self._prefill_seconds, self._image_seconds / 4))
+        chunk = self._scheduler.chunk_seconds
+        failed = encoder.run(max(chunk - self._prefill_seconds, chunk / 4, IMAGE_SECONDS))
         self._prefill_seconds = 0.0
         for sequence in self._scheduler.sequences if failed else ():
             if sequence.layout and sequence.layout in failed:

@@ -109,6 +109,10 @@ class Scheduler:
         return list(self._shares.sequences.values())
 
     @property
+    def chunk_seconds(self) -> float:
+        return self._prefill_budget.chunk_seconds(self._step_tokens)
+
+    @property
     def running(self) -> Collection[Sequence]:
         return self._running.values()
 
