@@ -61,11 +61,9 @@ def _sparse(config: Config, index: int, indexer: Indexer | None) -> LayerSpec:
 
 
 def _attention(config: Config, interleaved: bool) -> LatentAttention:
-    from transformers.modeling_rope_utils import yarn_get_mscale
-
     rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.head_dim) ** -0.5
     if rope.get("mscale_all_dim"):  # YaRN's gain for the dimensions that are not rotated too
-        scale *= yarn_get_mscale(rope["factor"], rope["mscale_all_dim"]) ** 2
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     return LatentAttention(
         heads=config.num_attention_heads,
         kv_rank=config.kv_lora_rank,
