@@ -1,10 +1,13 @@
 """`shardline plan`, against arithmetic by hand, the server's own sizing and what ranks really hold."""
 
+import copy
 import json
 import shlex
 
 import pytest
+import torch
 from click.testing import CliRunner
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ggufs import write_gguf
 from quantizing import SIZES, write_gptq
@@ -50,7 +53,66 @@ def test_with_no_gpu_it_says_whether_and_how_a_model_would_serve(plan):
     assert (verdict["weight_bytes"], verdict["kv_bytes_per_token"]) == (4 * 124_439_808, 2 * 12 * 768 * 4)
     assert "quantization" in verdict["lacks"]
     with pytest.raises(SetupError, match="recurrent layers"):
-        plan({"model_type": "qwen3_next"}, "")
+        plan({"model_type": "jamba"}, "")
+
+
+def test_every_rank_holds_and_reads_the_whole_latent_cache(plan):
+    config, flags = {"model_type": "deepseek_v3"}, "--gpu H200 --count 16 --tp 8,16 --quantize fp8"
+    assert plan(config, "--json")["kv_bytes_per_token"] == 61 * 576 * 2
+    text = plan(config, flags)
+    assert "671 billion weights, 37.6 active" in text and "the whole of latent attention's cache" in text
+    for row in plan(config, f"{flags} --json"):
+        assert row["kv_bytes_per_token"] == row["tp"] * 61 * 576 * 2
+        copied = 61 * 7168 * (1536 + 576) * (1 + 2 / 128) + 58 * 7168 * 256 * 2  # down projections and routers
+        shared = (36.6e9 - 61 * 7168 * (1536 + 576) - 58 * 7168 * 256) * (1 + 2 / 128) + 61 * 512 * 128 * 256
+        assert 4800e9 / row["single_tps"] == pytest.approx(copied + shared / row["tp"] + 4096 * 61 * 576 * 2, rel=0.01)
+
+
+def test_an_indexer_adds_its_keys_and_shortens_what_is_read(plan):
+    config, flags = {"model_type": "glm_moe_dsa", "index_topk_freq": 4}, "--gpu H200 --count 8 --tp 8 --quantize fp8"
+    [short], [long] = (plan(config, f"{flags} --context {context} --json") for context in (2048, 102048))
+    indexers = 2 + 76 // 4
+    assert long["kv_bytes_per_token"] == 8 * (78 * 576 + indexers * 128) * 2
+    assert 4800e9 / long["single_tps"] - 4800e9 / short["single_tps"] == pytest.approx(100_000 * indexers * 128 * 2)
+
+
+def test_a_hybrids_state_is_counted_for_each_sequence_and_not_for_each_token(plan):
+    config, state = {"model_type": "qwen3_next"}, 36 * 4 * (32 * 128 * 128 + 3 * 8192)
+    verdict, [row] = plan(config, "--json"), plan(config, "--gpu H200 --quantize fp8 --context 16 --json")
+    for figures in (verdict, row):
+        assert (figures["kv_bytes_per_token"], figures["state_bytes_per_sequence"]) == (12 * 2 * 2 * 256 * 2, state)
+    assert row["kv_tokens"] * row["kv_bytes_per_token"] + row["users"] * state < row["kv_bytes"]
+
+
+def test_a_config_alone_counts_its_vision_tower_on_the_first_rank(plan):
+    config = {"model_type": "qwen3_vl", "text_config": SMALL, "vision_config": {"out_hidden_size": 256}}
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+    tower = 2 * model.model.visual.num_parameters()
+    assert plan(config, "--json")["vision_bytes"] == pytest.approx(tower, rel=0.02)
+    [row] = plan(config, "--gpu L4 --count 2 --tp 2 --quantize int8 --json")
+    assert 2 * row["rank_weight_bytes"] - row["weight_bytes"] == pytest.approx(tower, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_algo": "NVFP4", "ignore": ["model.layers.[012].*", "*.self_attn*", "*.mlp.shared_experts*"]},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {"0": {"weights": {"num_bits": 4, "group_size": 32}}},
+            "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj$", "re:(a*)*b"],
+        },
+    ],
+    ids=["nvfp4", "int4"],
+)
+def test_only_the_routed_experts_are_narrow_if_the_config_names_the_rest(plan, settings):
+    wide, narrow = (
+        plan({"model_type": "deepseek_v3", "quantization_config": own}, "--json") for own in (None, settings)
+    )
+    saved = 58 * 256 * 3 * 7168 * 2048 * (2 - (4.625 if "quant_algo" in settings else 4.5) / 8)
+    assert wide["weight_bytes"] - narrow["weight_bytes"] == pytest.approx(saved)
 
 
 def test_an_eager_model_is_planned_by_its_tp_plan_and_never_quantized(plan):
@@ -120,6 +182,7 @@ def test_it_fits_just_what_the_server_would_start_with_the_same_cache(plan, tmp_
         ({"model_type": "qwen2_moe", "num_experts": 6, "moe_intermediate_size": 128}, "int4-32", 2),
         ({"model_type": "smollm3", "pad_token_id": 0}, "int8", 2),
         ({"model_type": "olmo2"}, "none", 3),
+        ({"model_type": "deepseek_v32", "num_key_value_heads": 8, "index_n_heads": 8}, "int4-32", 3),
     ],
 )
 def test_the_bytes_are_those_that_the_ranks_hold(plan, tmp_path, config, scheme, tp):

@@ -26,8 +26,9 @@ class Layout(Struct, frozen=True, kw_only=True):
     fits: bool
     weight_bytes: int
     kv_tokens: int
-    kv_bytes: int
+    kv_bytes: int  # with any recurrent state
     kv_bytes_per_token: int
+    state_bytes_per_sequence: int
     rank_weight_bytes: int  # the largest shard
     rank_workspace_bytes: int  # what its GPU needs beside that and the KV cache
     replicas: int
@@ -71,7 +72,9 @@ class Estimator:
         tokens = min(self.room.kv_tokens(weights), max(MOST_KV_TOKENS, needed))
         shards = [weights.rank_bytes(rank) for rank in range(tp)]
         reads, fits, bandwidth = Reads(weights, sum(shards)), tokens >= needed, self.card.gigabytes_per_second
-        kv_read = reads.positions(self.context) * weights.rank_kv_bytes(0)
+        kv_read = reads.positions(self.context) * weights.rank_page_bytes(0) + 2 * weights.rank_state_bytes(0)
+        pages, state = (sum(map(size, range(tp))) for size in (weights.rank_page_bytes, weights.rank_state_bytes))
+        largest_share = max(shards[0] - weights.tower_bytes, *shards[1:], 0) / (sum(shards) - weights.tower_bytes)
 
         def traffic(precision: Precision | None) -> float:
             """Returns the bytes that a step moves for each byte of weights."""
@@ -82,7 +85,7 @@ class Estimator:
         def speed(batch: int) -> float | None:
             """Returns one user's tokens a second. Each step waits for the rank that has most to read."""
             read = reads.layer_bytes(batch) * traffic(scheme.layers) + reads.head_bytes * traffic(scheme.vocabulary)
-            read = read * max(shards) / sum(shards) + batch * kv_read
+            read = read * largest_share + batch * kv_read
             return 1e9 * bandwidth / read if fits and bandwidth and batch else None
 
         limits = {
@@ -102,8 +105,9 @@ class Estimator:
             fits=fits,
             weight_bytes=sum(shards),
             kv_tokens=split.context(tokens) * fits,
-            kv_bytes=tokens * fits * weights.kv_bytes_per_token,
-            kv_bytes_per_token=weights.kv_bytes_per_token,
+            kv_bytes=(tokens * pages + split.blocks(tokens).states * state) * fits,
+            kv_bytes_per_token=pages,
+            state_bytes_per_sequence=state,
             rank_weight_bytes=max(shards),
             rank_workspace_bytes=self.room.fixed_bytes(weights) - max(shards),
             replicas=replicas,

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from shardline.bench.report.table import Table, number
 from shardline.plan.layouts import Estimator, Layout
+from shardline.plan.verdict import MIB
 from shardline_cluster.model.specs import describe_runner
 from shardline_cluster.sizing.nodes import GIB
 from shardline_core.settings import ModelSettings
 from shardline_workers.checkpoints.schemes import SCHEMES
+from shardline_workers.kv_cache.spec import PagedLatent
 from shardline_workers.models.sharding import Shard
 
 PASSED_ON = ("revision", "model_impl", "dtype", "max_running", "step_tokens", "gpu_memory_utilization")
@@ -20,9 +22,10 @@ NODE_GPUS = 8
 
 def table(model: str, estimator: Estimator, layouts: Sequence[Layout], count: int, users: int | None) -> Table:
     sizes, card, spec = Shard(estimator.spec.weights.architecture), estimator.card, estimator.spec
-    weights = f"{number((sizes.layer_weights + sizes.vocabulary_weights) / 1e9)} billion weights"
+    others = sizes.vocabulary_weights + sizes.router_weights - sizes.derived_weights
+    weights = f"{number((sizes.layer_weights + others) / 1e9)} billion weights"
     if sizes.expert_share < 1:
-        weights += f", {number((sizes.active_layer_weights + sizes.vocabulary_weights) / 1e9)} active"
+        weights += f", {number((sizes.active_layer_weights + others) / 1e9)} active"
     bandwidth = f"{card.gigabytes_per_second:,.0f} GB/s" if card.gigabytes_per_second else "no --gpu-bandwidth"
     title = (
         f"Estimates for {model} ({weights}), "
@@ -87,6 +90,14 @@ def notes(estimator: Estimator, layouts: Sequence[Layout]) -> Iterator[str]:
                 "Zero points and GGUF's K-quants take several times as long to widen, and a weight of 5 or 6 bits "
                 "takes a whole byte. Neither is counted."
             )
+    caches = Shard(spec.weights.architecture).caches
+    if any(isinstance(cache, PagedLatent) for cache in caches) and any(layout.tp > 1 for layout in fitting):
+        yield "Every rank holds the whole of latent attention's cache, so TP does not divide it as it does the weights."
+    if fitting and (state := fitting[0].state_bytes_per_sequence):
+        yield (
+            f"Each user, and each cached snapshot, also takes {number(state / MIB)} MiB of recurrent state. That has "
+            "a pool of its own beside the KV tokens, and `limited by` calls either pool KV."
+        )
     if card.capability < TURING:
         yield f"The {card.name} needs torch's CUDA 12.6 build. Those for later CUDA versions hold no code for it."
     if card.capability > NEWEST_COMPILED:

@@ -1,6 +1,7 @@
 """Runs `shardline plan`: checks the flags, reads the model's config, estimates the layouts and prints them."""
 
 import dataclasses
+import json
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -23,8 +24,9 @@ from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.formats.manifest import MANIFEST
 from shardline_workers.checkpoints.schemes import AUTO, SCHEMES, Scheme, parse_scheme
 from shardline_workers.checkpoints.sources.places import locate
-from shardline_workers.checkpoints.sources.side_files import CONFIG
+from shardline_workers.checkpoints.sources.side_files import CONFIG, PROCESSOR_FILES
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.models.config import read_config
 
 CONTEXT = 4096
 TP_SIZES = (*range(1, 9), 16, 32, LARGEST_TP)
@@ -33,7 +35,7 @@ BOUNDLESS = 1 << 60
 
 def run_plan(serving: ModelSettings, settings: PlanSettings, sizes: Sequence[int], names: Sequence[str]) -> None:
     if replace(settings, json=False) == PlanSettings() and not sizes and not names:
-        show_verdict(serving.public_model, resolve_model(_without_weights(serving)), settings.json)
+        show_verdict(serving.public_model, _resolve(_without_weights(serving)), settings.json)
         return
     count, users, asked = settings.count or 1, settings.users, _asked_context(settings)
     card = describe_card(settings.gpu, settings.gpu_memory, settings.gpu_bandwidth, settings.gpu_capability)
@@ -48,7 +50,7 @@ def run_plan(serving: ModelSettings, settings: PlanSettings, sizes: Sequence[int
         raise SetupError("--quantize auto chooses from the weights, between int4-32 and int8. Plan for those two.")
 
     serving = _without_weights(serving)
-    model = resolve_model(serving)
+    model = _resolve(serving)
     schemes, positions = _schemes(model, schemes), model.weights.architecture.max_positions
     if asked and asked > positions:
         raise SetupError(f"A context of {asked} is past the model's limit of {positions} positions.")
@@ -89,6 +91,16 @@ def _without_weights(serving: ModelSettings) -> ModelSettings:
             return serving
     config = serving.model if place.file.lower().endswith(".json") else None
     return replace(serving, load_format="dummy", model_config=config)
+
+
+def _resolve(serving: ModelSettings) -> Model:
+    """Counts the vision tower that a config alone describes, which would serve with its image processor's file."""
+    model = resolve_model(serving)
+    weights, bare = model.weights, serving.load_format == "dummy" and model.files.keys().isdisjoint(PROCESSOR_FILES)
+    if not (bare and model.no_images) or weights.architecture.eager:
+        return model
+    described = read_config(json.loads(model.files[CONFIG]), CONFIG, {}, "", {}).architecture
+    return dataclasses.replace(model, weights=replace(weights, architecture=described))
 
 
 def _schemes(model: Model, named: list[Scheme]) -> list[Scheme]:

@@ -7,9 +7,12 @@ from shardline_cluster.model.resolve import Model
 from shardline_cluster.model.specs import describe_runner
 from shardline_cluster.sizing.nodes import GIB
 
+MIB = 1 << 20
+
 
 def show_verdict(name: str, model: Model, as_json: bool) -> None:
     weights, architecture = model.weights, model.weights.architecture
+    pages, state = weights.rank_page_bytes(0), weights.rank_state_bytes(0)
     if as_json:
         fields = {
             "model": name,
@@ -19,7 +22,9 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
             "dtype": weights.dtype,
             "scheme": weights.scheme.name,
             "weight_bytes": weights.estimated_bytes,
-            "kv_bytes_per_token": weights.kv_bytes_per_token,
+            "vision_bytes": weights.tower_bytes,
+            "kv_bytes_per_token": pages,
+            "state_bytes_per_sequence": state,
             "max_model_len": architecture.max_positions,
         }
         print(msgspec.json.format(msgspec.json.encode(fields).decode()))
@@ -28,6 +33,10 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
     print(f"{name} would serve, by its config. {describe_runner(architecture)}.")
     print(
         f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}, and its KV cache "
-        f"{number(weights.kv_bytes_per_token / 1024)} KiB a token, for up to {architecture.max_positions:,} tokens."
+        f"{number(pages / 1024)} KiB a token, for up to {architecture.max_positions:,} tokens."
     )
+    if state:
+        print(f"Its recurrent layers keep {number(state / MIB)} MiB for each sequence, and for each cached snapshot.")
+    if weights.tower_bytes:
+        print(f"Its vision tower is {number(weights.tower_bytes / GIB)} GiB of those weights, and is never quantized.")
     print("With --gpu NAME, `shardline plan` estimates which TP sizes fit, and how many users they hold.")
