@@ -12,18 +12,22 @@ class Reads:
         vocabulary, float_bytes = weights.scheme.vocabulary, 4 if weights.dtype == "float32" else 2
         width = vocabulary.bytes_per_weight if vocabulary else float_bytes
         self.head_bytes = model.head_weights * width
-        self._layer_bytes = weight_bytes - weights.tower_bytes - model.vocabulary_weights * width
-        self._idle, self._expert_share = 1 - model.active_layer_weights / model.layer_weights, model.expert_share
-        if weights.scheme.layers and (narrow := weights.scheme.layers.experts):
-            self._idle *= model.layer_weights * narrow / self._layer_bytes
+        layers = weight_bytes - weights.tower_bytes - model.vocabulary_weights * width
+        self._layer_bytes = layers - model.derived_weights * float_bytes  # a step does not read their sources
+        ranks = [Shard(weights.architecture, rank, weights.tp) for rank in range(weights.tp)]
+        precise, held = (sum(each.router_weights for each in ranks), sum(each.layer_weights for each in ranks))
+        narrow = weights.scheme.layers and weights.scheme.layers.experts
+        expert_width = narrow or (layers - precise * float_bytes) / held
+        self._idle_bytes = (held - sum(each.active_layer_weights for each in ranks)) * expert_width
+        self._expert_share = model.expert_share
         self._caches = {cache: cache.token_values(weights.device) * layers for cache, layers in model.caches.items()}
         self._page_bytes = sum(map(weights.rank_page_bytes, range(weights.tp)))
         self._state_bytes = sum(map(weights.rank_state_bytes, range(weights.tp)))
 
     def layer_bytes(self, tokens: int) -> float:
         """Returns the layers' bytes that a step reads, if tokens pick experts uniformly and independently."""
-        unread = self._idle and self._idle * (1 - self._expert_share) ** (tokens - 1)
-        return float(self._layer_bytes * (1 - unread))
+        unread = self._idle_bytes and self._idle_bytes * (1 - self._expert_share) ** (tokens - 1)
+        return float(self._layer_bytes - unread)
 
     def positions(self, context: int, new: int = 1) -> float:
         """Counts the positions that a sequence's last `new` tokens attend to, averaged over the layers by KV size."""
