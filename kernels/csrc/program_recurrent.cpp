@@ -11,6 +11,10 @@ constexpr int MAX_TAPS = 32;
 constexpr int CHANNEL_RUN = 512;  // the most channels in one task of a convolution
 constexpr float ZEROS[CHANNEL_RUN] = {};
 
+void prefetch(const float* x, int width) {
+  for (int i = 0; i < width; i += sizeof(CacheLine) / sizeof(float)) __builtin_prefetch(x + i, 0, 2);
+}
+
 }  // namespace
 
 void Program::use_state(const State& state, size_t width, const char* mismatch) {
@@ -31,6 +35,9 @@ void Program::causal_conv(Rows x, const Convolution& conv, const State& state, R
     int first = task % runs * CHANNEL_RUN, width = std::min(CHANNEL_RUN, channels - first);
     const float* inputs[MAX_TAPS];
     for (int tap = 0; tap < taps - 1; tap++) inputs[tap] = source == NO_STATE ? ZEROS : state[source] + tap * channels + first;
+    // In a decode these come from memory, in runs that are too short for the processor's own prefetching.
+    for (int tap = 0; tap < taps; tap++) prefetch(conv.weights + tap * channels + first, width);
+    for (int tap = 0; tap < taps - 1; tap++) prefetch(inputs[tap], width);
     for (int row = start; row < batch_.starts[sequence + 1]; row++) {
       inputs[taps - 1] = x[row] + first;
       kernels_.convolve(inputs, conv.weights + first, channels, taps, conv.bias ? conv.bias + first : nullptr, conv.silu,
