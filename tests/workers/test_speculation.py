@@ -102,10 +102,12 @@ def test_any_drafts_give_the_same_with_every_kind_of_cache(tmp_path, boundless, 
         ("llama", "other", 1),
     ],
 )
-def test_a_draft_model_changes_no_bit_and_is_right_as_often_as_it_is_close(tmp_path, boundless, family, draft, tp):
+def test_a_draft_model_changes_no_bit_and_is_right_as_often_as_it_is_close(
+    tmp_path, boundless, monkeypatch, family, draft, tp
+):
     model, random = write_model(tmp_path / "model", family=family), Random(0)
     other = write_model(tmp_path / "other", family="nemotron_h", vocab_size=340) if draft == "other" else model
-    replica = LocalReplica(model, tp=tp, speculate=draft if draft == "self" else str(other))
+    replica = LocalReplica(model, tp=tp, quantize="int8", speculate=draft if draft == "self" else str(other))
     requests = [
         (random.choices(range(3, 200), k=random.randint(1, 90)), each | {"max_tokens": 50}) for each in SAMPLINGS
     ]
@@ -118,9 +120,13 @@ def test_a_draft_model_changes_no_bit_and_is_right_as_often_as_it_is_close(tmp_p
         replica.finish()
         assert answers == expected
     replica.restart()
+    monkeypatch.setattr(speculator, "guess_from", lambda *_: Guess())
     for (prompt, sampling), plain in zip(requests[:2], expected, strict=False):  # greedy, and sampled with penalties
         assert (answer := replica.answer(prompt, **sampling)) == plain
-        assert answer.rejected > 100 if draft == "other" else answer.accepted > (38 if draft == "twin" else 15)
+        if draft == "twin":  # it has the same int8 weights and draws with the same noise
+            assert (answer.accepted > 40, answer.rejected) == (True, 0)
+        else:
+            assert answer.rejected > 100 if draft == "other" else answer.accepted > 15
 
 
 def test_a_replica_serves_without_a_draft_model_whose_files_have_gone(model, tmp_path, caplog):
