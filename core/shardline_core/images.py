@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from io import BytesIO
 from typing import cast
 
-from PIL import ExifTags, Image, ImageCms, ImageMath
+from PIL import ExifTags, Image, ImageCms, ImageMath, UnidentifiedImageError
 
 from shardline_core.errors import first_line, shorten
 
@@ -86,7 +86,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError(f"has more than {MAX_PIXELS} pixels, which is the limit") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError(next(what for sign, what in _SIGNATURES if re.match(sign, data[:256], re.DOTALL))) from None
     except Exception as error:  # Pillow's readers raise a dozen kinds
         raise ImageError(f"is damaged: {shorten(first_line(error)).rstrip('.')}") from None

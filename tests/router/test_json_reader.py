@@ -77,3 +77,14 @@ def test_no_call_of_json_loads_gets_much_of_a_large_body(monkeypatch):
 def test_a_large_body_is_refused_with_its_cause(body, words):
     with pytest.raises(ApiError, match=words):
         read_json(body())
+
+
+@pytest.mark.parametrize("odd", ["", "\\n", "\\/", '","', "é", "\\ud83d\\ude00", "\n", "\\x"])
+@pytest.mark.parametrize("place", [0, 160 << 10, (160 << 10) - 1, 200_000])
+def test_a_long_plain_string_may_have_anything_anywhere(odd, place):
+    body = f'["{"a" * place}{odd}{"b" * 300_000}"]'.encode()
+    if odd in ("\n", "\\x"):
+        with pytest.raises(ApiError, match="not valid JSON"):
+            read_json(body)
+    else:
+        assert read_json(body) == json.loads(body)

@@ -65,7 +65,7 @@ def kimi_tokenizer(folder: Path) -> Any:
     config = msgspec.json.decode((folder / "tokenizer_config.json").read_bytes())
     if "tokenization_kimi" not in str(config.get("auto_map")):
         raise ValueError(f"{TIKTOKEN_FILE} is read only for Kimi, since it does not say how text is cut")
-    backend = Converter(str(folder / TIKTOKEN_FILE), _KIMI_WORDS).converted()
+    backend = Converter(str(folder / TIKTOKEN_FILE), _KIMI_WORDS).converted()  # type: ignore[no-untyped-call]
     added = {int(token): entry for token, entry in config["added_tokens_decoder"].items()}
     for token in range(backend.get_vocab_size(), max(added) + 1):
         entry = added.get(token, {"content": f"<|reserved_token_{token}|>"})

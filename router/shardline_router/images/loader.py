@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from shardline_core.errors import ApiError, overloaded
+from shardline_core.errors import overloaded
 from shardline_core.tokenizer.conversation import ChatImage, Conversation
 from shardline_router import limits
 from shardline_router.fleet.shares import Shares
@@ -86,7 +86,7 @@ class ImageLoader:
                     if image.url not in files:
                         files[image.url] = []
                         group.create_task(fetch(image, sum(each.url == image.url for each in images)))
-        except* ApiError as failures:
+        except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return files
 

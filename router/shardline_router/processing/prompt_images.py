@@ -83,7 +83,7 @@ class PromptImages:
         except ValueError as error:
             raise bad_image(image, f"does not suit this model: {error}") from None
         for token, spelling in self._spellings.items():
-            runs = re.compile(f"(?:{re.escape(spelling)})++")
+            runs = re.compile(f"(?:{re.escape(spelling)})+")
             self._uses[token] += [(len(self._images), len(run) // len(spelling)) for run in runs.findall(text)]
             text = spelling.join(runs.split(text))
         self._images.append(image)

@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from io import BytesIO
 from typing import Any
 
 from aiohttp import web
@@ -20,15 +21,11 @@ async def read_body(request: web.Request, held: HeldBody | None = None, limit: i
     """Returns the body, decompressed. The size limit holds both before and after decompression."""
     if (request.content_length or 0) > limit:
         raise _too_large(f"has {request.content_length} bytes", limit)
-    body = bytearray()
+    body = BytesIO()  # unlike a bytearray, it becomes bytes without a copy
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.content.iter_any():
-                body += chunk
-                if len(body) > limit:
-                    raise _too_large(f"has at least {len(body)} bytes", limit)
-                if held:
-                    held.grow(len(body))
+                _append(body, chunk, held, limit, "")
                 if request.content_length is None and not request.content.is_eof():
                     await asyncio.sleep(_CHUNKED_REST_SECONDS)  # aiohttp would parse tiny chunks on and on
     except (web.RequestPayloadError, HttpProcessingError):
@@ -36,7 +33,9 @@ async def read_body(request: web.Request, held: HeldBody | None = None, limit: i
     except TimeoutError:
         raise ApiError(408, "body_timeout", f"The request's body did not arrive within {BODY_SECONDS} s.") from None
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    return bytes(body) if encoding in ("", "identity") else await _decompress(body, encoding, held, limit)
+    return (
+        body.getvalue() if encoding in ("", "identity") else await _decompress(body.getvalue(), encoding, held, limit)
+    )
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -49,27 +48,31 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return value
 
 
-async def _decompress(body: bytearray, encoding: str, held: HeldBody | None, limit: int) -> bytes:
+async def _decompress(body: bytes, encoding: str, held: HeldBody | None, limit: int) -> bytes:
     """Decompresses in steps, between which the event loop serves others."""
     if encoding not in ("gzip", "deflate"):
         raise ApiError(415, "unsupported_encoding", f"Content-Encoding can be gzip or deflate; got {quote(encoding)}.")
-    decompressor, data = zlib.decompressobj(zlib.MAX_WBITS | 32), bytearray()  # accepts either header
+    decompressor, data = zlib.decompressobj(zlib.MAX_WBITS | 32), BytesIO()  # accepts either header
     for start in range(0, len(body), _STEP_BYTES):
-        rest = bytes(body[start : start + _STEP_BYTES])
+        rest = body[start : start + _STEP_BYTES]
         while rest and not decompressor.unused_data:
             try:
-                data += decompressor.decompress(rest, _STEP_BYTES)
+                _append(data, decompressor.decompress(rest, _STEP_BYTES), held, limit, " once decompressed")
             except zlib.error:
                 raise malformed(f"is not valid {encoding}") from None
-            if len(data) > limit:
-                raise _too_large(f"has at least {len(data)} bytes once decompressed", limit)
-            if held:
-                held.grow(len(data))
             rest = decompressor.unconsumed_tail
             await asyncio.sleep(0)
     if not decompressor.eof or decompressor.unused_data:
         raise malformed(f"is not one whole {encoding} stream")
-    return bytes(data)
+    return data.getvalue()
+
+
+def _append(body: BytesIO, piece: bytes, held: HeldBody | None, limit: int, when: str) -> None:
+    body.write(piece)
+    if body.tell() > limit:
+        raise _too_large(f"has at least {body.tell()} bytes{when}", limit)
+    if held:
+        held.grow(body.tell())
 
 
 def _too_large(size: str, limit: int) -> ApiError:

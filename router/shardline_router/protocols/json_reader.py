@@ -17,6 +17,7 @@ from shardline_router.pacing import rest
 
 WHOLE_BYTES = 128 << 10  # a body up to this size takes milliseconds, and can pass no limit but that on nesting
 RUN_BYTES = 32 << 10
+_NOT_PLAIN = bytes([*range(0x20), *b'"\\', *range(0x80, 0x100)])  # in a string, any other byte stands for itself
 
 # These only find where a run ends. `json.loads` then checks all that is in it.
 _SPACE = rb"[ \t\r\n]*"
@@ -129,10 +130,21 @@ class _Reader:
         parts = []
         while found := _TEXT.match(self._data, self._at):
             parts.append(self._load(b'"%b"', found))
+            while found.end() - found.start() >= RUN_BYTES and (run := self._plain_run()):
+                parts.append(run)
         if not self._data.startswith(b'"', self._at):
             raise self._invalid("Unterminated string")
         self._at += 1
         return "".join(parts)
+
+    def _plain_run(self) -> str:
+        """Steps over a whole run of a long string if it needs no parsing, as an image's base64 does not."""
+        run = self._data[self._at : self._at + RUN_BYTES]
+        if len(run.translate(None, _NOT_PLAIN)) < RUN_BYTES:
+            return ""
+        rest()
+        self._at += RUN_BYTES
+        return run.decode()
 
     def _match(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
         return pattern.match(self._data, self._at, self._at + RUN_BYTES)
