@@ -474,6 +474,7 @@ def test_a_domain_matches_whole_names():
     for url in "photos.example:81", "PHOTOS.example.", "a.b.cdn.example", "xn--bcher-kva.example", "[::1]:81":
         assert fetcher.locate(ChatImage("a", f"https://{url}/a.png")).path == "/a.png"
     others = "a.photos.example", "photos.example.test", "cdn.example", "acdn.example", "bücher.example:81"
+    others += "a.test\0.cdn.example", "a.test .cdn.example", ".cdn.example"
     for url in *others, "photos.example@a.test", "a.test#@photos.example", "a.test/.cdn.example", "[::2]", "[", "":
         with pytest.raises(ApiError):
             fetcher.locate(ChatImage("a", f"https://{url}/a.png"))

@@ -30,8 +30,9 @@ class Domain(NamedTuple):
     below: bool  # it names the host's subdomains, and not the host
 
     def allows(self, url: URL) -> bool:
-        host = _host(url)
-        return self.port in (None, url.port) and (host.endswith(f".{self.host}") if self.below else host == self.host)
+        """Matches the whole name. One that only ends right could hold a NUL, at which a resolver might stop."""
+        pattern = r"([a-z0-9_-]+\.)+" * self.below + re.escape(self.host)
+        return self.port in (None, url.port) and bool(re.fullmatch(pattern, _host(url)))
 
 
 def parse_domains(text: str | None) -> tuple[Domain, ...]:
