@@ -1,4 +1,4 @@
-"""The one build that the tests make. It shows that a wheel is whole, and holds the emulated AVX-512 kernels."""
+"""The one build that the tests make. It shows that a wheel is whole, and holds the emulated AVX-512 and AMX kernels."""
 
 import shutil
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 from shardline_kernels.backends import available_backends
 
 ROOT = Path(__file__).parents[1]
-EMULATES_AVX512 = "cpu-avx2" in available_backends() and "cpu-avx512-bf16" not in available_backends()
+EMULATES_AVX512 = "cpu-avx2" in available_backends() and "cpu-avx512-amx" not in available_backends()
 
 
 def build_wheel(folder):
@@ -23,7 +23,7 @@ def build_wheel(folder):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "snapshot"]):
         subprocess.run([*git, *arguments], check=True, stdout=subprocess.DEVNULL)
     definitions = ["CMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG"]
-    definitions += [f"SHARDLINE_EMULATE_AVX512={ROOT / 'tests/kernels/emulated/avx512.h'}"] * EMULATES_AVX512
+    definitions += [f"SHARDLINE_EMULATION={ROOT / 'tests/kernels/emulated'}"] * EMULATES_AVX512
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, f"git+file://{repository}"]
     subprocess.run([*command, *(f"--config-settings=cmake.define.{each}" for each in definitions)], check=True)
     shutil.rmtree(repository)

@@ -8,7 +8,8 @@ from shardline_kernels.distributed.group import DistributedGroup
 from shardline_kernels.ops import Backend
 from shardline_kernels.reference import ReferenceBackend
 
-BACKENDS = ("cpu-avx512-bf16", "cpu-avx512-vnni", "cpu-avx512", "cpu-avx2", "cpu-portable", "cuda", "reference")
+INSTRUCTION_SETS = ("avx512-amx", "avx512-bf16", "avx512-vnni", "avx512", "avx2", "arm-i8mm", "arm-dotprod", "portable")
+BACKENDS = (*(f"cpu-{name}" for name in INSTRUCTION_SETS), "cuda", "reference")
 
 
 def available_backends() -> list[str]:

@@ -51,6 +51,20 @@ def test_extreme_integers_do_not_saturate(native, bits, value, sign):
     assert product(native, torch.full((7, 64), 127.0 * sign), weight).unique().tolist() == [64 * 127 * value * sign]
 
 
+@pytest.mark.parametrize("rows", [1, 5, 8, 13, 79])
+@pytest.mark.parametrize("levels", [(), (-128, *range(-70, 70, 10), 127)], ids=["int8", "levels"])
+def test_bytes_of_any_sign_and_size_are_summed_exactly(native, rows, levels):
+    generator = torch.Generator().manual_seed(rows)
+
+    def drawn(choices, *shape):
+        return torch.tensor(choices)[torch.randint(len(choices), shape, generator=generator)]
+
+    values = drawn([-8, -8, -1, 0, 7, 7] if levels else [-128, -127, -1, 0, 1, 127], 70, 96).to(torch.int8)
+    weight = Quantized(values, torch.ones(70, 3, dtype=torch.float16), 4 if levels else 8, 32, levels=levels)
+    x = drawn([-127.0, -127, -1, 0, 1, 127, 127], rows, 96)
+    assert torch.equal(product(native, x, weight), x @ weight.dequantize().T)
+
+
 @pytest.mark.parametrize("format_", ["int8-32", "int4-32", "int4-64", "int4-128"])
 @pytest.mark.parametrize(("start", "stop"), [(0, 24), (24, 72), (48, 200), (96, 300), (150, 151), (250, 250)])
 def test_a_cut_through_a_group_keeps_its_scale(native, format_, start, stop):
@@ -67,6 +81,14 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(native, native_name, 
     alone = open_backend(native_name, threads=1, spin=False)
     for first, count in [(0, 1), (156, 1), (3, 2), (10, 3), (20, 5), (30, 11), (50, 64)]:
         assert torch.equal(product(alone, x[first : first + count], weight), together[first : first + count])
+
+
+@pytest.mark.parametrize("format_", ["bfloat16", "int8-32", "int4-64"])
+def test_drafts_of_any_length_keep_the_bits_of_single_rows(native, format_):
+    weight, bias, x = stored(random(130, 100), format_), random(130), random(35, 100)
+    alone = torch.cat([product(native, row[None], weight, bias) for row in x])
+    for rows in (*range(2, 18), 35):
+        assert torch.equal(product(native, x[:rows], weight, bias), alone[:rows])
 
 
 @pytest.mark.parametrize("format_", FORMATS)

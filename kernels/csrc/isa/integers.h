@@ -10,6 +10,10 @@
 namespace shardline {
 namespace {
 
+#if defined(SHARDLINE_VNNI) || defined(SHARDLINE_DOTPROD)
+#define SHARDLINE_QUAD_DOTS  // one instruction adds four products of bytes to a 32-bit sum
+#endif
+
 using Rounded = Ints[GROUP / LANES];
 
 // Rounds a group to [-127, 127] and returns its scale, which is not finite if any element is not.
@@ -36,7 +40,12 @@ INLINE Ints part_total(const Rounded& values, int part) {
 // With a REACH, a value is a code for one of the matrix's 16 levels, which lie in [-REACH, REACH).
 template <int WEIGHT_BITS, int GROUP_PARTS, int REACH = 0>
 struct ByteDots : GroupSums {
-  static constexpr int BITS = WEIGHT_BITS, PARTS = GROUP_PARTS, LINES = BITS, OFFSET = REACH ? REACH : 1 << (BITS - 1);
+  static constexpr int BITS = WEIGHT_BITS, PARTS = GROUP_PARTS, LINES = BITS, HALF = REACH ? REACH : 1 << (BITS - 1);
+#if defined(SHARDLINE_DOTPROD)
+  static constexpr int OFFSET = HALF % 128;  // Arm reads both operands as signed, so a full byte takes no offset
+#else
+  static constexpr int OFFSET = HALF;
+#endif
   struct Group {
     int8_t x[GROUP];
     float scale;
@@ -47,10 +56,10 @@ struct ByteDots : GroupSums {
     UNROLL for (int i = 0; i < GROUP / LANES; i++) store(out.x + i * LANES, low_bytes(values[i]));
     UNROLL for (int part = 0; part < PARTS; part++) {
       Ints total = part_total<PARTS>(values, part);
-#if defined(SHARDLINE_VNNI)
+#if defined(SHARDLINE_QUAD_DOTS)
       out.start[part] = -OFFSET * lane_sum(total);
 #else
-      // Without VNNI a lane is two 16-bit sums: of the first two columns in each four, and of the last two.
+      // Otherwise a lane is two 16-bit sums: of the first two columns in each four, and of the last two.
       int32_t last_two = lane_sum(total & ((lane_numbers() & 2) != 0)), first_two = lane_sum(total) - last_two;
       out.start[part] = uint16_t(-OFFSET * first_two) | uint32_t(-OFFSET * last_two) << 16;
 #endif
@@ -70,6 +79,14 @@ struct ByteDots : GroupSums {
     return low | ((at > LOW ? high >> (at - LOW) : high << (LOW - at)) & HIGH_MASK);
   }
 
+  // Returns four columns of each row of vector n, as value + OFFSET.
+  static INLINE Ints offset_quad(const Weights& w, int quad, int n) {
+    if constexpr (BITS == 8 && !OFFSET) return w.vector<Ints>(quad, n);
+    Words codes = unsigned_quad(quad, [&](int line) { return w.vector<Words>(line, n); });
+    return (Ints)(REACH ? look_up(w.levels, codes) : codes);
+  }
+  static INLINE Ints signed_quad(const Weights& w, int quad, int n) { return (Ints)((Octets)offset_quad(w, quad, n) - uint8_t(OFFSET)); }
+
   template <int R, int N, class Row>
   static INLINE void dot(Ints (&totals)[R][N], const Weights& w, const Row* x, int part) {
     constexpr int QUADS = GROUP / 4 / PARTS;
@@ -77,11 +94,13 @@ struct ByteDots : GroupSums {
     UNROLL for (int i = 0; i < QUADS; i++) {
       int quad = part * QUADS + i;
       if (quad * LINES % 8 < LINES) w.fetch<R, N>(quad * LINES / 8);
-      outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 4 * quad)); },
-            [&](int n) {
-              Words codes = unsigned_quad(quad, [&](int line) { return w.vector<Words>(line, n); });
-              return (Ints)(REACH ? look_up(w.levels, codes) : codes);
-            },
+#if defined(SHARDLINE_DOTPROD)  // an instruction picks its quad out of a vector of four, so one load serves them all
+      with_count<4>(i % 4 + 1, [&]<int LANE>(Count<LANE>) __attribute__((always_inline)) {
+        outer(totals, [&](int r) { return load<Ints>(x[r].x + quad / 4 * 16); }, [&](int n) { return offset_quad(w, quad, n); },
+              [](Ints total, Ints a, Ints b) { return (Ints)vdotq_laneq_s32((int32x4_t)total, (int8x16_t)b, (int8x16_t)a, LANE - 1); });
+      });
+#else
+      outer(totals, [&](int r) { return splat(load<int32_t>(x[r].x + 4 * quad)); }, [&](int n) { return offset_quad(w, quad, n); },
             [](Ints total, Ints a, Ints b) {
 #if defined(SHARDLINE_VNNI)
               return (Ints)_mm512_dpbusd_epi32((Raw)total, (Raw)b, (Raw)a);
@@ -89,11 +108,12 @@ struct ByteDots : GroupSums {
               return (Ints)((UShorts)total + dot_bytes(b, a));
 #endif
             });
+#endif
     }
   }
 
   static INLINE Floats finish(Ints total) {
-#if defined(SHARDLINE_VNNI)
+#if defined(SHARDLINE_QUAD_DOTS)
     return to_floats(total);
 #else
     // Each half's true sum fits, so it is right however it wrapped on the way.
@@ -109,12 +129,64 @@ struct ByteDots : GroupSums {
 };
 
 // WideDots multiplies weights that fill a byte: int8, or 4-bit codes for any levels.
-#if defined(SHARDLINE_VNNI)
+#if defined(SHARDLINE_QUAD_DOTS)
 template <int BITS>
 using WideDots = ByteDots<BITS, 1, BITS == 4 ? 128 : 0>;
+#elif defined(X86) && !defined(NOFLIP)
+// The 16-bit sum of two products of full-range bytes can saturate, but not if the two activations differ in sign. So
+// where they agree the second is negated, and so is its weight: as an unsigned byte, by flipping its bits. `start` takes
+// back out what that and the offset add.
+template <int WEIGHT_BITS>
+struct WideDots : GroupSums {
+  static constexpr int BITS = WEIGHT_BITS, PARTS = 1, LINES = BITS, OFFSET = 128, QUADS = GROUP / 4;
+  static constexpr uint32_t UNFLIPPED = BITS == 8 ? 0x80808080 : 0;  // levels are looked up with their offset
+  static constexpr int VARIANT_STEP = STRIP * 4 / 8;  // in flipped.h's table, by eight bytes
+  struct Group {
+    int8_t x[GROUP];
+    uint32_t flips[QUADS];    // what each four columns of weights are xored with
+    uint8_t variants[QUADS];  // which of the four possible flips that is, times VARIANT_STEP
+    float scale;
+    int32_t start;
+  };
+  static INLINE void keep(const Rounded& values, float scale, Group& out) {
+    Words start{};
+    UNROLL for (int i = 0; i < GROUP / LANES; i++) {
+      Ints flipped = ~(values[i] ^ __builtin_shuffle(values[i], lane_numbers() ^ 1)) >> 31 & -(lane_numbers() & 1);
+      Words value = (Words)values[i], negated = (value ^ (Words)flipped) - (Words)flipped;
+      store(out.x + i * LANES, low_bytes((Ints)negated));
+      store(out.flips + i * LANES / 4, low_bytes(flipped) ^ int8_t(UNFLIPPED));
+      start -= (negated << 7) + (value & (Words)flipped);
+    }
+    UNROLL for (int quad = 0; quad < QUADS; quad++)
+      out.variants[quad] = ((out.flips[quad] >> 8 & 1) | (out.flips[quad] >> 23 & 2)) * VARIANT_STEP;
+    out.scale = scale, out.start = lane_sum(start);
+  }
+  static INLINE Words bytes(const Weights& w, int quad, int n) {
+    auto line = [&](int i) { return w.vector<Words>(i, n); };
+    return BITS == 8 ? line(quad) : look_up(w.levels, ByteDots<4, 1>::unsigned_quad(quad, line));
+  }
+  static INLINE Ints add_quad(Ints total, Ints x, Words weights) {
+    return total + dot_shorts((Ints)dot_bytes((Ints)weights, x), splat(0x10001));
+  }
+  template <int R, int N, class Row>
+  static INLINE void dot(Ints (&totals)[R][N], const Weights& w, const Row* x, int) {
+    struct Quad {
+      Ints x, flips;
+    };
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < N; n++) totals[r][n] = splat(x[r].start);
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+      if (quad * LINES % 8 == 0) w.fetch<R, N>(quad * LINES / 8);
+      outer(totals, [&](int r) { return Quad{splat(load<int32_t>(x[r].x + 4 * quad)), splat(int32_t(x[r].flips[quad]))}; },
+            [&](int n) { return bytes(w, quad, n); },
+            [](Ints total, Quad a, Words b) { return add_quad(total, a.x, b ^ (Words)a.flips); });
+    }
+  }
+  static INLINE Floats finish(Ints total) { return to_floats(total); }
+  static float element(const uint8_t* group, int row, int k) { return ByteDots<BITS, 1>::element(group, row, k); }
+};
 #else
-// Byte products of two full-range operands would saturate, so this multiplies 16-bit numbers. A weight becomes one
-// by moving to the high byte, and the activations' scale takes that factor of 256 back out.
+// With no instruction that multiplies bytes, this multiplies 16-bit numbers. A weight becomes one by moving to the high
+// byte, and the activations' scale takes that factor of 256 back out.
 template <int WEIGHT_BITS>
 struct WideDots : GroupSums {
   static constexpr int BITS = WEIGHT_BITS, PARTS = 1, LINES = BITS, OFFSET = 0;
@@ -152,6 +224,7 @@ template <class Dots, Item SCALE_ITEM = Item::f16>
 struct Scaled : Dots {
   static constexpr Scaling SCALING = IN_PLACE;
   static constexpr Item SCALE = SCALE_ITEM;
+  static constexpr int ROWS = LANES == 8 && Dots::OFFSET < 128 ? 6 : Dots::ROWS;  // on AVX2, small weights leave registers
   using Group = typename Dots::Group;
   static INLINE void prepare(const float* x, Group& out) {
     Rounded values;
@@ -167,6 +240,11 @@ struct Scaled : Dots {
     }
   }
 };
+
+using Int8 = Scaled<WideDots<8>>;
+using Int4 = Scaled<ByteDots<4, 1>>;
+using Levels = Scaled<WideDots<4>>;
+using MxFp4 = Scaled<ByteDots<4, 1, 16>, Item::exponent>;
 
 // weight = value * scale + shift, with both from planes.h. The shift multiplies the sum of the rounded activations.
 template <class Dots>

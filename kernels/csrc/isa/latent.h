@@ -69,7 +69,7 @@ class Span {
                        float* const* out, int column) {
     bool fetches = fetched_ < known_;
     const char* ahead = vectors_[fetches ? fetched_++ : 0];
-    int step = fetches ? bytes_ / larger(1, depth / 4) : 0;
+    int step = fetches ? (bytes_ + depth - 1) / depth : 0;
     with_count<FLOAT_ROWS>(count, [&]<int R>(Count<R>) { tile<R>(rows, offset, panel, depth, out, column, ahead, step); });
   }
 
@@ -85,15 +85,10 @@ class Span {
       x[r] = rows[r] + offset;
       UNROLL for (int n = 0; n < VECTORS; n++) sums[r][n] = load(out[r] + column + n * LANES);
     }
-    auto add = [&](size_t k) __attribute__((always_inline)) {
-      outer_fma(sums, [&](int r) { return x[r][k]; }, [&](int n) { return load(panel[k] + n * LANES); });
-    };
-    size_t k = 0;
-    for (; k + 4 <= depth; k += 4, ahead += step) {
+    _Pragma("GCC unroll 1") for (size_t k = 0; k < depth; k++, ahead += step) {  // unrolled, GCC spills sums
       __builtin_prefetch(ahead, 0, 2);
-      UNROLL for (int i = 0; i < 4; i++) add(k + i);
+      outer_fma(sums, [&](int r) { return x[r][k]; }, [&](int n) { return opaque(load(panel[k] + n * LANES)); });
     }
-    _Pragma("GCC unroll 1") for (; k < depth; k++) add(k);
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < VECTORS; n++) store(out[r] + column + n * LANES, sums[r][n]);
   }
 

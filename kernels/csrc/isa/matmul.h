@@ -2,7 +2,7 @@
 //
 // Rows of x are taken a tile at a time, and prepared as [tile, group, row in tile], so a tile reads one stream.
 // Few rows make wide tiles, which read several panels at once for bandwidth. Many rows make tall tiles, which reuse
-// each weight that they load.
+// each weight that they load. flipped.h, amx.cpp and i8mm.cpp have other loops for some formats on some processors.
 //
 // Strip s is the s-th panel of each quarter of the matrix. A run of strips is then four long streams through memory,
 // which a core reads much faster than one stream or many short ones.
@@ -11,7 +11,8 @@
 // strips stands for the same share of each part's.
 #pragma once
 
-#include "integers.h"
+#include "flipped.h"
+#include "operands.h"
 
 namespace shardline {
 namespace {
@@ -22,7 +23,7 @@ INLINE auto with_format(Format format, Body body) {
     case Format::f32: return body(Float32());
     case Format::f16: return body(Float16());
     case Format::bf16: return body(BFloat16());
-    case Format::int8: return body(Scaled<WideDots<8>>());
+    case Format::int8: return body(Int8());
     case Format::any_int4: return body(Affine<ByteDots<4, 1>>());
     case Format::any_int4_halves: return body(Affine<ByteDots<4, 2>>());
     case Format::any_int5: return body(Affine<ByteDots<5, 1>>());
@@ -33,12 +34,12 @@ INLINE auto with_format(Format format, Body body) {
     case Format::k4: return body(InUnits<ByteDots<4, 1>, true>());
     case Format::k5: return body(InUnits<ByteDots<5, 1>, true>());
     case Format::k6: return body(InUnits<ByteDots<6, 2>, false>());
-    case Format::levels: return body(Scaled<WideDots<4>>());
+    case Format::levels: return body(Levels());
     case Format::k_levels: return body(InUnits<WideDots<4>, false>());
-    case Format::mxfp4: return body(Scaled<ByteDots<4, 1, 16>, Item::exponent>());
+    case Format::mxfp4: return body(MxFp4());
     case Format::nvfp4: return body(InUnits<ByteDots<4, 2, 16>, false, Item::fp8>());
     case Format::fp8: return body(Float8());
-    default: return body(Scaled<ByteDots<4, 1>>());
+    default: return body(Int4());
   }
 }
 
@@ -76,26 +77,12 @@ void prepare(const Matrix& m, const float* x, int row, uint8_t* prepared) {
   });
 }
 
-// Returns the matrix's levels as the format reads its weights, in the form that look_up takes.
-template <class P>
-INLINE Words level_table(const Matrix& m) {
-  using Octets = uint8_t __attribute__((vector_size(4 * LANES)));
-  Words table{};
-  if constexpr (requires { P::OFFSET; }) {
-    UNROLL for (int i = 0; i < LANES; i++) table[i] = load<uint32_t>(m.levels + i % 4 * 4);
-    table = (Words)((Octets)table + uint8_t(P::OFFSET));
-  }
-  return table;
-}
-
 // Computes R rows by PANELS panels of the output. `stride` is the floats between rows of `out`.
 template <class P, int R, int PANELS>
 __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x, int panel, int panel_step, float* out,
                                     size_t stride) {
   constexpr int N = PANELS * PER_PANEL, GROUP_BYTES = P::LINES * LINE;
-  size_t panel_bytes = size_t(m.groups) * GROUP_BYTES, panel_scales = size_t(m.scales.count) * PANEL;
-  Weights w{m.data + panel * panel_bytes, panel_step * panel_bytes, nullptr, panel_step * panel_scales, nullptr,
-            m.zeros.data || m.minimums.data, level_table<P>(m)};
+  Weights w = weights_of<P>(m, panel, panel_step);
   int groups = m.groups;
   Floats sums[R][N] = {};
   if constexpr (P::SCALING == EXPANDED) {
@@ -111,6 +98,7 @@ __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x,
   } else if constexpr (P::SCALING == IN_UNITS) {
     constexpr int STEP_BYTES = P::PARTS * PANEL;
     Factors units[PANELS];
+    size_t panel_scales = size_t(m.scales.count) * PANEL;
     w.factors = units, w.steps = m.scales.data + panel * panel_scales;
     if (P::MINIMUMS) w.low_steps = m.minimums.data + panel * panel_scales;
     for (int g = 0, end = UNIT_GROUPS - m.scale_units.phase / P::PARTS; g < groups; end += UNIT_GROUPS) {
@@ -128,44 +116,76 @@ __attribute__((noinline)) void tile(const Matrix& m, const typename P::Group* x,
       }
     }
   } else if constexpr (P::SCALING == IN_PLACE) {
-    constexpr int BYTES = bytes_of(P::SCALE);
-    const uint8_t* scales = m.scales.data + panel * panel_scales * BYTES;
-    int phase = m.scales.phase, shift = m.scales.shift;
+    PanelScales<P> scales(m, panel);
     for (int g = 0; g < groups; g++, w.data += GROUP_BYTES, x += P::ROWS) {
-      w.scales = scales + ((g + phase) >> shift) * PANEL * BYTES;
-      UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(w.scales + p * w.panel_scales * BYTES + 4 * LINE);
+      scales.template find<PANELS>(g, w);
       P::add(sums, w, x);
     }
   } else {
     for (int g = 0; g < groups; g++, w.data += GROUP_BYTES, x += P::ROWS) P::add(sums, w, x);
   }
-  UNROLL for (int n = 0; n < N; n++) {
-    int column = (panel + n / PER_PANEL * panel_step) * PANEL + n % PER_PANEL * LANES;
-    Floats bias = m.bias ? load(m.bias + column) : Floats{};
-    UNROLL for (int r = 0; r < R; r++) store_some(out + r * stride + column, sums[r][n] + bias, m.rows - column);
-  }
+  UNROLL for (int n = 0; n < N; n++) UNROLL for (int r = 0; r < R; r++) write_sum(m, panel, panel_step, n, sums[r][n], out + r * stride);
 }
 
-INLINE int strips_of(const Matrix& m) { return (m.rows + STRIP - 1) / STRIP; }
+// Computes R rows by a whole strip, when there are registers only for PANELS panels of them. Sets of so many panels take
+// turns at each group, and their sums wait in memory, so the strip is still read as four streams.
+template <class P, int R, int PANELS>
+__attribute__((noinline)) void tile_in_turns(const Matrix& m, const typename P::Group* x, int strip, float* out, size_t stride) {
+  constexpr int N = PANELS * PER_PANEL, SETS = STRIP / PANEL / PANELS;
+  int groups = m.groups, strips = strips_of(m);
+  Weights first = weights_of<P>(m, strip, strips);
+  Floats sums[SETS][R][N] = {};
+  for (int g = 0; g < groups; g++, first.data += P::LINES * LINE, x += P::ROWS) {
+    if constexpr (P::SCALING == IN_PLACE) PanelScales<P>(m, strip).template find<STRIP / PANEL>(g, first);
+    Weights w = first;
+    _Pragma("GCC unroll 1") for (int set = 0; set < SETS; set++, w.data += PANELS * w.panel_bytes) {
+      asm volatile("" : "+r"(x));  // or GCC would load all of the group's activations before the loop, and spill them
+      if constexpr (P::SCALING == IN_PLACE) {
+        P::add(sums[set], w, x);
+        w.scales += PANELS * w.panel_scales * bytes_of(P::SCALE);
+      } else {
+        Floats own[R][N];
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < N; n++) own[r][n] = sums[set][r][n];
+        P::add(own, w, x);
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < N; n++) sums[set][r][n] = own[r][n];
+      }
+    }
+  }
+  _Pragma("GCC unroll 1") for (int r = 0; r < R; r++)
+    _Pragma("GCC unroll 1") for (int n = 0; n < SETS * N; n++) write_sum(m, strip, strips, n, sums[n / N][r][n % N], out + r * stride);
+}
 
 // Multiplies by a matrix that is not a stack. `turn_bytes` lie between one TILE_ROWS of prepared rows and the next.
 void multiply_part(const Matrix& m, const uint8_t* prepared, size_t turn_bytes, int rows, int first_strip, int end_strip,
                    float* out, size_t stride) {
   with_format(m.format, [&]<class P>(P) {
-    static_assert(TILE_ROWS % P::ROWS == 0);
     int whole = rows - rows % P::ROWS, strips = strips_of(m);
+    auto x = [&](int row) { return prepared_row<P>(m, prepared, turn_bytes, row); };
     auto sweep = [&]<int R>(Count<R>, int strip, int first_row, int end_row) {
       constexpr int PANELS = panels_for(R, P::SUMS);
-      for (int quarter = 0; quarter < STRIP / PANEL; quarter += PANELS) {
-        for (int row = first_row; row < end_row; row += R) {
-          auto* x = reinterpret_cast<const typename P::Group*>(prepared + row / TILE_ROWS * turn_bytes);
-          tile<P, R, PANELS>(m, x + row % TILE_ROWS * m.groups, quarter * strips + strip, strips, out + row * stride, stride);
-        }
-      }
+      for (int quarter = 0; quarter < STRIP / PANEL; quarter += PANELS)
+        for (int row = first_row; row < end_row; row += R)
+          tile<P, R, PANELS>(m, x(row), quarter * strips + strip, strips, out + row * stride, stride);
+    };
+    // A short tile that is the first to read a strip waits on memory. Only on AVX2 have turns been seen to help it.
+    auto short_tile = [&]<int R>(Count<R> count, int strip, int row) {
+      constexpr bool TURNS = LANES == 8 && R > 1 && (P::SCALING == UNSCALED ? R < 5 : P::SCALING == IN_PLACE && R < 6);
+      if constexpr (TURNS)
+        tile_in_turns<P, R, panels_for(R, GroupSums::SUMS)>(m, x(row), strip, out + row * stride, stride);
+      else
+        sweep(count, strip, row, row + R);
     };
     for (int strip = first_strip; strip < end_strip; strip++) {
-      sweep(Count<P::ROWS>(), strip, 0, whole);
-      with_count<P::ROWS - 1>(rows - whole, [&](auto rest) { sweep(rest, strip, whole, rows); });
+      if constexpr (LANES == 16 && requires { P::VARIANT_STEP, P::SCALE; }) {
+        if (rows >= FLIPPED_LEAST_ROWS) {
+          multiply_flipped<P>(m, prepared, turn_bytes, rows, strip, out, stride);
+          continue;
+        }
+      }
+      int lead = LANES == 8 && P::ROWS < 6 && P::SCALING == IN_PLACE && whole && rows <= TILE_ROWS ? P::ROWS : 0;
+      if (lead) short_tile(Count<P::ROWS>(), strip, 0);
+      sweep(Count<P::ROWS>(), strip, lead, whole);
+      with_count<P::ROWS - 1>(rows - whole, [&](auto rest) { short_tile(rest, strip, whole); });
     }
   });
 }

@@ -7,7 +7,7 @@ namespace shardline {
 namespace {
 
 // Reads `bytes` as that many interleaved runs; a core keeps more requests in flight with several.
-int32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
+inline int32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
   size_t run = bytes / streams;
   Ints seen{};
   for (size_t at = 0; at + 64 <= run; at += 64) {
@@ -31,16 +31,24 @@ INLINE double repeat(int rounds, int products, Step step) {
 }
 
 // Repeats the multiply-add instruction of a format's matmul, with no loads.
-double multiply_only(Format format, int rounds) {
+inline double multiply_only(Format format, int rounds) {
 #if defined(SHARDLINE_VNNI)
   if (format == Format::int8 || format == Format::int4)
     return repeat<Ints>(rounds, 4, [](Ints sum, Ints a, Ints b) { return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)a, (Raw)b); });
+#endif
+#if defined(SHARDLINE_DOTPROD)
+  if (format == Format::int8 || format == Format::int4)
+    return repeat<Ints>(rounds, 4, [](Ints sum, Ints a, Ints b) { return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b); });
 #endif
 #if defined(SHARDLINE_BF16)
   if (format == Format::bf16)
     return repeat<Floats>(rounds, 2, [](Floats sum, Floats a, Floats b) -> Floats {
       return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
     });
+#endif
+#if defined(X86)
+  if (format == Format::int8)
+    return repeat<Ints>(rounds, 4, [](Ints sum, Ints a, Ints b) { return sum + dot_shorts((Ints)dot_bytes(a, b), b); });
 #endif
   if (format == Format::int8) return repeat<Ints>(rounds, 2, [](Ints sum, Ints a, Ints b) { return sum + dot_shorts(a, b); });
   if (format == Format::int4)

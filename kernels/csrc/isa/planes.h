@@ -78,7 +78,7 @@ INLINE auto with_numbers(const Plane& plane, size_t panel, Body body) {
 }
 
 // Fills `count` parts from `first` on. The shifts are left alone if the matrix has neither zeros nor minimums.
-__attribute__((noinline)) void expand(const Matrix& m, int bits, int panel, int first, int count, Factors* out) {
+__attribute__((noinline, unused)) void expand(const Matrix& m, int bits, int panel, int first, int count, Factors* out) {
   auto each = [&](auto body, const auto&... planes) {
     (planes.fetch(first, count), ...);
     for (int i = 0; i < count; i++)

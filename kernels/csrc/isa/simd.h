@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "../kernels.h"
@@ -34,6 +36,7 @@ using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
 using UShorts = uint16_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+using Octets = uint8_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 
 constexpr int PER_PANEL = PANEL / LANES;
@@ -103,8 +106,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(X86)
   return X86(fmadd_ps)(a, b, c);
 #elif defined(__aarch64__)
-  UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
   return a * b + c;
 #endif
@@ -182,6 +184,8 @@ INLINE Floats widen(Halves x) {
   return _mm512_cvtph_ps((__m256i)x);
 #elif defined(SHARDLINE_AVX2)
   return _mm256_cvtph_ps((__m128i)x);
+#elif defined(__aarch64__)
+  return (Floats)vcvt_f32_f16((float16x4_t)x);
 #else
   Words bits = __builtin_convertvector(x, Words), rest = (bits & 0x7fff) << 13;
   Words value = rest >= 0x0f800000 ? rest | 0x7f800000 : (Words)((Floats)rest * 0x1p112f);
@@ -234,8 +238,9 @@ INLINE UShorts dot_bytes(Ints unsigned_bytes, Ints signed_bytes) {
 INLINE Words look_up(Words table, Words codes) {
 #if defined(X86)
   return (Words)X86(shuffle_epi8)((Raw)table, (Raw)codes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #else
-  using Octets = uint8_t __attribute__((vector_size(16)));
   return (Words)__builtin_shuffle((Octets)table, (Octets)codes);
 #endif
 }
