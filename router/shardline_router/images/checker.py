@@ -2,15 +2,13 @@
 
 import json
 import signal
-import socket
 import struct
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 
 from shardline_core.errors import ApiError
 from shardline_core.tokenizer.conversation import ChatImage
+from shardline_router.children import start_child
 from shardline_router.limits import IMAGE_SECONDS
 from shardline_router.processing.prompt_images import bad_image
 
@@ -28,16 +26,8 @@ class _Decoder:
     """Runs one process of decoder.py."""
 
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, self.process = start_child("shardline_router.images.decoder")
         self._socket.settimeout(_SILENT_SECONDS)
-        with theirs:  # it ends when this socket closes, so it cannot outlive the router
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardline_router.images.decoder"],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
 
     def ask(self, whole: bool, data: bytes) -> list[int] | str | None:
         """Returns the process's answer, or None if it has ended."""

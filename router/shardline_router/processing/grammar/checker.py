@@ -3,9 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import socket
-import subprocess
-import sys
 from collections import OrderedDict
 from hashlib import sha256
 
@@ -13,6 +10,7 @@ from shardline_core import wire
 from shardline_core.errors import ApiError, invalid, shorten
 from shardline_core.messages import Lexicon
 from shardline_router import limits
+from shardline_router.children import start_child
 from shardline_router.metrics.trace import ignore
 from shardline_router.processing.grammar.spec import Compiled, Fault, GrammarSpec
 
@@ -28,16 +26,8 @@ class _Compiler:
         self.key = lexicon.key
         self._unsent = wire.encode(lexicon)
         self._decoder = wire.Decoder[Compiled | Fault](Compiled | Fault)
-        self._socket, theirs = socket.socketpair()
+        self._socket, self._process = start_child("shardline_router.processing.grammar.compiler")
         self._socket.setblocking(False)
-        with theirs:  # it ends when this socket closes, so it cannot outlive the router
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardline_router.processing.grammar.compiler"],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
 
     @property
     def alive(self) -> bool:
