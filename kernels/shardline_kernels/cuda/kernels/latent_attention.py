@@ -14,7 +14,7 @@ from torch import Tensor
 from shardline_kernels.cuda.kernels import softmax
 from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
-from shardline_kernels.cuda.kernels.pdl import pdl_trigger_and_wait
+from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait, pdl_wait_if_first
 from shardline_kernels.cuda.kernels.precision import dot, round_to
 from shardline_kernels.cuda.kernels.softmax import LOG2_E, empty_state, merge_states, normalize
 from shardline_kernels.cuda.kernels.tiles import Target, Tile
@@ -65,13 +65,15 @@ def _attend_latents(
     PICKS: tl.constexpr, BLOCK: tl.constexpr, FIELDS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_trigger_and_wait()
+    pdl_trigger()
     first_pair, job = tl.program_id(0) * ROWS, jobs + tl.program_id(1) * FIELDS  # the fields of batch.Jobs
     row, count, position, table = tl.load(job).to(tl.int64), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
     start, stop, sharing = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
     if first_pair >= count * GROUP:
+        pdl_wait_if_first()
         return
 
+    pdl_wait()
     pairs, columns, turned = first_pair + tl.arange(0, ROWS), tl.arange(0, SPAN), tl.arange(0, ROTARY_SPAN)
     query, head = pairs // GROUP, pairs % GROUP
     index, live = (query * HEADS + head)[:, None], (query < count) & (head < HEADS)

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from shardline_kernels.cuda.kernels.batch import JOB_FIELDS, JOB_TOKENS, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
-from shardline_kernels.cuda.kernels.pdl import pdl_trigger_and_wait
+from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, pdl_wait_if_first
 from shardline_kernels.cuda.kernels.precision import dot, round_to
 from shardline_kernels.cuda.kernels.tiles import Target
 from shardline_kernels.latent import NO_POSITION
 from shardline_kernels.ops import BLOCK_TOKENS
 
 MAX_SCORES = 1 << 25
-PARTS = 4  # programs that take turns at the tiles of one query's keys
+PARTS = 4  # programs that take turns at the tiles of one query's keys, unless a job's queries fill the GPU
 SCORES_AT_ONCE = 4096  # that the picking kernel loads
 DIGIT_BITS, DIGITS = tl.constexpr(5), tl.constexpr(32)
 
@@ -37,7 +37,8 @@ def pick_positions(
         rows = min(len(scores), len(q) - first)
         for jobs, queries in ((batch.prefill_jobs, min(JOB_TOKENS, len(q))), (batch.decode_jobs, 1)):
             if len(jobs):
-                _score_positions[queries, len(jobs) // JOB_FIELDS, PARTS](
+                parts = 1 if min(queries, rows) >= JOB_TOKENS else PARTS
+                _score_positions[queries, len(jobs) // JOB_FIELDS, parts](
                     q, weights, cache, jobs, batch.tables, scores, first, rows, stride // BLOCK_TOKENS, heads, width,
                     *spans, BLOCK_TOKENS, JOB_FIELDS, keys,
                     num_warps=4, num_stages=stages, maxnreg=255, launch_pdl=target.use_pdl,
@@ -56,16 +57,19 @@ def _score_positions(
     first_row: tl.tensor, rows: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr,
     HEADS_SPAN: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, FIELDS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_trigger_and_wait()
+    pdl_trigger()
     query, job = tl.program_id(0), jobs + tl.program_id(1) * FIELDS  # the fields of batch.Jobs
     if query >= tl.load(job + 1):
+        pdl_wait_if_first()
         return
     row, table = tl.load(job).to(tl.int64) + query, tables + tl.load(job + 3)
     start, stop = tl.load(job + 4), tl.minimum(tl.load(job + 5), tl.load(job + 2) + query + 1)
     start += tl.program_id(2) * KEYS
     if (row < first_row) | (row >= first_row + rows) | (start >= stop):
+        pdl_wait_if_first()
         return
 
+    pdl_wait()
     heads, columns, lanes = tl.arange(0, HEADS_SPAN)[None, :], tl.arange(0, SPAN), tl.arange(0, KEYS)
     places = q + (row * HEADS + heads) * WIDTH + columns[:, None]
     queries = tl.load(places, (heads < HEADS) & (columns < WIDTH)[:, None], 0.0)

@@ -48,6 +48,7 @@ class LatentAttention:
         self._query_norm = layers.norm(f"{name}.q_a_layernorm", NORM_EPS, query_axis) if spec.query_rank else None
         self._absorb, self._values = (layers.derive(expand, each) for each in (self._key_weights, self._value_weights))
         self._indexer = spec.indexer and Indexer(prefix, spec.indexer, linears[4:], keys[0], self._rope, layers)
+        self._count = min(spec.picked, shard.architecture.max_positions)
         # The latest picks of each pass, since one may be compiled on another thread while steps run.
         self._picks: WeakKeyDictionary[Ops, Tensor] = before._picks if before else WeakKeyDictionary()
 
@@ -59,7 +60,7 @@ class LatentAttention:
         ops.store_latent(compressed, spec.query_rank, norm, self._rotation(spec.kv_rank), cache)
         source = self._query_norm(ops, None, ops.columns(compressed, 0, spec.query_rank)) if self._query_norm else x
         if self._indexer:
-            self._picks[ops] = self._indexer(ops, x, source, min(spec.picked, self._rope.shape[1]))
+            self._picks[ops] = self._indexer(ops, x, source, self._count)
         q = self._query(ops, source)
         ops.rotate_heads(q, heads, self._rotation(spec.key_dim))
         absorbed = ops.head_linear(q, self._absorb.matrix, heads, spec.kv_rank)
