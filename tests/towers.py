@@ -5,6 +5,7 @@ import io
 import json
 import re
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from replicas import LocalReplica
 from shardline_core.messages import PromptImage, Sampling, Submit
@@ -138,7 +138,10 @@ class Oracle:
     def __init__(self, folder):
         options = {"dtype": torch.float32, "experts_implementation": "eager"}
         self.model = AutoModelForImageTextToText.from_pretrained(folder, **options)
-        self.processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+        name = json.loads((Path(folder) / "preprocessor_config.json").read_text())["image_processor_type"]
+        model = name.removesuffix("ImageProcessor").lower().replace("2vl", "2_vl")
+        module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
+        self.processor = getattr(module, f"{name}Pil").from_pretrained(folder)
 
     @torch.no_grad()
     def logprobs(self, prompt, answer=()):
