@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from shardline_core.messages import Cancel
-from shardline_workers.engine import engine
 from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.tower import Tower
 from towers import Prompt, SeeingReplica, picture
@@ -30,7 +29,7 @@ def replica(loaded):
 
 @pytest.fixture
 def held(monkeypatch):
-    """The large image takes as long as the test likes, in slices that are as short as can be."""
+    """The large image takes as long as the test likes."""
     release, embed = threading.Event(), Tower.embed
 
     def slowly(self, data, gate, threads):
@@ -39,7 +38,6 @@ def held(monkeypatch):
         return embed(self, data, gate, threads)
 
     monkeypatch.setattr(Tower, "embed", slowly)
-    monkeypatch.setattr(engine, "IMAGE_SECONDS", 0.002)
     yield release
     release.set()
 

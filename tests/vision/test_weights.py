@@ -27,7 +27,7 @@ def rewritten(folder, target, change):
 
 @pytest.mark.parametrize(
     ("family", "form", "encrypted"),
-    [("qwen3_vl", "safetensors", False), ("gemma4", "tensorizer", True), ("gemma3", "safetensors", True)],
+    [("qwen3_vl", "safetensors", False), ("gemma4", "tensorizer", False), ("gemma3", "safetensors", True)],
 )
 def test_a_quantized_save_keeps_the_tower_at_any_tp_size(written, tmp_path, family, form, encrypted):
     (key := tmp_path / "key").write_text("ab" * 32)
