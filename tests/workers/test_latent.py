@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -54,6 +54,16 @@ def test_an_answer_is_the_same_in_a_batch_from_the_cache_and_after_preemption(wr
 def test_a_rank_may_hold_no_head_and_an_indexer_may_pick_every_position(written):
     model = written("deepseek_v32", index_topk=4096)
     assert LocalReplica(model, tp=7).score(SHORT) == pytest.approx(Oracle(model).logprobs(SHORT), abs=2e-4)
+
+
+def test_equal_scores_go_to_the_earlier_position(written, monkeypatch):
+    """With two heads, a quarter of the scores are zero. transformers breaks ties in this way only if it is asked."""
+    from transformers.models.deepseek_v32 import modeling_deepseek_v32 as theirs
+
+    monkeypatch.setattr(theirs, "select_topk_indices", partial(theirs.select_topk_indices, deterministic=True))
+    model = written("deepseek_v32", index_n_heads=2)
+    expected = Oracle(model).logprobs(PROMPT)
+    assert LocalReplica(model, tp=2, step_tokens=53).score(PROMPT) == pytest.approx(expected, abs=2e-4)
 
 
 def block_fp8(weight):
