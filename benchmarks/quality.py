@@ -3,8 +3,10 @@
 The text is Python's `pydoc_data.topics`, so the figures vary with Python's version.
 """
 
+import dataclasses
 import json
 import math
+import random
 import statistics
 import subprocess
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ from pydoc_data.topics import topics
 
 import click
 from msgspec import Struct
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from benchmarks.peer import GUIDE, find_gguf
@@ -21,11 +24,15 @@ from shardline.bench.command import CommaList
 from shardline.bench.local.fit import fit
 from shardline.bench.report.table import Table
 from shardline.bench.workloads import Workload
+from shardline_cluster.model.calibration import calibrated_weights
+from shardline_cluster.model.calibration_text import PIECE, CalibrationText
 from shardline_cluster.model.resolve import resolve_model
 from shardline_cluster.model.specs import local_node
 from shardline_core.errors import SetupError
 from shardline_core.messages import Sampling, Submit
-from shardline_core.settings import ModelSettings
+from shardline_core.settings import ModelSettings, ServeSettings
+from shardline_core.tokenizer.tokenizer import Tokenizer
+from shardline_workers.checkpoints.calibration.cache import CalibrationCache
 from shardline_workers.engine.engine import Engine
 from shardline_workers.rank.local import LocalReplica
 
@@ -39,18 +46,37 @@ class Scored(Struct, frozen=True):
     logprobs: list[float]  # of each passage's tokens after its first
 
 
+def documentation() -> str:
+    """Python's language reference, without its layout."""
+    return " ".join(word for name in sorted(topics) for word in topics[name].split() if any(map(str.isalnum, word)))
+
+
 def passages(model: str, tokens: int) -> list[list[int]]:
-    """From places spread evenly over Python's language reference, without its layout."""
+    """From places spread evenly over the documentation."""
     tokenizer = AutoTokenizer.from_pretrained(resolve_model(ModelSettings(model=model)).tokenizer_folder)
-    text = " ".join(word for name in sorted(topics) for word in topics[name].split() if any(map(str.isalnum, word)))
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    ids: list[int] = tokenizer.encode(documentation(), add_special_tokens=False, verbose=False)
     count = math.ceil(tokens / PASSAGE_TOKENS)
     return [ids[index * (len(ids) // count) :][: tokens // count] for index in range(count)]
 
 
-def score(name: str, settings: ModelSettings, texts: Sequence[list[int]]) -> Scored:
+def other_passages(model: str, scored: Sequence[list[int]]) -> CalibrationText:
+    """The rest of that text, without anything that is scored. Its sections repeat each other, so runs are compared."""
+    tokenizer = AutoTokenizer.from_pretrained(resolve_model(ModelSettings(model=model)).tokenizer_folder)
+    seen, pieces = " ".join(str(tokenizer.decode(each)) for each in scored), PIECE.findall(documentation())
+    pieces = [each for each in pieces if not any(each[at : at + 60] in seen for at in range(0, len(each) - 60, 30))]
+    random.Random(0).shuffle(pieces)
+    return CalibrationText(tuple(pieces))
+
+
+def score(
+    name: str, settings: ModelSettings, texts: Sequence[list[int]], calibration: CalibrationText | None = None
+) -> Scored:
     log.info("Scoring with %s", name)
-    spec = fit(settings, resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], local_node())
+    spec = fit(settings, model := resolve_model(settings), [Workload(1, max(map(len, texts)), 1)], local_node())
+    if calibration:
+        chosen, tokenizer = dataclasses.replace(model, weights=spec.weights), Tokenizer.load(model.tokenizer_folder, ())
+        cache = CalibrationCache(None, ServeSettings().calibration_cache_gb)
+        spec = replace(spec, weights=calibrated_weights(chosen, tokenizer, calibration, cache))
     logprobs = []
     with LocalReplica(spec) as replica:
         engine = Engine(spec, replica)
@@ -74,12 +100,24 @@ def score_with_peer(name: str, python: str, gguf: Path, texts: Sequence[list[int
 @click.command(help=__doc__)
 @model_flag
 @click.option("--quantize", type=CommaList(click.STRING, "scheme,..."), default="none,int8,int4-32", show_default=True)
+@click.option(
+    "--calibrate",
+    type=CommaList(click.Choice(["off", "auto", "similar"]), "text,..."),
+    default="off",
+    help="For each four-bit scheme. similar is other passages of the same documentation.",
+)
 @click.option("--backend", default="auto", show_default=True)
 @click.option("--tokens", type=click.IntRange(2, 50_000), default=2000, show_default=True)
 @click.option("--peer-python", type=click.Path(True, dir_okay=False), help="A Python that has llama_cpp.")
 @click.option("--gguf-dir", type=click.Path(path_type=Path), help="The folder of NAME-Q8_0.gguf and NAME-Q4_0.gguf.")
 def quality(
-    model: str, quantize: Sequence[str], backend: str, tokens: int, peer_python: str | None, gguf_dir: Path | None
+    model: str,
+    quantize: Sequence[str],
+    calibrate: Sequence[str],
+    backend: str,
+    tokens: int,
+    peer_python: str | None,
+    gguf_dir: Path | None,
 ) -> None:
     if gguf_dir and not peer_python:
         raise click.UsageError("--gguf-dir needs --peer-python.")
@@ -89,7 +127,9 @@ def quality(
     results = [exact]
     for scheme in quantize:
         settings = ModelSettings(model=model, quantize=scheme, backend=backend)
-        results.append(score(f"--quantize {scheme}", settings, texts))
+        for text in calibrate if scheme.startswith(("int4", "auto")) else ["off"]:
+            own = other_passages(model, texts) if text == "similar" else CalibrationText() if text == "auto" else None
+            results.append(score(f"--quantize {scheme}" + f" --calibrate {text}" * bool(own), settings, texts, own))
     if peer_python:
         results += [score_with_peer(f"llama.cpp {kind}", peer_python, gguf, texts) for kind, gguf in files.items()]
 

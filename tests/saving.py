@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import msgspec
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardline_cluster.model.resolve import resolve_model
 from shardline_core.settings import ModelSettings
@@ -52,6 +53,17 @@ class Shards:
             abandon_save(request)
             raise
         return target
+
+
+def write_byte_tokenizer(folder):
+    """Gives a model of 256 tokens a tokenizer and a chat template."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(sorted(alphabet))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    return folder
 
 
 def contents(folder):

@@ -91,8 +91,11 @@ class Client:
         reading = {"revision": revision, "hf_overrides": hf_overrides, "load_format": load_format, "readers": readers}
         return self._start("load", wait, **places, **reading, **draining)
 
-    def quantize(self, scheme: str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        return self._start("quantize", wait, scheme=scheme, **draining)
+    def quantize(
+        self, scheme: str, *, calibrate: str | None = None, wait: bool = True, **draining: Unpack[Draining]
+    ) -> Operation:
+        """`calibrate` is "auto", or a text or JSONL file that the server can read."""
+        return self._start("quantize", wait, scheme=scheme, calibrate=calibrate, **draining)
 
     def reshard(self, tp: int, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
         return self._start("reshard", wait, tp=tp, **draining)

@@ -105,6 +105,7 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     epoch: int
     version: str
     quantize: str
+    calibrated: bool = False
     dtype: str
     vocab_size: int
     max_model_len: int

@@ -44,6 +44,10 @@ class Supervisor:
         """Watches the replicas and the nodes. It ends only by raising."""
         await asyncio.gather(self._set.watch(), self._set.checker.watch("GPU" if self._config.gpus else "CPU"))
 
+    def show_progress(self, progress: Progress | None) -> None:
+        """Reports the progress of an operation that has not reached the replicas yet."""
+        self._progress.set(progress)
+
     def describe(self) -> ClusterState:
         spec, replicas = self._set.desired.spec, [monitor.describe() for monitor in self._set]
         measured = [each.kv_cache_tokens for each in replicas if each.version == spec.version and each.kv_cache_tokens]
@@ -52,6 +56,7 @@ class Supervisor:
             version=spec.version,
             source=spec.weights.source.describe(),
             quantize=spec.weights.scheme.name,
+            calibrated=spec.weights.scheme.calibrated,
             dtype=spec.weights.dtype,
             model_impl=spec.weights.architecture.model_impl,
             lacks=spec.weights.architecture.lacks,

@@ -112,6 +112,19 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
     chat_template: Annotated[str | None, about("A Jinja file that replaces the model's chat template.")] = None
+    calibrate: Annotated[
+        str, about("Fits four-bit weights to text: off, auto (which the model writes), or a text or JSONL file.")
+    ] = "off"
+    calibration_cache: Annotated[
+        str | None,
+        about(
+            "Where calibrated weights are kept: a folder that all nodes share, or an s3:// URI.",
+            default="shardline/calibrated in XDG_CACHE_HOME",
+        ),
+    ] = None
+    calibration_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)], about("Past this size, that folder drops its least recently used models.")
+    ] = 64.0
     adapters: Annotated[
         str | None,
         about("LoRA adapters to start with: NAME=SOURCE, with commas between.", alias="--lora-modules", listed=True),

@@ -30,8 +30,13 @@ def other_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def single(tiny_model):
-    with Server(tiny_model, "--kv-cache-tokens", 1 << 17) as server:
+def calibration_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("calibrated")
+
+
+@pytest.fixture(scope="module")
+def single(tiny_model, calibration_cache):
+    with Server(tiny_model, "--kv-cache-tokens", 1 << 17, "--calibration-cache", calibration_cache) as server:
         yield server
 
 
@@ -175,6 +180,24 @@ def test_quantizing_starts_from_the_source_so_going_back_loses_nothing(server):
     assert server.admin.rpc("checksum").summary != checksum
     server.admin.quantize("none")
     assert (ask(server)[:2], weight_bytes(server), server.admin.rpc("checksum").summary) == (before, held, checksum)
+
+
+def test_calibrating_shows_progress_and_a_restarted_replica_has_the_same_bits(server, calibration_cache):
+    source, started = server.status()["source"], server.admin.quantize("int4-32", calibrate="auto", wait=False)
+    wait_until(lambda: "calibrat" in str(server.admin.operation(started.id).progress))
+    assert ask(server)[1]  # it serves meanwhile
+    server.admin.wait(started.id)
+    status, answer = server.status(), ask(server)[:2]
+    assert (status["quantize"], status["calibrated"], status["source"]) == ("int4-32", True, source)
+    checksum = server.admin.rpc("checksum").summary
+    shutil.rmtree(calibration_cache)  # as if another server had needed its room
+    (rank := server.ranks()[0]).kill()
+    wait_until(lambda: not alive(rank))
+    assert ask(server)[:2] == answer
+    server.admin.reshard(2)
+    assert server.admin.rpc("checksum").summary == checksum
+    server.admin.quantize("int4-32")
+    assert not server.status()["calibrated"] and server.admin.rpc("checksum").summary != checksum
 
 
 def test_a_quantized_save_keeps_its_scheme_and_checksum_at_any_tp_size(server, tmp_path):

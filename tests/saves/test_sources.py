@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapters import write_adapter
-from saving import Shards, resolve
+from saving import Shards, resolve, write_byte_tokenizer
 from shardline_cluster.control.planner import Planner
 from shardline_cluster.control.startup import pin_model
 from shardline_cluster.model.conversion import convert_adapter
@@ -40,18 +40,7 @@ def checksum(original):
 @pytest.fixture(scope="module")
 def chatty(tmp_path_factory):
     """A model with a small tokenizer that loads."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    folder, alphabet = (
-        write_model(tmp_path_factory.mktemp("chatty"), vocab_size=256),
-        pre_tokenizers.ByteLevel.alphabet(),
-    )
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(sorted(alphabet))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
-    return folder
+    return write_byte_tokenizer(write_model(tmp_path_factory.mktemp("chatty"), vocab_size=256))
 
 
 def start(model, **flags):

@@ -121,10 +121,15 @@ def load(client: Client, source: str, **parameters: Any) -> Operation:
     return client.load(_absolute(client, source) or source, **parameters, wait=False)
 
 
-@operation(click.argument("scheme"), *DRAIN_FLAGS)
-def quantize(client: Client, scheme: str, **parameters: Any) -> Operation:
+@operation(
+    click.argument("scheme"),
+    click.option("--calibrate", help="Fit four-bit weights to text: auto, or a text or JSONL file of the server's."),
+    *DRAIN_FLAGS,
+)
+def quantize(client: Client, scheme: str, calibrate: str | None, **parameters: Any) -> Operation:
     """Quantize the source's weights anew: none, int8, int4-32, int4-64, int4-128, fp8 or auto."""
-    return client.quantize(scheme, **parameters, wait=False)
+    text = calibrate if calibrate in ("auto", "off") else _absolute(client, calibrate)
+    return client.quantize(scheme, calibrate=text, **parameters, wait=False)
 
 
 @operation(click.argument("tp", type=int), *DRAIN_FLAGS)

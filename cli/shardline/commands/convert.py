@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from shardline.inputs.flags import flags_of
-from shardline_core.settings import ModelSettings
+from shardline_core.settings import ModelSettings, ServeSettings
 
 # The flags of `serve` that decide what is loaded.
 MODEL_FLAGS = ("revision", "model_config", "hf_overrides", "load_format", "readers", "dtype", "quantize")
@@ -24,6 +24,7 @@ MODEL_FLAGS = ("revision", "model_config", "hf_overrides", "load_format", "reade
 @click.option("--tokenizer", help="A folder, hub id or URI with the tokenizer and chat template.")
 @click.option("--allow-pickle", is_flag=True, help="Read .bin weights, through torch's weights-only reader.")
 @flags_of(ModelSettings, only=MODEL_FLAGS)
+@flags_of(ServeSettings, only=("calibrate", "calibration_cache", "calibration_cache_gb"))
 def convert(
     source: str,
     target: str,
@@ -33,11 +34,16 @@ def convert(
     overwrite: bool,
     tokenizer: str | None,
     allow_pickle: bool,
+    calibrate: str,
+    calibration_cache: str | None,
+    calibration_cache_gb: float,
     **flags: Any,
 ) -> None:
     """Write SOURCE, any model that `serve` takes or a LoRA adapter, at TARGET, a folder or an s3:// URI."""
     from shardline.commands.progress import Bars
+    from shardline_cluster.model.calibration_text import read_calibration_text
     from shardline_cluster.model.conversion import convert_adapter, convert_model, resolve_source
+    from shardline_workers.checkpoints.calibration.cache import CalibrationCache
     from shardline_workers.lora.files import is_adapter
 
     settings = ModelSettings(model=source, key_file=source_key_file, **flags)
@@ -45,9 +51,13 @@ def convert(
     model = None if adapter else resolve_source(settings, tokenizer, key_file, allow_pickle)
     began = time.monotonic()
     if model:
+        text = read_calibration_text(calibrate, model)
+        calibration = (text, CalibrationCache(calibration_cache, calibration_cache_gb)) if text else None
         with Bars() as bars:
-            saved, scheme = convert_model(model, target, format, key_file, overwrite, bars.show_stage)
+            saved, scheme = convert_model(model, target, format, key_file, overwrite, bars.show_stage, calibration)
         what = f"{scheme}, TP {model.weights.tp}"
+    elif calibrate != "off":
+        raise click.UsageError("An adapter is not quantized, so it cannot be calibrated. Leave --calibrate out.")
     else:
         saved, what = convert_adapter(settings, target, format, key_file, overwrite), "an adapter"
     seconds = time.monotonic() - began

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import msgspec
 
@@ -11,7 +11,7 @@ from shardline_cluster.blocking import off_loop
 from shardline_cluster.control.cancellation import Cancellation
 from shardline_cluster.control.desired import DesiredState, Outcome
 from shardline_cluster.control.keeper import SourceKeeper
-from shardline_cluster.control.planner import DeploymentPlan
+from shardline_cluster.control.planner import DeploymentPlan, OnProgress
 from shardline_cluster.control.publisher import Publisher
 from shardline_cluster.control.retirement import Retirement
 from shardline_cluster.model.adapters import ServedAdapter
@@ -20,6 +20,7 @@ from shardline_cluster.service import Service
 from shardline_cluster.state import ClusterState, DrainPolicy, OperationFailed, ReplicaLimits
 from shardline_cluster.supervisor import Supervisor
 from shardline_core.admin import commands
+from shardline_core.admin.record import Progress
 from shardline_core.errors import ApiError, SetupError
 from shardline_workers.checkpoints.saves.target import (
     ShardRecord,
@@ -125,18 +126,37 @@ class Controller:
                 "A change that failed would lose them. Wake it first.",
                 conflict=True,
             )
-        plan = await cancellable(off_loop(self._make_plan, command, cluster))
+        with self._showing_progress() as on_progress:
+            plan = await cancellable(off_loop(self._make_plan, command, cluster, on_progress))
         plan = await cancellable(off_loop(self._planner.carry_adapters, now, plan))
         outcome = await self._change(plan, draining)
         self._state.previous = now
         return outcome
 
-    def _make_plan(self, command: commands.Command, cluster: ClusterState) -> DeploymentPlan:
+    @contextlib.contextmanager
+    def _showing_progress(self) -> Iterator[OnProgress]:
+        """Gives a planner's thread a way to report. It may outlive a cancel, so its later reports are dropped."""
+        loop, waiting = asyncio.get_running_loop(), True
+
+        def show(progress: Progress) -> None:
+            if waiting:
+                self.supervisor.show_progress(progress)
+
+        def on_progress(stage: str, done: int, total: int) -> None:
+            loop.call_soon_threadsafe(show, Progress(stage, done, total))
+
+        try:
+            yield on_progress
+        finally:
+            waiting = False
+            self.supervisor.show_progress(None)
+
+    def _make_plan(self, command: commands.Command, cluster: ClusterState, on_progress: OnProgress) -> DeploymentPlan:
         match command:
             case commands.LoadModel():
-                return self._planner.load(self._state.plan, command)
+                return self._planner.load(self._state.plan, command, on_progress)
             case commands.Quantize():
-                return self._planner.quantize(self._state.plan, command.scheme)
+                return self._planner.quantize(self._state.plan, command.scheme, command.calibrate, on_progress)
             case commands.Reshard():
                 return self._planner.reshard(self._state.plan, command.tp, cluster)
             case commands.Rollback() if self._state.previous:

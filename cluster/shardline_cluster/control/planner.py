@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardline_cluster.model.adapters import AdapterFitter, ServedAdapter
+from shardline_cluster.model.calibration_text import CalibrationText, read_calibration_text
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.model.specs import replica_spec
 from shardline_cluster.sizing.nodes import Node, Share, reshare, share_nodes, size_cache
@@ -26,12 +27,15 @@ from shardline_core.storage.access import copy_limit
 from shardline_core.storage.confinement import confined
 from shardline_core.storage.location import Location, parse_roots
 from shardline_core.tokenizer.tokenizer import Tokenizer
+from shardline_workers.checkpoints.calibration.cache import CalibrationCache
 from shardline_workers.checkpoints.saves.target import SaveRequest, begin_save
 from shardline_workers.checkpoints.schemes import parse_scheme
-from shardline_workers.checkpoints.sources.pinned import Located
+from shardline_workers.checkpoints.sources.pinned import Calibrated, Located
 from shardline_workers.lora.adapter import MAX_ADAPTERS, Adapter
 
 log = logging.getLogger("shardline")
+
+OnProgress = Callable[[str, int, int], None]  # a stage, and how much of its total is done
 
 MAX_NAME_CHARACTERS = 256
 TOWER_CHANGED = "its adapter changes the vision tower; merge it into the model to use images"
@@ -46,6 +50,7 @@ class DeploymentPlan:
     share: Share
     desired: EpochSpec  # it may also hold removed adapters that still have requests
     adapters: dict[str, ServedAdapter] = field(default_factory=dict)  # by name
+    calibration: CalibrationText | None = None  # the operator's choice, which a later `load` keeps
 
     @property
     def served(self) -> ServedModel:
@@ -91,6 +96,7 @@ class Planner:
         self._nodes = nodes
         self._epoch = 0
         self._roots = parse_roots(settings.admin_paths)
+        self._cache = CalibrationCache(settings.calibration_cache, settings.calibration_cache_gb)
         self.copy_limit = copy_limit()
         self.server_id = secrets.token_hex(8)  # sets this server's holds apart from others' on the same node
         # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
@@ -98,8 +104,9 @@ class Planner:
         sharers = limits.most if self.private else limits.least
         self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device)
 
-    def first(self, model: Model, tokenizer: Tokenizer) -> DeploymentPlan:
+    def first(self, model: Model, tokenizer: Tokenizer, calibration: CalibrationText | None = None) -> DeploymentPlan:
         plan = self._fit(self.settings, self._holdable(model), tokenizer, self._first_share)
+        plan = self._calibrated(plan, calibration, None)
         for name, source in first_adapters(self.settings).items():
             command = AddAdapter(name=name, source=source)
             plan = plan.with_adapters(self._add_adapter(plan, command, self.settings.model_names))
@@ -137,7 +144,7 @@ class Planner:
         same = plan.tokenizer is now.tokenizer and plan.model.weights.architecture == now.model.weights.architecture
         return plan.with_adapters(self._base(plan).carry(now.adapters, same))
 
-    def load(self, now: DeploymentPlan, command: LoadModel) -> DeploymentPlan:
+    def load(self, now: DeploymentPlan, command: LoadModel, on_progress: OnProgress | None = None) -> DeploymentPlan:
         """Plans another model. The flags that described the first model's source do not apply to it."""
         weights = now.model.weights
         settings = replace(
@@ -160,27 +167,33 @@ class Planner:
             except SetupError as error:  # it may name a private copy
                 name = without_secrets(command.tokenizer or command.source)
                 raise SetupError(str(error).replace(str(folder), name)) from error
-            return self._refit(_quantized(self._holdable(model), now.model.asked_scheme), tokenizer, now.share)
+            plan = self._refit(_quantized(self._holdable(model), now.model.asked_scheme), tokenizer, now.share)
+            return self._calibrated(plan, now.calibration, on_progress)
 
     def begin_save(self, now: DeploymentPlan, command: Save) -> SaveRequest:
         now.model.weights.architecture.require_native("be saved")
-        in_use = [now.model.weights.source]
+        in_use = [now.model.weights.source, _uncalibrated(now.model).weights.source]
         with confined(self._roots):
             return begin_save(command.target, command.format, command.key_file, command.overwrite, in_use)
 
-    def quantize(self, now: DeploymentPlan, scheme: str) -> DeploymentPlan:
-        model, weights = _quantized(now.model, scheme), now.model.weights
+    def quantize(
+        self, now: DeploymentPlan, scheme: str, calibrate: str | None = None, on_progress: OnProgress | None = None
+    ) -> DeploymentPlan:
+        weights = (model := _quantized(_uncalibrated(now.model), scheme)).weights
         if now.model.quantized:
             raise SetupError(
                 f"The source, {weights.source.describe()}, is already quantized to {weights.scheme.name}, and "
                 "quantizing it again would add error. Load the original weights first."
             )
         weights.source.check_unchanged()
-        return self._refit(model, now.tokenizer, now.share)
+        with self._reading_source():
+            text = read_calibration_text(calibrate, model)
+        return self._calibrated(self._refit(model, now.tokenizer, now.share), text, on_progress)
 
     def reshard(self, now: DeploymentPlan, tp: int, cluster: ClusterState) -> DeploymentPlan:
         now.model.weights.source.check_unchanged()
-        return self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp, cluster))
+        plan = self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp, cluster))
+        return dataclasses.replace(plan, calibration=now.calibration)
 
     def roll_back(self, now: DeploymentPlan, earlier: DeploymentPlan, cluster: ClusterState) -> DeploymentPlan:
         earlier.model.weights.source.check_unchanged()
@@ -205,6 +218,23 @@ class Planner:
         except Exception as error:
             log.warning("A source could not be read", exc_info=error)
             raise SetupError(f"The source cannot be read: {type(error).__name__}: {first_line(error)}") from error
+
+    def _calibrated(
+        self, plan: DeploymentPlan, text: CalibrationText | None, on_progress: OnProgress | None
+    ) -> DeploymentPlan:
+        """Gives a fitted plan calibrated weights, of the same size. Only a running server passes `on_progress`."""
+        if text is None or plan.model.quantized:
+            return dataclasses.replace(plan, calibration=text)
+        from shardline_cluster.model.calibration import calibrated_weights  # it imports torch
+
+        if len(self._nodes) > 1 and not self.settings.calibration_cache:
+            where = self._cache.location.describe()
+            log.warning("Every node will read %s. If they do not share it, pass --calibration-cache", where)
+        model = dataclasses.replace(plan.model, weights=plan.desired.spec.weights)
+        found = calibrated_weights(model, plan.tokenizer, text, self._cache, on_progress, background=bool(on_progress))
+        model = self._holdable(_with_weights(plan.model, source=found.source, scheme=found.scheme))
+        spec = replace(plan.desired.spec, weights=replace(found, source=model.weights.source))
+        return dataclasses.replace(plan, model=model, desired=EpochSpec(plan.desired.epoch, spec), calibration=text)
 
     def _holdable(self, model: Model) -> Model:
         if not isinstance(source := model.weights.source, Located):
@@ -233,7 +263,8 @@ class Planner:
         try:
             size_cache(spec.weights, share.replica_memory_bytes, spec.kv_cache_tokens, None)
         except SetupError:
-            return self._shrink(plan, share).with_adapters(plan.adapters)
+            smaller = self._shrink(plan, share).with_adapters(plan.adapters)
+            return dataclasses.replace(smaller, calibration=plan.calibration)
         desired = EpochSpec(plan.desired.epoch, replace(spec, threads=share.threads, spin=share.spin))
         return dataclasses.replace(plan, share=share, desired=desired)
 
@@ -290,6 +321,11 @@ def _quantized(model: Model, scheme: str) -> Model:
     """Records the operator's choice of scheme, and applies it unless the source is already quantized."""
     parsed, model = parse_scheme(scheme), dataclasses.replace(model, asked_scheme=scheme)
     return model if model.quantized else _with_weights(model, scheme=parsed)
+
+
+def _uncalibrated(model: Model) -> Model:
+    source = model.weights.source
+    return _with_weights(model, source=source.original) if isinstance(source, Calibrated) else model
 
 
 def _with_weights(model: Model, **changes: object) -> Model:

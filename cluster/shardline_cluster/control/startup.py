@@ -5,6 +5,7 @@ import logging
 from typing import NamedTuple
 
 from shardline_cluster.control.planner import DeploymentPlan, Planner
+from shardline_cluster.model.calibration_text import CalibrationText, read_calibration_text
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.nodes import Node, check_lengths
 from shardline_cluster.state import ReplicaLimits
@@ -22,6 +23,7 @@ class PinnedModel(NamedTuple):
     model: Model
     tokenizer: Tokenizer
     template: str | None  # --chat-template's text
+    calibration: CalibrationText | None
 
 
 def pin_model(settings: ServeSettings) -> PinnedModel:
@@ -29,7 +31,8 @@ def pin_model(settings: ServeSettings) -> PinnedModel:
     template = None if settings.chat_template is None else read_template(settings.chat_template)
     model = resolve_model(settings, settings.tokenizer)
     check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)
-    return PinnedModel(model, Tokenizer.load(model.tokenizer_folder, model.end_tokens, template), template)
+    calibration = read_calibration_text(settings.calibrate, model)
+    return PinnedModel(model, Tokenizer.load(model.tokenizer_folder, model.end_tokens, template), template, calibration)
 
 
 def find_nodes(settings: ServeSettings, limits: ReplicaLimits, model: Model) -> list[Node]:
@@ -64,9 +67,9 @@ def find_faulty_nodes(settings: ServeSettings, model: Model) -> set[str]:
 def first_plan(
     settings: ServeSettings, limits: ReplicaLimits, pinned: PinnedModel, nodes: list[Node]
 ) -> tuple[Planner, DeploymentPlan]:
-    """Plans the first epoch. It needs no Ray, and imports torch for --adapters and --quantize auto."""
+    """Plans the first epoch. It needs no Ray, and imports torch for --adapters, --quantize auto and --calibrate."""
     planner = Planner(settings, limits, nodes, pinned.template)
-    plan = planner.first(pinned.model, pinned.tokenizer)
+    plan = planner.first(pinned.model, pinned.tokenizer, pinned.calibration)
     spec = plan.desired.spec
     log.info("Starting %s (%s)", spec.weights.source.describe(), spec.weights.dtype)
     log.info("Context of %d tokens", spec.max_model_len)

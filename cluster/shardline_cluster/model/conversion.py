@@ -1,5 +1,6 @@
 """Writes a save with no server: one rank's shard at a time, so that a large model needs memory for only one."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable
@@ -7,11 +8,14 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
+from shardline_cluster.model.calibration_text import CalibrationText
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.nodes import Share
 from shardline_core.errors import SetupError
 from shardline_core.settings import ModelSettings
 from shardline_core.storage.keys import KeyNeededError, WrongKeyError, read_key
+from shardline_core.tokenizer.tokenizer import Tokenizer
+from shardline_workers.checkpoints.calibration.cache import CalibrationCache
 from shardline_workers.checkpoints.formats.manifest import Format
 from shardline_workers.checkpoints.saves.target import (
     Saved,
@@ -52,6 +56,7 @@ def convert_model(
     key_file: str | None,
     overwrite: bool,
     on_progress: OnProgress = lambda *_: None,
+    calibration: tuple[CalibrationText, CalibrationCache] | None = None,
 ) -> tuple[Saved, str]:
     """Writes the model at `target`. Returns the save, and the name of its weights' scheme or dtype."""
     weights, threads, memory = model.weights, len(os.sched_getaffinity(0)), psutil.virtual_memory().available
@@ -70,12 +75,18 @@ def convert_model(
 
             share = Share(threads, threads, False, memory * weights.tp)
             weights = calibrate(weights, model.tokenizer_folder, share, "auto", None)
+        if calibration:
+            from shardline_cluster.model.calibration import calibrated_weights
+
+            tokenizer, chosen = Tokenizer.load(model.tokenizer_folder, ()), dataclasses.replace(model, weights=weights)
+            weights = calibrated_weights(chosen, tokenizer, *calibration, on_progress)
         records = [_convert_shard(request, weights, rank, threads, on_progress) for rank in range(weights.tp)]
         saved = finish_save(request, weights, model.files, records)
     except BaseException:
         abandon_save(request)
         raise
-    return saved, weights.scheme.name if weights.scheme.layers else weights.dtype
+    scheme = weights.scheme
+    return saved, scheme.describe() if scheme.calibrated else scheme.name if scheme.layers else weights.dtype
 
 
 def convert_adapter(

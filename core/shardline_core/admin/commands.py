@@ -47,6 +47,7 @@ class Quantize(Command, frozen=True, kw_only=True):
     route = "quantize"
 
     scheme: Annotated[str, Meta(max_length=32)]
+    calibrate: Name | None = None  # auto, or a text or JSONL file
 
 
 class Reshard(Command, frozen=True, kw_only=True):

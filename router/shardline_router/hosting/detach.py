@@ -148,6 +148,7 @@ def _launch(settings: ServeSettings, pinned: PinnedModel, ports: tuple[int, int 
         "model": _digest(pinned.model.weights.source.identity, sorted(pinned.model.files.items())),
         "adapters": {name: _adapter_digest(source) for name, source in first_adapters(settings).items()},
         "chat_template": _digest(pinned.template),
+        **({"calibrate": pinned.calibration.digest({}).hex()} if pinned.calibration else {}),
         "served_model_name": settings.model_name,
         ALIASES: settings.served_model_name[1:],
         RELEASE: str(this_release(("shardline", "shardline_router", *RANK_PACKAGES))),

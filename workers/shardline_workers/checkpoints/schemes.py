@@ -38,6 +38,7 @@ class Scheme(Struct, frozen=True, omit_defaults=True):
     vocabulary: Precision | None = None  # the embedding and the LM head
     wider: dict[str, int] = {}  # the layers' matrices that stay in int8, with the number of weights in each
     imported: bool = False  # another program quantized it, so each matrix keeps the form that it came in
+    calibrated: bool = False  # --calibrate did, and it is then imported too
 
     def precision(self, matrix: str, precise: bool = False) -> Precision | None:
         """Gives a matrix's precision. One that is `precise`, such as an MoE router, is never quantized."""
@@ -49,6 +50,8 @@ class Scheme(Struct, frozen=True, omit_defaults=True):
 
     def describe(self) -> str:
         """Returns the scheme's name, and lists the matrices that are held in more bits than that name says."""
+        if self.calibrated:
+            return f"{self.name}, calibrated"
         if self.imported or self.layers is None or self.layers == self.vocabulary:
             return self.name
         layers: dict[str, list[str]] = {}

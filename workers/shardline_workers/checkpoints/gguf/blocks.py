@@ -53,11 +53,11 @@ def reorder_columns(weight: Quantized, order: NDArray[np.intp]) -> Quantized:
     """Puts equal runs of columns in a new order. A run must be whole groups.
 
     A run that is not whole blocks cannot keep its block's units. They are then multiplied into its scales and minimums,
-    and those are rounded to float16: the one case in which a weight changes, by about a hundredth of a step at 4 bits.
+    and those are rounded to float16: the one case in which a weight changes, by under 0.1% of the largest near it.
     """
 
     def reordered(_: str, plane: Tensor) -> Tensor:
-        return plane.unflatten(1, (len(order), plane.shape[1] // len(order)))[:, order].flatten(1)
+        return torch.unflatten(plane, 1, (len(order), plane.shape[1] // len(order)))[:, order].flatten(1)
 
     def product(steps: Tensor | None, units: Tensor | None) -> Any:
         if steps is None or units is None:

@@ -123,7 +123,7 @@ def _joined_heads(keys: TensorInfo, values: TensorInfo, what: str) -> LazyTensor
 
     def own(entry: TensorInfo, span: range) -> Tensor:
         rows = _raw(entry, span, None).reshape(len(span) * entry.shape[1], -1)
-        return _numbers(entry, rows).float().unflatten(0, (len(span), -1))
+        return _numbers(entry, rows).float().reshape(len(span), *entry.shape[1:])
 
     def read(rows: range) -> Tensor:
         span = range(rows.start // head_rows, -(-rows.stop // head_rows))
