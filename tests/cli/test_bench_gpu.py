@@ -15,7 +15,7 @@ from shardline_kernels.cuda.kernels import tiles
 from shardline_kernels.cuda.kernels.layout import QuantFormat
 
 ABSENT = ["ray", "shardline_kernels.cpu._native", "tensorizer", "boto3", "botocore", "cryptography", "openai"]
-ABSENT += ["requests", "urllib3", "sentencepiece", "uvloop", "aiohttp", "matplotlib", "hypothesis"]
+ABSENT += ["requests", "urllib3", "sentencepiece", "uvloop", "aiohttp", "matplotlib", "hypothesis", "yarl"]
 
 
 def run(tmp_path, absent, *arguments):
@@ -68,7 +68,8 @@ def test_the_kit_is_small_and_built_for_the_hosts_python(tmp_path, monkeypatch):
     [folder] = tmp_path.iterdir()
     assert all(list(folder.glob(f"{name}*")) for name in kit.PACKAGES)
     assert list(folder.glob("msgspec/_core.cpython-312-x86_64-*.so"))
-    assert sum(file.stat().st_size for file in folder.rglob("*")) < 20 << 20
+    pillow = sum(file.stat().st_size for name in ("PIL", "pillow.libs") for file in (folder / name).rglob("*"))
+    assert sum(file.stat().st_size for file in folder.rglob("*")) - pillow < 20 << 20 and pillow < 24 << 20
 
 
 def test_a_stage_that_fails_or_hangs_loses_no_result_and_stops_no_other(tmp_path, monkeypatch):

@@ -126,7 +126,7 @@ def _causal_conv(
     for done in tl.range(tl.minimum(left, JOB_ROWS), num_stages=STAGES):
         window = earlier + (tl.load(x + done * WIDTH, inside, 0.0).to(tl.float32),)  # noqa: RUF005
         target = tl.load(targets + done)
-        total = window[0] * factors[0]
+        total = window[0] * factors[0]  # type: ignore[misc]
         for tap in tl.static_range(1, TAPS):
             total = tl.fma(window[tap], factors[tap], total)
         tl.store(out + done * CHANNELS, round_to(activate(total + shift, ACTIVATION), out.dtype.element_ty), inside)

@@ -186,8 +186,8 @@ def attention_tile(target: Target, width: int, cache_dtype: torch.dtype, decode:
     hopper, keys = target.hopper, 64 if width <= 128 else 32
     if target.deterministic:  # one tile serves both phases, and its registers hold two states
         return Tile(16, keys, 4, 5) if width > 128 else Tile(64, 32, 4, 5) if hopper else Tile(32, keys, 4, 5)
-    if decode:
-        return Tile(16, keys, 4, 5, 168 if width <= 128 else 255)
+    if decode:  # sm_120 would spill in a bidirectional layer, and its shared memory holds only one program anyway
+        return Tile(16, keys, 4, 5, 168 if width <= 128 and target.capability[0] != 12 else 255)
     if target.capability[0] == 12:  # it would spill registers with 64 keys
         keys = 32
     return Tile(128, keys, 8, 5) if hopper or width <= 128 else Tile(32, keys, 4, 5)
