@@ -161,6 +161,4 @@ struct Kernels {
   const LatentKernels* latent = nullptr;
 };
 
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;  // only the first is built off x86
-
 }  // namespace shardline

@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "instruction_sets.h"
 #include "interleave.h"
 #include "latent_module.h"
 #include "program.h"
@@ -25,30 +26,9 @@ using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu
 using Indices = Array<const int32_t, 1>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-// Lists the instruction sets that this processor can run, the best first.
-std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
-  std::vector<std::pair<std::string, const Kernels*>> found;
-#if defined(__x86_64__)
-  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-  bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
-#if defined(SHARDLINE_EMULATE_AVX512)
-  has_avx512 = has_vnni = has_bf16 = has_avx2;
-#endif
-  if (has_bf16) found.emplace_back("avx512-bf16", &avx512_bf16);
-  if (has_vnni) found.emplace_back("avx512-vnni", &avx512_vnni);
-  if (has_avx512) found.emplace_back("avx512", &avx512);
-  if (has_avx2) found.emplace_back("avx2", &avx2);
-#endif
-  found.emplace_back("portable", &portable);
-  return found;
-}
-
 const Kernels& find_kernels(const std::string& name) {
-  for (auto& [known, kernels] : instruction_sets())
-    if (known == name) return *kernels;
+  for (auto* set = instruction_sets(); set->name; set++)
+    if (set->name == name) return set->kernels;
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
@@ -360,7 +340,7 @@ NB_MODULE(_native, m) {
   m.attr("GROUP") = GROUP;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (auto& [name, kernels] : instruction_sets()) names.push_back(name);
+    for (auto* set = instruction_sets(); set->name; set++) names.push_back(set->name);
     return names;
   });
   bind_operands(m);
