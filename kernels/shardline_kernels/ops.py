@@ -99,7 +99,6 @@ class Limits:
     mixed_graphs: tuple[int, ...] = ()  # and the numbers of tokens for which it does so when some are prefills
     window_tables: bool = False  # whether a batch may have them; only a GPU needs to know
     states: bool = False  # likewise for the slots of recurrent state
-    images: bool = False  # and for `rope_positions`, `horizons` and images
 
 
 class Matrix(Protocol):
