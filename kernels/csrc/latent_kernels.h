@@ -38,6 +38,7 @@ static inline size_t partial_floats(int rank) { return PARTIAL_VALUES + (rank + 
 struct LatentKernels {
   void (*layer_norm)(float* x, const float* weight, const float* bias, float eps, int width);  // in place
   void (*store)(const LatentCache&, size_t slot, const float* vector);
+  void (*load)(const LatentCache&, size_t slot, float* vector);
   // Overwrites each query's partial with its attention to the context's vectors [first, end).
   void (*attend)(const LatentContext&, const LatentQuery*, int queries, int rank, float scale, int first, int end, float* partials);
   void (*merge)(const float* next, int rank, float* into);

@@ -35,6 +35,8 @@ inline void bind_latent(nanobind::module_& m) {
       .def(nb::init<Program&>(), nb::keep_alive<1, 2>())
       .def("rotate_heads", &LatentProgram::rotate_heads)
       .def("store_latent", &LatentProgram::store_latent)
+      .def("store_rows", &LatentProgram::store_rows)
+      .def("load_rows", &LatentProgram::load_rows)
       .def("head_linear", &LatentProgram::head_linear)
       .def("pick_positions", &LatentProgram::pick_positions)
       .def("attention", &LatentProgram::attention, "absorbed"_a, "q"_a, "heads"_a, "cache"_a, "scale"_a, "picks"_a.none(), "out"_a);

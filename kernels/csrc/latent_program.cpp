@@ -61,6 +61,11 @@ int LatentProgram::sequence_of(int row) const {
   return std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
 }
 
+size_t LatentProgram::slot_of(int row) const {
+  int position = program_.batch_.positions[row];
+  return size_t(program_.batch_.table(sequence_of(row), false)[position / BLOCK]) * BLOCK + position % BLOCK;
+}
+
 void LatentProgram::rotate(const Rotation& rotation, int row, float* head) const {
   const Batch& batch = program_.batch_;
   size_t entry = size_t(batch.rotations[sequence_of(row)]) * rotation.positions + batch.positions[row];
@@ -92,8 +97,27 @@ void LatentProgram::store_latent(Rows x, int first, const LatentNorm& norm, cons
     else
       kernels_.layer_norm(vector, norm.weight.data(), norm.bias.data(), norm.eps, size);
     rotate(rotation, row, vector);
-    int position = program_.batch_.positions[row], block = program_.batch_.table(sequence_of(row), false)[position / BLOCK];
-    kernels_.store(cache, size_t(block) * BLOCK + position % BLOCK, vector);
+    kernels_.store(cache, slot_of(row), vector);
+  });
+}
+
+void LatentProgram::store_rows(Rows x, int first, const LatentCache& cache, bool ahead) {
+  require(first >= 0 && first + cache.width <= x.width, "store_rows: the columns are outside the activations");
+  require(x.selected == ahead, "store_rows: it stores the logit rows ahead, and the batch's tokens otherwise");
+  use(cache, {});
+  program_.use({x});
+  program_.each_row("store_kv", x, [=, this](int row) {
+    size_t slot = ahead ? slot_of(program_.batch_.logit_rows[row]) + 1 : slot_of(row);
+    if (!ahead || slot % BLOCK) kernels_.store(cache, slot, x[row] + first);
+  });
+}
+
+void LatentProgram::load_rows(const LatentCache& cache, int first, Rows out) {
+  require(first >= 0 && first + cache.width <= out.width, "load_rows: the columns are outside the activations");
+  use(cache, {out});
+  program_.each_row("embed", out, [=, this](int row) {
+    std::fill_n(out[row], out.width, 0.f);
+    kernels_.load(cache, slot_of(row), out[row] + first);
   });
 }
 

@@ -26,6 +26,8 @@ class LatentProgram {
 
   void rotate_heads(Rows x, int heads, const Rotation& rotation);
   void store_latent(Rows x, int first, const LatentNorm& norm, const Rotation& rotation, const LatentCache& cache);
+  void store_rows(Rows x, int first, const LatentCache& cache, bool ahead);
+  void load_rows(const LatentCache& cache, int first, Rows out);
   void head_linear(Rows x, const Matrix& matrix, int heads, Rows out);
   void pick_positions(Rows q, Rows weights, const LatentCache& cache, Rows out);
   void attention(Rows absorbed, Rows q, int heads, const LatentCache& cache, float scale, const Rows* picks, Rows out);
@@ -53,6 +55,7 @@ class LatentProgram {
   void use(const Rotation& rotation, int width);
   void use(const LatentCache& cache, std::initializer_list<Rows> buffers);
   int sequence_of(int row) const;
+  size_t slot_of(int row) const;
   void rotate(const Rotation& rotation, int row, float* head) const;
   std::function<int()> scheduled(Shape shape);
   void cut_tiles(Shape shape, Schedule& schedule) const;

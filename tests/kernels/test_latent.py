@@ -203,3 +203,22 @@ def test_what_does_not_fit_is_refused(native):
     layer.tables[0] = [1]
     with pytest.raises(ValueError, match="outside the cache"):
         layer.step((0, 0, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rows_come_back_as_they_were_stored_and_none_is_stored_ahead_into_another_block(native, reference, dtype):
+    batch, x = make_batch([(12, 4, [2]), (14, 4, [1, 0])], logit_rows=[0, 3, 6]), random(8, 50).to(dtype).float()
+    expected = torch.zeros(8, 45)
+    expected[:, 5:42] = x[:, 3:40]
+    expected[[1, 7], 5:42] = x[[0, 6], 9:46]
+    for backend in (native, reference):
+        cache = backend.new_latent_cache(4, 37, dtype)
+        cache.data.zero_()
+
+        def forward(ops, cache=cache):
+            ops.store_rows(x, 3, cache)
+            ops.store_rows(ops.select(x), 9, cache, ahead=True)
+            return ops.load_rows(cache, 5, 45)
+
+        assert torch.equal(backend.record(forward, Limits(8, 3))(batch), expected)
+        assert not cache.data.flatten(0, -2)[3 * BLOCK_TOKENS :].any()

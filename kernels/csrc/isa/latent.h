@@ -40,6 +40,14 @@ void store_vector(const LatentCache& cache, size_t slot, const float* vector) {
   cache.half ? write(static_cast<uint16_t*>(cache.data)) : write(static_cast<float*>(cache.data));
 }
 
+void load_vector(const LatentCache& cache, size_t slot, float* vector) {
+  auto read = [&](const auto* data) {
+    for (int i = 0; i < cache.width; i += LANES)
+      store_some(vector + i, load_floats(data + slot * cache.padded_width + i), cache.width - i);
+  };
+  cache.half ? read(static_cast<uint16_t*>(cache.data)) : read(static_cast<float*>(cache.data));
+}
+
 // Holds the addresses of one span's vectors, and of the next one's, which are prefetched while this one is worked on.
 class Span {
  public:
@@ -243,7 +251,8 @@ void index(const LatentContext& context, const float* q, const float* weights, i
   }
 }
 
-constexpr LatentKernels TABLE = {.layer_norm = layer_norm, .store = store_vector, .attend = attend, .merge = merge, .index = index};
+constexpr LatentKernels TABLE = {.layer_norm = layer_norm, .store = store_vector, .load = load_vector,
+                                 .attend = attend, .merge = merge, .index = index};
 
 }  // namespace latent
 }  // namespace

@@ -23,6 +23,16 @@ class LatentRecorder(BufferRecorder):
         self._latent.store_latent(self._rows(x), first, native_norm, self._rotation(rotation), cache.native)
         self._held.append(cache)
 
+    def store_rows(self, x: Tensor, first: int, cache: LatentCache, ahead: bool = False) -> None:
+        self._latent.store_rows(self._rows(x), first, cache.native, ahead)
+        self._held.append(cache)
+
+    def load_rows(self, cache: LatentCache, first: int, width: int) -> Tensor:
+        out = self._new(width, selected=False)
+        self._latent.load_rows(cache.native, first, self._rows(out))
+        self._held.append(cache)
+        return out
+
     def head_linear(self, x: Tensor, matrix: PackedMatrix, heads: int, outputs: int) -> Tensor:
         out = self._like(x, heads * outputs)
         self._latent.head_linear(self._rows(x), matrix.native, heads, self._rows(out))
