@@ -6,7 +6,7 @@ compressed vectors themselves, and `head_linear` turns each head's mixture into 
 this, so a token's bits need not depend on its chunk.
 
 A cache comes from `Backend.new_latent_cache`, and takes the batch's `tables`. An indexer keeps its keys in another.
-A rank that holds no heads calls none of these ops.
+A rank that holds no heads calls none of attention's ops.
 """
 
 from collections.abc import Callable
@@ -57,6 +57,15 @@ class LatentOps(Protocol):
 
         The rotation's `first` counts from the first of those columns. x stays as it was.
         """
+
+    def store_rows(self, x: Tensor, first: int, cache: Any, ahead: bool = False) -> None:
+        """Caches the cache's width of x's columns from `first` on, as they are. Hidden states are kept this way.
+
+        With `ahead`, x has the logit rows. Each is stored at the position after its own, unless that begins a block.
+        """
+
+    def load_rows(self, cache: Any, first: int, width: int) -> Tensor:
+        """Gives [rows, width]: the vector at each row's position, in the columns from `first` on, among zeros."""
 
     def head_linear(self, x: Tensor, matrix: Any, heads: int, outputs: int) -> Tensor:
         """Multiplies each head of x [rows, heads * head_dim] by a matrix of its own, and gives [rows, heads * outputs].

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_kernels.latent import NO_POSITION, LatentNorm, Rotation
+from shardline_kernels.ops import BLOCK_TOKENS
 
 MAX_SCORES = 1 << 24  # that are held at a time, over all heads
 
@@ -18,6 +19,7 @@ class LatentReference(ABC):
     """Implements `LatentOps` for `ReferenceOps`, which holds the batch."""
 
     _positions: Tensor
+    _logit_rows: Tensor
     _runs: list[slice]
     _lengths: list[int]
     _slots: dict[bool, Tensor]
@@ -37,9 +39,17 @@ class LatentReference(ABC):
         else:
             normed = functional.layer_norm(normed, [size], norm.weight, norm.bias, norm.eps)
         self.rotate_heads(vectors := torch.hstack([normed, rest]), 1, rotation)
-        runs = zip(self._slots[False], self._runs, strict=True)
-        slots, largest = torch.cat([slots[self._positions[run]] for slots, run in runs]), torch.finfo(cache.dtype).max
-        cache[slots] = vectors.clamp(-largest, largest).to(cache.dtype)
+        self.store_rows(vectors, 0, cache)
+
+    def store_rows(self, x: Tensor, first: int, cache: Tensor, ahead: bool = False) -> None:
+        slots, largest = self._own_slots(), torch.finfo(cache.dtype).max
+        if ahead:
+            slots = slots[self._logit_rows] + 1
+            x, slots = x[slots % BLOCK_TOKENS > 0], slots[slots % BLOCK_TOKENS > 0]
+        cache[slots] = x[:, first : first + cache.shape[1]].clamp(-largest, largest).to(cache.dtype)
+
+    def load_rows(self, cache: Tensor, first: int, width: int) -> Tensor:
+        return functional.pad(cache[self._own_slots()].float(), (first, width - first - cache.shape[1]))
 
     def head_linear(self, x: Tensor, matrix: Any, heads: int, outputs: int) -> Tensor:
         weights = matrix.widen().unflatten(0, (heads, -1))[:, :outputs]
@@ -69,6 +79,10 @@ class LatentReference(ABC):
             scores = torch.cat([absorbed[rows].unflatten(1, (heads, rank)), rotated[rows]], -1) @ vectors.T * scale
             out[rows] = (scores.masked_fill_(~visible[:, None], -math.inf).softmax(-1) @ values).flatten(1)
         return out
+
+    def _own_slots(self) -> Tensor:
+        runs = zip(self._slots[False], self._runs, strict=True)
+        return torch.cat([slots[self._positions[run]] for slots, run in runs])
 
     def _contexts(self, cache: Tensor, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields runs of rows, their sequence's vectors [positions, width], and which of those each row may see."""

@@ -28,6 +28,12 @@ class CudaLatentOps:
         self._rope_length = rotation.rope.shape[-2]
         latent_rows.store_latent(x, first, norm, rotation, cache, self._batch, self._target)
 
+    def store_rows(self, x: Tensor, first: int, cache: Tensor, ahead: bool = False) -> None:
+        latent_rows.store_rows(x, first, cache, self._batch.logit_slots if ahead else self._batch.slots, ahead)
+
+    def load_rows(self, cache: Tensor, first: int, width: int) -> Tensor:
+        return latent_rows.load_rows(cache, first, width, self._batch.slots, self._target.dtype)
+
     def head_linear(self, x: Tensor, matrix: DeviceMatrix, heads: int, outputs: int) -> Tensor:
         [part] = matrix.parts
         return latent_rows.head_linear(x, part.data, heads, outputs, self._target)

@@ -178,3 +178,18 @@ def test_the_indexer_picks_the_best_positions_and_the_earlier_of_equals(
     q, weights = held.rows(heads * width, MIXED, 1), held.rows(heads, MIXED, 2).float()
     expected = ReferenceOps(held.batch(MIXED)).pick_positions(q.float(), weights, held.cache, count)
     assert torch.equal(held.run("pick_positions", MIXED, q, weights, held.cache, count, bucket=bucket), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_are_stored_and_loaded_and_padding_stores_none_ahead(dtype):
+    batch, x = make_batch([(12, 4, [2]), (14, 4, [1, 0])], logit_rows=[3, 6]), random(11, 1100).to(dtype)
+    results = []
+    for ops, device, rows in (
+        (cuda_ops(dtype, batch, bucket=Bucket.decode(11, 32, False)), DEVICE, 11),
+        (ReferenceOps(batch), "cpu", 8),
+    ):
+        cache, own = torch.zeros(4 * BLOCK_TOKENS, 1037, dtype=dtype, device=device), x[:rows].to(device)
+        ops.store_rows(own, 3, cache)
+        ops.store_rows(ops.select(own), 9, cache, ahead=True)
+        results.append((cache.cpu(), ops.load_rows(cache, 5, 1050)[:8].cpu().float()))
+    assert all(map(torch.equal, *results))

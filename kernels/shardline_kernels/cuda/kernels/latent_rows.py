@@ -19,6 +19,7 @@ from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import BLOCK_TOKENS
 
 HEADS_AT_ONCE = 16  # that one program rotates
+COPIED = 1024  # the columns that one program copies
 
 
 def new_cache(blocks: int, width: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -45,6 +46,20 @@ def store_latent(
         torch.finfo(cache.dtype).max, triton.next_power_of_2(width),
         num_warps=4, launch_pdl=target.use_pdl,
     )  # fmt: skip
+
+
+def store_rows(x: Tensor, first: int, cache: Tensor, slots: Tensor, ahead: bool) -> None:
+    if len(x):
+        _store_rows[len(x), triton.cdiv(cache.shape[1], COPIED)](
+            x, cache, slots, x.shape[1], first, cache.shape[1], int(ahead), BLOCK_TOKENS,
+            torch.finfo(cache.dtype).max, COPIED,
+        )  # fmt: skip
+
+
+def load_rows(cache: Tensor, first: int, width: int, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    out = slots.new_empty(len(slots), width, dtype=dtype)
+    _load_rows[len(out), triton.cdiv(width, COPIED)](cache, slots, out, width, first, cache.shape[1], COPIED)
+    return out
 
 
 def head_linear(x: Tensor, weight: Tensor, heads: int, outputs: int, target: Target) -> Tensor:
@@ -153,3 +168,28 @@ def _head_linear(
         acc = dot(inputs, tl.load(weight + first, (outputs < OUTPUTS) & (lanes[:, None] < INPUTS - first), 0.0), acc)
     places = out + (rows * HEADS + head) * OUTPUTS + outputs
     tl.store(places, round_to(acc, out.dtype.element_ty), (rows < count) & (outputs < OUTPUTS))
+
+
+@Kernel
+@triton.jit
+def _store_rows(
+    x: tl.tensor, cache: tl.tensor, slots: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr,
+    AHEAD: tl.constexpr, BLOCK: tl.constexpr, LARGEST: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    slot = tl.load(slots + row).to(tl.int64)
+    live = (columns < WIDTH) & (slot >= 0) & (slot % BLOCK + AHEAD < BLOCK)
+    values = tl.load(x + row * STRIDE + FIRST + columns, live).to(tl.float32)
+    store_saturated(cache + (slot + AHEAD) * WIDTH + columns, values, live, LARGEST)
+
+
+@Kernel
+@triton.jit
+def _load_rows(
+    cache: tl.tensor, slots: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    slot, own = tl.load(slots + row).to(tl.int64), columns - FIRST
+    values = tl.load(cache + slot * WIDTH + own, (own >= 0) & (own < WIDTH) & (slot >= 0), 0.0).to(tl.float32)
+    tl.store(out + row * STRIDE + columns, round_to(values, out.dtype.element_ty), columns < STRIDE)
