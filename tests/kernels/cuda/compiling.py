@@ -276,7 +276,7 @@ def worth_compiling(gpu, variants, twins):
 
 def describe(kernel):
     ptx = kernel.asm["ptx"]
-    early, waits, _ = ptx.partition("griddepcontrol.wait")
+    early, waits, _ = ptx.rpartition("griddepcontrol.wait")  # an idle program may have a wait of its own
     return {
         # Whether it may start early, and yet write or stream its inputs before it has waited.
         "races": kernel.metadata.launch_pdl
