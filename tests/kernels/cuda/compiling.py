@@ -157,6 +157,7 @@ def latents(gpu, heads=128, deterministic=False, dtype=torch.bfloat16):
     for phase, ops in passes(target, buckets(target)):
         yield phase
         x = ops.embed(matrix(VOCABULARY, 2112, "plain", dtype), 0)
+        ops.store_rows(ops.load_rows(cache, 896, 7168), 896, cache)
         ops.store_latent(x, 1536, LatentNorm(empty(512), None, 1e-6), Rotation(rope, 512, True), cache)
         ops.store_latent(
             empty(len(x), 192), 0, LatentNorm(empty(128), empty(128), 1e-6), Rotation(rope, 0, False), keys

@@ -167,6 +167,7 @@ class Bucket:
             "state_jobs": self.state_jobs * STATE_FIELDS,
             "logit_rows": self.logit_rows,
             "logit_adapters": self.logit_rows,
+            "logit_slots": self.logit_rows,
             "prefill_jobs": self.prefill_jobs * JOB_FIELDS,
             "decode_jobs": (self.decodes + self.spare_jobs) * JOB_FIELDS,
             "merges": self.merges * MERGE_FIELDS,
@@ -200,6 +201,7 @@ class DeviceBatch(NamedTuple):
     state_jobs: Tensor  # [jobs * STATE_FIELDS]
     logit_rows: Tensor  # padded with 0
     logit_adapters: Tensor
+    logit_slots: Tensor  # padded with -1
     prefill_jobs: Tensor  # [jobs * JOB_FIELDS]
     decode_jobs: Tensor  # [jobs * JOB_FIELDS]
     merges: Tensor  # [merges * MERGE_FIELDS]: the rows whose keys are split over several jobs
@@ -272,6 +274,7 @@ def fill(buffer: Indices, batch: Batch, bucket: Bucket, stores: bool = True) -> 
     decode_jobs, merges = _cut_decodes(np.hstack([runs[:, short], padded_runs]), bucket)
     contents: dict[str, Integers] = {"tokens": batch.tokens, "positions": batch.positions, "slots": slots}
     contents |= {"logit_rows": batch.logit_rows, "decode_jobs": decode_jobs, "merges": merges}
+    contents["logit_slots"] = slots[batch.logit_rows] if stores else slots
     if batch.rotations.any():
         contents["rotations"] = batch.rotations[sequences]
     if batch.adapters.any():
@@ -303,7 +306,7 @@ def fill(buffer: Indices, batch: Batch, bucket: Bucket, stores: bool = True) -> 
             raise ValueError(f"the batch's {name} do not fit {bucket} in a buffer of {len(buffer)}")
     head: int = sections["tables"].start
     buffer[:head] = 0
-    buffer[sections["slots"]] = buffer[sections["window_slots"]] = -1
+    buffer[sections["slots"]] = buffer[sections["window_slots"]] = buffer[sections["logit_slots"]] = -1
     buffer[sections["state_targets"]] = NO_STATE
     for name, values in contents.items():
         buffer[sections[name]][: values.size] = values.ravel()
