@@ -71,10 +71,10 @@ def convert_model(
         if not model.files.keys() & TOKENIZER_FILES:
             log.warning("The source has no tokenizer, so serving the save will need --tokenizer")
         if weights.scheme is AUTO:
-            from shardline_cluster.model.calibrate import calibrate
+            from shardline_cluster.model.auto_scheme import with_auto_scheme
 
             share = Share(threads, threads, False, memory * weights.tp)
-            weights = calibrate(weights, model.tokenizer_folder, share, "auto", None)
+            weights = with_auto_scheme(weights, model.tokenizer_folder, share, "auto", None)
         if calibration:
             from shardline_cluster.model.calibration import calibrated_weights
 

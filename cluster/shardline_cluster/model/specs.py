@@ -68,11 +68,11 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
 
     split = weights.cache_split(settings.max_model_len)
     if weights.scheme is AUTO:
-        from shardline_cluster.model.calibrate import calibrate
+        from shardline_cluster.model.auto_scheme import with_auto_scheme
 
         size()  # what cannot fit at its smallest is refused before minutes of measuring
         kv_tokens = settings.kv_cache_tokens or split.tokens_for(settings.max_model_len or 0)
-        weights = calibrate(weights, model.tokenizer_folder, share, settings.backend, kv_tokens, room)
+        weights = with_auto_scheme(weights, model.tokenizer_folder, share, settings.backend, kv_tokens, room)
     if model.quantized:
         log.info("The weights are already quantized, as %s", weights.scheme.describe())
     elif weights.scheme.layers:

@@ -38,7 +38,7 @@ def median(values):
 "Are you sure this is the right road?" she asked. He looked at the map again and did not answer."""
 
 
-def calibrate(
+def with_auto_scheme(
     weights: Weights,
     tokenizer_folder: Path,
     share: Share,
