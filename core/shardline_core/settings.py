@@ -8,7 +8,7 @@ from shardline_core.errors import without_secrets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SERVICE = "default"
-SPECULATE_MODES = ("auto", "off", "ngram", "self")  # any other value of --speculate is a draft model
+SPECULATE_MODES = ("auto", "off", "ngram", "self", "mtp")  # any other value of --speculate is a draft model
 # At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
 GC_THRESHOLD = 20_000
 
@@ -88,9 +88,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = 0.4
     speculate: Annotated[
         str,
-        about(
-            "Where drafts come from: off, ngram (text seen before, as auto), self (an int4 copy) or a smaller model."
-        ),
+        about("The drafts: off, ngram (seen text, as auto), self (an int4 copy), mtp (its own head) or a small model."),
     ] = "auto"
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], about("The share of each GPU's memory to fill.")
