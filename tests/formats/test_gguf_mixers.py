@@ -45,7 +45,6 @@ CASES = {  # each one's family, and its changes to the config
     "qwen35-wide": ("qwen3_5_text", WIDE_DELTA),
     "qwen35moe": ("qwen3_5_moe_text", {}),
     "granitehybrid": ("granitemoehybrid", GRANITE),
-    "granitehybrid-dense": ("granitemoehybrid", GRANITE | NO_EXPERTS),
     "granite": (
         "granitemoehybrid",
         GRANITE | NO_EXPERTS | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},

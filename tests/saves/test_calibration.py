@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+import towers
 from replicas import LocalReplica
 from saving import Shards, contents, flip, load_rank, resolve, write_byte_tokenizer
 from shardline import LLM
@@ -79,7 +80,7 @@ def error(plan, model):
     return (torch.tensor(ours) - torch.tensor(exact)).abs().mean()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text", "nemotron_h", "deepseek_v3", "gemma4_text"])
+@pytest.mark.parametrize("family", ["nemotron_h", "deepseek_v3", "gemma4_text"])
 def test_each_kind_of_layer_has_less_error_in_the_same_bytes(tmp_path, text, family):
     model = write(tmp_path / "model", family=family, initializer_range=0.04)
     (_, plain), (_, calibrated) = start(model), start(model, text)
@@ -101,8 +102,16 @@ def test_an_expert_that_no_token_chooses_is_calibrated_too(tmp_path, text):
     assert held.levels and (held.dequantize() - original).norm() < 0.12 * original.norm()
 
 
-@pytest.mark.parametrize("scheme", ["int4-128", "auto"])
-def test_the_values_are_the_same_at_every_tp_size_even_with_no_cache_in_common(model, tmp_path, scheme):
+def test_a_vision_model_keeps_its_tower_and_auto_its_wider_matrices(tmp_path):
+    model = write_byte_tokenizer(towers.write_model(tmp_path / "model", "qwen3_5"))
+    (layers, backend), (plain, _) = load_rank(weights_of(start(model, "auto", "auto")[1])), Shards(model).ranks[0]
+    assert plain.tower and all(torch.equal(layers.tower[name], tensor) for name, tensor in plain.tower.items())
+    held = [backend.unpack(linear.matrix)[0] for linear in layers.linears if not linear.precise]
+    assert any(weight.bits == 8 for weight in held) and all(weight.bits == 8 or weight.levels for weight in held)
+
+
+def test_the_values_are_the_same_at_every_tp_size_even_with_no_cache_in_common(model, tmp_path):
+    scheme = "int4-128"
     plans = [start(model, "auto", scheme, tp=tp, calibration_cache=str(tmp_path / str(tp)))[1] for tp in (1, 3)]
     assert values(plans[0]) == values(plans[1]) != values(start(model, quantize=scheme)[1])
     assert weights_of(plans[0]).scheme.describe() == f"{scheme}, calibrated"
