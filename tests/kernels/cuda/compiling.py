@@ -45,6 +45,7 @@ SCHEMES = {
     "fp8": (torch.float8_e4m3fn, 8, 128),
 }
 RUN = JITFunction.run
+WAIT = "griddepcontrol.wait"
 empty = partial(torch.empty, device="meta")
 
 
@@ -275,13 +276,27 @@ def worth_compiling(gpu, variants, twins):
     return list(dict.fromkeys(chosen))
 
 
+def before_waiting(ptx):
+    """The lines that a program can reach, on any path, before it waits for the kernel ahead of it."""
+    lines = [line.partition("//")[0].strip() for line in ptx.splitlines()]
+    todo, seen = [0], set()
+    while todo:
+        if (place := todo.pop()) in seen or place == len(lines) or WAIT in lines[place]:
+            continue
+        seen.add(place)
+        if branch := re.search(r"\bbra\S*\s+(\S+);", lines[place]):
+            todo.append(lines.index(f"{branch[1]}:"))
+        if not lines[place].startswith(("bra", "ret;")):
+            todo.append(place + 1)
+    return "\n".join(lines[place] for place in seen)
+
+
 def describe(kernel):
     ptx = kernel.asm["ptx"]
-    early, waits, _ = ptx.rpartition("griddepcontrol.wait")  # an idle program may have a wait of its own
     return {
         # Whether it may start early, and yet write or stream its inputs before it has waited.
         "races": kernel.metadata.launch_pdl
-        and (not waits or bool(re.search(r"st\.global|atom\.|cp\.async\.c", early))),
+        and (WAIT not in ptx or bool(re.search(r"st\.global|atom\.|cp\.async\.c", before_waiting(ptx)))),
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         **sass.resources(kernel),
