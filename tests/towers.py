@@ -67,11 +67,12 @@ FAMILIES = {
 }
 
 
-def write_model(folder, family, original_format=True, **text_changes):
-    own = FAMILIES[family]
+def write_model(folder, family, original_format=True, tower=(), **text_changes):
+    own = copy.deepcopy(FAMILIES[family])
+    own.config["vision_config"].update(tower)
     text = tiny_config(own.text, **TOKENS | dict(own.text_changes) | text_changes).to_dict()
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, text_config=text, **copy.deepcopy(own.config))
+    config = AutoConfig.for_model(family, text_config=text, **own.config)
     model = randomize(AutoModelForImageTextToText.from_config(config))
     for name, tensor in model.state_dict().items():  # Gemma's start as constants or with no limits
         if name.endswith(("projection_weight", "embedding_table")):
@@ -135,13 +136,13 @@ class SeeingReplica(LocalReplica):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, **processor_settings):
         options = {"dtype": torch.float32, "experts_implementation": "eager"}
         self.model = AutoModelForImageTextToText.from_pretrained(folder, **options)
         name = json.loads((Path(folder) / "preprocessor_config.json").read_text())["image_processor_type"]
         model = name.removesuffix("ImageProcessor").lower().replace("2vl", "2_vl")
         module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
-        self.processor = getattr(module, f"{name}Pil").from_pretrained(folder)
+        self.processor = getattr(module, f"{name}Pil").from_pretrained(folder, **processor_settings)
 
     @torch.no_grad()
     def logprobs(self, prompt, answer=()):

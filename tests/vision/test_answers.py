@@ -40,6 +40,13 @@ def test_gemma_4s_smaller_models_read_an_image_from_left_to_right(tmp_path):
     assert replica.score(prompt) == pytest.approx(Oracle(tmp_path).logprobs(prompt), abs=2e-4)
 
 
+@pytest.mark.parametrize("taps", [[8, 16, 24], [2, 0, 0, 1, 7]])
+def test_deepstack_taps_only_the_layers_that_both_models_have(tmp_path, taps):
+    replica = SeeingReplica(write_model(tmp_path, "qwen3_vl", tower={"deepstack_visual_indexes": taps}))
+    prompt = replica.prompt(3, PICTURES[2], 5)
+    assert replica.score(prompt) == pytest.approx(Oracle(tmp_path).logprobs(prompt), abs=2e-4)
+
+
 @pytest.mark.parametrize("family", VARIED)
 def test_an_answer_has_the_same_bits_whatever_else_happens(written, family):
     flags = {"dtype": "bfloat16", "quantize": "int8"}

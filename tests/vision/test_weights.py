@@ -108,6 +108,12 @@ def test_a_tower_that_lacks_a_tensor_fails_only_requests_with_images(written, tm
     assert SeeingReplica(tmp_path).answer([3, 4], **GREEDY).finish == "length"
 
 
+def test_a_tower_that_is_narrower_than_its_model_fails_only_requests_with_images(tmp_path):
+    replica = SeeingReplica(write_model(tmp_path, "qwen2_5_vl", tower={"out_hidden_size": 40}))
+    assert "rows have 40 numbers, and not 72" in replica.answer(replica.prompt(3, picture(50, 40)), **GREEDY).error
+    assert replica.answer([3, 4], **GREEDY).finish == "length"
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_random_weights_take_images(written, family):
     assert describe(written(family), load_format="dummy").finish == "length"

@@ -96,8 +96,7 @@ def read_vision(raw: dict[str, Any]) -> Vision | None:
     written = json.dumps(kept | {"audio_config": None} if "audio_config" in kept else kept)
     try:
         config = parse_config(written)
-        levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-        levels = levels if raw["model_type"].startswith("qwen3_vl") else 1  # Qwen3.5's configs keep the key, unread
+        levels = _count_levels(config)
         weights = _count_weights(kind, config, levels)
     except Exception as error:  # transformers' validators raise many kinds
         log.warning("The model will take no images, as its vision_config is not valid: %s", first_line(error))
@@ -117,6 +116,14 @@ def parse_config(written: str) -> Any:
 
     raw = json.loads(written)
     return CONFIG_MAPPING[raw["model_type"]](**raw)
+
+
+def _count_levels(config: Any) -> int:
+    """Counts a tower's outputs. DeepStack taps only layers that exist, and Qwen3.5's configs keep its key, unread."""
+    if not config.model_type.startswith("qwen3_vl"):
+        return 1
+    tower = config.vision_config
+    return 1 + len({index for index in tower.deepstack_visual_indexes if 0 <= index < tower.depth})
 
 
 def _count_weights(kind: TowerKind, config: Any, levels: int) -> int:

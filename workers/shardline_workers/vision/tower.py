@@ -33,6 +33,7 @@ class Tower:
         self._kind, self._device = vision.kind, device
         self._stream = None if device == CPU else torch.cuda.Stream(device)
         self._processor, self._model = open_processor(vision), _build_skeleton(vision)
+        self._width = vision.levels * self._model.config.text_config.hidden_size
         state = {}
         for name, blank in self._model.state_dict().items():
             if (stored := tensors.get(f"model.{name}")) is None:
@@ -54,6 +55,8 @@ class Tower:
         with torch.no_grad(), self._paced(gate, threads):
             parts = [self._embed_part(part) for part in self._parts(inputs)]
         embeddings: Embeddings = np.concatenate(parts)
+        if embeddings.shape[1] != self._width:
+            raise ValueError(f"the vision tower's rows have {embeddings.shape[1]} numbers, and not {self._width}")
         if not np.isfinite(embeddings).all():
             raise ArithmeticError("the vision tower's output was not finite")
         return embeddings
