@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from drafting import draft_at_any_cost
 from guided import BAD_WORDS, END, GRAMMAR, LEXICON, check_guided_answers
 from overlapping import overlap
 from replicas import LocalReplica, make_spec
 from shardline_core.errors import SetupError
 from shardline_workers.engine import speculator
 from shardline_workers.speculation.acceptance import MAX_DRAFT, Acceptance, Guess, Kind
-from shardline_workers.speculation.controller import PROBE_STEPS, DraftController, DraftingCosts, Lengths
+from shardline_workers.speculation.controller import PROBE_STEPS, DraftController
 from shardline_workers.speculation.suffixes import LONGEST_MATCH, Histories, guess_from
 from tiny import write_model, write_servable_model
 
@@ -33,16 +34,7 @@ SAMPLINGS = [
 
 @pytest.fixture
 def boundless(monkeypatch):
-    """Has every guess checked, whatever it costs, so that no test depends on a clock."""
-
-    def lengths(self, chances, most, drafting=0):
-        counts = [min(len(own), most // len(chances)) for own in chances]
-        return Lengths(counts, 2 + drafting)
-
-    monkeypatch.setattr(DraftingCosts, "repays", lambda *_: True)
-    monkeypatch.setattr(DraftController, "lengths", lengths)
-    monkeypatch.setattr(DraftController, "is_open", lambda self, _: bool(self.plain_seconds))
-    monkeypatch.setattr(DraftController, "is_full", lambda *_: False)
+    draft_at_any_cost(monkeypatch)
 
 
 def check_any_drafts(replica, monkeypatch, seeds):

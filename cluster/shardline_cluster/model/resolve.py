@@ -18,7 +18,7 @@ from shardline_core.settings import SPECULATE_MODES, ModelSettings
 from shardline_core.storage.keys import read_key
 from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.schemes import parse_scheme
-from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Source, parse_json
+from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Save, Source, parse_json
 from shardline_workers.checkpoints.sources.places import locate
 from shardline_workers.checkpoints.sources.side_files import (
     CONFIG,
@@ -126,6 +126,8 @@ def resolve_model(
     ):
         files |= {name: data for name, data in replaced.files.items() if name in PROCESSOR_FILES}
     architecture, no_images = _with_images(config.architecture, source, files)
+    if settings.speculate == "mtp":
+        architecture = _with_mtp(architecture, source, required=not replaced)
     weights = Weights(
         architecture=architecture,
         source=source,
@@ -178,6 +180,29 @@ def _share_tokens(*models: dict[str, bytes]) -> bool:
     if not (isinstance(first, dict) and isinstance(second, dict)):
         return first == second
     return len(first.items() & second.items()) > 0.99 * min(len(first), len(second))
+
+
+def _with_mtp(model: Architecture, source: Source, required: bool) -> Architecture:
+    """Gives a model its checkpoint's MTP head. Weights that replace others may lack one, as a flag cannot change."""
+    from shardline_workers.checkpoints.opening import has_mtp
+    from shardline_workers.models.families.mtp import WITH_MTP, mtp_layers
+
+    whole = replace(model, mtp_layers=mtp_layers(model))
+    if model.eager:
+        lack = "the eager runner takes no drafts"
+    elif not whole.mtp_layers:
+        lack = f"this {model.family} model has none. These families may: {', '.join(WITH_MTP)}"
+    elif isinstance(source, Dummy) or has_mtp(source, whole):
+        return whole
+    elif isinstance(source, Save):
+        lack = f"{source.describe()} was saved without one. Convert the original with --keep-mtp"
+    else:
+        lack = f"{source.describe()} has none"
+    problem = f"--speculate mtp needs a head for multi-token prediction, and {lack}."
+    if required:
+        raise SetupError(problem)
+    log.warning("%s Only seen text gives drafts", problem)
+    return model
 
 
 def _with_images(model: Architecture, source: Source, files: dict[str, bytes]) -> tuple[Architecture, str]:

@@ -13,7 +13,7 @@ from shardline_core.storage.location import Location
 from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.formats.checkpoint import FLOAT_TYPES, Checkpoint, LazyTensor, dummy_checkpoint
 from shardline_workers.checkpoints.formats.manifest import SCALES
-from shardline_workers.checkpoints.formats.names import is_unused, model_name
+from shardline_workers.checkpoints.formats.names import MTP, is_unused, model_name, mtp_name
 from shardline_workers.checkpoints.formats.pickle_file import pickled_checkpoint
 from shardline_workers.checkpoints.formats.safetensors_file import safetensors_checkpoint
 from shardline_workers.checkpoints.formats.save_file import join_planes, saved_checkpoint
@@ -109,6 +109,13 @@ def unused_tensors(
     return checkpoint.unused
 
 
+def has_mtp(source: Folder | Gguf | Tensorized | Save | HubModel, architecture: Architecture) -> bool:
+    """Tells whether a source has tensors for the architecture's MTP head. Of a hub model, an index is enough."""
+    listed = source.indexed_tensors() if isinstance(source, HubModel) else None
+    names = (mtp_name(WRAPPERS.sub("", each), architecture) for each in listed or unused_tensors(source, architecture))
+    return any(name and name.startswith("mtp.eh_proj.") for name in names)
+
+
 def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
     """Undoes what a trainer does to tensors' names, drops its heads, and sets aside all that text never reads."""
     if any(".lora_A." in name or ".base_layer." in name for name in checkpoint.tensors):
@@ -119,11 +126,13 @@ def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
     tensors = {WRAPPERS.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
     if len(tensors) < len(checkpoint.tensors):
         return  # a tensor is there under two names, and the check of the names reports one
-    tensors = {name: tensor for name, tensor in tensors.items() if not TRAINING_HEAD.fullmatch(name)}
+    tensors = {name: tensor for name, tensor in tensors.items() if MTP.match(name) or not TRAINING_HEAD.fullmatch(name)}
     if f"{TABLE.removeprefix('model.')}.weight" in tensors:  # it was saved from the base class, with no LM head
         tensors = {name if name.startswith(HEAD) else f"model.{name}": tensor for name, tensor in tensors.items()}
     checkpoint.unused = {name: tensor for name, tensor in tensors.items() if is_unused(name, model)}
     checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if name not in checkpoint.unused}
+    if model.mtp_layers:
+        checkpoint.tensors |= {own: each for name, each in checkpoint.unused.items() if (own := mtp_name(name, model))}
 
 
 def _describe(plain: Expected, model: Architecture, stored: str) -> Described | None:

@@ -29,7 +29,7 @@ class DraftShard:
 
 @dataclass(frozen=True)
 class WithDraft(Recording):
-    """Runs each batch on the model that it is for."""
+    """Runs each batch on the model that it is for. The draft may be the target's own MTP head."""
 
     target: Recording
     draft: Recording

@@ -300,7 +300,8 @@ class Runner(BaseRunner):
         model.layers.share_weights(self.layers)
         self.adapters.install(adapters, model.layers)
         model.layers.allocate_caches(self.backend, CacheBlocks(0), getattr(torch, self.spec.weights.cache_dtype))
-        self.backend.precompile(model, limits_of(self.spec), threads)
+        for forward in (model, model.mtp) if model.mtp else (model,):
+            self.backend.precompile(forward, limits_of(self.spec), threads)
 
     def _open_tower(self, device: torch.device) -> None:
         if (vision := self.spec.weights.architecture.vision) and self.rank == 0:
@@ -326,6 +327,8 @@ class Runner(BaseRunner):
         self.forward = self.backend.record(self._model, limits)
         if self._draft and self.spec.draft:
             self.forward = WithDraft(self.forward, self.backend.record(self._draft.model, limits_of(self.spec.draft)))
+        elif head := self._model.mtp:
+            self.forward = WithDraft(self.forward, self.backend.record(head, dataclasses.replace(limits, states=False)))
 
     def _on_all_ranks(self, holds: bool) -> bool:
         if self._peers:

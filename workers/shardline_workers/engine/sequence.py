@@ -102,6 +102,7 @@ class Sequence:
         self.window = WindowTable()  # its blocks in the sliding layers, if those have a pool of their own
         self.state = StateTable()  # its slots in the recurrent layers
         self.computed = self.published = 0
+        self.mtp_rows = 0  # the positions for which an MTP head has KV in its blocks
         self.long = 0 < self._short_tokens < self.length
         self._root = root_hash(self._version, self._cache_salt, self.adapter, self.long)
         self._hashes: list[bytes] = []

@@ -5,7 +5,9 @@ from array import array
 from collections.abc import Collection
 
 from shardline_workers.engine.draft_model import DraftModel
+from shardline_workers.engine.drafter import Drafter
 from shardline_workers.engine.model_runner import ModelRunner
+from shardline_workers.engine.mtp_drafter import MtpDrafter
 from shardline_workers.engine.scheduler import Chunk
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.spec import ReplicaSpec
@@ -28,9 +30,8 @@ class Speculator:
         self._histories = Histories()
         self._most = spec.logit_rows
         self._searching = True  # it is not while the batch is full
-        self._model = DraftModel(spec, spec.draft, runner) if spec.draft else None
-        size = spec.draft.weights.estimated_bytes / spec.weights.estimated_bytes if spec.draft else 0
-        self._costs = DraftingCosts(size, ROW_COSTS[spec.weights.device])
+        self._model = _open_drafter(spec, runner)
+        self._costs = DraftingCosts(self._model.size if self._model else 0, ROW_COSTS[spec.weights.device])
         self._drafted: dict[Sequence, Guess] = {}  # by the model, for the step that is running
 
     def advance(self, sequence: Sequence, tokens: list[int]) -> None:
@@ -88,7 +89,7 @@ class Speculator:
         return [array("i", each.tokens[:count]) for each, count in zip(guesses.values(), counts, strict=True)]
 
     def _run_model(
-        self, model: DraftModel, guesses: dict[Sequence, Guess], chances: dict[Sequence, list[float]], most: int
+        self, model: Drafter, guesses: dict[Sequence, Guess], chances: dict[Sequence, list[float]], most: int
     ) -> None:
         """Replaces unlikely guesses by the draft model's, a token at a time, for as long as one more should pay."""
         costs, plain, spent = self._costs, self._controller.plain_seconds, 0.0
@@ -101,9 +102,7 @@ class Speculator:
             if self._controller.lengths(list(hoped.values()), most, spent + costs.step).gain <= now:
                 return
             began = time.perf_counter()
-            for sequence, guess in going.items():
-                model.extend(sequence, guess.tokens[-1]) if guess.tokens else model.follow(sequence)
-            drawn, tokens = model.step({each: len(each.tokens) + len(guess.tokens) for each, guess in going.items()})
+            drawn, tokens = model.step(going)
             spent += costs.step
             for sequence, (token, kind) in drawn.items():
                 guess = Guess([*going[sequence].tokens, token], [*going[sequence].kinds, kind])
@@ -112,13 +111,14 @@ class Speculator:
                 costs.see_chance(self._acceptance.chance(kind))
             if not costs.see_step(len(going), tokens, (time.perf_counter() - began) / plain):
                 return  # it has been catching up with a prompt, and the streams have waited long enough
-            going = {each: going[each] for each in drawn if len(going[each].tokens) < min(each.draft_room, MAX_DRAFT)}
+            rooms = {each: min(each.draft_room, model.room(each), MAX_DRAFT) for each in drawn}
+            going = {each: going[each] for each in drawn if len(going[each].tokens) < rooms[each]}
 
-    def _needs_model(self, model: DraftModel, sequence: Sequence, chances: list[float]) -> bool:
+    def _needs_model(self, model: Drafter, sequence: Sequence, chances: list[float]) -> bool:
         """Says whether the model should draft for a sequence. Under a grammar, its drafts would have no masks."""
         if sequence.grammar_state or not sequence.draft_room or (chances and chances[0] >= LIKELY):
             return False
-        if not model.fits(sequence):
+        if not model.room(sequence):
             model.end(sequence)
             return False
         return self._costs.repays(model.lag(sequence), sequence.generated, sequence.draft_room)
@@ -130,3 +130,9 @@ class Speculator:
             self._searching = not self._controller.is_full(len(chunks))
         else:
             self._searching = self._searching or len(chunks) == 1
+
+
+def _open_drafter(spec: ReplicaSpec, runner: ModelRunner) -> Drafter | None:
+    if spec.draft:
+        return DraftModel(spec, spec.draft, runner)
+    return MtpDrafter(spec, runner) if spec.weights.architecture.mtp_layers else None

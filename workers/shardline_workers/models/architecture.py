@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 
 from shardline_core.errors import SetupError
-from shardline_workers.models.axes import Axis
+from shardline_workers.models.axes import Axis, Split, Units
 from shardline_workers.models.eager import Eager
 from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.base import Fused, Projection, Spec
@@ -77,7 +77,8 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     logit_gain: float = 1.0
     logit_softcap: float = 0.0
     norm_offset: float = 0.0  # is added to every norm's weight
-    draft_layers: int = 0  # the checkpoint's layers for multi-token prediction. They follow the others, and are unused
+    draft_layers: int = 0  # the layers for multi-token prediction (MTP) that a checkpoint may store after the others
+    mtp_layers: tuple[LayerSpec, ...] = ()  # set if its MTP head is held. That changes no answer, nor the version
     eager: Eager | None = None  # set if the eager runner serves it, and then there are no layer specs
     vision: Vision | None = None  # set if it takes images. It changes no answer to text, nor the weights version
 
@@ -110,14 +111,25 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def kinds(self) -> Counter[LayerSpec]:
-        """Counts the layers of each kind."""
-        return Counter(self.layer_specs)
+        """Counts the layers of each kind, with those of any MTP head."""
+        return Counter(self.layer_specs + self.mtp_layers)
+
+    @property
+    def mtp_projection(self) -> Projection:
+        """Gives the matrix that merges a token's embedding with a hidden state, into the MTP head's input."""
+        return Projection({"eh_proj": Axis(self.hidden)}, Split(2 * self.hidden))
+
+    @property
+    def mtp_columns(self) -> Axis:
+        """Says which columns of the hidden states each rank caches for the MTP head."""
+        return Units(self.hidden, self.hidden)
 
     @cached_property
     def projections(self) -> list[tuple[Projection, int]]:
         """Lists the projections of each kind of layer, with the number of layers of that kind."""
         hidden, inputs = Axis(self.hidden), self.layer_input
         own = [(inputs.model_projection(hidden, len(self.layer_specs)), 1)] if inputs else []
+        own += [(self.mtp_projection, 1)] if self.mtp_layers else []
         return [(each, count) for kind, count in self.kinds.items() for each in kind.projections(hidden)] + own
 
     def output_axis(self, module: str) -> Axis | None:
@@ -130,10 +142,11 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     def fused(self) -> dict[str, Fused]:
         """Describes the mixers' modules that a checkpoint may store fused. They and their parts have whole names."""
         found = {}
-        for index, layer in enumerate(self.layer_specs):
-            for name, module in layer.mixer.fused.items() if layer.mixer else ():
-                parts = {f"model.layers.{index}.{part}": rows for part, rows in module.parts.items()}
-                found[f"model.layers.{index}.{name}"] = module._replace(parts=parts)
+        for stack, layers in (("model", self.layer_specs), ("mtp", self.mtp_layers)):
+            for index, layer in enumerate(layers):
+                for name, module in layer.mixer.fused.items() if layer.mixer else ():
+                    parts = {f"{stack}.layers.{index}.{part}": rows for part, rows in module.parts.items()}
+                    found[f"{stack}.layers.{index}.{name}"] = module._replace(parts=parts)
         return found
 
     def expert_count(self, module: str) -> int:
@@ -143,7 +156,8 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
 
     def locate(self, module: str) -> tuple[LayerSpec | None, str]:
         """Returns the layer that holds a module, if any does, and the module's name within it."""
-        match = re.fullmatch(r"model\.layers\.(\d{1,9})\.(.*)", module)
-        if not match or int(match[1]) >= len(self.layer_specs):
+        match = re.fullmatch(r"(?:model|mtp)\.layers\.(\d{1,9})\.(.*)", module)
+        layers = self.mtp_layers if module.startswith("mtp.") else self.layer_specs
+        if not match or int(match[1]) >= len(layers):
             return None, module
-        return self.layer_specs[int(match[1])], match[2]
+        return layers[int(match[1])], match[2]

@@ -238,6 +238,7 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
         vocab_size=config.vocab_size,
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
+        mtp_layers=(),
         eager=None,
         vision=None,
         **lengths | fields,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardline_kernels.ops import Group, Ops
+from shardline_workers.kv_cache.spec import PagedLatent
 from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.axes import Axis
 from shardline_workers.models.blocks.feed_forward import Mlp, MlpBesideMoE, MoE
@@ -63,6 +64,44 @@ class DecoderLayer:
         return None
 
 
+class MtpHead:
+    """Runs a checkpoint's head for multi-token prediction (MTP), as a pass of its own over the model's block tables.
+
+    Its row at position p takes the model's last hidden state at p and the token at p + 1, and scores the token at
+    p + 2. The model caches those states, and each rank holds a share of their columns. The head's own state stands in
+    for the model's at p + 1, which the model has yet to run, so the head can go on from its own draft.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers, model = layers, layers.shard.architecture
+        self._columns = layers.shard.span(model.mtp_columns)
+        self._states = layers.cache(PagedLatent(len(self._columns)))
+        self._token_norm, self._state_norm, self._norm = (
+            layers.norm(f"mtp.{name}", model.norm_eps, layers.hidden) for name in ("enorm", "hnorm", "norm")
+        )
+        self._merge = layers.linear("mtp", model.mtp_projection)
+        self._stack = [
+            DecoderLayer(f"mtp.layers.{index}", spec, model.norm_eps, layers, ())
+            for index, spec in enumerate(model.mtp_layers)
+        ]
+
+    def store(self, ops: Ops, states: Tensor, ahead: bool = False) -> None:
+        ops.store_rows(states, self._columns.start, self._states.cache, ahead)
+
+    def __call__(self, ops: Ops) -> Tensor:
+        """Returns the logits, [logit rows, vocabulary]. Only the first layer has a mixer."""
+        layers = self._layers
+        states = layers.all_reduce(ops, ops.load_rows(self._states.cache, self._columns.start, layers.hidden.size))
+        tokens = self._token_norm(ops, None, layers.vocabulary.embed(ops))
+        both, own = ops.concat(tokens, self._state_norm(ops, None, states)), layers.shard.span(self._merge.inputs)
+        residual = layers.all_reduce(ops, self._merge(ops, ops.columns(both, own.start, own.stop)))
+        x, residual = _selected(ops, self._stack[0].mix(ops, None, residual)), ops.select(residual)
+        for layer in self._stack:
+            x = layer.feed_forward(ops, x, residual, None)
+        self.store(ops, states := self._norm(ops, x, residual), ahead=True)
+        return layers.vocabulary.logits(ops, states)
+
+
 class Decoder:
     """Runs the forward pass: the embedding, the layers, the final norm and the LM head.
 
@@ -81,8 +120,10 @@ class Decoder:
         self._norm = layers.norm("model.norm", eps, layers.hidden)
         self._levels = model.vision.levels if model.vision else 0
         last_mixer = max(index for index, layer in enumerate(self._stack) if layer.mixer)
-        # After the last mixer every token is cached, and only the logit rows go on, unless images are yet to be added.
-        self._selecting = last_mixer if last_mixer + 1 >= self._levels else None
+        self.mtp = MtpHead(layers) if model.mtp_layers else None
+        # After the last mixer every token is cached, and only the logit rows go on, unless images are yet to be added
+        # or an MTP head needs every row's state.
+        self._selecting = last_mixer if last_mixer + 1 >= self._levels and not self.mtp else None
 
     def __call__(self, ops: Ops) -> Tensor:
         """Returns the logits, [logit rows, vocabulary]."""
@@ -96,9 +137,11 @@ class Decoder:
             x = layer.feed_forward(ops, mixed, residual, own)
             if index + 1 < self._levels:
                 ops.embed_images(residual, index + 1)
-        if self._selecting is None:
-            x, residual = _selected(ops, x), ops.select(residual)
-        return self.layers.vocabulary.logits(ops, _scaled(ops, self._norm(ops, x, residual), self._model.logit_gain))
+        states = self._norm(ops, x, residual)
+        if self.mtp:
+            self.mtp.store(ops, states)
+        states = ops.select(states) if self._selecting is None else states
+        return self.layers.vocabulary.logits(ops, _scaled(ops, states, self._model.logit_gain))
 
     def _embed(self, ops: Ops) -> Tensor:
         """Gives the first residual. An image's rows do not take the embedding's gain."""

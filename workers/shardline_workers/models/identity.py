@@ -20,7 +20,7 @@ def identity(model: Architecture) -> object:
     mlps = [spec.feed_forward for spec in specs if isinstance(spec.feed_forward, Mlp)]
     moe = next(iter(moes.values()), None)
     if not FAMILIES[model.family].first_release or (moe.expert if moe else mlps[0]).activation != "silu":
-        return _without_defaults(replace(model, vision=None))
+        return _without_defaults(replace(model, vision=None, mtp_layers=()))
     attention = model.attentions[0]
     return {
         "family": model.family,

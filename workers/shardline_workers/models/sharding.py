@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-from shardline_workers.kv_cache.spec import CacheSpec
+from shardline_workers.kv_cache.spec import CacheSpec, PagedLatent
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.axes import Axis, Split
 from shardline_workers.models.specs.base import MixerSpec, Projection
@@ -35,6 +35,8 @@ class Shard:
         for mixer, count in self._mixers:
             for cache in mixer.caches(self.rank, self.tp):
                 caches[cache] += count
+        if self.architecture.mtp_layers:
+            caches[PagedLatent(len(self.span(self.architecture.mtp_columns)))] += 1
         return caches
 
     @property
@@ -117,6 +119,7 @@ class Shard:
         widths += max((each.workspace_floats(self.rank, self.tp) for each, _ in self._mixers), default=4 * model.hidden)
         widths += max((experts(moe) for moe, _ in self._moes), default=0)
         widths += 3 * model.layer_input.width * len(model.layer_specs) if model.layer_input else 0
+        widths += 6 * model.hidden if model.mtp_layers else 0
         ropes = {rope: width for mixer, _ in self._mixers for rope, width in mixer.ropes.items()}
         return tokens * widths + min(context, model.max_positions) * sum(ropes.values())
 

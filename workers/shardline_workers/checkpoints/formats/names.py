@@ -48,6 +48,15 @@ OTHER_MEDIA = re.compile(
     r"|visual|connector)\."
 )
 LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(self_attn\.[kv]_(proj|norm)\.)?")
+MTP = re.compile(r"(?:model\.)?(?:language_model\.)?mtp\.")
+MTP_PARTS = {  # a head's modules outside its layers, as Qwen, DeepSeek and NVIDIA name them
+    **dict.fromkeys(("fc", "eh_proj"), "eh_proj"),
+    **dict.fromkeys(("pre_fc_norm_embedding", "enorm"), "enorm"),
+    **dict.fromkeys(("pre_fc_norm_hidden", "hnorm"), "hnorm"),
+    **dict.fromkeys(("shared_head.norm", "final_layernorm"), "norm"),
+}
+IN_MTP = re.compile(rf"(?:layers\.(\d{{1,9}})\.)?(?:({'|'.join(map(re.escape, MTP_PARTS))})\.)?(.*)", re.DOTALL)
+MTP_COPIES = ("embed_tokens.", "embeddings.", "shared_head.head.", "lm_head.")  # of the model's own tensors
 
 
 def model_name(stored: str) -> str:
@@ -67,9 +76,23 @@ def _renamed(stored: str) -> str:
 def is_unused(stored: str, model: Architecture) -> bool:
     """Tells whether a tensor is for images or audio, for multi-token prediction, or for KV that its layer shares."""
     if not (layer := LAYER.match(model_name(stored))):
-        return bool(OTHER_MEDIA.match(stored))
+        return bool(OTHER_MEDIA.match(stored) or MTP.match(stored))
     index, count = int(layer[1]), len(model.layer_specs)
     if index >= count:
         return index < count + model.draft_layers
     mixer = model.layer_specs[index].mixer
     return bool(layer[2]) and isinstance(mixer, Attention) and mixer.kv_source is not None
+
+
+def mtp_name(stored: str, model: Architecture) -> str | None:
+    """Names a tensor of the model's MTP head, such as mtp.eh_proj.weight. Any other gives None.
+
+    Where a checkpoint has a head for each depth, only the first is taken, and it drafts at every depth.
+    """
+    own, after = MTP.match(stored), f"model.layers.{len(model.layer_specs)}."
+    if not (own or (stored := model_name(stored)).startswith(after)):
+        return None
+    parts = IN_MTP.fullmatch(stored[own.end() :] if own else f"layers.0.{stored.removeprefix(after)}")
+    if not parts or int(parts[1] or 0) >= len(model.mtp_layers) or parts[3].startswith(MTP_COPIES):
+        return None
+    return f"mtp.{MTP_PARTS[parts[2]]}.{parts[3]}" if parts[2] else f"mtp.{parts[0]}"

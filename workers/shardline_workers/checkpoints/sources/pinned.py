@@ -175,6 +175,14 @@ class HubModel(Pinned, frozen=True):
         # AutoGPTQ gives its one file a name of its own.
         return listed if self.packing and listed and SINGLE_FILE not in listed else [SINGLE_FILE]
 
+    def indexed_tensors(self) -> list[str]:
+        """Returns the names of the tensors, or none if the weight files have no index. It downloads only that."""
+        if self.gguf or self.named.endswith(".safetensors"):
+            return []
+        index = self.repository.download(self.named or INDEX)
+        names = parse_json(index.read_bytes(), f"{self.describe()}/{index.name}").get("weight_map") if index else None
+        return list(names) if isinstance(names, dict) else []
+
     def fetch(self, on_bytes: OnBytes) -> list[Path]:
         """Downloads the weights. The hub cache's locks let a node's ranks share one download."""
         return self.repository.download_all(self.weight_files(), on_bytes)
