@@ -219,6 +219,15 @@ def test_only_the_tensors_that_a_maker_ships_unused_are_passed_over(written, tmp
         Shards(tmp_path)
 
 
+@pytest.mark.parametrize(("family", "maker"), [("llama", "Xverse"), ("qwen2", "MiMo")])
+def test_another_makers_name_for_a_family_serves_as_that_family(written, tmp_path, family, maker):
+    shutil.copytree(written(family), tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, architectures=[f"{maker}ForCausalLM"], model_type=maker.lower())
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | {"model.mtp_layers.0.input_proj.weight": torch.ones(2, 2)}, file)
+    assert LocalReplica(tmp_path).score(PROMPT[:20]) == LocalReplica(written(family)).score(PROMPT[:20])
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice
 @pytest.mark.parametrize(
     ("family", "config"),

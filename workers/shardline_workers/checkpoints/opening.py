@@ -31,7 +31,8 @@ DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config alrea
 WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|\A(module|pretrained_model)\."
 )
-TRAINING_HEAD = re.compile(r"(v_head|value_head|score|classifier|medusa_head|mtp)\..*")  # generating never reads one
+# Generating never reads one of these.
+TRAINING_HEAD = re.compile(r"(v_head|value_head|score|classifier|medusa_head|mtp|model\.mtp_layers)\..*")
 
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's shape and permitted dtypes
 

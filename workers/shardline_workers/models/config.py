@@ -158,7 +158,8 @@ def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
         names, name = None, shorten(str(text["model_type"]))
     elif (name, model_type) in [(each.architecture, each.family) for each in MULTIMODAL.values()]:
         return str(model_type)  # a trainer saved the language model alone, and kept the whole one's name
-    name = next((family for family, each in FAMILIES.items() if name in each.other_types), name)
+    if alike := [family for family, each in FAMILIES.items() if name in each.other_names]:
+        return alike[0]
     if not names and name in FAMILIES:
         return name
     if name in wrappers:

@@ -234,9 +234,15 @@ GEMMA4 = Family(
     per_layer_keys=("head_dim", "num_key_value_heads"),
 )
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", _llama, first_release=True),
+    "llama": Family("LlamaForCausalLM", _llama, first_release=True, other_names=("XverseForCausalLM",)),
     "mistral": Family("MistralForCausalLM", _mistral, first_release=True),
-    "qwen2": Family("Qwen2ForCausalLM", _qwen2, (*WINDOWS, "use_mrope"), first_release=True),
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        _qwen2,
+        (*WINDOWS, "use_mrope", "num_nextn_predict_layers"),
+        first_release=True,
+        other_names=("MiMoForCausalLM",),
+    ),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3, WINDOWS, first_release=True),
     "granite": Family("GraniteForCausalLM", _granite, (), read_granite_gains, first_release=True),
     "phi3": Family("Phi3ForCausalLM", _phi3, (*PHI3_ROPE, "layer_types"), first_release=True, rope_settings=PARTIAL),

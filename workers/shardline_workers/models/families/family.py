@@ -35,7 +35,7 @@ class Family(NamedTuple):
     # Values for the keys that every family needs under Llama's names, where its own config lacks them. With a
     # `rope_parameters` of None, it has no rotation.
     llama_keys: Callable[[Config], dict[str, Any]] = lambda _: {}
-    other_types: tuple[str, ...] = ()  # other makers' `model_type`s for it, which transformers does not know
+    other_names: tuple[str, ...] = ()  # other makers' `model_type`s and architectures for the same mathematics
     per_layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may set
     # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
     transposed_experts: bool | None = False  # None if they come both ways, and their shape tells

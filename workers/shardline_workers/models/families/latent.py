@@ -139,7 +139,7 @@ FAMILIES = {
         fields=lambda _: {},
         implied=lambda _: ALL_SPARSE | {"scoring_func": "softmax", "rope_interleave": True},
     ),
-    "deepseek_v3": DEEPSEEK_V3._replace(other_types=("kimi_k2",)),
+    "deepseek_v3": DEEPSEEK_V3._replace(other_names=("kimi_k2",)),
     "glm4_moe_lite": DEEPSEEK_V3._replace(
         architecture="Glm4MoeLiteForCausalLM", layer=_glm4_moe_lite, no_effect=LISTED
     ),
