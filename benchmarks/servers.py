@@ -54,7 +54,9 @@ class Server:
 
 
 def start_shardline(model: str, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    return start("Shardline", [str(Path(sys.executable).with_name("shardline")), "serve", model, *flags], {})
+    """Speculates only if `flags` say so. Replies to random prompts loop, and drafts would flatter every figure."""
+    plain = [] if any(flag.startswith("--speculate") for flag in flags) else ["--speculate", "off"]
+    return start("Shardline", [str(Path(sys.executable).with_name("shardline")), "serve", model, *plain, *flags], {})
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from msgspec import structs
 from transformers import LlamaConfig, MixtralConfig
 
 from serving import shardline
+from shardline.bench.drafts import Drafts, draft_tables
 from shardline.bench.local.fit import fit
 from shardline.bench.local.roofline import Roofline
 from shardline.bench.local.timing import time_workload
@@ -102,3 +103,14 @@ def test_the_loss_of_a_rank_ends_the_benchmark(folder):
         replica.followers[0].process.kill()
         with pytest.raises(SetupError, match="A rank ended"):
             time_workload(replica, SHARED)
+
+
+def test_it_speculates_only_when_asked_and_then_reports_the_drafts(folder):
+    workload = Workload(1, 20, 200)
+    assert not spec_for(folder, workload).speculate
+    with LocalReplica(spec_for(folder, workload, speculate="ngram")) as replica:
+        decode = time_workload(replica, workload).decode
+    assert (decode.tokens, len(decode.batches)) == (199, 199 - decode.accepted)
+    assert draft_tables([Drafts.of(workload, 199, [])]) == []
+    [table] = draft_tables([Drafts("copy", 100, 75, 25)])
+    assert table.rows == [["copy", "100", "75%", "4.00"]]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from shardline.bench.drafts import Drafts, draft_tables
 from shardline.bench.local.fit import fit
 from shardline.bench.local.profile import Profile
 from shardline.bench.local.results import Measured, ModelResult, panels, summarize, table
@@ -50,8 +51,10 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     for measured in measurements:
         outputs.add(summarize(run.label, settings.public_model, replica, load_seconds, peaks, measured))
     results, profiles = outputs.results, [Profile.of(measured) for measured in measurements if profile]
-    tables = [table(results, peaks), *(each.table() for each in profiles)]
-    outputs.show(tables, panels(results), {"results": results, "ceilings": peaks, "profiles": profiles})
+    drafts = list(map(_drafts, measurements))
+    tables = [table(results, peaks), *draft_tables(drafts), *(each.table() for each in profiles)]
+    document = {"results": results, "ceilings": peaks, "profiles": profiles, "drafts": drafts}
+    outputs.show(tables, panels(results), document)
 
 
 def replica_peaks(spec: ReplicaSpec, cores: int) -> Peaks:
@@ -67,6 +70,11 @@ def measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool)
     time_workload(replica, workload.shortened())
     timings = [time_workload(replica, workload, profile) for _ in range(runs)]
     return Measured(workload, timings, _peak_bytes(replica))
+
+
+def _drafts(measured: Measured) -> Drafts:
+    decodes = [timing.decode for timing in measured.timings]
+    return Drafts.of(measured.workload, sum(each.tokens for each in decodes), decodes)
 
 
 def _peak_bytes(replica: LocalReplica) -> int:

@@ -19,6 +19,8 @@ from shardline_workers.vision.encoder import ImageEncoder
 class Phase(Struct):
     tokens: int = 0
     seconds: float = 0.0
+    accepted: int = 0  # draft tokens
+    rejected: int = 0
     batches: list[Batch] = []
     op_seconds: dict[str, float] = {}  # on rank 0, if profiled
 
@@ -50,7 +52,7 @@ class BatchLog:
         return self._replica.image_encoder()
 
     def forward(self, batch: Batch) -> Tensor:
-        self.batches.append(batch)
+        self.batches += [] if batch.draft else [batch]
         return self._replica.forward(batch)
 
 
@@ -65,6 +67,8 @@ def time_workload(replica: LocalReplica, workload: Workload, profile: bool = Fal
         outputs = engine.step().outputs
         if failure := next((output.error for output in outputs if output.error), None):
             raise SetupError(f"{workload.title} failed: {failure}")
+        decode.accepted += sum(output.accepted for output in outputs)
+        decode.rejected += sum(output.rejected for output in outputs)
         unanswered.difference_update(output.id for output in outputs if output.tokens)
         return sum(len(output.tokens) for output in outputs)
 

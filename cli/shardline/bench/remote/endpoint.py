@@ -23,6 +23,8 @@ class Reply(Struct):
     prompt_tokens: int = 0
     cached_tokens: int | None = None
     output_tokens: int = 0
+    accepted: int = 0  # draft tokens
+    rejected: int = 0
 
 
 class _Choice(Struct):
@@ -34,10 +36,16 @@ class _Details(Struct):
     cached_tokens: int | None = None
 
 
+class _Drafts(Struct):
+    accepted_prediction_tokens: int | None = None
+    rejected_prediction_tokens: int | None = None
+
+
 class _Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Drafts | None = None
 
 
 class _Event(Struct):
@@ -106,3 +114,5 @@ async def _read_stream(response: aiohttp.ClientResponse, prompt: Prompt, reply: 
         raise ValueError("the stream had no tokens")
     reply.prompt_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
     reply.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    drafts = usage.completion_tokens_details or _Drafts()
+    reply.accepted, reply.rejected = drafts.accepted_prediction_tokens or 0, drafts.rejected_prediction_tokens or 0

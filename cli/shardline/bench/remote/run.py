@@ -9,6 +9,7 @@ from pathlib import Path
 
 import uvloop
 
+from shardline.bench.drafts import Drafts, draft_tables
 from shardline.bench.prompts import Line, Prompt, random_prompts, read_prompts
 from shardline.bench.remote.endpoint import Endpoint
 from shardline.bench.remote.results import ServerResult, panels, summarize, table
@@ -30,7 +31,7 @@ def bench_server(settings: RemoteSettings, model: str | None, workloads: Sequenc
     if settings.requests and settings.requests < (users := max(workload.users or 1 for workload in workloads)):
         raise SetupError(f"--requests {settings.requests} cannot keep {users} users busy. Use at least {users}.")
     lines = read_prompts(Path(settings.prompts)) if settings.prompts else []
-    outputs = Outputs(run, ServerResult)
+    outputs, drafts = Outputs(run, ServerResult), list[Drafts]()
 
     async def measure() -> None:
         async with endpoint:
@@ -41,11 +42,12 @@ def bench_server(settings: RemoteSettings, model: str | None, workloads: Sequenc
                 salts = [secrets.token_hex(8) if lines else "" for _ in range(run.runs)]
                 runs = [await send(endpoint, workload, _prompts(settings, workload, lines), salt) for salt in salts]
                 log_problems(runs)
-                outputs.add(summarize(run.label, endpoint, workload, runs))
+                outputs.add(result := summarize(run.label, endpoint, workload, runs))
+                drafts.append(Drafts.of(workload, result.output_tokens, (each for r in runs for each in r.completed)))
 
     uvloop.run(measure())
     results = outputs.results
-    outputs.show([table(results)], panels(results), {"results": results})
+    outputs.show([table(results), *draft_tables(drafts)], panels(results), {"results": results, "drafts": drafts})
     if errors := sum(result.errors for result in results):
         log.error("%d request(s) failed", errors)
     return 1 if errors else 0
