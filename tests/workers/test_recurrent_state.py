@@ -57,6 +57,13 @@ def test_later_turns_and_a_shared_system_prompt_recompute_few_tokens_and_change_
     ask(prompt[:-4] + reply[25:] + tokens(20, 6), len(prompt) - 4)  # the template has dropped the reply's thoughts
 
 
+def test_a_system_prompt_is_reused_though_its_first_two_questions_began_alike(written):
+    replica, system, opening = LocalReplica(written("lfm2"), kv_cache_tokens=4096), tokens(201, 0), tokens(12, 9)
+    for number in (1, 2):
+        replica.answer(system + opening + tokens(90, number), max_tokens=1)
+    assert len(system) - replica.answer(system + tokens(90, 3), max_tokens=1).cached_tokens <= 48
+
+
 def test_a_model_with_no_attention_layer_is_served(tmp_path):
     model = write_model(tmp_path, family="granitemoehybrid", layer_types=["mamba"] * 3)
     replica, prompt = LocalReplica(model), tokens(100, 0)

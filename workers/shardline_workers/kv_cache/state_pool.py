@@ -60,6 +60,8 @@ class StatePool(BranchPool):
         table.slots = dict(zip([hit * BLOCK_TOKENS], source, strict=False))
         last = (prompt_length - 1) // BLOCK_TOKENS
         table.branches = {block * BLOCK_TOKENS for block in (hit, shared, last - BRANCH_SLACK)}
+        if shared - BRANCH_SLACK > hit:  # two questions after one system prompt may have begun with the same words
+            table.branches.add((shared - BRANCH_SLACK) * BLOCK_TOKENS)
         table.prompt_end = last * BLOCK_TOKENS
 
     def plan(self, table: StateTable, start: int, end: int, length: int, settled: int) -> StateSlots:
