@@ -38,6 +38,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     hf_overrides: Annotated[dict[str, Any], about("JSON that replaces values of the config.")] = field(
         default_factory=dict
     )
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], about('JSON that changes how large an image is kept, such as {"max_pixels": 401408}.')
+    ] = field(default_factory=dict)
     load_format: Annotated[
         Literal["auto", "safetensors", "tensorizer", "gguf", "dummy"], about("dummy makes random weights.")
     ] = "auto"
