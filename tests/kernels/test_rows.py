@@ -122,9 +122,10 @@ def test_an_array_that_would_need_a_copy_is_refused(native):
 
 def test_a_batch_survives_its_trip_to_the_other_ranks():
     batch = make_batch([(3, 2, [4]), (15, 3, [1, 2])], tokens=[5, 6, 7, 8, 9], logit_rows=[1, 4])
-    for sent in (batch, batch._replace(window_tables=batch.tables + 7)):
-        received = Batch.from_bytes(sent.to_bytes())
-        assert [part is None or part.tolist() for part in received] == [part is None or part.tolist() for part in sent]
+    fuller = batch._replace(window_tables=batch.tables + 7, image_embeddings=random(2, 3).numpy(), draft=True)
+    for sent in (batch, fuller):
+        for ours, theirs in zip(Batch.from_bytes(sent.to_bytes()), sent, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def test_peaks_cover_every_format():
