@@ -11,14 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ggufs import convert_with_llama_cpp
+from mtp_heads import Head
 from programs import from_conda_forge
 from quantizing import PROMPT
 from replicas import LocalReplica
 from saving import Shards
 from shardline_core.errors import SetupError
+from shardline_kernels.ops import Batch
 from shardline_kernels.quantized import Quantized, Stack
 from shardline_workers.checkpoints.saves.local_weights import own_linears
-from tiny import YARN, Oracle, write_model
+from tiny import YARN, Oracle, tiny_config, write_model
 
 # A file has no mscale of its own, no limit on Mamba2's step, and none of the other settings that are turned off here.
 EQUAL_GAINS = {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
@@ -69,6 +71,9 @@ CASES = {  # each one's family, and its changes to the config
     "qwen3vl": ("qwen3", PLAIN_QWEN),
     "qwen3vlmoe": ("qwen3_moe", PLAIN_QWEN | {"norm_topk_prob": True}),
 }
+# These have a head for multi-token prediction, on which it insists for Qwen.
+WITH_HEADS = [case for case in CASES if case.startswith(("qwen35", "qwen3next"))]
+WITH_HEADS += ["nemotron_h_moe", "deepseek2-glm", "deepseek32", "glm-dsa"]
 VISION = {"qwen2vl": "Qwen2_5_VL", "qwen3vl": "Qwen3VL", "qwen3vlmoe": "Qwen3VLMoe"}
 
 
@@ -80,9 +85,10 @@ def respell(folder, case):
     if case == "nemotron_h":  # with no model_type, transformers does not add its defaults for experts
         config = {key: value for key, value in config.items() if not re.search("expert|moe|model_type|layers_b", key)}
         config |= {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5}
-    if case.startswith(("qwen35", "qwen3next")):  # a layer for multi-token prediction, which it insists on
-        draft = {name.replace("model.layers.1.", "mtp.layers.0."): each.clone() for name, each in tensors.items()}
-        tensors = draft | tensors | {"mtp.fc.weight": torch.ones(config["hidden_size"], 2 * config["hidden_size"])}
+    if case in WITH_HEADS:
+        family, changes = CASES[case]
+        tensors |= Head(family, **changes).tensors(tiny_config(family).num_hidden_layers)
+        config["num_nextn_predict_layers"] = 1
     if case in VISION:
         config["architectures"] = [f"{VISION[case]}ForConditionalGeneration"]
         config["rope_parameters"]["mrope_section"] = [2, 1, 3]
@@ -106,6 +112,16 @@ def test_what_llama_cpp_converts_answers_as_the_original(converted, case):
     assert case.startswith(gguf.GGUFReader(file).fields["general.architecture"].contents())
     expected = Oracle(converted / case).logprobs(PROMPT)
     assert LocalReplica(file, tp=3).score(PROMPT) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("case", [case for case in WITH_HEADS if not case.endswith(("wide", "narrow"))])
+def test_the_head_that_llama_cpp_converts_gives_the_originals_logits(converted, case):
+    def logits(source):
+        (replica := LocalReplica(source, speculate="mtp")).forward(batch := Batch.alone(PROMPT[:16]))
+        return replica.forward(batch._replace(draft=True)).clone()
+
+    ours, original = (logits(converted / "theirs" / name) for name in (f"{case}.gguf", case))
+    torch.testing.assert_close(ours, original, atol=1e-3, rtol=0)
 
 
 def held(shards):

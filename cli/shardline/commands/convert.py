@@ -23,6 +23,7 @@ MODEL_FLAGS = ("revision", "model_config", "hf_overrides", "load_format", "reade
 @click.option("--overwrite", is_flag=True, help="Write to a TARGET that is not empty, and replace a save there.")
 @click.option("--tokenizer", help="A folder, hub id or URI with the tokenizer and chat template.")
 @click.option("--allow-pickle", is_flag=True, help="Read .bin weights, through torch's weights-only reader.")
+@click.option("--keep-mtp", is_flag=True, help="Keep the head for multi-token prediction, which --speculate mtp needs.")
 @flags_of(ModelSettings, only=MODEL_FLAGS)
 @flags_of(ServeSettings, only=("calibrate", "calibration_cache", "calibration_cache_gb"))
 def convert(
@@ -34,6 +35,7 @@ def convert(
     overwrite: bool,
     tokenizer: str | None,
     allow_pickle: bool,
+    keep_mtp: bool,
     calibrate: str,
     calibration_cache: str | None,
     calibration_cache_gb: float,
@@ -46,7 +48,7 @@ def convert(
     from shardline_workers.checkpoints.calibration.cache import CalibrationCache
     from shardline_workers.lora.files import is_adapter
 
-    settings = ModelSettings(model=source, key_file=source_key_file, **flags)
+    settings = ModelSettings(model=source, key_file=source_key_file, speculate="mtp" if keep_mtp else "off", **flags)
     adapter = is_adapter(source, settings.revision)
     model = None if adapter else resolve_source(settings, tokenizer, key_file, allow_pickle)
     began = time.monotonic()

@@ -9,6 +9,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from shardline_kernels.ops import Batch
@@ -92,7 +93,7 @@ class ProbingOps(ReferenceOps):
 
 def measure_sensitivity(weights: Weights, tokens: list[int], threads: int) -> list[Sensitivity]:
     """Measures the sensitivity of each of the layers' matrices, in order, over some tokens of text."""
-    model = build_model(Shard(weights.architecture), None, len(tokens))
+    model = build_model(Shard(replace(weights.architecture, mtp_layers=())), None, len(tokens))
     with contextlib.ExitStack() as cleanup:
         probes = install_probes(model.layers, open_checkpoint(weights.source, model.layers, cleanup))
         measured = [each for each in probes if AUTO.precision(each.linear.name, each.linear.precise) == INT4]

@@ -52,7 +52,8 @@ class CalibrationCache:
         source = weights.source
         key = source.key if isinstance(source, Save | Tensorized) else None
         secret = key.derive("calibration") if key else b""
-        decisive = (source.identity, identity(weights.architecture), weights.dtype, weights.scheme, text, secret)
+        model = identity(weights.architecture), bool(weights.architecture.mtp_layers)
+        decisive = (source.identity, model, weights.dtype, weights.scheme, text, secret)
         name = f"calibrated-v{RECIPE}-{sha256(msgspec.msgpack.encode(decisive)).hexdigest()[:32]}"
         folder = self.location.resolved()
         return CacheEntry(replace(folder, base=folder.describe(name)), weights, key)

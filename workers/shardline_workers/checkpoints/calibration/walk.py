@@ -119,7 +119,7 @@ class MatrixSaver:
         self._on_progress("calibrating", self._done, self._total)
 
     def save_the_rest(self) -> None:
-        """Saves the matrices of 8 bits or more, which gain too little from calibration."""
+        """Saves the matrices that have 8 bits or more, and those that the pass never reaches, such as an MTP head."""
         for probe in list(self.waiting):
             if precision := self._precision(probe.linear):
                 self.save(probe, Quantizer()(probe.read(), precision.bits, precision.group))

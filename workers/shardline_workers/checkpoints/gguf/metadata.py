@@ -53,7 +53,8 @@ class MetadataKeys:
         """Reads a list of one whole number for each layer."""
         if (values := self.unread.pop(key, None)) is None:
             return default
-        if not isinstance(values, list) or len(values) != self.blocks or not all(isinstance(v, int) for v in values):
+        counts = self.layers, self.blocks  # a list may leave out the blocks for multi-token prediction
+        if not isinstance(values, list) or len(values) not in counts or not all(isinstance(v, int) for v in values):
             raise self.refusal(key, values)
         return list(map(int, values[: self.layers]))
 

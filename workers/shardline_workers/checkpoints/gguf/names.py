@@ -20,6 +20,10 @@ OUTER = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
+MTP = {
+    **{f"nextn.{part}": f"mtp.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "nextn.shared_head_norm": "mtp.norm",
+}
 IN_LAYER = {
     "attn_output": "self_attn.o_proj",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
@@ -75,20 +79,32 @@ EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)(?:_exps|\.(\d+))")  # all in o
 def model_tensors(stored: str, entry: TensorInfo, model: Architecture, drafts: int, fused_up: bool) -> Iterator[Named]:
     """Yields the model's tensors that a GGUF tensor holds. An unknown name stays, so that it can be reported.
 
-    The `drafts` layers after the model's own are for multi-token prediction, and are left out.
+    The `drafts` blocks after the model's own are for multi-token prediction. The first is the model's MTP head, if
+    that is to be held, and the rest are left out.
     """
+    count = len(model.layer_specs)
     if not (layer := LAYER.fullmatch(stored)):
         module, _, last = stored.rpartition(".")
         yield f"{OUTER[module]}.{last}" if module in OUTER else stored, entry
-    elif (index := int(layer[1])) >= len(model.layer_specs):
-        yield from [(stored, entry)] if index >= len(model.layer_specs) + drafts else ()
-    else:
-        spec, parent = model.layer_specs[index], f"model.layers.{layer[1]}"
-        for own, part in _unfused(layer[2], entry, spec):
-            found = _recurrent(own, part, spec) or _in_layer(
-                own, part, spec, model.expert_count(f"{parent}."), fused_up
-            )
-            yield from [(f"{parent}.{name}", each) for name, each in found] or [(stored, part)]
+    elif (index := int(layer[1])) >= count + drafts:
+        yield stored, entry
+    elif index < count:
+        yield from _layer_tensors(f"model.layers.{layer[1]}", layer[2], entry, model, fused_up) or [(stored, entry)]
+    elif index == count and model.mtp_layers:
+        module, _, last = layer[2].rpartition(".")
+        own = 0 if module.startswith("attn_") else len(model.mtp_layers) - 1  # Nemotron-H's two layers share a block
+        outer = [(f"{MTP[module]}.{last}", entry)] if module in MTP else []
+        yield from outer or _layer_tensors(f"mtp.layers.{own}", layer[2], entry, model, fused_up)
+
+
+def _layer_tensors(parent: str, name: str, entry: TensorInfo, model: Architecture, fused_up: bool) -> list[Named]:
+    spec, experts = model.locate(f"{parent}.")[0], model.expert_count(f"{parent}.")
+    assert spec
+    return [
+        (f"{parent}.{found}", each)
+        for own, part in _unfused(name, entry, spec)
+        for found, each in _recurrent(own, part, spec) or _in_layer(own, part, spec, experts, fused_up)
+    ]
 
 
 def _unfused(name: str, entry: TensorInfo, spec: LayerSpec) -> list[Named]:
