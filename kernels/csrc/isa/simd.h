@@ -131,16 +131,16 @@ INLINE void transpose(Floats (&square)[LANES]) {
   UNROLL for (int distance = 2; distance; distance /= 2) {
     UNROLL for (int i = 0; i < LANES; i++) {
       if (i & distance) continue;
-      Floats a = square[i], b = square[i + distance];
-      square[i] = __builtin_shuffle(a, b, zip), square[i + distance] = __builtin_shuffle(a, b, zip + 2);
+      Floats a = square[i], b = square[i | distance];
+      square[i] = __builtin_shuffle(a, b, zip), square[i | distance] = __builtin_shuffle(a, b, zip + 2);
     }
   }
   UNROLL for (int distance = 4; distance < LANES; distance *= 2) {
     Ints low = (lane & distance) != 0 ? lane - distance + LANES : lane;
     UNROLL for (int i = 0; i < LANES; i++) {
       if (i & distance) continue;
-      Floats a = square[i], b = square[i + distance];
-      square[i] = __builtin_shuffle(a, b, low), square[i + distance] = __builtin_shuffle(a, b, low + distance);
+      Floats a = square[i], b = square[i | distance];
+      square[i] = __builtin_shuffle(a, b, low), square[i | distance] = __builtin_shuffle(a, b, low + distance);
     }
   }
 }
