@@ -61,7 +61,7 @@ TOY_SIZES = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key
 TOY_SIZES |= {"linear_value_head_dim": 8, "mamba_num_heads": 1, "mamba_n_heads": 1, "n_groups": 1, "ssm_state_size": 8}
 TOY_SIZES |= {"mamba_d_state": 8, "n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
 TOY_SIZES |= dict.fromkeys(("moe_intermediate_size", "moe_shared_expert_intermediate_size", "q_lora_rank"), 32)
-TOY_SIZES |= {"shared_intermediate_size": 32, "kv_lora_rank": 32, "index_n_heads": 2, "index_topk": 4}
+TOY_SIZES |= {"shared_intermediate_size": 32, "kv_lora_rank": 32, "index_n_heads": 16, "index_topk": 4}
 
 
 def _few_layers(kind: str, sizes: tuple[int, ...], **rest: Any) -> Shape:
