@@ -318,7 +318,8 @@ class Scheduler:
         claims += [states.claim(sequence.hashes(0, hit))] if states else []
         if not all(claim.fits for claim in claims):
             owing = [each for each in self._shares.blocks_for(request, end) if each not in step.chunks]
-            held = [[list(each.blocks) for each in owing], [each.state.held or each.window.held for each in owing]]
+            in_second = [each.state.held or list(each.window.held) for each in owing]
+            held = [list(each.blocks) for each in owing], in_second
             needed = [claim.releases_needed(own) for claim, own in zip(claims, held, strict=False) if not claim.fits]
             if not all(needed):
                 return False
