@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from adapters import pin, write_adapter
 from drafting import draft_at_any_cost
 from guided import BAD_WORDS, END, GRAMMAR, LEXICON, check_guided_answers
 from overlapping import overlap
@@ -153,6 +154,16 @@ def test_a_prediction_and_an_earlier_reply_are_drafts_but_not_for_another_key_or
     assert first == again == salted == keyed == predicted == flushed
     assert first.accepted == salted.accepted == keyed.accepted == flushed.accepted < 5
     assert min(again.accepted, predicted.accepted) >= 35
+
+
+def test_the_tokens_that_an_adapter_added_are_no_drafts_once_it_is_gone(model, tmp_path, boundless):
+    replica, adapter = LocalReplica(model), pin(write_adapter(tmp_path, model, vocab_size=310), model)
+    sampling = {"max_tokens": 9, "logit_bias": ((7, 90.0),), "presence_penalty": 0.1}
+    replica.hold(adapter)
+    added = replica.answer([5], adapter=adapter, max_tokens=40, logit_bias=((7, 90.0), (305, 90.0)))
+    assert set(added.tokens) == {7, 305}
+    replica.hold()
+    assert replica.answer([5], **sampling).tokens == [7] * 9
 
 
 def test_the_tokens_that_a_grammar_forces_are_drafts(model, boundless, monkeypatch):

@@ -41,7 +41,7 @@ class Speculator:
             self._acceptance.observe(drafted, tokens)
         sequence.guess = Guess()
         if self._searching:
-            history = self._histories.get(sequence.scope)
+            history = self._histories.get((sequence.scope, sequence.adapter))
             texts = {"prediction": sequence.prediction, "own": sequence.tokens, "history": history}
             sequence.guess = guess_from(texts, sequence.tokens)
 
@@ -58,7 +58,8 @@ class Speculator:
             self._model.end(sequence)
             self._drafted.pop(sequence, None)
         if sequence.generated > 1:
-            self._histories.add(sequence.scope, sequence.tokens[max(sequence.prompt_length - LEAD_TOKENS, 0) :])
+            reply = sequence.tokens[max(sequence.prompt_length - LEAD_TOKENS, 0) :]
+            self._histories.add((sequence.scope, sequence.adapter), reply)  # an adapter may have tokens of its own
 
     def forget(self) -> None:
         self._histories.clear()
