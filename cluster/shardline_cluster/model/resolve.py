@@ -125,7 +125,7 @@ def resolve_model(
         and files.keys().isdisjoint(PROCESSOR_FILES)
     ):
         files |= {name: data for name, data in replaced.files.items() if name in PROCESSOR_FILES}
-    architecture, no_images = _with_images(config.architecture, source, files)
+    architecture, no_images = _with_images(config.architecture, source, files, settings.mm_processor_kwargs)
     if settings.speculate == "mtp":
         architecture = _with_mtp(architecture, source, required=not replaced)
     weights = Weights(
@@ -205,11 +205,13 @@ def _with_mtp(model: Architecture, source: Source, required: bool) -> Architectu
     return model
 
 
-def _with_images(model: Architecture, source: Source, files: dict[str, bytes]) -> tuple[Architecture, str]:
+def _with_images(
+    model: Architecture, source: Source, files: dict[str, bytes], changes: dict[str, Any]
+) -> tuple[Architecture, str]:
     """Gives a model's `vision` its processor, or drops it and says why. A hub model's tower is taken on trust."""
     from shardline_workers.checkpoints.opening import unused_tensors
     from shardline_workers.checkpoints.tower import tower_tensors
-    from shardline_workers.vision.processor import with_processor
+    from shardline_workers.vision.processor import adjust_processor, with_processor
 
     if model.vision is None:
         return (
@@ -224,7 +226,7 @@ def _with_images(model: Architecture, source: Source, files: dict[str, bytes]) -
         return replace(model, vision=None), str(error)
     if not isinstance(source, Dummy | HubModel) and not tower_tensors(unused_tensors(source, model)):
         return replace(model, vision=None), "its checkpoint has no vision tower, or one that is quantized"
-    return replace(model, vision=vision), ""
+    return replace(model, vision=adjust_processor(vision, changes, files)), ""
 
 
 def _read_config(
