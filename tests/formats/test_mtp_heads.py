@@ -48,7 +48,7 @@ def test_a_hub_models_index_tells_whether_it_has_a_head(hub):
 
 def test_a_head_changes_no_weight_that_auto_or_calibration_chooses(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("shardline_cluster.model.calibrate.int4_speedup", lambda _: 1.5)  # it would be timed
+    monkeypatch.setattr("shardline_cluster.model.auto_scheme.int4_speedup", lambda _: 1.5)  # it would be timed
     sizes = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 256, "intermediate_size": 40}
     model = write_byte_tokenizer(write_model(tmp_path / "model", family="qwen3_5_text", **sizes))
     Head("qwen3_5_text", **sizes).add_to(model)
