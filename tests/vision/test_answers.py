@@ -59,9 +59,11 @@ def test_an_answer_has_the_same_bits_whatever_else_happens(written, family):
     assert again == expected
     assert again.cached_tokens > prompt.images[0].end
 
-    for step_tokens, threads in [(1, 1), (23, 3)]:
-        replica = SeeingReplica(written(family), step_tokens=step_tokens, threads=threads, **flags)
-        assert replica.answer(prompt, **SAMPLING) == expected
+    first.restart(replace(first.spec, step_tokens=1))
+    assert first.answer(prompt, **SAMPLING) == expected
+
+    replica = SeeingReplica(written(family), step_tokens=23, threads=3, **flags)
+    assert replica.answer(prompt, **SAMPLING) == expected
 
     replica.restart()
     others = [replica.submit(range(3, 9 + i), max_tokens=20) for i in range(3)]
