@@ -57,6 +57,10 @@ class Choice(NamedTuple):
     banned: Sequence[int] = ()
     allowed: Mask | None = None
 
+    @property
+    def adjusts(self) -> bool:
+        return bool(self.bias or self.penalties or self.banned) or self.allowed is not None
+
 
 class Query(NamedTuple):
     """Asks for the model's own logprobs in a row: that of a token, and those of the `top` likeliest."""
@@ -109,12 +113,13 @@ class HostSampler:
         self._kernels = kernels
 
     def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
-        rows, log_sums = logits.cpu().numpy(), self._kernels.log_sum_exp(logits)
-        least = rows.min(axis=1).tolist()
-        finite = [math.isfinite(log_sum) and low != -math.inf for log_sum, low in zip(log_sums, least, strict=True)]
+        rows, log_sums = logits.cpu().numpy(), self._kernels.log_sum_exp(logits) if queries else []
+        finite = (np.isfinite(rows.min(axis=1)) & np.isfinite(rows.max(axis=1))).tolist()
         tokens = []
         if choices:
-            adjusted = rows[[choice.row for choice in choices]]
+            picked = [choice.row for choice in choices]
+            as_they_are = picked == list(range(len(rows))) and not any(choice.adjusts for choice in choices)
+            adjusted = rows if as_they_are else rows[picked]
             for choice, row in zip(choices, adjusted, strict=True):
                 _adjust(row, choice)
             tokens = self._kernels.sample(torch.from_numpy(adjusted), [choice.spec for choice in choices])

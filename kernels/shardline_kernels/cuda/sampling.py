@@ -40,7 +40,7 @@ class DeviceSampler:
         rows: Sequence[int] = [choice.row for choice in choices]
         top_k = np.array([spec.top_k if spec.temperature else 0 for _, spec, *_ in choices])
         top_k[top_k >= logits.shape[1]] = 0
-        if top_k.any() or any(c.bias or c.penalties or c.banned or c.allowed is not None for c in choices):
+        if top_k.any() or any(choice.adjusts for choice in choices):
             logits, rows = logits.index_select(0, self._upload(rows, np.int64)), range(len(rows))
             self._adjust(logits, choices)
 
