@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_core.hashing import BLOCK_TOKENS, block_hashes
+from shardline_core.window import SNAPSHOT
 from shardline_router.fleet.balancer import Balancer, PrefixIndex
 
 
@@ -34,6 +35,14 @@ def serve(balancer, prompt):
     balancer.observe(ticket.replica, hashes(prompt), [])
     balancer.release(ticket)
     return ticket.replica
+
+
+@pytest.mark.parametrize("question", [4, 44])
+def test_a_hybrids_second_request_follows_a_system_prompt_that_has_no_snapshot_yet(question):
+    balancer = fleet()
+    balancer.window = SNAPSHOT
+    first, second = (serve(balancer, document(0, 12) + document(number, question)) for number in (1, 2))
+    assert first == second
 
 
 def test_a_prompt_follows_the_longest_cached_prefix():

@@ -103,9 +103,9 @@ class Balancer:
             together = min(wanted, int(room.max())) if room.max() > 0 else wanted
             fitting = slots[room >= together] if room.max() > 0 else slots
             matched = self.index.matches(hashes, len(self._state), self.window)
-            worth = matched
+            worth = _unless_trivial(matched, len(hashes))
             if self.window == SNAPSHOT:  # a replica that has a prefix's KV sees where it ends, and snapshots it there
-                worth = (matched + self.index.matches(hashes, len(self._state))) // 2
+                worth = (worth + _unless_trivial(self.index.matches(hashes, len(self._state)), len(hashes))) // 2
             slot = self._choose(fitting, worth[fitting], hashes, prompt_tokens, together)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
             uncached = prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
@@ -136,7 +136,6 @@ class Balancer:
             load = state["sequences"] * (self._routing == "least-loaded")
             return int(slots[_least(load, state["last_turn"])])
 
-        matched = np.where(matched > max(_TRIVIAL_BLOCKS, len(hashes) * _TRIVIAL_SHARE), matched, 0)
         uncached, longest = prompt_tokens - matched * BLOCK_TOKENS, int(matched.max())
         churn = np.minimum(state["stored"] / self.cache_tokens, _MOST_CHURN)
         eviction = uncached * (churn - churn.min())
@@ -155,6 +154,10 @@ class Balancer:
         if not lacking[chosen] and lacking.any():
             regrets[prefix] = regret + eviction[chosen] + _SHORT_REGRET * (longest <= _SHORT_BLOCKS)
         return int(slots[chosen])
+
+
+def _unless_trivial(matched: Slots, blocks: int) -> Slots:
+    return np.where(matched > max(_TRIVIAL_BLOCKS, blocks * _TRIVIAL_SHARE), matched, 0)
 
 
 def _least(costs: NDArray[np.float64], turns: Slots) -> int:
