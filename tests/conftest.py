@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 
 import pytest
 
@@ -25,6 +26,14 @@ LONGEST = ("test_nodes.py", "test_compiled.py", "test_install.py", "test_real_ex
 def state_home(tmp_path_factory):
     """Keeps generated keys and stored responses out of the real home."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def start_cache(tmp_path_factory):
+    """Gives the tests a start cache of their own, which grows too large to leave behind."""
+    os.environ["SHARDLINE_START_CACHE"] = folder = str(tmp_path_factory.mktemp("start"))
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

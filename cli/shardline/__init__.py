@@ -1,5 +1,7 @@
 """The public Python API: a client for a running server, and `LLM`, which runs a model in this process."""
 
+import gc
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -16,5 +18,20 @@ __all__ = ["LLM", "ApiError", "Client", "ClientError", "Operation", "OperationEr
 def __getattr__(name: str) -> object:
     """Imports `LLM` when it is first used, because it needs torch and the client does not."""
     if name in ("LLM", "Result"):
-        return getattr(import_module("shardline.llm"), name)
+        return getattr(_import_llm(), name)
     raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+
+
+@cache
+def _import_llm() -> object:
+    """Imports with the collector off, which would walk torch's objects again and again while they are made."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module("shardline.llm")
+    finally:
+        if not gc.get_freeze_count():  # this moves them to the oldest generation without a walk
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()

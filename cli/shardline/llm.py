@@ -78,7 +78,6 @@ class LLM:
             raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
         self._defaults, self._images = RequestDefaults(given), ImageLoader(given.allowed_media_domains)
         _, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), [local_node(given.device, given.tp)])
-        check_tool_calls(plan.served.tokenizer)
         self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
         self._grammars, self._loop, self._loaded = (
             GrammarChecker(self._lenient),
@@ -89,7 +88,8 @@ class LLM:
         self._thread = ThreadPoolExecutor(1, "shardline")
         torch_threads = torch.get_num_threads()
         try:
-            self._model = plan.served.shortened(self._call(partial(self._load, plan.desired.spec)))
+            length = self._call(partial(self._load, plan.desired.spec), meanwhile=lambda: plan.tokenizer.vocabulary)
+            self._model = plan.served.shortened(length)
         except BaseException:
             self.close()  # the traceback keeps this object, and with it the GPUs that a second try needs
             raise
@@ -133,13 +133,15 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, work: Callable[[threading.Event], T]) -> T:
+    def _call(self, work: Callable[[threading.Event], T], meanwhile: Callable[[], object] = object) -> T:
         """Runs `work` on the engine's thread. Its argument is set if the caller stops waiting."""
         if self._closed:
             raise SetupError("This LLM has been closed. Make a new one.")
         abandoned = threading.Event()
         try:
-            return self._thread.submit(work, abandoned).result()
+            working = self._thread.submit(work, abandoned)
+            meanwhile()
+            return working.result()
         finally:
             abandoned.set()
 
@@ -206,6 +208,7 @@ class LLM:
         model = self._model.pick(body.model or "", self._name)
         asked = self._defaults.apply(to_request(body, self._lenient), model)
         if isinstance(chat := asked.prompts[0], Conversation):
+            check_tool_calls(model.tokenizer)
             check_takes_images(model, chat)
             asked = replace(asked, prompts=(self._load_images(chat, files),))
         elif files:
@@ -238,7 +241,7 @@ class _Choice:
         sampling = request.sampling(self._prompt, self._index)
         submit = Submit(number, self._prompt.tokens, sampling, request.cache_salt, priority=request.priority)
         submit = replace(submit, images=self._prompt.images, prediction=request.prediction)
-        return replace(submit, adapter=model.adapter, lexicon=model.lexicon)
+        return replace(submit, adapter=model.adapter, lexicon=model.lexicon if sampling.grammar else None)
 
     def advance(self, output: Output) -> bool:
         """Adds an output, and returns whether the sequence has ended."""

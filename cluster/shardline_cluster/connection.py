@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,14 @@ QUIET_WHEN_IDLE = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
 }
+RUNTIME_ENV_VARIABLES = {"RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"}  # they may give every actor one
 
 
 @contextlib.contextmanager
-def connect(address: str | None, gpus: int = 0) -> Iterator[None]:
-    """Joins the cluster at `address`, or starts a private Ray with `gpus` GPUs.
+def connect(address: str | None, gpus: Callable[[], int] = int) -> Iterator[None]:
+    """Joins the cluster at `address`, or starts a private Ray with `gpus()` GPUs.
+
+    That is called once Ray is imported and before any of it starts, so it may wait for other work, and raise.
 
     Call it on the main thread, as Ray's processes end with the thread that started them.
     Afterwards the process should end by `os._exit`, since Ray's exit handlers may wait on a head that is gone.
@@ -65,6 +68,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),  # so that compiled kernels outlive the server
         "RAY_TMPDIR": str(folder),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` too, the workers are to run this very Python
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # "no clusters": on Linux too, it binds everything to loopback
     }
@@ -76,7 +80,7 @@ def temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _embedded(gpus: int) -> Iterator[None]:
+def _embedded(gpus: Callable[[], int]) -> Iterator[None]:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that Ray's orphans stay ours to find
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # keeps other local users out
     with temporary_folder() as folder, patch.dict(os.environ, token), _sweeper(folder) as sweeper:
@@ -106,17 +110,18 @@ def _sweeper(folder: str) -> subprocess.Popen[bytes]:
     )
 
 
-def _start_embedded(earlier: set[psutil.Process], gpus: int) -> None:
+def _start_embedded(earlier: set[psutil.Process], count_gpus: Callable[[], int]) -> None:
     """Starts Ray, and tries twice: on a starved machine Ray gives up on its own agents until their files are cached."""
     from shardline_cluster.ray_compat import cpu_quota, without_unused_services
 
+    gpus = count_gpus()
     options = {
         "num_cpus": max(1, min(len(os.sched_getaffinity(0)), int(cpu_quota()))),
         "num_gpus": gpus,
         "include_dashboard": False,
         "object_store_memory": OBJECT_STORE_BYTES,
     }
-    with without_unused_services():
+    with without_unused_services(runtime_envs=bool(gpus or os.environ.keys() & RUNTIME_ENV_VARIABLES)):
         try:
             _init("local", options)
         except SetupError:

@@ -1,7 +1,7 @@
 """Holds every use of Ray's private names. tests/cluster/test_ray_compat.py fails when Ray renames one."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -9,15 +9,41 @@ from unittest.mock import patch
 from ray._private import function_manager, node, services, state, utils, worker
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_list, _internal_kv_put
 
+# A raylet needs a process for each agent, which ends with its input. It waits for each port that is not -1.
+IDLE_AGENT = '/bin/sh -c "read line"'
+RAYLET_FLAGS = {
+    "num_prestart_python_workers": "0",
+    "dashboard_agent_command": IDLE_AGENT,
+    **dict.fromkeys(("metrics-agent-port", "metrics_export_port", "dashboard_agent_listen_port"), "-1"),
+}
+NO_RUNTIME_ENVS = {"runtime_env_agent_command": IDLE_AGENT, "runtime_env_agent_port": "-1"}
+
 # The key-value store in the memory of Ray's head.
 kv_get, kv_put, kv_delete, kv_list = _internal_kv_get, _internal_kv_put, _internal_kv_del, _internal_kv_list
 free_resources: Callable[[], dict[str, dict[str, float]]] = state.available_resources_per_node
 cpu_quota = utils.get_num_cpus
 
 
-def without_unused_services() -> AbstractContextManager[Any]:
-    """Keeps `ray.init` from starting an autoscaler, a dashboard and a log relay. It has no option for that."""
-    return patch.multiple(node.Node, start_monitor=_nothing, start_api_server=_nothing, start_log_monitor=_nothing)
+@contextmanager
+def without_unused_services(runtime_envs: bool = True) -> Iterator[None]:
+    """Keeps `ray.init` from starting what a private Ray does not use, and from waiting for it. It has no such option.
+
+    That is an autoscaler, a dashboard and its agent, a log relay, a worker for each core, and without `runtime_envs`
+    the agent that prepares those.
+    """
+    start, flags = services.start_ray_process, RAYLET_FLAGS | ({} if runtime_envs else NO_RUNTIME_ENVS)
+
+    def start_leaner(command: list[str], *arguments: Any, **options: Any) -> Any:
+        if command[0] == services.RAYLET_EXECUTABLE:
+            command = [*command, *(f"--{name}={value}" for name, value in flags.items())]  # the last one counts
+        return start(command, *arguments, **options)
+
+    with (
+        patch.multiple(node.Node, start_monitor=_nothing, start_api_server=_nothing, start_log_monitor=_nothing),
+        patch.object(services, "start_ray_process", start_leaner),
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),  # which would import its libraries
+    ):
+        yield
 
 
 def silence_worker_errors() -> None:

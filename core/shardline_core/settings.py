@@ -126,6 +126,17 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     calibration_cache_gb: Annotated[
         Annotated[float, Meta(ge=0, le=1e6)], about("Past this size, that folder drops its least recently used models.")
     ] = 64.0
+    start_cache: Annotated[
+        str | None,
+        about(
+            "The folder in which each node keeps packed weights, configs and tokenizers for the next start.",
+            default="SHARDLINE_START_CACHE, or shardline/start in XDG_CACHE_HOME",
+        ),
+    ] = None
+    start_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)],
+        about("Past this size, the start cache drops its least recently used files. 0 turns it off."),
+    ] = 32.0
     adapters: Annotated[
         str | None,
         about("LoRA adapters to start with: NAME=SOURCE, with commas between.", alias="--lora-modules", listed=True),

@@ -31,6 +31,11 @@ def test_ray_still_has_the_names_that_are_looked_up_only_when_used(monkeypatch):
 def test_ray_still_reads_the_undocumented_variables():
     raylet = Path(services.RAYLET_EXECUTABLE).read_bytes()
     assert [name for name in (*QUIET_WHEN_IDLE, NICENESS) if name.encode() + b"\0" not in raylet] == []
+    assert [name for name in ray_compat.RAYLET_FLAGS | ray_compat.NO_RUNTIME_ENVS if not has_flag(raylet, name)] == []
+
+
+def has_flag(program, name):
+    return name.replace("-", "_").encode() + b"\0" in program
 
 
 def test_no_other_source_file_uses_a_private_name():

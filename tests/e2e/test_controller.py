@@ -162,12 +162,13 @@ def test_a_removal_is_undone_by_a_cancel_and_not_by_the_controllers_death(runnin
     with running.client.completions.create(model="tuned", **endless):
         assert running.admin.cancel(begin().id).state == "failed"
         assert ask_tuned(running) == before
-        removing = begin()
+        removing, ranks = begin(), running.ranks()
         running.controller().kill()
         assert running.admin.wait(removing.id).state == "done"
     assert "tuned" not in names()
     running.admin.flush_cache()  # it waits for the new replica
     running.wait_until_ready()
+    wait_until(lambda: not any(map(alive, ranks)))  # the command started those, and not the controller
 
 
 def die_in_a_save(server, target):

@@ -20,6 +20,7 @@ from shardline_cluster.model.specs import replica_spec
 from shardline_cluster.sizing.nodes import Node, Share, reshare, share_nodes, size_cache
 from shardline_cluster.state import ClusterState, EpochSpec, ReplicaLimits
 from shardline_core.admin.commands import AddAdapter, LoadModel, Save
+from shardline_core.cache import StartCache
 from shardline_core.errors import ApiError, SetupError, first_line, quote, without_secrets
 from shardline_core.served import ALIASES, ServedModel
 from shardline_core.settings import ServeSettings
@@ -97,6 +98,7 @@ class Planner:
         self._epoch = 0
         self._roots = parse_roots(settings.admin_paths)
         self._cache = CalibrationCache(settings.calibration_cache, settings.calibration_cache_gb)
+        self._start_cache = StartCache.of(settings)
         self.copy_limit = copy_limit()
         self.server_id = secrets.token_hex(8)  # sets this server's holds apart from others' on the same node
         # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
@@ -301,7 +303,7 @@ class Planner:
         return self._fit(settings, model, tokenizer, share)
 
     def _fit(self, settings: ServeSettings, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
-        spec = replica_spec(settings, model, share)
+        spec = replace(replica_spec(settings, model, share), start_cache=self._start_cache)
         model = _with_weights(model, scheme=spec.weights.scheme)
         return DeploymentPlan(model, tokenizer, share, EpochSpec(self._next_epoch(), spec))
 

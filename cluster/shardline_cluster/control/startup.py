@@ -9,6 +9,7 @@ from shardline_cluster.model.calibration_text import CalibrationText, read_calib
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.nodes import Node, check_lengths
 from shardline_cluster.state import ReplicaLimits
+from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
 from shardline_core.tokenizer.template import read_template
@@ -27,12 +28,14 @@ class PinnedModel(NamedTuple):
 
 
 def pin_model(settings: ServeSettings) -> PinnedModel:
-    """Reads the model's config and tokenizer. It imports torch, and needs no Ray."""
+    """Reads the model's config and tokenizer. It needs no Ray, and imports torch unless both are in the cache."""
     template = None if settings.chat_template is None else read_template(settings.chat_template)
-    model = resolve_model(settings, settings.tokenizer)
+    cache = StartCache() if settings.key_file else StartCache.of(settings)  # the side files are encrypted too
+    model = resolve_model(settings, settings.tokenizer, cache=cache)
     check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)
     calibration = read_calibration_text(settings.calibrate, model)
-    return PinnedModel(model, Tokenizer.load(model.tokenizer_folder, model.end_tokens, template), template, calibration)
+    tokenizer = Tokenizer.load_cached(cache, model.tokenizer_folder, model.end_tokens, template)
+    return PinnedModel(model, tokenizer, template, calibration)
 
 
 def find_nodes(settings: ServeSettings, limits: ReplicaLimits, model: Model) -> list[Node]:

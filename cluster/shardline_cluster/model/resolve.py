@@ -7,11 +7,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_source, other_tokenizer
+from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.placeholders import ImageRule
 from shardline_core.settings import SPECULATE_MODES, ModelSettings
@@ -29,9 +30,8 @@ from shardline_workers.checkpoints.sources.side_files import (
 )
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.architecture import Architecture
-
-if TYPE_CHECKING:
-    from shardline_workers.models.config import ModelConfig
+from shardline_workers.models.config import ModelConfig, NotNative, apply_overrides, read_config
+from shardline_workers.models.families import FAMILIES
 
 log = logging.getLogger("shardline")
 
@@ -63,7 +63,11 @@ class Model:
 
 
 def resolve_model(
-    settings: ModelSettings, tokenizer: str | None = None, replaced: Model | None = None, pickles: bool = False
+    settings: ModelSettings,
+    tokenizer: str | None = None,
+    replaced: Model | None = None,
+    pickles: bool = False,
+    cache: StartCache | None = None,
 ) -> Model:
     """Pins the source and reads its config and tokenizer files. The ranks read the weights later.
 
@@ -81,14 +85,22 @@ def resolve_model(
         found = find_source(settings, place, store, key, not tokenizer, replaced.files if replaced else None, pickles)
     source, files, folder, manifest = found.source, found.files, found.tokenizer, found.manifest
 
-    from shardline_kernels.backends import BACKENDS  # this imports torch, which a wrong name need not wait for
-    from shardline_workers.models.families import FAMILIES
+    if settings.backend != "auto":
+        from shardline_kernels.backends import BACKENDS  # this imports torch, which a wrong name need not wait for
 
-    if settings.backend not in ("auto", *BACKENDS):
-        raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
+        if settings.backend not in BACKENDS:
+            raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
     written, generation_path = parse_json(files[CONFIG], found.config_name), place.location.describe(GENERATION_CONFIG)
     generation = parse_json(files.get(GENERATION_CONFIG, b"{}"), generation_path)
-    config = _read_config(settings, written, found.config_name, generation, generation_path)
+    config = (cache or StartCache()).remember(
+        "config",
+        ModelConfig,
+        lambda: (
+            *(files[CONFIG], found.config_name, files.get(GENERATION_CONFIG), generation_path),
+            *(repr(settings.hf_overrides), settings.model_impl),
+        ),
+        lambda: _read_config(settings, written, found.config_name, generation, generation_path),
+    )
     if config.architecture.eager:
         _check_eager_source(settings, found)
     files |= _overridden(files, settings.hf_overrides)
@@ -145,11 +157,13 @@ def resolve_model(
         config.sampling_defaults,
         config.suppressed_tokens,
         no_images,
-        _resolve_draft(settings, files, replaced),
+        _resolve_draft(settings, files, replaced, cache),
     )
 
 
-def _resolve_draft(settings: ModelSettings, files: dict[str, bytes], replaced: Model | None) -> Model | None:
+def _resolve_draft(
+    settings: ModelSettings, files: dict[str, bytes], replaced: Model | None, cache: StartCache | None
+) -> Model | None:
     """Pins the draft model, if --speculate names one. A model that replaces another keeps its draft if that fits."""
     if settings.speculate in SPECULATE_MODES:
         return None
@@ -160,7 +174,7 @@ def _resolve_draft(settings: ModelSettings, files: dict[str, bytes], replaced: M
         return replaced.draft
     own = ModelSettings(model=settings.speculate, model_impl="shardline", readers=settings.readers)
     try:
-        draft = resolve_model(own)
+        draft = resolve_model(own, cache=cache)
     except SetupError as error:
         modes = ", ".join(SPECULATE_MODES)
         raise SetupError(
@@ -209,10 +223,6 @@ def _with_images(
     model: Architecture, source: Source, files: dict[str, bytes], changes: dict[str, Any]
 ) -> tuple[Architecture, str]:
     """Gives a model's `vision` its processor, or drops it and says why. A hub model's tower is taken on trust."""
-    from shardline_workers.checkpoints.opening import unused_tensors
-    from shardline_workers.checkpoints.tower import tower_tensors
-    from shardline_workers.vision.processor import adjust_processor, with_processor
-
     if model.vision is None:
         return (
             model,
@@ -220,6 +230,10 @@ def _with_images(
         )
     if isinstance(source, Gguf) or (isinstance(source, HubModel) and source.gguf):
         return replace(model, vision=None), "a GGUF file holds no vision tower"
+    from shardline_workers.checkpoints.opening import unused_tensors  # these import torch
+    from shardline_workers.checkpoints.tower import tower_tensors
+    from shardline_workers.vision.processor import adjust_processor, with_processor
+
     try:
         vision = with_processor(model.vision, files)
     except ValueError as error:
@@ -231,10 +245,8 @@ def _with_images(
 
 def _read_config(
     settings: ModelSettings, written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str
-) -> "ModelConfig":
+) -> ModelConfig:
     """Reads the config for the first runner that --model-impl allows and that can serve it."""
-    from shardline_workers.models.config import NotNative, read_config
-
     arguments, not_native = (written, path, generation, generation_path, settings.hf_overrides), ""
     if settings.model_impl != "transformers":
         try:
@@ -265,8 +277,6 @@ def _check_eager_source(settings: ModelSettings, found: OpenedSource) -> None:
 
 def _overridden(files: dict[str, bytes], overrides: dict[str, Any]) -> dict[str, bytes]:
     """Returns the config files that --hf-overrides changes, with the changes applied."""
-    from shardline_workers.models.config import apply_overrides
-
     changed = {CONFIG: apply_overrides(parse_json(files[CONFIG], CONFIG), overrides)} if overrides else {}
     if "eos_token_id" in overrides and GENERATION_CONFIG in files:
         generation = parse_json(files[GENERATION_CONFIG], GENERATION_CONFIG)

@@ -16,6 +16,7 @@ from shardline_cluster.checks.checker import NodeChecker
 from shardline_cluster.checks.probe import Release
 from shardline_cluster.ray_compat import until_started
 from shardline_cluster.replica.actor import RankActor
+from shardline_cluster.replica.early import take_early_rank
 from shardline_core.errors import SetupError
 
 GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60.0, 600.0
@@ -73,7 +74,11 @@ class CorePlacement:
     async def start(self, ranks: range, seconds: float | None) -> list[Any]:
         group = self._group or await self._reserve(seconds)
         places = [PlacementGroupSchedulingStrategy(group, rank % len(self._config.cores)) for rank in ranks]
-        return [ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=place).remote() for place in places]
+        return [
+            take_early_rank(self._config.label)
+            or ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=place).remote()
+            for place in places
+        ]
 
     def release(self) -> None:
         if self._group:

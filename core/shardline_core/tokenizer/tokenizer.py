@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from hashlib import file_digest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +16,7 @@ import tokenizers
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError, first_line, quote
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.probes import TOOLS, chat
@@ -25,6 +27,7 @@ from shardline_core.tokenizer.vocabulary import Spelling, Vocabulary
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN_FILE)
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+_TOKENIZER_SUFFIXES = frozenset((*_TEXT_SUFFIXES, ".model", ".tiktoken", ".spm", ".codes"))
 _PROCESSORS = "chat_template.json"  # the file, and our name, of a processor's template. The tokenizer's may lack images
 
 
@@ -104,6 +107,19 @@ class Tokenizer:
                     "Repair its files, or pass --chat-template with another."
                 )
         return tokenizer
+
+    @classmethod
+    def load_cached(
+        cls, cache: StartCache, folder: Path, end_tokens: Collection[int], chat_template: str | None = None
+    ) -> "Tokenizer":
+        """Does what `load` does, without importing transformers if it has loaded the same files before."""
+        data = cache.remember(
+            "tokenizer",
+            TokenizerData,
+            lambda: (_contents(folder), sorted(end_tokens), chat_template),
+            lambda: cls.load(folder, end_tokens, chat_template)._data,
+        )
+        return cls(data)
 
     def _check_round_trip(self) -> None:
         """Refuses a tokenizer that loses spaces, as one does whose parts belong to different kinds."""
@@ -215,10 +231,24 @@ def _as_trained(backend: str, file: Path) -> str:
     return msgspec.json.encode(msgspec.json.decode(backend, type=dict[str, Raw]) | stages).decode()
 
 
+def _files(folder: Path) -> list[Path]:
+    return [path for path in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")) if path.is_file()]
+
+
+def _contents(folder: Path) -> list[tuple[str, bytes]]:
+    """Hashes each file that a tokenizer could be built from."""
+    found = []
+    for path in sorted(_files(folder)):
+        if not _TOKENIZER_SUFFIXES.isdisjoint(path.suffixes):
+            with path.open("rb") as file:
+                found.append((str(path.relative_to(folder)), file_digest(file, "sha256").digest()))
+    return found
+
+
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """Yields the folder, or a copy without BOMs if some files have one, as transformers cannot read them."""
-    files = [path for path in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")) if path.is_file()]
+    files = _files(folder)
     marked = [path for path in files if path.suffix in _TEXT_SUFFIXES and path.read_bytes().startswith(codecs.BOM_UTF8)]
     if not marked:
         yield folder

@@ -55,8 +55,11 @@ class Vocabulary:
         byte_fallback = decode([_ANCHOR, "<0x41>"]) == _ANCHOR + "A"
 
         def to_bytes(piece: str) -> bytes:
-            if byte_level and all(character in byte_level for character in piece):
-                return bytes(byte_level[character] for character in piece)
+            if byte_level:
+                try:
+                    return piece.translate(byte_level).encode("latin-1")
+                except UnicodeEncodeError:
+                    pass
             if byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
                 return bytes.fromhex(match[1])
             return str(decode([_ANCHOR, piece])).removeprefix(_ANCHOR).encode()
@@ -110,8 +113,8 @@ class Vocabulary:
         return Spelling("".join(parts) + stream.flush(), offsets)
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Returns GPT-2's characters for bytes: printable ones are themselves, and the rest start at U+0100."""
+def _byte_level_alphabet() -> dict[int, int]:
+    """Translates only GPT-2's characters to Latin-1. Printable bytes are themselves, and the rest start at U+0100."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+    return {byte: byte for byte in printable} | dict.fromkeys(others, 0xFFFD) | dict(enumerate(others, 0x100))

@@ -21,7 +21,7 @@ from shardline_cluster.state import ReplicaLimits
 from shardline_core.admin.key_file import generated_key, key_path
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
-from shardline_kernels.gpu import count_gpus
+from shardline_kernels.gpu import count_gpus, emulated_gpus
 from shardline_router.hosting.launch import passed_environment
 from shardline_router.hosting.replica_log import ProgressBars
 from shardline_router.hosting.sockets import Sockets, listen_for
@@ -44,23 +44,34 @@ def serve(settings: ServeSettings, limits: ReplicaLimits, bars: ProgressBars | N
     sockets = listen_for(settings)
     with contextlib.ExitStack() as stack:
         with _child_for_torch() as child:
-            pinned = child.submit(pin_model, settings).result()
-            gpus = 0 if settings.device == "cpu" else child.submit(count_gpus).result()
+            pinning = child.submit(pin_model, settings)
+
+            def gpus() -> int:
+                pinning.result()  # a wrong model is refused before Ray starts
+                return 0 if settings.device == "cpu" else child.submit(_count_gpus).result()
+
+            if settings.ray_address:
+                pinning.result()
             with contextlib.suppress(OSError):  # a killed server's, which `Client` would prefer to its variable
                 key_path(sockets.port).unlink()
             admin_key = settings.admin_key or stack.enter_context(generated_key(sockets.port))
             stack.enter_context(connect(settings.ray_address, gpus))
             stack.callback(_handle, signals, signal.SIG_IGN)  # the clean-up that follows must not be cut short
             _handle(signals, signal.default_int_handler)  # Ray has put in its own
-            nodes = find_nodes(settings, limits, pinned.model)
+            nodes = find_nodes(settings, limits, (pinned := pinning.result()).model)
             planner, plan = child.submit(first_plan, settings, limits, pinned, nodes).result()
-        from shardline_cluster.control.desired import write_first_state
+        from shardline_cluster.replica.early import start_early_ranks
         from shardline_cluster.service import Service
+
+        service, weights = Service.of_this_job(), plan.desired.spec.weights
+        if planner.private and weights.device == "cpu":
+            _held = start_early_ranks(service.label, limits.least * weights.tp)
+        from shardline_cluster.control.desired import write_first_state
         from shardline_router.hosting.session import Session
 
         if not settings.admin_key:
             log.info("The admin key is in %s", key_path(sockets.port))
-        write_first_state(service := Service.of_this_job(), planner, plan)
+        write_first_state(service, planner, plan)
         if settings.ray_address:
             stack.callback(_remove, service)
             stack.callback(_handle, signals, signal.SIG_IGN)  # nor must that removal
@@ -75,8 +86,6 @@ def _child_for_torch() -> Iterator[Executor]:
 
     The controller could do that work, but a wrong model would then be refused only after Ray has started.
     """
-    import transformers.tokenization_utils_base  # noqa: F401 (both need it, and before the fork it is imported once)
-
     child = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _end_with_parent)
     try:
         yield child
@@ -87,6 +96,16 @@ def _child_for_torch() -> Iterator[Executor]:
         raise SetupError("The process that reads the model was killed. Has the machine run out of memory?") from None
     finally:
         child.shutdown(wait=False)
+
+
+def _count_gpus() -> int:
+    """Asks torch only where a GPU's driver is installed, since its import takes seconds."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if not emulated_gpus() and not Path("/dev/kfd").exists():  # AMD's
+            return 0
+    return count_gpus()
 
 
 def _end_with_parent() -> None:

@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import threading
 from pathlib import Path
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -15,6 +17,13 @@ CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+
+_mappings = WeakKeyDictionary[mmap.mmap, int]()
+
+
+def note_mapping(mapping: mmap.mmap, tp: int) -> None:
+    """Counts mapped weights as used, with the replica's other ranks' as well. The kernel reports them as available."""
+    _mappings[mapping] = len(mapping) * tp
 
 
 def private_bytes() -> int:
@@ -32,7 +41,7 @@ def available_bytes() -> int:
             page_cache = int(statistics[f"{prefix}active_file"]) + int(statistics[f"{prefix}inactive_file"])
             used = int(Path(folder, usage).read_text()) - page_cache
             available = min(available, int(Path(folder, limit).read_text()) - used)
-    return available
+    return max(0, available - sum(_mappings.copy().values()))
 
 
 def trim_heap() -> None:

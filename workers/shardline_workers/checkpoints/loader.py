@@ -8,12 +8,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.storage.pool import Pool
 from shardline_kernels.nibbles import Nibbles
@@ -51,7 +53,14 @@ class Progress:
         self.report()
 
 
-def load_weights(weights: Weights, layers: Layers, backend: Backend, threads: int, on_progress: OnProgress) -> int:
+def load_weights(
+    weights: Weights,
+    layers: Layers,
+    backend: Backend,
+    threads: int,
+    on_progress: OnProgress,
+    cache: StartCache | None = None,
+) -> int:
     """Fills `layers`, and returns the bytes that they now hold. The stage "loading" counts the bytes read."""
     progress = Progress(on_progress)
     with contextlib.ExitStack() as cleanup, Pool(max(threads, weights.source.concurrency), progress.report) as pool:
@@ -69,7 +78,10 @@ def load_weights(weights: Weights, layers: Layers, backend: Backend, threads: in
             )
         layers.tower = read_tower(checkpoint, weights, layers.shard.rank, pool)
         tower_bytes = sum(each.nbytes for each in layers.tower.values())
-        return tower_bytes + Loader(weights, layers, checkpoint, backend, pool, progress).load()
+        loader = Loader(weights, layers, checkpoint, backend, pool, progress)
+        if not backend.name.startswith("cpu-"):
+            return tower_bytes + loader.load(None)
+        return tower_bytes + loader.load_panels(cache or StartCache())
 
 
 class RowRun(NamedTuple):
@@ -157,15 +169,43 @@ class Loader:
         self._scheme, self._dtype = weights.scheme, getattr(torch, weights.dtype)
         self._layers, self._span = layers, layers.shard.span
         self._checkpoint, self._pool, self._progress = checkpoint, pool, progress
-        self._backend, self._arena = backend, None
-        if backend.name.startswith("cpu-"):  # the import needs the C++ extension, which other back ends do without
-            from shardline_kernels.cpu.layout import Arena
-
-            self._arena = Arena()
+        self._weights, self._backend = weights, backend
+        self._arena: Arena | None = None
+        self._filled = False  # whether the arena's tensors hold the weights already
+        self._differing: set[str] = set()  # the tied heads that differ from their tables
         self._stacks = {stack[-1].name: stack for stack in layers.stacks}
         self._vectors: dict[str, Tensor] = {}
 
-    def load(self) -> int:
+    def load_panels(self, cache: StartCache) -> int:
+        """Loads for the CPU's kernels. It maps the matrices from the cache, and first puts them there if it can."""
+        from shardline_kernels.cpu.layout import Arena  # other back ends do without the C++ extension
+        from shardline_workers.checkpoints.packed_cache import RecordingArena, StaleEntry, find_entry, map_entry
+
+        def from_cache() -> int | None:
+            if entry and (mapped := map_entry(entry, self._weights.tp, self._pool)):
+                self._differing = mapped.differing
+                try:
+                    return self.load(mapped, filled=True)
+                except StaleEntry:
+                    entry.discard()
+            return None
+
+        find = partial(find_entry, cache, self._weights, self._layers, self._backend.name)
+        entry = self._pool.run(find)
+        if (held := from_cache()) is not None:
+            return held
+        self._differing = set()
+        if not entry or not entry.limit:
+            return self.load(Arena())
+        held = self.load(arena := RecordingArena())
+        if self._pool.run(find) == entry:  # or else the source was written meanwhile
+            arena.keep(entry, self._differing, self._pool)
+            from_cache()
+        return held
+
+    def load(self, arena: "Arena | None", filled: bool = False) -> int:
+        """Fills the layers, and returns their bytes. With an `arena`, the CPU kernels' layout is written in place."""
+        self._arena, self._filled = arena, filled
         layers, scheme, vocabulary = self._layers, self._scheme, self._layers.vocabulary
         tensors = self._checkpoint.tensors
         if scheme.imported:  # finding a form may read the file, so all are found in parallel
@@ -182,15 +222,18 @@ class Loader:
         for linear in filter(self._takes_bias, layers.linears):
             vectors |= {f"{name}.bias": self._span(axis) for name, axis in linear.outputs.items()}
         vector_bytes = sum(self._checkpoint.cost(name, rows, range(1)) for name, rows in vectors.items())
-        self._progress.enter("loading", 0, vector_bytes + _cost(plans))
+        total = vector_bytes + _cost(plans)
+        self._progress.enter("loading", total if filled else 0, total)
         self._vectors = dict(zip(vectors, self._pool.map(self._read_vector, vectors.items()), strict=True))
-        self._progress.done += vector_bytes
+        self._progress.done += 0 if filled else vector_bytes
         for vector in layers.vectors:
             vector.weight = self._vectors[vector.name]
 
-        if head in self._fill(plans):
+        self._fill(plans)
+        if head in self._differing:
             plans.append(self._plan(vocabulary.head, scheme.vocabulary))
             self._progress.total += _cost(plans[-1:])
+            self._progress.done += _cost(plans[-1:]) if filled else 0
             self._fill(plans[-1:])
         elif not any(plan.linear is vocabulary.head for plan in plans):
             vocabulary.head.matrix = vocabulary.table.matrix
@@ -226,8 +269,12 @@ class Loader:
             first += len(span)
         return MatrixPlan(linear, precision, runs)
 
-    def _fill(self, plans: list[MatrixPlan]) -> set[str]:
-        """Reads and packs the planned matrices, and returns the names of the tied heads that differ from them."""
+    def _fill(self, plans: list[MatrixPlan]) -> None:
+        """Reads and packs the planned matrices, and notes the tied heads that differ from them."""
+        if self._filled:
+            for plan in plans:
+                plan.linear.matrix = self._begin(plan).finish(self._backend)
+            return
 
         def tasks() -> Iterator[Task]:
             for plan in plans:
@@ -238,7 +285,6 @@ class Loader:
             plan, builder, run = task
             return task, run is None or self._put(plan, builder, run)
 
-        differing = set()
         for (plan, builder, run), same in self._pool.map(work, tasks()):
             if run is None:
                 plan.linear.matrix = builder.finish(self._backend)
@@ -247,8 +293,7 @@ class Loader:
                 continue
             self._progress.done += run.cost
             if run.tied_head and not same:
-                differing.add(run.tied_head)
-        return differing
+                self._differing.add(run.tied_head)
 
     def _begin(self, plan: MatrixPlan) -> MatrixBuilder:
         linear = plan.linear

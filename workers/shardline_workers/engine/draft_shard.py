@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardline_core.cache import StartCache
 from shardline_kernels.ops import Backend, Batch, Group, Recording
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
 from shardline_workers.engine.spec import ReplicaSpec
@@ -15,11 +16,13 @@ from shardline_workers.models.sharding import Shard
 class DraftShard:
     """Loads the draft model's weights, and has a cache for it while its runner is started."""
 
-    def __init__(self, spec: ReplicaSpec, group: Group | None, backend: Backend, on_progress: OnProgress) -> None:
+    def __init__(
+        self, spec: ReplicaSpec, group: Group | None, backend: Backend, on_progress: OnProgress, cache: StartCache
+    ) -> None:
         self._spec, self._backend, weights = spec, backend, spec.weights
         shard = Shard(weights.architecture, group.rank if group else 0, weights.tp)
         self.model = build_model(shard, group, spec.max_model_len)
-        self.weight_bytes = load_weights(weights, self.model.layers, backend, spec.threads, on_progress)
+        self.weight_bytes = load_weights(weights, self.model.layers, backend, spec.threads, on_progress, cache)
 
     def allocate(self) -> None:
         self.model.layers.allocate_caches(

@@ -87,6 +87,7 @@ class BaseRunner(ABC):
         self.device = self._offloader.device.name if self._offloader else "cpu"
         self.backend = self._open_backend()
         self._tower: Tower | str = "its model takes no images"  # a clause says why there is none
+        self._cache = replace(spec.start_cache, read_only=staged)  # a trainer may change the weights every minute
         self._encoders = WeakSet[ImageEncoder]()
         with self._explaining_memory(), contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -348,13 +349,15 @@ class Runner(BaseRunner):
         self._model = build_model(Shard(weights.architecture, self.rank, weights.tp), self.group, spec.max_model_len)
         self.layers = self._model.layers
         self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))
-        self._model_bytes = load_weights(weights, self.layers, self.backend, spec.threads, on_progress)
+        self._model_bytes = load_weights(weights, self.layers, self.backend, spec.threads, on_progress, self._cache)
         if (vision := weights.architecture.vision) and self.rank == 0 and isinstance(weights.source, Dummy):
             self.layers.tower = random_tensors(vision, getattr(torch, weights.dtype))
             self._model_bytes += sum(each.nbytes for each in self.layers.tower.values())
         self._open_tower(CPU)  # on a GPU too, so that a swap does not wait for transformers' code to be imported
         try:
-            self._draft = DraftShard(spec.draft, self.group, self.backend, on_progress) if spec.draft else None
+            self._draft = (
+                DraftShard(spec.draft, self.group, self.backend, on_progress, self._cache) if spec.draft else None
+            )
         except SetupError as error:  # no answer depends on it, so a replica whose draft's files have gone still starts
             log.warning("The draft model cannot be loaded, so only seen text gives drafts: %s", error)
         for adapter in spec.adapters:

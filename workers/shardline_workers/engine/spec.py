@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.window import SNAPSHOT, Window
@@ -45,6 +46,7 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     adapters: tuple[Adapter, ...] = ()  # no two with one id
     speculate: bool = False
     draft: "ReplicaSpec | None" = None  # a draft model's weights and cache
+    start_cache: StartCache = StartCache()
     # The rest are for a GPU.
     measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
     shrink_context: bool = False  # max_model_len is a default, so it shrinks to fit a smaller measured cache

@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-import torch
-
 from shardline_core.errors import SetupError
 from shardline_workers.models.specs.base import Rope
 
@@ -62,6 +60,8 @@ def read_rope(whole: Any, layer_type: str, head_dim: int, extra: tuple[str, ...]
 
 
 def _frequencies(config: Any, rotary_dim: int, length: int | None) -> tuple[tuple[float, ...], float]:
+    import torch  # a config that is in the start cache needs none
+
     rope = config.rope_parameters
     frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim), 1.0
     if rope["rope_type"] != "default":

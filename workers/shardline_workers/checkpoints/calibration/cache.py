@@ -2,15 +2,14 @@
 
 import contextlib
 import logging
-import os
 import re
-import shutil
 from hashlib import sha256
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from shardline_core.cache import cache_home, trim
 from shardline_core.errors import SetupError
 from shardline_core.storage.confinement import confined
 from shardline_core.storage.keys import Key
@@ -40,9 +39,8 @@ class CalibrationCache:
     """Names a folder or an S3 prefix. A folder drops its least recently used entries once it is past its limit."""
 
     def __init__(self, place: str | None, gigabytes: float) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         with confined(()):  # the server's own flag names it, and not an admin request
-            self.location = Location.parse(place or f"{home}/shardline/calibrated")
+            self.location = Location.parse(place or f"{cache_home()}/calibrated")
         if self.location.is_http:
             raise SetupError("--calibration-cache cannot be written over HTTP. Name a folder or an s3:// URI.")
         self._limit = int(gigabytes * 1e9)
@@ -64,13 +62,8 @@ class CalibrationCache:
             return
         with contextlib.suppress(OSError):  # another server may be trimming it too, or it may be read-only
             (own := Path(kept.location.base)).touch()
-            entries = [path for path in own.parent.iterdir() if ENTRY.fullmatch(path.name)]
-            sizes = {entry: sum(file.stat().st_size for file in entry.iterdir()) for entry in entries}
-            for entry in sorted(sizes.keys() - {own}, key=lambda entry: entry.stat().st_mtime_ns):
-                if sum(sizes.values()) > self._limit:
-                    log.info("Removing %s, to stay within --calibration-cache-gb", entry)
-                    shutil.rmtree(entry)
-                    del sizes[entry]
+            for entry in trim(own, ENTRY, self._limit):
+                log.info("Removed %s, to stay within --calibration-cache-gb", entry)
 
 
 class CacheEntry:
