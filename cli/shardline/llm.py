@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
-from typing import Any, Literal, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -26,7 +26,6 @@ from shardline_core.images import as_seen
 from shardline_core.messages import Cancel, Output, Submit
 from shardline_core.settings import DEFAULT_MODEL, ServeSettings
 from shardline_core.tokenizer.conversation import Conversation
-from shardline_router.images.loader import ImageLoader
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor, TokenizedRequest
@@ -34,14 +33,16 @@ from shardline_router.processing.output import Delta, OutputProcessor
 from shardline_router.processing.prompt_images import check_takes_images
 from shardline_router.processing.scores import Scores
 from shardline_router.processing.tools.round_trip import check_tool_calls
-from shardline_router.protocols.body import parse_object
-from shardline_router.protocols.openai.replies import tool_call
+from shardline_router.protocols.json_reader import read_json
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody
 from shardline_router.protocols.openai.translation import to_request
 from shardline_router.protocols.validation import validate
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.rank.local import LocalReplica
+
+if TYPE_CHECKING:
+    from shardline_router.images.loader import ImageLoader
 
 T = TypeVar("T")
 Prompt = str | Iterable[int]
@@ -76,7 +77,8 @@ class LLM:
         given = replace(from_keywords(ServeSettings, defaults | settings), model=os.fspath(model))
         if given.replicas != "1" or given.ray_address or given.detach:
             raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
-        self._defaults, self._images = RequestDefaults(given), ImageLoader(given.allowed_media_domains)
+        self._defaults = RequestDefaults(given)
+        self._images = _image_loader(given.allowed_media_domains) if given.allowed_media_domains else None
         _, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), [local_node(given.device, given.tp)])
         self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
         self._grammars, self._loop, self._loaded = (
@@ -156,7 +158,8 @@ class LLM:
 
     def _unload(self) -> None:
         self._loaded.close()
-        self._images.close()
+        if self._images:
+            self._images.close()
         vars(self).pop("_engine", None)
         self._loop.get_loop().call_soon(self._grammars.close)  # it needs a running loop, which closing gives it
         self._loop.close()
@@ -202,7 +205,7 @@ class LLM:
             text = json.dumps(fields, default=partial(_as_json, files))
         except (TypeError, ValueError) as error:
             raise invalid(None, f"A request's fields must be JSON values: {error}.") from None
-        body = validate(parse_object(text.encode()), shape)
+        body = validate(read_json(text.encode()), shape)
         if body.stream:
             raise invalid("stream", "An LLM returns whole results. To stream, use `shardline serve`.")
         model = self._model.pick(body.model or "", self._name)
@@ -222,8 +225,11 @@ class LLM:
         if files.keys() - {image.url for image in chat.images}:
             raise invalid("messages", 'A PIL image goes in a part of its own: {"type": "image", "image": picture}.')
         images = tuple(replace(image, data=files.get(image.url, b"")) for image in chat.images)
+        if not images:
+            return chat
+        self._images = self._images or _image_loader(None)
         with contextlib.ExitStack() as held:  # the caller chooses how many prompts a call holds
-            return self._loop.run(self._images.load(replace(chat, images=images), held)) if images else chat
+            return self._loop.run(self._images.load(replace(chat, images=images), held))
 
 
 class _Choice:
@@ -262,12 +268,26 @@ class _Choice:
             prompt_token_ids=self._prompt.tokens,
             cached_tokens=self._processor.cached_tokens,
             reasoning=whole.reasoning,
-            tool_calls=list(map(tool_call, whole.calls)),
+            tool_calls=_tool_calls(whole),
             logprobs=[each.chosen for each in generated],
             top_logprobs=[dict(each.top) for each in generated],
             prompt_logprobs=[each.logprobs.chosen if each.logprobs else None for each in prompt],
             error=self._error,
         )
+
+
+def _image_loader(domains: str | None) -> "ImageLoader":
+    from shardline_router.images.loader import ImageLoader  # aiohttp is slow to import, and most callers need none
+
+    return ImageLoader(domains)
+
+
+def _tool_calls(whole: Delta) -> list[dict[str, Any]]:
+    if not whole.calls:
+        return []
+    from shardline_router.protocols.openai.replies import tool_call  # this imports aiohttp too
+
+    return list(map(tool_call, whole.calls))
 
 
 def _stop_if(abandoned: threading.Event) -> None:

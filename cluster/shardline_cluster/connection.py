@@ -36,6 +36,11 @@ QUIET_WHEN_IDLE = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
 }
+# A raylet often tries its object store before that listens, and would sleep a second. It still tries for 10 s in all.
+QUICK_RETRIES = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
 RUNTIME_ENV_VARIABLES = {"RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"}  # they may give every actor one
 
 
@@ -89,7 +94,7 @@ def _embedded(gpus: Callable[[], int]) -> Iterator[None]:
         earlier = set(psutil.Process().children(recursive=True))
         try:
             with (
-                patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE),
+                patch.dict(os.environ, private_environment(Path(folder)) | QUIET_WHEN_IDLE | QUICK_RETRIES),
                 patch.object(subprocess.Popen, "__init__", in_its_group),
             ):
                 _start_embedded(earlier, gpus)

@@ -1,5 +1,6 @@
 """Holds every use of Ray's private names. tests/cluster/test_ray_compat.py fails when Ray renames one."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,16 +32,26 @@ def without_unused_services(runtime_envs: bool = True) -> Iterator[None]:
     That is an autoscaler, a dashboard and its agent, a log relay, a worker for each core, and without `runtime_envs`
     the agent that prepares those.
     """
-    start, flags = services.start_ray_process, RAYLET_FLAGS | ({} if runtime_envs else NO_RUNTIME_ENVS)
+    start, get_node = services.start_ray_process, services.get_node
+    flags = RAYLET_FLAGS | ({} if runtime_envs else NO_RUNTIME_ENVS)
 
     def start_leaner(command: list[str], *arguments: Any, **options: Any) -> Any:
         if command[0] == services.RAYLET_EXECUTABLE:
             command = [*command, *(f"--{name}={value}" for name, value in flags.items())]  # the last one counts
         return start(command, *arguments, **options)
 
+    def get_node_promptly(address: str, node_id: str) -> Any:
+        """Polls for the raylet, since Ray waits a whole second if it has not registered at the first look."""
+        table, deadline = state.GlobalState(), time.monotonic() + 1
+        table._initialize_global_state(services._get_gcs_client_options(address))
+        while not table.node_table() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        table.disconnect()
+        return get_node(address, node_id)
+
     with (
         patch.multiple(node.Node, start_monitor=_nothing, start_api_server=_nothing, start_log_monitor=_nothing),
-        patch.object(services, "start_ray_process", start_leaner),
+        patch.multiple(services, start_ray_process=start_leaner, get_node=get_node_promptly),
         patch.object(utils, "get_dashboard_dependency_error", ImportError),  # which would import its libraries
     ):
         yield

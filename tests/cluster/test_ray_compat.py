@@ -7,7 +7,7 @@ import ray
 from ray._private import function_manager, node, services, worker
 
 from shardline_cluster import ray_compat
-from shardline_cluster.connection import QUIET_WHEN_IDLE
+from shardline_cluster.connection import QUICK_RETRIES, QUIET_WHEN_IDLE
 from shardline_cluster.priority import NICENESS
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +30,7 @@ def test_ray_still_has_the_names_that_are_looked_up_only_when_used(monkeypatch):
 
 def test_ray_still_reads_the_undocumented_variables():
     raylet = Path(services.RAYLET_EXECUTABLE).read_bytes()
-    assert [name for name in (*QUIET_WHEN_IDLE, NICENESS) if name.encode() + b"\0" not in raylet] == []
+    assert [name for name in (*QUIET_WHEN_IDLE, *QUICK_RETRIES, NICENESS) if name.encode() + b"\0" not in raylet] == []
     assert [name for name in ray_compat.RAYLET_FLAGS | ray_compat.NO_RUNTIME_ENVS if not has_flag(raylet, name)] == []
 
 

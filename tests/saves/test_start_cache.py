@@ -117,7 +117,7 @@ s.first_plan(settings, s.ReplicaLimits(1, 1), s.pin_model(settings), [s.Node(1, 
 print("torch" in sys.modules)
 from shardline import LLM
 [result] = LLM(settings.model, start_cache=settings.start_cache, threads=1).generate(range(5, 25), **{ASKED})
-print("transformers" in sys.modules, result.token_ids)
+print(not sys.modules.keys().isdisjoint(["transformers", "aiohttp"]), result.token_ids)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"False\nFalse {tokens}\n"
 

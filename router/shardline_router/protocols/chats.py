@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, field
 from msgspec.structs import replace
@@ -14,12 +14,14 @@ from shardline_core.sampling import Tuning
 from shardline_core.served import ServedModel
 from shardline_core.tokenizer.conversation import IMAGE_MARKS, ChatImage, Conversation, Tool, ToolUse, image_mark
 from shardline_router import limits
-from shardline_router.frontend import Frontend
 from shardline_router.metrics.trace import ignore
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.request import Request
 from shardline_router.protocols.validation import Json, Priority, StopString, check_seed, unsupported
+
+if TYPE_CHECKING:  # `LLM` does without it, and without the aiohttp that it imports
+    from shardline_router.frontend import Frontend
 
 ToolName = Annotated[str, Meta(pattern=r"\A[a-zA-Z0-9_.:-]{1,128}\Z")]
 Stops = Annotated[tuple[StopString, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
@@ -149,7 +151,7 @@ def unpack_reasoning(packed: str | None) -> str:
         return ""
 
 
-async def count_tokens(frontend: Frontend, request: Request, name: str, small: bool) -> int:
+async def count_tokens(frontend: "Frontend", request: Request, name: str, small: bool) -> int:
     """Counts the tokens of a chat request's prompt, which need not fit the context."""
     [chat] = request.prompts
     assert isinstance(chat, Conversation)

@@ -198,10 +198,13 @@ class Repository(Struct, frozen=True):
 
     def download(self, file: str, bar: Any = None) -> Path | None:
         """Downloads a file. Returns None if the repository lacks it, or if it is uncached and the hub is down."""
-        from huggingface_hub import errors, hf_hub_download
-
         if self.files is not None and file not in self.files:
             return None
+        with contextlib.suppress(OSError):  # the library would look here first too, and is slow to import
+            if self.files is not None and (cached := self._snapshot / file).is_file():
+                return cached
+        from huggingface_hub import errors, hf_hub_download
+
         try:
             path = hf_hub_download(
                 self.id,
