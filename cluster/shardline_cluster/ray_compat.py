@@ -32,7 +32,8 @@ def without_unused_services(runtime_envs: bool = True) -> Iterator[None]:
     That is an autoscaler, a dashboard and its agent, a log relay, a worker for each core, and without `runtime_envs`
     the agent that prepares those.
     """
-    start, get_node = services.start_ray_process, services.get_node
+    start = services.start_ray_process
+    get_node: Callable[[str, str], Any] = services.get_node
     flags = RAYLET_FLAGS | ({} if runtime_envs else NO_RUNTIME_ENVS)
 
     def start_leaner(command: list[str], *arguments: Any, **options: Any) -> Any:
