@@ -107,7 +107,7 @@ class Family:
             tokens.append(END if END in allowed and random.random() < 0.5 else int(random.choice(allowed)))
             if tokens[-1] == END:
                 break
-            guide.advance(tokens[-1])
+            guide.advance(tokens[-1:])
         return tokens
 
     def allows(self, tokenized, reply):
@@ -120,7 +120,7 @@ class Family:
         assert not isinstance(compiled, Fault), compiled
         guide = GrammarState(self.matchers, self.matchers.compile(compiled.grammar), [END])
         for token in tokens:
-            guide.advance(token)
+            guide.advance([token])
         return guide
 
     def _choices(self, tokenized, groups, finish):

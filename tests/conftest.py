@@ -19,7 +19,7 @@ if not torch.cuda.is_available():
 # Session fixtures that cost too much for each worker to make its own, and the group of the files that use each.
 COSTLY = {"server": "servers", "tiny_server": "servers", "wheel": "wheel"}
 # These take long, and would leave the other workers idle if they came late.
-LONGEST = ("test_nodes.py", "test_compiled.py", "test_install.py", "test_real_experts.py")
+LONGEST = ("test_nodes.py", "test_compiled.py", "test_install.py", "test_real_experts.py", "test_smolvlm.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
