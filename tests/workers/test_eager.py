@@ -170,8 +170,8 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(written, tmp_path,
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("qwen3_next", {}, "recurrent layers"),
-        ("granitemoehybrid", {}, "recurrent layers"),
+        ("jamba", {}, "recurrent layers"),
+        ("bamba", {}, "recurrent layers"),
         ("bloom", {}, "ALiBi"),
         ("xglm", {}, "attention interface"),
         ("roberta", {"num_hidden_layers": 1, "is_decoder": True}, "counts positions"),

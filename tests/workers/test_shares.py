@@ -38,10 +38,10 @@ class Traffic:
         for _ in range(steps):
             self.chunks = self.scheduler.schedule()
             assert bool(self.chunks) != self.scheduler.idle
-            for sequence, start, end, _ in self.chunks:
+            for sequence, start, end, *_ in self.chunks:
                 self.computed[sequence.key] += end - start
                 if end == len(sequence.tokens):
-                    self.scheduler.accept(sequence, sequence.id)
+                    self.scheduler.accept(sequence, [sequence.id])
                     if sequence.generated == sequence.sampling.max_tokens:
                         self.scheduler.remove(sequence.id)
             seconds = 1 + self.token_cost * sum(chunk.end - chunk.start for chunk in self.chunks)

@@ -4,7 +4,6 @@ import math
 import mmap
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from triton.runtime.jit import KernelInterface
@@ -43,8 +42,9 @@ def test_the_last_blocks_of_a_huge_cache_are_written_and_read():
 def test_the_last_row_of_huge_activations_is_selected():
     x = huge(2**21 + 1, 1024)
     x[-1] = 3
-    batch = Batch.alone([0])._replace(logit_rows=np.array([2**21], dtype=np.int32))
-    assert (cuda_ops(F16, batch).select(x) == 3).all()
+    ops = cuda_ops(F16)
+    ops._batch.logit_rows[0] = 2**21  # a batch of so many tokens would take long to build
+    assert (ops.select(x) == 3).all()
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def store_rows(x: Tensor, first: int, cache: Tensor, slots: Tensor, ahead: bool)
 
 def load_rows(cache: Tensor, first: int, width: int, slots: Tensor, dtype: torch.dtype) -> Tensor:
     out = slots.new_empty(len(slots), width, dtype=dtype)
-    _load_rows[len(out), triton.cdiv(width, COPIED)](cache, slots, out, width, first, cache.shape[1], COPIED)
+    _load_rows[len(out), triton.cdiv(width, COPIED)](out, cache, slots, width, first, cache.shape[1], COPIED)
     return out
 
 
@@ -186,7 +186,7 @@ def _store_rows(
 @Kernel
 @triton.jit
 def _load_rows(
-    cache: tl.tensor, slots: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr,
+    out: tl.tensor, cache: tl.tensor, slots: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
