@@ -56,6 +56,16 @@ class PromptImage(Struct, frozen=True):
     data: bytes  # the file, as the client sent it
 
 
+class Pool(Struct, frozen=True, omit_defaults=True):
+    """Asks for a prompt's embedding or scores, in place of tokens. Its `Sampling` has `max_tokens` 0."""
+
+    second: int = 0  # where a pair's tokens of type 1 begin; 0 if there are none
+    skip: int = 0  # the first tokens, which pooling leaves out; fewer than the prompt has
+    dimensions: int = 0  # the embedding is cut to so many before it is normalized; 0 keeps all
+    normalize: bool | None = None  # None does as the model's files say
+    activation: bool = True  # False gives a reranker's logits
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Starts a sequence, or goes on with one from where another replica left it."""
 
@@ -73,6 +83,7 @@ class Submit(Struct, frozen=True, tag=True):
     epoch: int = PAUSED  # that it was tokenized for. A replica runs it on that epoch's weights, or not at all
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
     prediction: list[int] = []  # what the client expects the answer to be. It is only a source of drafts
+    pool: Pool | None = None  # for, and only for, a model that embeds or reranks
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -86,7 +97,10 @@ class Paused(Struct, frozen=True, tag=True):
 
 
 class Output(Struct, omit_defaults=True):
-    """Says what one step did for one sequence. The first step that runs it sends one, even with no token."""
+    """Says what one step did for one sequence. The first step that runs it sends one, even with no token.
+
+    A sequence that is pooled gets one output in all, which has its `vector` and ends it with "stop".
+    """
 
     id: int
     tokens: list[int] = []  # a stop token is included
@@ -98,6 +112,7 @@ class Output(Struct, omit_defaults=True):
     stuck: bool = False  # the error comes of the request's own grammar or bans
     accepted: int = 0  # of the draft tokens that the step checked
     rejected: int = 0
+    vector: bytes = b""  # the embedding, or a score for each label, as little-endian float32
 
 
 class Load(Struct, frozen=True, array_like=True):

@@ -1,5 +1,7 @@
 """Describes a model as the controller publishes it to the router."""
 
+from typing import Literal
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -10,6 +12,21 @@ from shardline_core.tokenizer.tokenizer import Tokenizer
 
 ALIASES = ("ensemble", "tensorrt_llm_bls")  # Triton's clients may call the model by these, so no adapter can
 _NAMES_IN_AN_ERROR = 8
+
+
+class Pooling(Struct, frozen=True, kw_only=True):
+    """Says how texts become the prompts of a model that embeds or reranks."""
+
+    task: Literal["embed", "rerank"]
+    dimensions: int  # of an embedding; for a reranker, its labels
+    prompts: dict[str, str] = {}  # by name. One goes in front of a text, or of a pair's query
+    default_prompt: str = ""  # the text of the one for requests that name none
+    include_prompt: bool = True  # if not, `Pool.skip` counts the prompt's tokens and any special ones before them
+    lower_case: bool = False  # texts are lowered before they are tokenized
+    # With this, a pair is one text: "{instruction}", "{query}" and "{document}" are replaced, and no special tokens are
+    # added. The instruction is the prompt. Without it, a pair is encoded as the tokenizer encodes pairs.
+    pair_template: str = ""
+    chat: bool = False  # the chat template writes it instead, from turns of "system" (a prompt), "query" and "document"
 
 
 class ServedModel(Struct, frozen=True, kw_only=True):
@@ -25,9 +42,14 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     suppressed_tokens: tuple[int, ...] = ()  # from the same file. No request draws them
     images: ImageRule | None = None  # None if it takes no images
     no_images: str = ""  # if its kind of model could, a clause that says why this one does not
+    pooling: Pooling | None = None  # None if it generates
     adapter: str = ""  # the id of the adapter that this is the view of, which may add tokens
     source: str = ""  # of that adapter
     adapters: dict[str, "ServedModel"] = {}  # by name
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def lexicon(self) -> Lexicon:

@@ -15,6 +15,7 @@ from shardline_cluster.model.sources import SIDE_FILES, OpenedSource, find_sourc
 from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.placeholders import ImageRule
+from shardline_core.served import Pooling
 from shardline_core.settings import SPECULATE_MODES, ModelSettings
 from shardline_core.storage.keys import read_key
 from shardline_core.storage.stores import open_store
@@ -50,6 +51,7 @@ class Model:
     suppressed_tokens: tuple[int, ...] = ()
     no_images: str = ""  # as ServedModel's
     draft: "Model | None" = None  # the one that --speculate names
+    pooling: Pooling | None = None  # None if it generates
 
     @property
     def images(self) -> ImageRule | None:
