@@ -33,7 +33,7 @@ MAX_REPLICAS = 4096
 
 
 class ReplicaLimits(NamedTuple):
-    """Bounds the number of replicas."""
+    """Bounds the number of replicas. With `least` 0, the model starts on demand."""
 
     least: int
     most: int
@@ -42,8 +42,8 @@ class ReplicaLimits(NamedTuple):
     def parse(cls, text: str | int) -> "ReplicaLimits":
         """Parses N or MIN:MAX, or raises ValueError."""
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", str(text))
-        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_REPLICAS:
-            raise ValueError(f"it must be a number from 1 to {MAX_REPLICAS}, or a range of them such as 1:4")
+        if not match or not max(1, int(match[1])) <= int(match[2] or match[1]) <= MAX_REPLICAS:
+            raise ValueError(f"it must be a number from 1 to {MAX_REPLICAS}, or a range such as 1:4 or 0:1")
         return cls(int(match[1]), int(match[2] or match[1]))
 
     def clamp(self, count: int) -> int:

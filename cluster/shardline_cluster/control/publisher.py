@@ -13,6 +13,7 @@ from msgspec import Struct
 from shardline_cluster.revision import Revision
 from shardline_cluster.state import ClusterState
 from shardline_core.served import ServedModel
+from shardline_core.settings import ServeSettings
 
 if TYPE_CHECKING:
     from shardline_cluster.supervisor import Supervisor
@@ -21,8 +22,32 @@ ADAPTER_POLL_SECONDS = 0.1
 KEPT_LOG_LINES = 1000  # while no router takes them
 
 
+class Listing(Struct, frozen=True):
+    """Names one deployment: a model with its own desired state, operations and replicas."""
+
+    id: str  # it outlasts a change of the model's names, and is never used again
+    settings: ServeSettings  # the model's own, with its names and without the server's keys
+
+
+class Catalog(Struct, frozen=True):
+    """Lists the deployments as of one revision, in order. The router then polls each for its `Publication`."""
+
+    revision: int
+    deployments: tuple[Listing, ...]
+    has_served: bool = False  # the server has announced itself
+    logs: tuple[logging.LogRecord, ...] = ()  # one about a deployment has its name as the attribute `model`
+
+
+class Demand(Struct, frozen=True):
+    """Counts a deployment's requests in the router."""
+
+    open: int = 0  # those that were given to a replica and have not ended, even if they wait to fail over
+    waiting: int = 0  # those that wait for a replica to start, or for `Publication.held` to end
+    total: int = 0  # all that have arrived, so that one which came and went between two reports counts as a use
+
+
 class Publication(Struct, frozen=True, kw_only=True):
-    """Holds all that the router needs to know from the controller, as of one revision."""
+    """Holds all that the router needs to know of one deployment, as of one revision."""
 
     state: ClusterState
     models: tuple[ServedModel, ...]  # one for each epoch that may serve; empty if the router has them already
@@ -32,17 +57,21 @@ class Publication(Struct, frozen=True, kw_only=True):
     operation: str = ""  # the one that is running, as "quantize (op-1234abcd)"
     changing: bool = False  # replicas are draining in turn, so a request waits for room instead of being refused
     evicting: bool = False  # the requests of adapters that are no longer listed must end now
+    held: bool = False  # its replicas are about to stop, so new requests wait in the router and reach none of them
+    closed: bool = False  # it is being removed, so it is not listed and new and waiting requests get a 404
+    start_error: str = ""  # why it could not start on demand. The requests that wait fail with this
     logs: tuple[logging.LogRecord, ...] = ()
 
 
 class RouterReport(Struct, frozen=True):
-    """Holds what the controller needs to know from the router, which sends it with each poll."""
+    """Holds what the controller needs to know from the router of one deployment. It is sent with each poll."""
 
     seen: int = 0  # the revision that the router has applied
     model_names: tuple[str, ...] = ()
     stranded: frozenset[int] = frozenset()  # epochs that streams wait for, though no replica will return to them
     unlisted_adapters: frozenset[str] = frozenset()  # the ids of removed adapters that still have requests
     epochs: dict[int, int] = {}  # how many open requests each has, if it has any or may still be given one
+    demand: Demand = Demand()  # counted after the publication was applied
 
 
 class Publisher(logging.Handler):

@@ -21,6 +21,7 @@ class Command(Shape, frozen=True, kw_only=True):
 
     route: ClassVar[str]
 
+    model: Name | None = None  # the name or an alias of the model that it is for; the first model by default
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = DRAIN_SECONDS
     force: bool = False
     timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] | None = None
@@ -115,6 +116,24 @@ class RemoveAdapter(Command, frozen=True, kw_only=True):
     """Removes a LoRA adapter. Its route is DELETE /admin/adapters/NAME."""
 
     route = "remove-adapter"
+
+    name: Name
+
+
+class AddModel(Command, frozen=True, kw_only=True):
+    """Adds a model beside those that serve. In its route's body, the settings stand beside `name` and `source`."""
+
+    route = "models"
+
+    name: Name
+    source: Name
+    settings: dict[str, Any] = field(default_factory=dict)  # its own, by their names in a config file
+
+
+class RemoveModel(Command, frozen=True, kw_only=True):
+    """Removes a model once its open requests have ended. Its route is DELETE /admin/models/NAME."""
+
+    route = "remove-model"
 
     name: Name
 

@@ -38,6 +38,7 @@ class Operation(Struct, kw_only=True):
 
     id: str
     kind: str  # its route
+    model: str = ""  # the main name of the model that it is for
     parameters: dict[str, Any]
     user: str | None  # as the client says; the admin key is all that is checked
     address: str | None
