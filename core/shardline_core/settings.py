@@ -3,12 +3,15 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 from shardline_core.errors import without_secrets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SERVICE = "default"
 SPECULATE_MODES = ("auto", "off", "ngram", "self", "mtp")  # any other value of --speculate is a draft model
+# vLLM's names for values of --dtype and --task.
+SYNONYMS = {"half": "float16", "float": "float32", "embedding": "embed", "score": "rerank"}
 # At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
 GC_THRESHOLD = 20_000
 
@@ -31,6 +34,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     """Says which model to load and how to run it."""
 
     model: str = DEFAULT_MODEL
+    task: Annotated[
+        Literal["auto", "generate", "embed", "rerank"], about("What the model is served for; auto reads its files.")
+    ] = "auto"
     revision: Annotated[str | None, about("A branch, tag or commit of a hub model.", default="main")] = None
     model_config: Annotated[
         str | None, about("A config.json, or a folder or hub id that has one.", alias="--hf-config-path")
@@ -110,12 +116,73 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return without_secrets(self.model)
 
 
-class ServeSettings(ModelSettings, frozen=True, kw_only=True):
+class DeploymentSettings(ModelSettings, frozen=True, kw_only=True):
+    """Holds every setting that each of a server's models may have for itself."""
+
     tokenizer: Annotated[str | None, about("A folder or hub id with the tokenizer and chat template.")] = None
     chat_template: Annotated[str | None, about("A Jinja file that replaces the model's chat template.")] = None
     calibrate: Annotated[
         str, about("Fits four-bit weights to text: off, auto (which the model writes), or a text or JSONL file.")
     ] = "off"
+    adapters: Annotated[
+        str | None,
+        about("LoRA adapters to start with: NAME=SOURCE, with commas between.", alias="--lora-modules", listed=True),
+    ] = None
+    served_model_name: Annotated[
+        tuple[str, ...],
+        about("The model's name in the API. Repeat it for aliases; the first is the main name.", default="MODEL"),
+    ] = ()
+    generation_config: Annotated[
+        Literal["openai", "auto"], about("auto takes sampling defaults from the model's generation_config.json.")
+    ] = "openai"
+    override_generation_config: Annotated[
+        dict[str, Any], about('JSON with sampling defaults of your own, such as {"temperature": 0.6}.')
+    ] = field(default_factory=dict)
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], about("JSON with variables for the chat template, which a request may override.")
+    ] = field(default_factory=dict)
+    seed: Annotated[
+        int | None, about("Makes the seeds of requests that send none the same from one start to the next.")
+    ] = None
+    step_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=86400)] | None,
+        about(
+            "The seconds after which a step counts as hung, however busy its ranks.",
+            default="60 on a GPU, 600 on a CPU",
+        ),
+    ] = None
+    replicas: Annotated[
+        str,
+        about(
+            "Copies of the model behind the router. MIN:MAX scales them with the load, and 0:MAX starts on demand.",
+            alias="--data-parallel-size -dp",
+        ),
+    ] = "1"
+    scale_down_seconds: Annotated[Seconds, about("How long fewer replicas must have been enough before some go.")] = (
+        60.0
+    )
+    failover_seconds: Annotated[
+        Seconds, about("How long a request waits for a replica when none is up. 0 turns failover off.")
+    ] = 300.0
+    max_queue: Annotated[Annotated[int, Meta(ge=0)], about("Sequences that may wait for each replica.")] = 1024
+    routing: Annotated[Literal["prefix", "least-loaded", "round-robin"], about("How a replica is chosen.")] = "prefix"
+
+    @property
+    def model_name(self) -> str:
+        return next(filter(None, self.served_model_name), self.public_model)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, [self.model_name, *self.served_model_name])))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.public_model!r})"  # without the keys
+
+
+class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
+    """Adds the server's own settings. Read a model's settings from `deployments`: here they are the shared ones."""
+
+    models: tuple[DeploymentSettings, ...] = ()  # if empty, `model` is the only one
     calibration_cache: Annotated[
         str | None,
         about(
@@ -137,36 +204,9 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1e6)],
         about("Past this size, the start cache drops its least recently used files. 0 turns it off."),
     ] = 32.0
-    adapters: Annotated[
-        str | None,
-        about("LoRA adapters to start with: NAME=SOURCE, with commas between.", alias="--lora-modules", listed=True),
-    ] = None
-    served_model_name: Annotated[
-        tuple[str, ...],
-        about("The model's name in the API. Repeat it for aliases; the first is the main name.", default="MODEL"),
-    ] = ()
-    generation_config: Annotated[
-        Literal["openai", "auto"], about("auto takes sampling defaults from the model's generation_config.json.")
-    ] = "openai"
-    override_generation_config: Annotated[
-        dict[str, Any], about('JSON with sampling defaults of your own, such as {"temperature": 0.6}.')
-    ] = field(default_factory=dict)
-    default_chat_template_kwargs: Annotated[
-        dict[str, Any], about("JSON with variables for the chat template, which a request may override.")
-    ] = field(default_factory=dict)
-    seed: Annotated[
-        int | None, about("Makes the seeds of requests that send none the same from one start to the next.")
-    ] = None
     strict_requests: Annotated[
         bool, about("Refuse unknown fields and schema keywords that cannot be enforced, and take seed -1 as a seed.")
     ] = False
-    step_timeout: Annotated[
-        Annotated[float, Meta(gt=0, le=86400)] | None,
-        about(
-            "The seconds after which a step counts as hung, however busy its ranks.",
-            default="60 on a GPU, 600 on a CPU",
-        ),
-    ] = None
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
     grpc_port: Annotated[
@@ -188,25 +228,10 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     ] = None
     log_format: Annotated[Literal["text", "json"], about("json writes one object on each line.")] = "text"
     log_requests: Annotated[Literal["all", "failed", "none"], about("Which requests get a line in the log.")] = "all"
-    replicas: Annotated[
-        str,
-        about(
-            "Copies of the model behind the router. MIN:MAX scales them with the load.",
-            alias="--data-parallel-size -dp",
-        ),
-    ] = "1"
-    scale_down_seconds: Annotated[Seconds, about("How long fewer replicas must have been enough before some go.")] = (
-        60.0
-    )
-    failover_seconds: Annotated[
-        Seconds, about("How long a request waits for a replica when none is up. 0 turns failover off.")
-    ] = 300.0
     shutdown_seconds: Annotated[
         Seconds, about("How long open requests may take to end after SIGTERM.", alias="--shutdown-timeout")
     ] = 120.0
     ray_address: Annotated[str | None, about("A Ray cluster to join: HOST:PORT or auto.", default="embedded")] = None
-    max_queue: Annotated[Annotated[int, Meta(ge=0)], about("Sequences that may wait for each replica.")] = 1024
-    routing: Annotated[Literal["prefix", "least-loaded", "round-robin"], about("How a replica is chosen.")] = "prefix"
     api_key: Annotated[str | None, about("The Bearer token for inference.", env="SHARDLINE_API_KEY")] = None
     api_keys_file: Annotated[
         str | None, about("A YAML file of named API keys with their limits. It is read again when it changes.")
@@ -235,12 +260,9 @@ class ServeSettings(ModelSettings, frozen=True, kw_only=True):
     ] = False
 
     @property
-    def model_name(self) -> str:
-        return next(filter(None, self.served_model_name), self.public_model)
+    def deployments(self) -> tuple["ServeSettings", ...]:
+        """Lists the models to start with, each as the settings of a server that has only that model."""
+        return tuple(replace(self, models=(), **asdict(each)) for each in self.models) or (self,)
 
-    @property
-    def model_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, [self.model_name, *self.served_model_name])))
 
-    def __repr__(self) -> str:
-        return f"ServeSettings({self.public_model!r})"  # without the keys
+DEPLOYMENT_FIELDS = DeploymentSettings.__struct_fields__

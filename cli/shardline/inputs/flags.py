@@ -13,6 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from shardline_core.errors import SetupError, quote
+from shardline_core.settings import SYNONYMS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", bound=msgspec.Struct)
@@ -48,11 +49,11 @@ class FiniteRange(click.FloatRange):
 
 
 class Choice(click.Choice):  # type: ignore[type-arg]
-    """A choice that also takes torch's dtypes and their short names, as vLLM does."""
+    """A choice that also takes torch's dtypes, and vLLM's names for dtypes and tasks."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         name = str(value).lower().removeprefix("torch.")
-        meant = {"half": "float16", "float": "float32"}.get(name, name)
+        meant = SYNONYMS.get(name, name)
         return super().convert(meant if meant in self.choices else value, param, ctx)
 
 

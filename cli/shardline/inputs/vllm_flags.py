@@ -83,7 +83,7 @@ _VALUE_RULES = (
     Rule("nnodes n", "1", advice="Join the nodes with `ray start`, and pass --ray-address"),
     Rule("kv-cache-dtype", "auto|bfloat16|float16", advice="The KV cache is not quantized"),
     Rule("cpu-offload-gb", r"0(\.0)?", advice="Make the model fit with --quantize or --tp"),
-    Rule("task runner", "auto|generate", advice="Only generation is served"),
+    Rule("runner", "auto|generate", advice="Only generation is served"),
     Rule("convert", "auto|none", advice="Only generation is served"),
     Rule("max-logprobs", r"1?\d|20", "a request may ask for 20", "A request may ask for at most 20"),
     Rule("logprobs-mode", "raw_logprobs", advice="Logprobs are always the model's own"),
