@@ -35,7 +35,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     model: str = DEFAULT_MODEL
     task: Annotated[
-        Literal["auto", "generate", "embed", "rerank"], about("What the model is served for; auto reads its files.")
+        Literal["auto", "generate", "embed", "rerank", "pooling"],
+        about("What the model is served for. auto reads its files; so does pooling, which never generates."),
     ] = "auto"
     revision: Annotated[str | None, about("A branch, tag or commit of a hub model.", default="main")] = None
     model_config: Annotated[

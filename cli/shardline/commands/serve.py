@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from shardline.inputs.arguments import rewrite
-from shardline.inputs.config import config_flag
-from shardline.inputs.flags import flags_of
+from shardline.inputs.config import config_flag, listed_models
+from shardline.inputs.flags import TaskFlags, flags_of
+from shardline.inputs.models import place_models
 from shardline.inputs.vllm_flags import vllm_flags
-from shardline_core.settings import DEFAULT_MODEL, ServeSettings
+from shardline_core.settings import ServeSettings
 from shardline_router.logs import configure_logs
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,12 @@ class ServeCommand(click.Command):
             problems.append(error.format_message())
         if problems:
             raise click.UsageError("\n       ".join(dict.fromkeys(problems)), ctx)
+        ctx.params = place_models(ctx.params, listed_models(ctx))
         return rest
 
 
 @click.command(cls=ServeCommand)
-@click.argument("model", default=DEFAULT_MODEL)
+@click.argument("model", nargs=-1)
 @config_flag
 @click.option(
     "--download-dir",
@@ -41,8 +43,13 @@ class ServeCommand(click.Command):
     help="The folder in which this machine caches hub models.",
 )
 @flags_of(ServeSettings)
+@flags_of(TaskFlags)
 def serve(download_dir: Path | None, **flags: Any) -> None:
-    """Serve MODEL, a hub id, a folder, a file or a URI, through OpenAI's and Anthropic's APIs."""
+    """Serve MODEL, a hub id, a folder, a file or a URI, through OpenAI's and Anthropic's APIs.
+
+    Several models share one address, and each may be named, as in NAME=SOURCE. The flags apply to all of them; in a
+    --config file, `models:` gives each its own.
+    """
     if download_dir:  # huggingface_hub reads this as it is imported
         os.environ["HF_HUB_CACHE"] = str(download_dir.expanduser().absolute())
     from shardline.commands.run_server import run_server

@@ -16,9 +16,11 @@ from click.core import ParameterSource
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from shardline.inputs.datafile import LineError, normalize_key, read_text
-from shardline.inputs.flags import JsonObject
+from shardline.inputs.flags import JsonObject, TaskFlags
+from shardline.inputs.models import parse_model
 from shardline.inputs.vllm_flags import SWITCHES, vllm_flags
 from shardline_core.errors import SetupError
+from shardline_core.settings import DEPLOYMENT_FIELDS
 from shardline_core.typos import Names
 
 MAX_BYTES = 64 << 10
@@ -26,7 +28,8 @@ MAX_DEPTH = 16
 _FORM = "write each setting as `name: value`, with a space after the colon. A comment begins with #"
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_ORIGINS = "shardline.config"  # in the context's `meta`: the file and line of each setting that was read
+_SECTIONS = "shardline.config"  # in the context's `meta`: the shared settings that were read, then each model's
+_OWN = (*DEPLOYMENT_FIELDS, *TaskFlags.__struct_fields__)
 
 
 class _Mistake(Exception):
@@ -53,42 +56,115 @@ def config_flag(command: Callable[..., Any]) -> Callable[..., Any]:
         is_eager=True,
         expose_value=False,
         callback=_load,
-        help="A YAML file of these settings, and MODEL. Flags override it.",
+        help="A YAML file of these settings, with MODEL or a list of `models`. Flags override it.",
     )(naming_lines)
+
+
+def listed_models(context: click.Context) -> list[dict[str, Any]]:
+    """Returns the own settings of each of the file's `models:`."""
+    return [own.values for own in context.meta.get(_SECTIONS, [])[1:]]
 
 
 def _origins_of(message: str, context: click.Context) -> Iterator[str]:
     """Yields the file and line of each setting that a later error mentions, by its flag or as a path."""
-    for flag, origin in context.meta.get(_ORIGINS, {}).items():
-        value = context.params[flag.name]
-        is_place = isinstance(value, str) and not flag.envvar and (flag.name == "model" or "/" in value)
-        named = [*filter(lambda name: name.startswith("--"), flag.opts), *[str(value).removeprefix(".")] * is_place]
-        from_file = context.get_parameter_source(flag.name) is ParameterSource.DEFAULT_MAP
-        if from_file and any(re.search(rf"{re.escape(name)}(?![\w-])", message) for name in named):
-            yield origin
+    for index, section in enumerate(context.meta.get(_SECTIONS, [])):
+        for flag, line in section.lines.items():
+            value = (section.values if index else context.params).get(flag.name)
+            is_place = isinstance(value, str) and not flag.envvar and (flag.name == "model" or "/" in value)
+            named = [*filter(lambda name: name.startswith("--"), flag.opts), *[str(value).removeprefix(".")] * is_place]
+            in_force = index or context.get_parameter_source(flag.name) is ParameterSource.DEFAULT_MAP
+            if in_force and any(re.search(rf"{re.escape(name)}(?![\w-])", message) for name in named):
+                yield f"{section.path}, line {line}, sets {_name(flag)}"
+
+
+class _Section:
+    """Collects the settings at the top of a file, or those of one of its models."""
+
+    def __init__(self, path: Path, context: click.Context, flags: dict[str, click.Parameter]) -> None:
+        self.path, self._context, self._flags = path, context, flags
+        self.lines: dict[click.Parameter, int] = {}
+        self.values: dict[str, Any] = {}
+
+    def read(self, key: ScalarNode, node: Node) -> None:
+        line, flag = key.start_mark.line + 1, self._flags.get(normalize_key(key.value))
+        if vllm_flags(self._context).settles(*_as_flag(key.value, node), f"{self.path}, line {line}: "):
+            if flag:  # such as `max-model-len: auto`, with which a model undoes a shared limit
+                self.values.setdefault(str(flag.name), flag.default)
+            return
+        if flag is None:
+            raise _Mistake(key, _unknown(key.value, self._flags))
+        if flag in self.lines:
+            raise _Mistake(key, f"{_name(flag)} is already set on line {self.lines[flag]}")
+        self.lines[flag] = line
+        if (value := _value(flag, node, self._context)) is not None:
+            self.values[str(flag.name)] = value
+
+    def read_model(self, entry: Node, names: list[Node]) -> None:
+        """Reads a model, which is its settings or a MODEL argument. `names` has its key, if `models:` is a mapping."""
+        pairs = (
+            _pairs(entry) if not isinstance(entry, ScalarNode) else [(ScalarNode("", "model", entry.start_mark), entry)]
+        )
+        for key, node in pairs:
+            name = normalize_key(key.value)
+            if name == "name":
+                names.append(node)
+            elif (flag := self._flags.get(name)) and flag.name not in _OWN:
+                raise _Mistake(key, f"{_name(flag)} is the whole server's setting. Put it outside `models:`")
+            else:
+                self.read(key, node)
+        if not self.values.get("model"):
+            raise _Mistake(entry, "this model has no source. Add `source:` with a hub id, a folder, a file or a URI")
+        if len(names) > 1 or not all(isinstance(each, ScalarNode) and each.value.strip() for each in names):
+            raise _Mistake(names[-1], "a model has one name. Put any others in served-model-name")
+        try:
+            own = {"model": self.values["model"]} if names else parse_model(self.values["model"])
+        except SetupError as error:
+            raise _Mistake(entry, str(error).rstrip(".")) from None
+        for flag in self.lines:  # click joins a list, as it does when a flag is repeated
+            if flag.multiple and flag.name in self.values:
+                self.values[flag.name] = flag.process_value(self._context, self.values[flag.name])
+        named = [
+            *(_value(self._flags["model"], each, self._context) for each in names),
+            *own.get("served_model_name", ()),
+        ]
+        if named := [*filter(None, named), *self.values.get("served_model_name", ())]:
+            own["served_model_name"] = tuple(named)
+        self.values |= own
 
 
 def _load(context: click.Context, option: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
     flags = {normalize_key(name): flag for flag in context.command.params if flag is not option for name in flag.opts}
-    lines: dict[click.Parameter, int] = {}
-    values = {}
+    sections = [shared := _Section(path, context, flags)]
     try:
+        lists = []
         for key, node in _read_settings(path):
-            if vllm_flags(context).settles(*_as_flag(key.value, node), f"{path}, line {key.start_mark.line + 1}: "):
-                continue
-            if (flag := flags.get(normalize_key(key.value))) is None:
-                raise _Mistake(key, _unknown(key.value, flags))
-            if flag in lines:
-                raise _Mistake(key, f"{_name(flag)} is already set on line {lines[flag]}")
-            lines[flag] = key.start_mark.line + 1
-            if (value := _value(flag, node, context)) is not None:
-                values[str(flag.name)] = value
+            if normalize_key(key.value) != "models":
+                shared.read(key, node)
+            elif not _is_null(node):
+                lists.append((key, node))
+        for key, node in lists:
+            if len(sections) > 1 or "model" in shared.values:
+                raise _Mistake(key, "the file names its models twice. Put all of them under one `models:`")
+            for entry, names in _entries(node):
+                sections.append(_Section(path, context, flags | {"source": flags["model"]}))
+                sections[-1].read_model(entry, names)
     except _Mistake as mistake:
         raise LineError(path, mistake.line, mistake.problem) from None
-    context.default_map = values
-    context.meta[_ORIGINS] = {flag: f"{path}, line {line}, sets {_name(flag)}" for flag, line in lines.items()}
+    context.default_map = {name: [value] if name == "model" else value for name, value in shared.values.items()}
+    context.meta[_SECTIONS] = sections
+
+
+def _entries(models: Node) -> list[tuple[Node, list[Node]]]:
+    """Lists the entries of `models:`, each with its key if it has one."""
+    if isinstance(models, ScalarNode) or not models.value:
+        raise _Mistake(
+            models, "models takes a list. Begin each model on a line of its own, as in `- source: org/model`"
+        )
+    if isinstance(models, SequenceNode):
+        return [(entry, []) for entry in models.value]
+    return [(entry, [name]) for name, entry in _pairs(models)]
 
 
 def _read_settings(path: Path) -> list[tuple[ScalarNode, Node]]:

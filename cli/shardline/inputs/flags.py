@@ -6,17 +6,34 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import click
 import msgspec
 from msgspec import inspect
 
 from shardline_core.errors import SetupError, quote
-from shardline_core.settings import SYNONYMS
+from shardline_core.settings import SYNONYMS, about
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", bound=msgspec.Struct)
+
+
+class TaskFlags(msgspec.Struct, kw_only=True):
+    """Declares vLLM's other ways to say --task."""
+
+    runner: Annotated[Literal["auto", "generate", "pooling"], about("vLLM's flag, read as --task.")] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"], about("vLLM's flag: embed is --task embed, and classify rerank.")
+    ] = "auto"
+
+
+def with_task(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags with those of `TaskFlags` turned into `task`. The most specific one decides."""
+    rest = dict(flags)
+    converted = {"embed": "embed", "classify": "rerank"}.get(rest.pop("convert", ""), "auto")
+    chosen = [task for task in (rest.get("task", "auto"), converted, rest.pop("runner", "auto")) if task != "auto"]
+    return rest | {"task": chosen[0]} if chosen else rest
 
 
 class JsonObject(click.ParamType):  # type: ignore[type-arg]
@@ -78,7 +95,7 @@ def flags_of(settings: type[msgspec.Struct], only: tuple[str, ...] = ()) -> Call
 
 def from_keywords(settings: type[Settings], keywords: dict[str, Any]) -> Settings:
     """Makes settings from Python keywords, which go through the same names, aliases and checks as the flags."""
-    context = click.Context(command := flags_of(settings)(click.Command(None)))
+    context = click.Context(command := flags_of(settings)(flags_of(TaskFlags)(click.Command(None))))
     flags = {name.lstrip("-").replace("-", "_"): flag for flag in command.params for name in flag.opts}
     values = {}
     for name, value in keywords.items():
@@ -97,11 +114,11 @@ def from_keywords(settings: type[Settings], keywords: dict[str, Any]) -> Setting
                 values[str(flag.name)] = flag.type(given, flag, context)
         except click.BadParameter as error:
             raise SetupError(f"{name}={quote(value)} is not valid: {error.message}") from None
-    return settings(**values)
+    return settings(**with_task(values))
 
 
-def _flag(field: inspect.Field, about: inspect.Metadata) -> Callable[[Command], Command]:
-    extra, kind = about.extra or {}, about.type
+def _flag(field: inspect.Field, described: inspect.Metadata) -> Callable[[Command], Command]:
+    extra, kind = described.extra or {}, described.type
     if isinstance(kind, inspect.UnionType):  # X | None
         kind = kind.types[0]
     default = field.default_factory() if callable(field.default_factory) else field.default
@@ -117,7 +134,7 @@ def _flag(field: inspect.Field, about: inspect.Metadata) -> Callable[[Command], 
         show_default=extra["default"] or bool(default),
         envvar=extra["env"] or None,
         show_envvar=bool(extra["env"]),
-        help=(about.extra_json_schema or {})["description"],
+        help=(described.extra_json_schema or {})["description"],
     )
 
 
