@@ -71,6 +71,7 @@ struct Scoring {
   bool chunked;
   float softcap;
   bool bidirectional;
+  int ahead;
 };
 
 // Returns the first position that a token sees, which may be negative.
@@ -91,7 +92,8 @@ struct Queries {
 };
 
 static inline int last_seen(const Queries& queries, int token) {
-  return queries.horizons ? queries.horizons[token] : queries.first_position + token;
+  int position = queries.first_position + token, lead = queries.horizons ? queries.horizons[token] - position : 0;
+  return position + (lead < queries.scoring.ahead ? lead : queries.scoring.ahead);
 }
 
 // The online softmax's state over some positions. `values` is not yet divided by `sum`.
@@ -145,6 +147,7 @@ struct Kernels {
 
   // These take one row at a time.
   void (*add_norm)(const float* x, float* residual, const float* weight, float eps, int width, float* out);
+  void (*add_layer_norm)(const float* x, float* residual, const float* weight, const float* bias, float eps, int width, float* out);
   float (*sum_squares)(const float* x, int width);
   ActAndMul (*find_activation)(const char* name);  // null if there is none of that name
   Gate (*find_gate)(const char* name);             // likewise

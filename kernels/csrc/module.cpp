@@ -124,7 +124,7 @@ void bind_operands(nb::module_& m) {
       },
       "data"_a.noconvert(), "head_dim"_a);
 
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int, bool, float, bool>());
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int, bool, float, bool, int>());
   nb::class_<Activation>(m, "Activation").def(nb::init<std::string, bool, float, float>());
   using Floats = std::vector<float>;
   nb::class_<DeltaRule>(m, "DeltaRule").def(nb::init<int, int, int, Floats, Floats>());
@@ -256,6 +256,21 @@ void bind_program(nb::module_& m) {
             self.add_norm(x, residual, weight.data(), eps, out);
           },
           "x"_a.none(), "residual"_a, "weight"_a.noconvert(), "eps"_a, "out"_a)
+      .def(
+          "add_layer_norm",
+          [](Program& self, const Rows* x, Rows residual, Norm weight, std::optional<Norm> bias, float eps, Rows out) {
+            require(int(weight.size()) == out.width && (!bias || bias->size() == weight.size()),
+                    "add_layer_norm: the weight or the bias does not match the activations");
+            self.add_layer_norm(x, residual, weight.data(), bias ? bias->data() : nullptr, eps, out);
+          },
+          "x"_a.none(), "residual"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(), "eps"_a, "out"_a)
+      .def(
+          "add_table_rows",
+          [](Program& self, Rows x, Array<const float, 2> table, int column) {
+            require(int(table.shape(1)) == x.width, "add_table_rows: the table does not match the activations");
+            self.add_table_rows(x, {table.data(), table.size()}, column);
+          },
+          "x"_a, "table"_a.noconvert(), "column"_a)
       .def("linear", &Program::linear)
       .def("scale", &Program::scale)
       .def(
@@ -316,18 +331,20 @@ void bind_program(nb::module_& m) {
           [](Program& self, Indices tokens, Indices positions, Indices starts, Array<const int32_t, 2> tables,
              Indices logit_rows, Indices adapters, Indices rotations, std::optional<Array<const int32_t, 2>> windows,
              std::optional<Indices> sources, std::optional<Indices> targets, std::optional<Array<const int32_t, 2>> rope_positions,
-             std::optional<Indices> horizons, std::optional<Indices> image_rows, std::optional<Array<const float, 2>> images) {
+             std::optional<Indices> horizons, std::optional<Indices> image_rows, std::optional<Array<const float, 2>> images,
+             std::optional<Array<const int32_t, 2>> table_rows) {
             auto span = [](auto& array) { return std::span(array.data(), array.size()); };
             auto given = [&](auto& array) { return array ? span(*array) : decltype(span(*array))(); };
             self.run({span(tokens), span(positions), span(starts), span(tables), span(logit_rows), span(adapters),
                       span(rotations), given(windows), given(sources), given(targets), given(rope_positions), given(horizons),
-                      given(image_rows), given(images), int(tables.shape(1)), images ? int(images->shape(1)) : 0});
+                      given(image_rows), given(table_rows), given(images), int(tables.shape(1)), images ? int(images->shape(1)) : 0});
           },
           "tokens"_a.noconvert(), "positions"_a.noconvert(), "starts"_a.noconvert(), "tables"_a.noconvert(),
           "logit_rows"_a.noconvert(), "adapters"_a.noconvert(), "rotations"_a.noconvert(),
           "window_tables"_a.noconvert().none(), "state_sources"_a.noconvert().none(), "state_targets"_a.noconvert().none(),
           "rope_positions"_a.noconvert().none(), "horizons"_a.noconvert().none(), "image_rows"_a.noconvert().none(),
-          "image_embeddings"_a.noconvert().none(), Unlocked())
+          "image_embeddings"_a.noconvert().none(),
+          "table_rows"_a.noconvert().none(), Unlocked())
       .def("profile", &Program::profile, "on"_a);
 }
 

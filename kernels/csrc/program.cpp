@@ -74,6 +74,25 @@ void Program::add_norm(const Rows* x, Rows residual, const float* weight, float 
   });
 }
 
+void Program::add_layer_norm(const Rows* x, Rows residual, const float* weight, const float* bias, float eps, Rows out) {
+  Rows added = x ? *x : Rows{nullptr, residual.capacity, residual.width, residual.selected};
+  require(added.width == residual.width && out.width == residual.width, "add_layer_norm: the widths differ");
+  use({added, residual, out});
+  each_row("norm", out, [=, this](int row) {
+    kernels_.add_layer_norm(added.data ? added[row] : nullptr, residual[row], weight, bias, eps, out.width, out[row]);
+  });
+}
+
+void Program::add_table_rows(Rows x, std::span<const float> table, int column) {
+  require(!x.selected && column >= 0 && column < TABLES && !table.empty(), "add_table_rows: the rows or the table do not fit");
+  use({x});
+  max_table_rows_[column] = std::min<int>(max_table_rows_[column], table.size() / x.width);
+  each_row("embed", x, [=, this](int row) {
+    size_t index = batch_.table_rows.empty() ? 0 : batch_.table_rows[row * TABLES + column];
+    kernels_.add_scaled(table.data() + index * x.width, 1, x.width, x[row]);
+  });
+}
+
 void Program::linear(Rows x, const Matrix& matrix, Rows out) {
   require(x.width == matrix.columns && out.width == matrix.rows, "linear: the activations do not match the matrix");
   use({x, out});
@@ -225,6 +244,7 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
   require(out.width == q.width, "attention: the widths differ");
   if (!cache.kv_heads) return;
   scoring.window = scoring.window > 0 ? std::min(scoring.window, 1 << 30) : 1 << 30;
+  scoring.ahead = scoring.ahead > 0 ? scoring.ahead : 1 << 30;
   int dim = cache.head_dim, heads = q.width / dim, shared = heads / cache.kv_heads;
   require(shared * cache.kv_heads * dim == q.width, "attention: the queries do not match the cache");
   require(shared <= MAX_QUERIES, "attention: more than 96 query heads share a KV head");
@@ -265,7 +285,8 @@ void Program::attention(Rows q, const Cache& cache, Scoring scoring, std::vector
   stages_.push_back({"attention", [this] { return int(split_tokens_.size()); }, [=, this](int task) {
     const QueryRun& run = runs_[split_tokens_[task].first];
     int token = split_tokens_[task].second, row = run.row + token, position = batch_.positions[row];
-    int first = std::max(0, first_seen(scoring, position)) / SPAN, last = (horizons(row) ? *horizons(row) : position) / SPAN;
+    int lead = horizons(row) ? std::min(*horizons(row) - position, scoring.ahead) : 0;
+    int first = std::max(0, first_seen(scoring, position)) / SPAN, last = (position + lead) / SPAN;
     for (int head = 0; head < heads; head++) {
       auto of_span = [&](int span) -> Partial& { return partials_of(run, span, head / shared)[token * shared + head % shared]; };
       for (int span = first + 1; span <= last; span++) kernels_.merge(of_span(span), cache.padded_dim, of_span(first));
@@ -321,6 +342,9 @@ void Program::check(const Batch& b) const {
               b.rotations.size() == b.adapters.size() && (b.window_tables.empty() || b.window_tables.size() == b.tables.size()),
           "the batch's arrays do not agree");
   for (int row : b.logit_rows) require(row >= 0 && row < tokens, "a logit row is outside the batch");
+  require(b.table_rows.empty() || b.table_rows.size() == b.tokens.size() * TABLES, "the batch's arrays do not agree");
+  for (size_t i = 0; i < b.table_rows.size(); i++)
+    require(b.table_rows[i] >= 0 && b.table_rows[i] < max_table_rows_[i % TABLES], "a row is outside its table");
   for (int slot : b.adapters) require(slot >= 0 && slot < max_slots_, "an adapter's slot is out of range");
   for (int table : b.rotations) require(table >= 0 && table < max_rotations_, "a rotary table is out of range");
   int blocks = b.window_tables.empty() ? std::min(max_blocks_[0], max_blocks_[1]) : max_blocks_[0];

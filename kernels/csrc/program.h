@@ -19,11 +19,13 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+constexpr int TABLES = 2;  // the columns of `table_rows`
+
 // This mirrors `Batch` in ops.py.
 struct Batch {
   std::span<const int32_t> tokens, positions, starts, tables, logit_rows, adapters, rotations;
   std::span<const int32_t> window_tables;  // empty if `tables` serves every layer
-  std::span<const int32_t> state_sources, state_targets, rope_positions, horizons, image_rows;  // empty if not given
+  std::span<const int32_t> state_sources, state_targets, rope_positions, horizons, image_rows, table_rows;  // empty if not given
   std::span<const float> image_embeddings;
   int table_width, image_width;
 
@@ -104,6 +106,8 @@ class Program {
   void embed(const Matrix& table, int first_token, Rows out);
   void embed_images(Rows x, int level);
   void add_norm(const Rows* x, Rows residual, const float* weight, float eps, Rows out);
+  void add_layer_norm(const Rows* x, Rows residual, const float* weight, const float* bias, float eps, Rows out);
+  void add_table_rows(Rows x, std::span<const float> table, int column);
   void linear(Rows x, const Matrix& matrix, Rows out);
   void scale(Rows x, float factor);
   void scale_by_position(Rows x, std::span<const float> factors);
@@ -181,6 +185,7 @@ class Program {
   int max_blocks_[2] = {INT_MAX, INT_MAX};  // in `tables`, and in `window_tables`
   int max_slots_ = INT_MAX, max_rotations_ = INT_MAX, max_states_ = INT_MAX;
   int64_t min_image_width_ = 0;
+  int max_table_rows_[TABLES] = {INT_MAX, INT_MAX};
 
   std::vector<CacheLine> prepared_;  // the activations of the matmul that is running
 

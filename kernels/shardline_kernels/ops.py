@@ -56,6 +56,8 @@ class Batch(NamedTuple):
     horizons: Indices | None = None
     image_rows: Indices | None = None  # ascending: the rows that stand for a part of an image
     image_embeddings: NDArray[np.float32] | None = None  # [image rows, levels * hidden]
+    # [tokens, 2]: each token's row in an encoder's tables of positions and of token types. Without it, all are 0.
+    table_rows: Indices | None = None
     draft: bool = False  # whether it is for the draft model, which has caches of its own. A back end ignores it
 
     @property
@@ -135,7 +137,8 @@ class ClampedSwiglu(NamedTuple):
 
 
 Activation = str | ClampedSwiglu  # reference.py's ACTIVATIONS defines each name
-UNGATED = ("relu2",)  # the activations of an MLP that has no gate, whose first matrix is `up` alone
+# The activations of an MLP that has no gate, whose first matrix is `up` alone.
+UNGATED = ("relu2", "ungated_relu", "ungated_gelu", "ungated_gelu_tanh")
 
 
 class RouterRule(NamedTuple):
@@ -215,8 +218,16 @@ class Ops(RecurrentOps, LatentOps, Protocol):
     def embed_images(self, x: Tensor, level: int) -> None:
         """Puts that level of `image_embeddings` in x's image rows. Level 0 replaces them; a later one is added."""
 
+    def add_table_rows(self, x: Tensor, table: Tensor, column: int) -> None:
+        """Adds the row that this column of `table_rows` names to each token's, in place. The table is float32."""
+
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds x to residual [rows, hidden] in place, and returns the sum's RMSNorm."""
+
+    def add_layer_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        """Does as `add_norm` does, with a LayerNorm. The weight and the bias are float32."""
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         """Multiplies x [rows, inputs] by the matrix and adds its bias, giving [rows, outputs]."""
@@ -283,13 +294,15 @@ class Ops(RecurrentOps, LatentOps, Protocol):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bidirectional: bool = False,
+        ahead: int = 0,
     ) -> Tensor:
         """Computes causal attention of q [rows, heads * head_dim] over the KV cache, this step's KV included.
 
         With a `window`, a token sees only that many positions, its own included. If it is `chunked`, a token sees
         back only to the last multiple of `window`. A `softcap` turns each scaled score s into cap * tanh(s / cap).
         `sinks` is float32 [heads]: one more score in each head's softmax, as it is, whose value is zero.
-        If `bidirectional`, a row also sees the later positions up to its own entry in any `horizons` of the batch.
+        If `bidirectional`, a row also sees the later positions up to its own entry in any `horizons` of the batch,
+        and with `ahead`, at most so many of them.
         """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:

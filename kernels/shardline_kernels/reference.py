@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -41,6 +42,10 @@ MAX_PAIRS = 1 << 22  # query-key pairs whose scores are held at a time
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "ungated_gelu": functional.gelu,
+    "ungated_gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "ungated_relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
 
@@ -81,6 +86,7 @@ class ReferenceOps(RecurrentReference, LatentReference):
         )
         self._rope_positions = indices(batch.rope_positions, batch.positions[:, None].repeat(3, 1))
         self._horizons = indices(batch.horizons, batch.positions)
+        self._table_rows = indices(batch.table_rows, np.zeros((len(batch.tokens), 2), np.int32))
         counts = indices(batch.starts).diff()
         self._row_adapters = indices(batch.adapters).repeat_interleave(counts)
         self._rotations = indices(batch.rotations).repeat_interleave(counts)
@@ -107,10 +113,20 @@ class ReferenceOps(RecurrentReference, LatentReference):
         own = torch.tensor(embeddings[:, level * hidden : (level + 1) * hidden], device=x.device)
         x[index] = (x[index] + own if level else own).to(x.dtype)
 
+    def add_table_rows(self, x: Tensor, table: Tensor, column: int) -> None:
+        x += table[self._table_rows[:, column]]
+
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
             residual += x
         return _normalize(residual, weight, eps)
+
+    def add_layer_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        if x is not None:
+            residual += x
+        return functional.layer_norm(residual, weight.shape, weight, bias, eps)
 
     def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
         return functional.linear(x, matrix.widen(), matrix.bias)
@@ -183,8 +199,9 @@ class ReferenceOps(RecurrentReference, LatentReference):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bidirectional: bool = False,
+        ahead: int = 0,
     ) -> Tensor:
-        out = torch.empty_like(q)
+        out, horizons = torch.empty_like(q), self._last_seen(bidirectional, ahead)
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
         for slots, run, length in runs if q.numel() else ():
             earliest = first_seen(length - (run.stop - run.start), window, chunked)
@@ -196,8 +213,7 @@ class ReferenceOps(RecurrentReference, LatentReference):
             for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
                 age = self._positions[rows, None] - torch.arange(earliest, length, device=q.device)
                 reach = self._positions[rows, None] % window + 1 if chunked else window or length
-                ahead = (self._horizons - self._positions)[rows, None] if bidirectional else 0
-                visible = (age >= -ahead) & (age < reach)
+                visible = (age >= self._positions[rows, None] - horizons[rows, None]) & (age < reach)
                 queries = q[rows].view(len(visible), -1, cache.shape[3]).transpose(0, 1)
                 mixed = attend(queries, k, v, visible, scale, softcap, sinks)
                 mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
@@ -258,6 +274,12 @@ class ReferenceOps(RecurrentReference, LatentReference):
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         return group.gather(x, widths)
+
+    def _last_seen(self, bidirectional: bool, ahead: int) -> Tensor:
+        """Gives the last position that each row sees."""
+        if not bidirectional:
+            return self._positions
+        return self._horizons.minimum(self._positions + ahead) if ahead else self._horizons
 
     def _rotated(self, heads: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
         return _rotate(heads, self._angles(rope)[:, None], interleaved)

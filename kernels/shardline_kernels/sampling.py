@@ -93,6 +93,9 @@ class Sampler(Protocol):
     def __call__(self, logits: Tensor, choices: Sequence[Choice], queries: Sequence[Query]) -> Callable[[], Sampled]:
         """Samples from float32 logits [rows, vocabulary]. Calling the result waits for the step, at any later time."""
 
+    def download(self, rows: Tensor) -> Callable[[], Row]:
+        """Brings a step's result to the host as float32, to be pooled. Calling the result waits for the step."""
+
 
 class RowKernels(Protocol):
     """The kernels that a back end lends to the host sampler."""
@@ -128,6 +131,9 @@ class HostSampler:
             for row, token, top in queries
         ]
         return lambda: Sampled(finite, tokens, scores)
+
+    def download(self, rows: Tensor) -> Callable[[], Row]:
+        return rows.cpu().numpy
 
 
 @lru_cache(maxsize=64)

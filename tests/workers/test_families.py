@@ -59,8 +59,11 @@ def edit_config(folder, drop=(), **changes):
     (folder / "config.json").write_text(json.dumps({k: v for k, v in (config | changes).items() if k not in drop}))
 
 
+DECODERS = [name for name, family in families.FAMILIES.items() if not family.encoder]  # test_pooling.py has the rest
+
+
 def test_every_family_is_tested():
-    assert (FAMILIES | WRAPPED).keys() == families.FAMILIES.keys()
+    assert (FAMILIES | WRAPPED).keys() == set(DECODERS)
 
 
 def architecture_of(family, **changes):
@@ -68,7 +71,7 @@ def architecture_of(family, **changes):
     return read_config(json.loads(json.dumps(config)), "config.json", {}, "", {}).architecture
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_familys_test_model_holds_every_kind_of_layer(family):
     def kind(spec):
         shares = getattr(spec.mixer, "kv_source", None) is not None
@@ -82,7 +85,7 @@ def test_a_familys_test_model_holds_every_kind_of_layer(family):
     assert kinds() == kinds(num_hidden_layers=64, **listed)
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_family_accounts_for_each_of_its_own_keys(monkeypatch, family):
     monkeypatch.setitem(families.FAMILIES, family, families.FAMILIES[family]._replace(first_release=False))
     assert architecture_of(family).family == family

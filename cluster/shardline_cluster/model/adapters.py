@@ -81,6 +81,8 @@ class AdapterFitter:
         from shardline_workers.models.sharding import Shard
 
         self.model.weights.architecture.require_native("take LoRA adapters")
+        if self.model.weights.architecture.encoder:
+            raise SetupError("An encoder takes no LoRA adapters. Merge the adapter into its model, and serve that.")
         layers = build_model(Shard(self.model.weights.architecture)).layers
         changes = read_changes(contents, layers)
         adapter = Adapter(origin, contents.hashes, changes.vocab_size, stamps, changes.changes_tower)

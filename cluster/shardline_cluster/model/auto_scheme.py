@@ -10,7 +10,7 @@ from shardline_cluster.sizing.nodes import Share, spare_weight_bytes
 from shardline_core.tokenizer.tokenizer import Tokenizer
 from shardline_kernels.backends import available_backends, open_backend
 from shardline_kernels.speed import int4_speedup
-from shardline_workers.checkpoints.schemes import INT4, INT8
+from shardline_workers.checkpoints.schemes import INT4, INT8, parse_scheme
 from shardline_workers.checkpoints.sensitivity import choose_scheme, measure_sensitivity
 from shardline_workers.checkpoints.sources.pinned import Dummy
 from shardline_workers.checkpoints.weights import Weights
@@ -47,6 +47,8 @@ def with_auto_scheme(
     room: GpuCapacity | None = None,
 ) -> Weights:
     """Returns `weights` with the chosen scheme. It measures on this machine's CPU, even for a replica on GPUs."""
+    if weights.architecture.pooler:  # int4 gains speed only in decoding, which waits for memory
+        return replace(weights, scheme=parse_scheme("int8"))
     log.info("Measuring each layer's error in int4, for --quantize auto")
     dummy = isinstance(weights.source, Dummy)
     tokens = list(TEXT.encode()[:256]) if dummy else Tokenizer.load(tokenizer_folder, (), "").encode(TEXT, True)

@@ -98,6 +98,9 @@ def read_calibration_text(name: str | None, model: Model) -> CalibrationText | N
     """Reads what --calibrate names: off, auto, or a file's path or URI. It refuses a model that cannot take it."""
     if name is None or name == "off":
         return None
+    if model.pooling:
+        log.warning("--calibrate is for models that generate, so the weights of this one are only rounded")
+        return None
     scheme = model.weights.scheme
     if model.quantized:
         raise SetupError(

@@ -22,6 +22,7 @@ from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.schemes import parse_scheme
 from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Save, Source, parse_json
 from shardline_workers.checkpoints.sources.places import locate
+from shardline_workers.checkpoints.sources.sentence_files import SentenceFiles
 from shardline_workers.checkpoints.sources.side_files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -31,7 +32,7 @@ from shardline_workers.checkpoints.sources.side_files import (
 )
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.architecture import Architecture
-from shardline_workers.models.config import ModelConfig, NotNative, apply_overrides, read_config
+from shardline_workers.models.config import ModelConfig, NotNative, apply_overrides, default_task, read_config
 from shardline_workers.models.families import FAMILIES
 
 log = logging.getLogger("shardline")
@@ -52,6 +53,7 @@ class Model:
     no_images: str = ""  # as ServedModel's
     draft: "Model | None" = None  # the one that --speculate names
     pooling: Pooling | None = None  # None if it generates
+    text_tokens: int = 0  # the longest text that its makers give it to pool
 
     @property
     def images(self) -> ImageRule | None:
@@ -94,14 +96,15 @@ def resolve_model(
             raise SetupError(f"--backend {settings.backend} is not known. Use one of auto, {', '.join(BACKENDS)}.")
     written, generation_path = parse_json(files[CONFIG], found.config_name), place.location.describe(GENERATION_CONFIG)
     generation = parse_json(files.get(GENERATION_CONFIG, b"{}"), generation_path)
+    task = _task(settings, SentenceFiles(files, settings.public_model), written, replaced)
     config = (cache or StartCache()).remember(
         "config",
         ModelConfig,
         lambda: (
             *(files[CONFIG], found.config_name, files.get(GENERATION_CONFIG), generation_path),
-            *(repr(settings.hf_overrides), settings.model_impl),
+            *(repr(settings.hf_overrides), settings.model_impl, task),
         ),
-        lambda: _read_config(settings, written, found.config_name, generation, generation_path),
+        lambda: _read_config(settings, task, written, found.config_name, generation, generation_path),
     )
     if config.architecture.eager:
         _check_eager_source(settings, found)
@@ -140,7 +143,12 @@ def resolve_model(
     ):
         files |= {name: data for name, data in replaced.files.items() if name in PROCESSOR_FILES}
     architecture, no_images = _with_images(config.architecture, source, files, settings.mm_processor_kwargs)
-    if settings.speculate == "mtp":
+    pooling, text_tokens = None, 0
+    if architecture.pooler:
+        sentence_files = SentenceFiles(files, settings.public_model)
+        architecture, pooling, text_tokens = sentence_files.describe(architecture)
+        files |= sentence_files.noting(task)
+    elif settings.speculate == "mtp":
         architecture = _with_mtp(architecture, source, required=not replaced)
     weights = Weights(
         architecture=architecture,
@@ -159,8 +167,24 @@ def resolve_model(
         config.sampling_defaults,
         config.suppressed_tokens,
         no_images,
-        _resolve_draft(settings, files, replaced, cache),
+        None if pooling else _resolve_draft(settings, files, replaced, cache),
+        pooling,
+        text_tokens,
     )
+
+
+def _task(settings: ModelSettings, files: SentenceFiles, written: dict[str, Any], replaced: Model | None) -> str:
+    """Gives the task that --task names, or else the model's own. A model can replace only one of the same task."""
+    task: str = settings.task
+    if task in ("auto", "pooling"):
+        task = files.task or default_task(written | settings.hf_overrides)
+        task = "embed" if (task, settings.task) == ("generate", "pooling") else task
+    if replaced and task != (served := replaced.weights.architecture.task):
+        raise SetupError(
+            f"The task of {settings.public_model} is {task}, and the served model's is {served}. "
+            "Add it as a model of its own."
+        )
+    return task
 
 
 def _resolve_draft(
@@ -174,7 +198,7 @@ def _resolve_draft(
             log.warning("The draft model has another tokenizer than the new model, so it is dropped")
             return None
         return replaced.draft
-    own = ModelSettings(model=settings.speculate, model_impl="shardline", readers=settings.readers)
+    own = ModelSettings(model=settings.speculate, task="generate", model_impl="shardline", readers=settings.readers)
     try:
         draft = resolve_model(own, cache=cache)
     except SetupError as error:
@@ -246,10 +270,19 @@ def _with_images(
 
 
 def _read_config(
-    settings: ModelSettings, written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str
+    settings: ModelSettings,
+    task: str,
+    written: dict[str, Any],
+    path: str,
+    generation: dict[str, Any],
+    generation_path: str,
 ) -> ModelConfig:
     """Reads the config for the first runner that --model-impl allows and that can serve it."""
     arguments, not_native = (written, path, generation, generation_path, settings.hf_overrides), ""
+    if task != "generate":
+        if settings.model_impl == "transformers":
+            raise SetupError(f"The eager runner cannot {task}. Leave --model-impl out for {settings.public_model}.")
+        return read_config(*arguments, task)
     if settings.model_impl != "transformers":
         try:
             return read_config(*arguments)

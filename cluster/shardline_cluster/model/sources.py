@@ -22,6 +22,7 @@ from shardline_workers.checkpoints.sources.discovery import (
 )
 from shardline_workers.checkpoints.sources.pinned import INDEX_SUFFIX, Dummy, Source, is_file_name, parse_json
 from shardline_workers.checkpoints.sources.places import Place, listing, locate
+from shardline_workers.checkpoints.sources.sentence_files import MODULES, read_module_files
 from shardline_workers.checkpoints.sources.side_files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -31,7 +32,7 @@ from shardline_workers.checkpoints.sources.side_files import (
     read_side_files,
 )
 
-SIDE_FILES = (CONFIG, GENERATION_CONFIG, *OLD_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES)
+SIDE_FILES = (CONFIG, GENERATION_CONFIG, *OLD_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, MODULES)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
@@ -62,6 +63,8 @@ def find_source(
     save, dummy = open_save(place, store, key), settings.load_format == "dummy"
     files = dict(save.files) if save else read_side_files(store, SIDE_FILES)
     folder, config_name = _side_folder(files, None if save else place), store.describe(CONFIG)
+    if not save:
+        files |= read_module_files(store, place.repository, files)
     if settings.model_config:
         files[CONFIG], config_name = _other_config(settings.model_config)
     own_config = CONFIG in files

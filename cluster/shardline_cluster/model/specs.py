@@ -13,6 +13,7 @@ from shardline_cluster.model.resolve import Model
 from shardline_cluster.sizing.gpus import GpuCapacity
 from shardline_cluster.sizing.nodes import Node, Share, size_cache
 from shardline_core.errors import SetupError
+from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.settings import ModelSettings
 from shardline_kernels.gpu import KERNEL_CAPABILITY, Gpu, describe_gpu, local_gpu_ids
 from shardline_workers.checkpoints.schemes import AUTO
@@ -53,13 +54,17 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
         backend=settings.backend,
         threads=share.threads,
         spin=share.spin,
-        speculate=settings.speculate != "off" and not model.weights.architecture.eager,
+        speculate=settings.speculate != "off" and not model.weights.architecture.eager and not model.pooling,
     )
     if model.weights.architecture.eager:
         spec = _for_eager(spec, settings, bool(share.gpu))
     spec = _on_gpu(spec, settings, share.gpu) if share.gpu else _on_cpu(spec)
     spec = replace(spec, draft=draft_spec(settings, model, spec))
     share = _without_draft(share, spec)
+    if model.pooling:
+        settings = _pooling_lengths(settings, model, spec)
+    if model.weights.architecture.encoder:
+        spec = replace(spec, measure_kv=False, shrink_context=False)
     weights, asked = spec.weights, (settings.kv_cache_tokens, settings.max_model_len)
     room = GpuCapacity.of(share.gpu, spec, settings.max_model_len) if share.gpu else None
 
@@ -78,7 +83,28 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
     elif weights.scheme.layers:
         log.info("Quantizing to %s", weights.scheme.describe())
     tokens, length = size()
+    length = settings.max_model_len or min(length, model.text_tokens or length)
     return replace(spec, weights=weights, kv_cache_tokens=tokens, max_model_len=length, cache_split=split)
+
+
+def _pooling_lengths(settings: ModelSettings, model: Model, spec: ReplicaSpec) -> ModelSettings:
+    """Drops the lengths that mean nothing to a model that pools, as they may be meant for the server's other models.
+
+    An encoder's cache holds one step, in which each sequence may leave a block nearly empty.
+    """
+    architecture, asked = model.weights.architecture, settings.max_model_len
+    if asked and asked > architecture.max_positions:
+        log.info(
+            "--max-model-len %d is past the model's %d positions, so its own length holds",
+            asked,
+            architecture.max_positions,
+        )
+        asked = None
+    if not architecture.encoder:
+        return replace(settings, max_model_len=asked)
+    length = asked or model.text_tokens
+    blocks = (spec.step_tokens + length) // BLOCK_TOKENS + min(spec.max_running, spec.step_tokens) + 1
+    return replace(settings, max_model_len=length, kv_cache_tokens=blocks * BLOCK_TOKENS)
 
 
 def _without_draft(share: Share, spec: ReplicaSpec) -> Share:

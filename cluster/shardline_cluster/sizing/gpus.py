@@ -45,8 +45,9 @@ class GpuCapacity:
         """Returns the bytes that a rank needs before its KV cache."""
         model, tp = weights.architecture, weights.tp
         context = self.context or weights.cache_split(None).context(self.usable_bytes // weights.rank_kv_bytes(0))
-        floats = Shard(model, 0, tp).workspace_floats(self.step_tokens, context)
-        floats += LOGIT_COPIES * self.logit_rows * model.vocab_size
+        rows = self.step_tokens + (min(context, model.max_positions) if model.encoder else 0)
+        floats = Shard(model, 0, tp).workspace_floats(rows, context)
+        floats += LOGIT_COPIES * self.logit_rows * (model.vocab_size if model.has_lm_head else model.hidden)
         padding = padding_bytes(weights) * (self.gpu.capability >= KERNEL_CAPABILITY)
         held = _largest_shard(weights) + padding + weights.least_cache_bytes(0)
         return held + 4 * floats + RUNTIME_BYTES + NCCL_BYTES * (tp > 1)

@@ -22,6 +22,7 @@ extern const Kernels KERNELS = {
     .convolve = convolve,
     .scan = scan,
     .add_norm = add_norm,
+    .add_layer_norm = add_layer_norm,
     .sum_squares = sum_squares,
     .find_activation = find_activation,
     .find_gate = find_gate,

@@ -20,6 +20,26 @@ void add_norm(const float* x, float* residual, const float* weight, float eps, i
   }
 }
 
+// The variance is taken about the mean, in a second pass, so that a large mean does not cancel it away.
+void add_layer_norm(const float* x, float* residual, const float* weight, const float* bias, float eps, int width, float* out) {
+  Floats sum{}, squares{};
+  for (int i = 0; i < width; i += LANES) {
+    Floats value = load_some(residual + i, width - i);
+    if (x) store_some(residual + i, value += load_some(x + i, width - i), width - i);
+    sum += value;
+  }
+  float mean = lane_sum(sum) / width;
+  for (int i = 0; i < width; i += LANES) {
+    Floats centered = load_some(residual + i, width - i, mean) - mean;
+    squares = fma(centered, centered, squares);
+  }
+  float factor = 1 / __builtin_sqrtf(lane_sum(squares) / width + eps);
+  for (int i = 0; i < width; i += LANES) {
+    Floats normalized = (load_some(residual + i, width - i) - mean) * factor;
+    store_some(out + i, fma(normalized, load_some(weight + i, width - i), bias ? load_some(bias + i, width - i) : Floats{}), width - i);
+  }
+}
+
 float sum_squares(const float* x, int width) {
   Floats squares{};
   for (int i = 0; i < width; i += LANES) {
@@ -32,6 +52,23 @@ float sum_squares(const float* x, int width) {
 INLINE Floats times_sigmoid(Floats x, Floats z) { return x / (1 + exp(clamp(-z, -INF, 80))); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+INLINE Floats relu(Floats x) { return clamp(x, 0, INF); }
+INLINE Floats relu2(Floats x) { return relu(x) * relu(x); }
+
+// Gives x times the normal distribution's CDF. The tail is Abramowitz and Stegun's 26.2.17, whose error is under 1e-7.
+INLINE Floats gelu(Floats x) {
+  Floats size = magnitude(x), t = 1 / fma(size, splat(.2316419f), splat(1.f)), series = splat(.530702714f);
+  series = fma(series, t, splat(-.726576013f));
+  series = fma(series, t, splat(.710706871f));
+  series = fma(series, t, splat(-.142248368f));
+  series = fma(series, t, splat(.127414796f));
+  return fma(series * t * -size, exp(x * x * -.5f), relu(x));
+}
+
+template <Floats activation(Floats)>
+void ungated(const float* up, int width, float, float, float* out) {
+  for (int i = 0; i < width; i += LANES) store_some(out + i, activation(load_some(up + i, width - i)), width - i);
+}
 
 template <Floats activation(Floats)>
 void act_and_mul(const float* gate_up, int width, float, float, float* out) {
@@ -47,15 +84,12 @@ void clamped_swiglu(const float* gate_up, int width, float alpha, float limit, f
   }
 }
 
-void relu2(const float* up, int width, float, float, float* out) {
-  for (int i = 0; i < width; i += LANES) {
-    Floats positive = clamp(load_some(up + i, width - i), 0, INF);
-    store_some(out + i, positive * positive, width - i);
-  }
-}
-
 ActAndMul find_activation(const char* name) {
-  if (!__builtin_strcmp(name, "relu2")) return relu2;
+  if (!__builtin_strcmp(name, "relu2")) return ungated<relu2>;
+  if (!__builtin_strcmp(name, "ungated_relu")) return ungated<relu>;
+  if (!__builtin_strcmp(name, "ungated_gelu")) return ungated<gelu>;
+  if (!__builtin_strcmp(name, "ungated_gelu_tanh")) return ungated<gelu_tanh>;
+  if (!__builtin_strcmp(name, "gelu")) return act_and_mul<gelu>;
   if (!__builtin_strcmp(name, "silu")) return act_and_mul<silu>;
   if (!__builtin_strcmp(name, "gelu_tanh")) return act_and_mul<gelu_tanh>;
   if (!__builtin_strcmp(name, "clamped_swiglu")) return clamped_swiglu;

@@ -48,6 +48,19 @@ class Recorder(LatentRecorder, RecurrentRecorder):
         self._held.append(weight)
         return out
 
+    def add_layer_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        out, added = self._like(residual, residual.shape[1]), None if x is None else self._rows(x)
+        shift = None if bias is None else bias.numpy()
+        self._program.add_layer_norm(added, self._rows(residual), weight.numpy(), shift, eps, self._rows(out))
+        self._held += [weight, bias]
+        return out
+
+    def add_table_rows(self, x: Tensor, table: Tensor, column: int) -> None:
+        self._program.add_table_rows(self._rows(x), table.numpy(), column)
+        self._held.append(table)
+
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         out = self._like(x, matrix.outputs)
         self._program.linear(self._rows(x), matrix.native, self._rows(out))
@@ -106,6 +119,8 @@ class Recorder(LatentRecorder, RecurrentRecorder):
         query, key = (norms.query.numpy(), norms.key.numpy()) if norms else (None, None)
         eps, value_norm = (norms.eps, norms.values) if norms else (0.0, False)
         tables, by_pair = rope.view(-1, *rope.shape[-2:]).numpy(), [] if axes is None else axes.tolist()
+        if tables.shape[1] > 1 and tables.shape[2] == 2 and axes is None and (tables == (1, 0)).all():
+            tables = tables[:, :, :0]  # a rotation by zero is not worth its time
         self._use_window_tables(windowed)
         rows, parts = self._rows, KV_PARTS[kv]
         self._program.store_kv(
@@ -124,8 +139,10 @@ class Recorder(LatentRecorder, RecurrentRecorder):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bidirectional: bool = False,
+        ahead: int = 0,
     ) -> Tensor:
-        out, scoring = self._like(q, q.shape[1]), _native.Scoring(scale, window, chunked, softcap, bidirectional)
+        out = self._like(q, q.shape[1])
+        scoring = _native.Scoring(scale, window, chunked, softcap, bidirectional, ahead)
         self._use_window_tables(window > 0)
         self._program.attention(self._rows(q), cache.native, scoring, _floats(sinks), self._rows(out))
         self._held.append(cache)

@@ -79,6 +79,14 @@ class FallbackOps(ReferenceOps):
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return super().add_norm(x, residual, self._copy_of(weight), eps)
 
+    def add_layer_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        return super().add_layer_norm(x, residual, self._copy_of(weight), self._any_copy_of(bias), eps)
+
+    def add_table_rows(self, x: Tensor, table: Tensor, column: int) -> None:
+        super().add_table_rows(x, self._copy_of(table), column)
+
     def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
         return _multiply(x.to(self._dtype), matrix)
 
@@ -138,10 +146,11 @@ class FallbackOps(ReferenceOps):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bidirectional: bool = False,
+        ahead: int = 0,
     ) -> Tensor:
         """Attends piecewise, so that unlike the reference it takes the same memory for any length of context."""
         out, sinks = torch.empty_like(q), self._any_copy_of(sinks)
-        horizons = self._horizons if bidirectional else self._positions
+        horizons = self._last_seen(bidirectional, ahead)
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
         for slots, run, length in runs if q.numel() else ():
             step = max(SCORES_AT_ONCE // (q.shape[1] // cache.shape[3] * min(length, KEYS_AT_ONCE)), 1)

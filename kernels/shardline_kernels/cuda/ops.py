@@ -79,6 +79,17 @@ class CudaOps(CudaLatentOps):
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.add_norm(x, residual, self._on_device(weight), eps, self._target)
 
+    def add_layer_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        return rowwise.add_layer_norm(
+            x, residual, self._on_device(weight), self._any_on_device(bias), eps, self._target
+        )
+
+    def add_table_rows(self, x: Tensor, table: Tensor, column: int) -> None:
+        if not x.is_meta:
+            x += self._on_device(table).index_select(0, self._batch.table_rows[column::2])
+
     def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         return linear(x, matrix, x.dtype, self._target, self._resources.counters, self._autotuner)
 
@@ -135,9 +146,12 @@ class CudaOps(CudaLatentOps):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bidirectional: bool = False,
+        ahead: int = 0,
     ) -> Tensor:
         scoring = attention.Scoring(scale, window, chunked, softcap, self._any_on_device(sinks), bidirectional)
         batch = self._windowed if window else self._batch
+        if ahead:
+            batch = batch._replace(lookaheads=batch.lookaheads.clamp(max=ahead))
         paged = partial(attention.attend, scoring=scoring, batch=batch, target=self._target)
         if not (others := attention.sdpa_paths(q, cache, scoring, batch, self._target)):
             return paged(q, cache)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline_kernels.cuda.device import Arrays, Device, upload
 from shardline_kernels.cuda.kernels import sampling
-from shardline_kernels.sampling import Choice, Penalties, Query, Sampled, Scores
+from shardline_kernels.sampling import Choice, Penalties, Query, Row, Sampled, Scores
 
 MIN_TEMPERATURE = 1e-37  # a GPU may take a smaller float32 for 0, and divide by it
 
@@ -33,6 +33,16 @@ class DeviceSampler:
             arrays = wait()
             self._check()
             return _read(arrays, queries)
+
+        return finish
+
+    def download(self, rows: Tensor) -> Callable[[], Row]:
+        wait = self._device.download([rows.float()])
+
+        def finish() -> Row:
+            [array] = wait()
+            self._check()
+            return array
 
         return finish
 

@@ -148,6 +148,7 @@ def hybrids(gpu, deterministic=False, dtype=torch.bfloat16):
             ops.act_and_mul(wide(3712), "relu2")
             ops.store_kv(wide(32 * 256), empty(POSITIONS, 64), kv, norms, axes=empty(32, dtype=torch.int32))
             ops.attention(wide(8 * 256), kv, 0.1, 1024, bidirectional=True)
+            ops.act_and_mul(ops.add_layer_norm(wide(768), wide(768), empty(768), empty(768), 1e-12), "ungated_gelu")
 
 
 def latents(gpu, heads=128, deterministic=False, dtype=torch.bfloat16):

@@ -13,7 +13,7 @@ from shardline_core.storage.location import Location
 from shardline_core.storage.stores import open_store
 from shardline_workers.checkpoints.formats.checkpoint import FLOAT_TYPES, Checkpoint, LazyTensor, dummy_checkpoint
 from shardline_workers.checkpoints.formats.manifest import SCALES
-from shardline_workers.checkpoints.formats.names import MTP, is_unused, model_name, mtp_name
+from shardline_workers.checkpoints.formats.names import MTP, encoder_name, is_unused, model_name, mtp_name
 from shardline_workers.checkpoints.formats.pickle_file import pickled_checkpoint
 from shardline_workers.checkpoints.formats.safetensors_file import safetensors_checkpoint
 from shardline_workers.checkpoints.formats.save_file import join_planes, saved_checkpoint
@@ -125,13 +125,19 @@ def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
             "or save the adapter alone and add it to its base model."
         )
     tensors = {WRAPPERS.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
+    if model.encoder:
+        tensors = {encoder_name(name): tensor for name, tensor in tensors.items()}
     if len(tensors) < len(checkpoint.tensors):
         return  # a tensor is there under two names, and the check of the names reports one
+    head = {name: tensors[name] for name in model.pooler.checkpoint_tensors if name in tensors} if model.pooler else {}
+    if model.encoder:
+        checkpoint.tensors = head | {name: tensor for name, tensor in tensors.items() if name.startswith("model.")}
+        return
     tensors = {name: tensor for name, tensor in tensors.items() if MTP.match(name) or not TRAINING_HEAD.fullmatch(name)}
     if f"{TABLE.removeprefix('model.')}.weight" in tensors:  # it was saved from the base class, with no LM head
         tensors = {name if name.startswith(HEAD) else f"model.{name}": tensor for name, tensor in tensors.items()}
     checkpoint.unused = {name: tensor for name, tensor in tensors.items() if is_unused(name, model)}
-    checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if name not in checkpoint.unused}
+    checkpoint.tensors = head | {name: tensor for name, tensor in tensors.items() if name not in checkpoint.unused}
     if model.mtp_layers:
         checkpoint.tensors |= {own: each for name, each in checkpoint.unused.items() if (own := mtp_name(name, model))}
 

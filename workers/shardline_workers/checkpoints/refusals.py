@@ -53,8 +53,8 @@ def refuse_files(names: Iterable[str], what: str) -> None:
         raise SetupError(f"{what} is a LoRA adapter. Serve its base model, with --adapters NAME={what}.")
     if "model_index.json" in names and "config.json" not in names:
         raise SetupError(f"{what} is a diffusers pipeline, which is not supported. {GENERATES}")
-    if any(name.split("/")[0] == "1_Pooling" for name in names):  # such a model's config may name a causal LM
-        raise SetupError(f"{what} is an embedding model of sentence-transformers, which is not supported. {GENERATES}")
+    if any(name.split("/")[0] == "1_Pooling" for name in names) and "modules.json" not in names:
+        raise SetupError(f"{what} is an embedding model of sentence-transformers that lacks its modules.json.")
     if not any(name.startswith("model") and name.endswith(".safetensors") for name in names):
         _refuse(OTHER_SAFETENSORS, names, what)
     if not any(name.lower().endswith((".safetensors", ".tensors", ".gguf")) for name in names):

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardline_kernels.ops import NO_STATE, Batch
 from shardline_workers.engine.scheduler import Chunk
+from shardline_workers.models.specs.pooling import Encoder
 
 
 def build_batch(chunks: list[Chunk], slots: Mapping[str, int]) -> Batch:
@@ -29,6 +30,19 @@ def build_batch(chunks: list[Chunk], slots: Mapping[str, int]) -> Batch:
     rows = np.array(logit_rows)
     batch = Batch(np.array(tokens), np.array(positions), np.array(starts), tables, rows, adapters, rotations, windows)
     return _with_states(batch, chunks) if chunks[0].state else batch
+
+
+def for_encoder(batch: Batch, chunks: list[Chunk], encoder: Encoder) -> Batch:
+    """Lets each token of a batch of whole sequences see to its sequence's end, and gives its position and its type."""
+    lengths, positions = np.diff(batch.starts), batch.positions
+    seconds = [(chunk.sequence.pool and chunk.sequence.pool.second) or chunk.end for chunk in chunks]
+    types = (positions >= np.repeat(seconds, lengths)) & (encoder.token_types > 1)
+    if (padding := encoder.padding_token) is not None:
+        counted = batch.tokens != padding
+        before = np.cumsum(counted) - counted
+        positions = (before - np.repeat(before[batch.starts[:-1]], lengths) + 1) * counted + padding
+    rows = np.column_stack([positions, types]).astype(np.int32)
+    return batch._replace(horizons=np.repeat(lengths - 1, lengths), table_rows=rows)
 
 
 def _with_states(batch: Batch, chunks: list[Chunk]) -> Batch:

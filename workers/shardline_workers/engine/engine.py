@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from shardline_core.messages import Cancel, Lexicon, Load, Output, Report, Submit
-from shardline_workers.engine.batches import build_batch
+from shardline_workers.engine.batches import build_batch, for_encoder
+from shardline_workers.engine.encoder_scheduler import EncoderScheduler
 from shardline_workers.engine.grammar_state import GrammarState
 from shardline_workers.engine.grammar_workers import GrammarWorkers
 from shardline_workers.engine.model_runner import ModelRunner
+from shardline_workers.engine.pooler import PooledStep
 from shardline_workers.engine.sampler import SampledStep
 from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
@@ -35,6 +37,8 @@ class Engine:
 
     Grammars are compiled and advanced on other threads. A token is reported once its grammar has taken it, since that
     may end the sequence. If that takes long, the sequence sits out steps meanwhile.
+
+    A model that embeds or reranks pools its rows in place of sampling, and each sequence ends with its prompt.
     """
 
     def __init__(self, spec: ReplicaSpec, runner: ModelRunner) -> None:
@@ -45,9 +49,11 @@ class Engine:
         self._vision = spec.weights.architecture.vision
         self._encoder = runner.image_encoder() if self._vision else None
         self._prefill_seconds = 0.0  # the last step's time, if it had prefill
-        self._scheduler = Scheduler.of(spec, self._encoder)
+        self._model, self._max_model_len = spec.weights.architecture, spec.max_model_len
+        self._pooler = runner.pooler() if self._model.pooler else None
+        self._scheduler = (EncoderScheduler if self._model.encoder else Scheduler).of(spec, self._encoder)
         self._speculator = Speculator(spec, runner) if spec.speculate else None
-        self._in_flight: SampledStep | None = None
+        self._in_flight: SampledStep | PooledStep | None = None
         self._finished = 0.0  # when the last step's results arrived
         self._slots = {"": 0}  # each LoRA adapter's slot, by its id
         self._unusable: Mapping[str, str] = {}
@@ -148,6 +154,12 @@ class Engine:
         if request.adapter not in self._slots:
             self._refuse(request.id, request.adapter)
             return
+        if (request.pool is None) != (self._pooler is None):
+            self._fail(request.id, f"its model's task is {self._model.task}")
+            return
+        if request.pool and not 0 < len(request.prompt) <= self._max_model_len:
+            self._fail(request.id, f"its model takes from 1 to {self._max_model_len} tokens")
+            return
         # The router may have admitted it before it heard that this replica's context is the shortest.
         if self.context and (room := self.context - len(request.prompt)) < request.sampling.max_tokens:
             if room <= len(request.generated):
@@ -155,6 +167,8 @@ class Engine:
                 return
             request = replace(request, sampling=replace(request.sampling, max_tokens=room))
         sequence = Sequence(request, self._version, self._short_tokens, grammar_state)
+        if self._pooler and request.pool:
+            sequence.next_logit = sequence.first_pooled = self._pooler.first_row(request.pool, len(request.prompt))
         try:
             sequence.layout = ImageLayout(request, self._vision) if request.images else None
         except ValueError as error:
@@ -201,11 +215,15 @@ class Engine:
         self._drop(sequence_id)
         self._outputs.append(Output(sequence_id, finish="error", error=error, stuck=stuck))
 
-    def _launch(self, chunks: list[Chunk]) -> SampledStep:
+    def _launch(self, chunks: list[Chunk]) -> SampledStep | PooledStep:
         """Starts the forward pass and the sampling. On a GPU it waits for neither."""
         began = time.perf_counter()
         self._grammars.see_step(chunk.sequence.grammar_state for chunk in chunks)
         batch = build_batch(chunks, self._slots)
+        if self._pooler:
+            batch = for_encoder(batch, chunks, self._model.encoder) if self._model.encoder else batch
+            rows = self._runner.forward(self._pooler.select(batch, chunks))
+            return PooledStep(self._pooler, self._sampler, chunks, rows, began)
         if self._encoder and any(layouts := [chunk.sequence.layout for chunk in chunks]):
             batch = self._encoder.fill(batch, layouts)
         logits = self._runner.forward(batch)
@@ -218,14 +236,17 @@ class Engine:
             self._in_flight = None
             self._finish(step)
 
-    def _finish(self, step: SampledStep) -> None:
+    def _finish(self, step: SampledStep | PooledStep) -> None:
         """Waits for a step's tokens, gives them to their sequences, and tells the scheduler the step's time."""
         speculator = self._speculator
         for (sequence, start, *_), output in zip(step.chunks, step.outputs(), strict=True):
             if not self._scheduler.holds(sequence):  # it was cancelled, or stopped, after this step was scheduled
                 continue
             if not sequence.started:
-                sequence.started, output.cached_tokens = True, start
+                sequence.cached = start
+            if output.finish if sequence.pool else not sequence.started:
+                output.cached_tokens = sequence.cached
+            sequence.started = True
             self._scheduler.accept(sequence, output.tokens)
             if output.finish:
                 self._drop(sequence.id)

@@ -26,6 +26,7 @@ from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
 from shardline_workers.checkpoints.sources.pinned import Dummy
 from shardline_workers.engine.draft_shard import DraftShard, WithDraft
+from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.lora.adapter import Adapter
@@ -51,12 +52,14 @@ class ModelRunner(Protocol):
     def image_encoder(self) -> ImageEncoder:
         """Makes an encoder over rank 0's vision tower. An engine asks for one only if its model has a `vision`."""
 
+    def pooler(self) -> Pooler:
+        """Makes what takes the sampler's place. An engine asks for one only if its model has a `pooler`."""
+
 
 def limits_of(spec: ReplicaSpec) -> Limits:
     """Returns the largest batch that an engine of this spec can make."""
-    graphs, vision = (graph_sizes(spec), mixed_graph_sizes(spec)), spec.weights.architecture.vision
-    spare = vision.whole_rows if vision else 0  # a chunk may outgrow the step, to hold all of an image
-    rows = spec.step_tokens + spare, spec.logit_rows + spare
+    graphs = graph_sizes(spec), mixed_graph_sizes(spec)
+    rows = spec.step_tokens + spec.spare_rows, spec.logit_rows + spec.spare_rows
     return Limits(*rows, spec.max_model_len, *graphs, bool(spec.cache_split.window), bool(spec.blocks.states))
 
 
@@ -121,6 +124,9 @@ class BaseRunner(ABC):
         assert vision
         self._encoders.add(encoder := ImageEncoder(vision, self._tower, self.spec.threads))
         return encoder
+
+    def pooler(self) -> Pooler:
+        raise NotImplementedError
 
     def precompile(self, threads: int, on_progress: OnProgress = lambda *_: None) -> None:
         """Compiles any kernels that `start` needs. It takes none of the GPU's memory, so other weights may serve."""
@@ -213,7 +219,7 @@ class BaseRunner(ABC):
         largest = dataclasses.replace(limits, graphs=limits.graphs[-1:], mixed_graphs=limits.mixed_graphs[-1:])
         self._record(CacheBlocks(1), largest)
         logits = self.forward(largest_batch(gpu.device.warmup_limits(limits)))
-        if self.rank == 0:
+        if self.rank == 0 and not self.spec.weights.architecture.pooler:
             warm_up_sampler(self.backend.sampler(), logits)
         del logits
         memory = gpu.device.memory()
@@ -260,6 +266,11 @@ class Runner(BaseRunner):
     @property
     def weight_bytes(self) -> int:
         return self._model_bytes + self.adapters.nbytes + (self._draft.weight_bytes if self._draft else 0)
+
+    def pooler(self) -> Pooler:
+        spec = self.spec.weights.architecture.pooler
+        assert spec
+        return Pooler(spec, {each.name: each.weight.numpy() for each in self.layers.pooler})
 
     def fetch(
         self, adapter: Adapter, on_progress: OnProgress = lambda *_: None, stop: threading.Event | None = None

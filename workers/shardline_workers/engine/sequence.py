@@ -2,7 +2,9 @@
 
 from array import array
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardline_core.hashing import BLOCK_TOKENS, block_hashes, root_hash
 from shardline_core.messages import Submit
@@ -40,6 +42,10 @@ class Sequence:
         self.published = 0  # how many of the blocks are in the prefix cache
         self.computed = 0  # tokens whose KV is in `blocks`, or is scheduled to be
         self.started = False
+        self.pool = request.pool
+        self.pooled: dict[str, NDArray[np.float32]] = {}  # by pooling mode, over the rows so far
+        self.first_pooled = 0  # the first position that is pooled
+        self.cached = 0  # the tokens that its first chunk found in the prefix cache
         self.passed = 0  # how many sequences have started while it waited for blocks
         # The first position whose logits are still wanted. The logits at a position score the token after it.
         scoring = self.sampling.score_prompt and not request.generated

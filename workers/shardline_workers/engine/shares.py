@@ -35,6 +35,7 @@ class RequestShare:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.next_claim = self.claim(0)
+        self.served = key.clock  # the tokens that an encoder has run for it, on its key's clock
 
     @property
     def head(self) -> Sequence:
@@ -60,6 +61,7 @@ class KeyShare:
         self.overtakes = 0  # places given since the oldest unplaced request was last the one to get one
         self.prefilled = 0.0  # its prefill tokens, on the clock of `FairShares`
         self.lead = 0  # how far its other prompts are ahead of its oldest, in tokens
+        self.clock = 0  # what the request that an encoder last took a sequence from had been served by then
 
     @property
     def blocks(self) -> int:
@@ -133,6 +135,17 @@ class FairShares:
         key.running[sequence] = request
         self._stopped.pop(request, None)
         self._file(request)
+
+    def start_whole(self) -> Sequence | None:
+        """Starts an encoder's next sequence, if any waits. Keys take turns by tokens, and so do a key's requests."""
+        if not (keys := [key for key in self._keys.values() if key.queued]):
+            return None
+        key = min(keys, key=lambda key: (max(key.prefilled, self._clock), key.turn))
+        request = min(key.queued, key=attrgetter("priority", "served", "arrival"))
+        self.start(sequence := request.head)
+        self._clock, key.clock = max(key.prefilled, self._clock), max(request.served, key.clock)
+        key.prefilled, request.served = self._clock + sequence.prompt_length, key.clock + sequence.prompt_length
+        return sequence
 
     def stop(self, sequence: Sequence) -> None:
         """Takes a running sequence's place, and puts it at the head of its request's queue."""

@@ -84,7 +84,16 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def logit_rows(self) -> int:
         """The most rows of logits in a step: one for each sequence, and enough to score prompts efficiently."""
+        pooler = self.weights.architecture.pooler
+        if pooler and pooler.modes != ("lasttoken",):  # any row may be pooled
+            return self.step_tokens
         return min(self.step_tokens, max(self.max_running, 128))
+
+    @property
+    def spare_rows(self) -> int:
+        """The rows by which a step may outgrow its limits, to hold all of an image or of an encoder's text."""
+        model = self.weights.architecture
+        return self.max_model_len if model.encoder else model.vision.whole_rows if model.vision else 0
 
     @property
     def least_chunk(self) -> int:

@@ -11,6 +11,7 @@ from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.base import Fused, Projection, Spec
 from shardline_workers.models.specs.feed_forward import Mlp, MoE
 from shardline_workers.models.specs.latent import LatentAttention
+from shardline_workers.models.specs.pooling import Encoder, Pooler
 from shardline_workers.models.specs.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from shardline_workers.models.specs.vision import Vision
 
@@ -38,7 +39,7 @@ class LayerInput(Spec, frozen=True):
 
 
 class Norms(Spec, frozen=True):
-    """Names a layer's RMSNorms. One that comes after a block applies before the residual is added."""
+    """Names a layer's norms. One that comes after a block applies to its result, or in an encoder, to the residual."""
 
     before_mixer: str | None = None
     after_mixer: str | None = None
@@ -81,6 +82,16 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     mtp_layers: tuple[LayerSpec, ...] = ()  # set if its MTP head is held. That changes no answer, nor the version
     eager: Eager | None = None  # set if the eager runner serves it, and then there are no layer specs
     vision: Vision | None = None  # set if it takes images. It changes no answer to text, nor the weights version
+    encoder: Encoder | None = None  # set if it is one, and then it has a pooler
+    pooler: Pooler | None = None  # set if it embeds or reranks
+
+    @property
+    def task(self) -> str:
+        return self.pooler.task if self.pooler else "generate"
+
+    @property
+    def has_lm_head(self) -> bool:
+        return not self.pooler or bool(self.pooler.tokens)
 
     @property
     def layer_input(self) -> LayerInput | None:

@@ -19,6 +19,7 @@ from shardline_workers.models.families.family import Family
 from shardline_workers.models.multimodal import INHERITED, MULTIMODAL, is_multimodal, nested, read_vision, text_config
 from shardline_workers.models.rope import is_by_layer_type, read_rope
 from shardline_workers.models.specs.base import NO_ROPE, Rope, check_gain, check_size
+from shardline_workers.models.specs.pooling import Pooler
 
 log = logging.getLogger("shardline")
 
@@ -26,8 +27,6 @@ DTYPES = ("bfloat16", "float16", "float32")
 MAX_HEAD_DIM = 512
 MAX_LAYERS = 1024
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-# From `hidden_act` to the ops' name for it.
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 # Where a config has RoPE settings by layer type, the types whose base the older keys name.
 ROPE_BASES = {"rope_theta": "full_attention", "rope_local_base_freq": "sliding_attention"}
 # Models that write no text, by how their architecture's name ends.
@@ -38,6 +37,8 @@ OTHER_TASKS = {
     r"ForMaskedLM": "a masked language model",
     r"Embedding\w*|(?<!LMHead)(?<!LM)(?<!Chat)Model": "an embedding model, or a backbone with no language model head",
 }
+CLASSIFIER = "ForSequenceClassification"
+POOLING_NAMES = re.compile(rf".*({CLASSIFIER}|(?<!LMHead)(?<!LM)(?<!Chat)Model|ForMaskedLM|ForPreTraining)")
 
 
 class NotNative(SetupError):
@@ -56,12 +57,19 @@ class ModelConfig:
 
 
 def read_config(
-    written: dict[str, Any], path: str, generation: dict[str, Any], generation_path: str, overrides: dict[str, Any]
+    written: dict[str, Any],
+    path: str,
+    generation: dict[str, Any],
+    generation_path: str,
+    overrides: dict[str, Any],
+    task: str = "generate",
 ) -> ModelConfig:
-    """Reads a config.json and a generation_config.json. The paths are for errors."""
+    """Reads a config.json and a generation_config.json, for a task. The paths are for errors."""
     whole = apply_overrides(written := nested(written), overrides)
     raw = text_config(whole) if is_multimodal(whole) else whole
-    family = _family(whole, raw, path)
+    family = _family(whole, raw, path) if task == "generate" else _pooling_family(whole, raw, path)
+    if FAMILIES[family].encoder and (task == "generate" or raw.get("is_decoder")):
+        raise NotNative(f"The {family} family serves only encoders, which embed or rerank.")
     config = _parse(family, raw, path)
     known = _parse(family, {}, path).to_dict().keys() | written.keys() | OTHER_SPELLINGS | {*FAMILIES[family].no_effect}
     if is_multimodal(written):
@@ -70,7 +78,10 @@ def read_config(
         raise SetupError(f"--hf-overrides names {min(unknown)!r}, which is not a setting of a {family} config.")
     architecture = _architecture(family, tracked := TrackedConfig(config), path)
     check_unread(tracked, raw, architecture, FAMILIES[family])
-    architecture = replace(architecture, vision=read_vision(whole))
+    if task == "generate":
+        architecture = replace(architecture, vision=read_vision(whole))
+    else:
+        architecture = replace(architecture, pooler=_pooler(FAMILIES[family], tracked, first_name(whole), task, path))
     return model_config(architecture, config.dtype, (raw, whole), path, generation, generation_path, overrides)
 
 
@@ -147,11 +158,55 @@ def _overridden_ropes(by_type: dict[str, Any], scaling: object, overrides: dict[
     return ropes
 
 
+def first_name(config: dict[str, Any]) -> str:
+    """Gives a config's architecture, or its `model_type` if it names none."""
+    names = config.get("architectures")
+    return shorten(str(names[0] if names and isinstance(names, list) else names or config.get("model_type")))
+
+
+def default_task(config: dict[str, Any]) -> str:
+    """Gives the task that a config implies by itself."""
+    name, family = first_name(config), FAMILIES.get(str(config.get("model_type")))
+    if POOLING_NAMES.fullmatch(name):
+        return "rerank" if name.endswith(CLASSIFIER) else "embed"
+    bare = family and family.encoder and not (config.get("architectures") or config.get("is_decoder"))
+    return "embed" if bare else "generate"
+
+
+def _pooling_family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
+    """Finds the family of a model that is to embed or rerank. Its head says nothing of that, so `model_type` does."""
+    family = FAMILIES.get(model_type := str(whole.get("model_type")))
+    if family and family.encoder:
+        return model_type
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        raise SetupError(f"{path} describes a decoder that reads text in both directions, which is not supported.")
+    bare = whole | {"architectures": None} if POOLING_NAMES.fullmatch(first_name(whole)) else whole
+    try:
+        return _family(bare, bare if text is whole else text, path)
+    except NotNative:
+        encoders = ", ".join(name for name, each in FAMILIES.items() if each.encoder)
+        raise NotNative(
+            f"The architecture {first_name(whole)} cannot embed or rerank. These can: {encoders}, and the decoders of "
+            "Shardline's own families."
+        ) from None
+
+
+def _pooler(family: Family, config: TrackedConfig, name: str, task: str, path: str) -> Pooler:
+    """Describes the pooling that a config implies. sentence-transformers' files may then say more."""
+    if task == "rerank" and name.endswith(CLASSIFIER):
+        if config.num_labels != 1:
+            raise SetupError(
+                f"{path} describes a classifier with {config.num_labels} labels, and a reranker has one. "
+                "With --task embed, it serves without its head."
+            )
+        return family.classifier(config)
+    return Pooler("rerank" if task == "rerank" else "embed", ("mean",) if family.encoder else ("lasttoken",))
+
+
 def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
     """Finds the family of a config, or of the `text` config within it."""
-    names, model_type = whole.get("architectures"), whole.get("model_type")
-    name = shorten(str(names[0] if names and isinstance(names, list) else names or model_type))
-    families = {each.architecture: family for family, each in FAMILIES.items()}
+    names, model_type, name = whole.get("architectures"), whole.get("model_type"), first_name(whole)
+    families = {each.architecture: family for family, each in FAMILIES.items() if not each.encoder}
     wrappers = [each.architecture for each in MULTIMODAL.values()]
     check_generates(text, name, path)
     if text is not whole and (not names or name in (*families, *wrappers)):
@@ -173,7 +228,7 @@ def _family(whole: dict[str, Any], text: dict[str, Any], path: str) -> str:
 
 def check_generates(raw: dict[str, Any], name: str, path: str) -> None:
     if other := _other_kind(raw, name):
-        raise SetupError(f"{path} describes {other}, which is not supported. Serve a model that generates text.")
+        raise SetupError(f"{path} describes {other}, which cannot generate text. Serve another model, or set --task.")
 
 
 def _other_kind(raw: dict[str, Any], name: str) -> str | None:
@@ -209,7 +264,7 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
     _check_supported(config, own)
     config.read.add("rope_parameters")
     shared = {"head_dim": head_dim, "num_key_value_heads": config.num_key_value_heads}
-    shared["activation"] = ACTIVATIONS[getattr(config, own.activation_key)]
+    shared["activation"] = own.activations[getattr(config, own.activation_key)]
     kinds, lengths = getattr(config.parsed, "layer_types", None), dict[str, int]()
     if config.rope_parameters is None:
         lengths["max_positions"] = config.max_position_embeddings
@@ -242,6 +297,7 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
         mtp_layers=(),
         eager=None,
         vision=None,
+        pooler=None,
         **lengths | fields,
     )
     _check_model(model)
@@ -262,8 +318,8 @@ def _per_layer_settings(config: TrackedConfig, family: Family) -> dict[int, dict
 def _check_supported(config: TrackedConfig, family: Family) -> None:
     if not 0 <= config.rms_norm_eps < 1:
         raise SetupError(f"The config's rms_norm_eps is {config.rms_norm_eps}; it must be from 0 to 1.")
-    if (activation := getattr(config, key := family.activation_key)) not in ACTIVATIONS:
-        raise NotNative(f"The config's {key} {activation!r} is not supported. Supported: {', '.join(ACTIVATIONS)}.")
+    if (activation := getattr(config, key := family.activation_key)) not in (known := family.activations):
+        raise NotNative(f"The config's {key} {activation!r} is not supported. Supported: {', '.join(known)}.")
     kinds = family.layer_types
     if others := [kind for kind in getattr(config.parsed, "layer_types", None) or () if kind not in kinds]:
         raise SetupError(f"The config's layer_types has {others[0]!r}. Supported: {', '.join(kinds)}.")

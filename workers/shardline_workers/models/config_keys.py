@@ -32,6 +32,7 @@ NO_EFFECT = re.compile(
     r"_.*|.*_(token_id|dropout|pdrop|version)|unsloth.*|transformers\.js_config|auto_map|name_or_path|is_llama_config"
     r"|transformers_weights|tf_legacy_loss|torchscript|use_bfloat16|tie_encoder_decoder|is_decoder|finetuning_task"
     r"|task_specific_params|tokenizer_class|prefix|model_name"
+    r"|sentence_transformers|sbert_ce_default_activation_function|is_matryoshka|matryoshka_dimensions"
     r"|initializer_range|pretraining_tp|gradient_checkpointing|output_router_logits|router_(aux_loss_coef|jitter_noise)"
 )
 

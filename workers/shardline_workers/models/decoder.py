@@ -11,14 +11,16 @@ from shardline_workers.models.axes import Axis
 from shardline_workers.models.blocks.feed_forward import Mlp, MlpBesideMoE, MoE
 from shardline_workers.models.blocks.layer_inputs import LayerInputGate, LayerInputs
 from shardline_workers.models.blocks.mixers import Mixer, build_mixer
+from shardline_workers.models.encoder import Encoder
 from shardline_workers.models.layers import Layers, Norm
 from shardline_workers.models.sharding import Shard
 from shardline_workers.models.specs import feed_forward as specs
 
 
-def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1) -> "Decoder":
+def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1) -> "Decoder | Encoder":
     """Declares one rank's part of a model, with no data. The loader fills its `layers`."""
-    return Decoder(Layers(shard, group, max_positions))
+    layers, encoder = Layers(shard, group, max_positions), shard.architecture.encoder
+    return Encoder(encoder, layers) if encoder else Decoder(layers)
 
 
 class DecoderLayer:
@@ -126,7 +128,7 @@ class Decoder:
         self._selecting = last_mixer if last_mixer + 1 >= self._levels and not self.mtp else None
 
     def __call__(self, ops: Ops) -> Tensor:
-        """Returns the logits, [logit rows, vocabulary]."""
+        """Returns the logits, [logit rows, vocabulary], or with no LM head, those rows' last hidden states."""
         x, residual = None, self._embed(ops)
         terms = self._inputs.terms(ops, residual) if self._inputs else None
         for index, layer in enumerate(self._stack):
@@ -141,6 +143,8 @@ class Decoder:
         if self.mtp:
             self.mtp.store(ops, states)
         states = ops.select(states) if self._selecting is None else states
+        if not self._model.has_lm_head:
+            return states
         return self.layers.vocabulary.logits(ops, _scaled(ops, states, self._model.logit_gain))
 
     def _embed(self, ops: Ops) -> Tensor:

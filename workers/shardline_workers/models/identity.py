@@ -19,7 +19,8 @@ def identity(model: Architecture) -> object:
     moes = {i: spec.feed_forward for i, spec in enumerate(specs) if isinstance(spec.feed_forward, MoE)}
     mlps = [spec.feed_forward for spec in specs if isinstance(spec.feed_forward, Mlp)]
     moe = next(iter(moes.values()), None)
-    if not FAMILIES[model.family].first_release or (moe.expert if moe else mlps[0]).activation != "silu":
+    first_release = FAMILIES[model.family].first_release and not model.pooler
+    if not first_release or (moe.expert if moe else mlps[0]).activation != "silu":
         return _without_defaults(replace(model, vision=None, mtp_layers=()))
     attention = model.attentions[0]
     return {

@@ -156,13 +156,15 @@ class Layers:
         self._ropes: dict[Rope, Tensor] = {}
         self._query_factors: dict[QueryScaling, Tensor] = {}
         table, head = (Linear({name: Split(model.vocab_size)}, self.hidden, False) for name in (TABLE, HEAD))
-        self.vocabulary = Vocabulary(table, head, model.tied_embeddings, shard, group)
+        self.vocabulary = Vocabulary(table, head, model.tied_embeddings or not model.has_lm_head, shard, group)
         self.linears: list[Linear] = []
         self.derived: list[Derived] = []
         self.vectors: list[Vector] = []
         self.caches: list[LayerCache] = []
         self.tower: dict[str, Tensor] = {}  # a vision tower's tensors, each as a matrix. Only rank 0 has any
         self.stacks: list[list[Linear]] = []  # each has the same matrix of all of a layer's experts
+        shapes = model.pooler.checkpoint_tensors if model.pooler else {}
+        self.pooler = [self.vector(name, Axis(rows), *columns) for name, (rows, *columns) in shapes.items()]
 
     def share_weights(self, loaded: "Layers") -> None:
         """Takes the weights of another copy of the same model."""
@@ -201,7 +203,9 @@ class Layers:
         return norm
 
     def cache(self, spec: CacheSpec) -> LayerCache:
-        self.caches.append(LayerCache(spec))
+        """Makes a layer's cache. An encoder keeps no KV past a layer, so all of its layers take the same one."""
+        if not (self.caches and self.shard.architecture.encoder):
+            self.caches.append(LayerCache(spec))
         return self.caches[-1]
 
     def rope(self, spec: Rope) -> Tensor:

@@ -32,7 +32,7 @@ def read_rope(whole: Any, layer_type: str, head_dim: int, extra: tuple[str, ...]
     config, rope = copy.copy(whole), whole.rope_parameters
     if not isinstance(rope := rope.get(layer_type) if is_by_layer_type(rope) else rope, dict):
         raise SetupError(f"The config's rope_parameters has no settings for its {layer_type} layers.")
-    config.head_dim, config.rope_parameters = head_dim, rope
+    config.head_dim, vars(config)["rope_parameters"] = head_dim, rope  # some configs would insist on settings by type
     if (kind := rope.get("rope_type")) not in ROPE_SETTINGS:
         raise SetupError(f"The RoPE scaling {kind!r} is not supported. Supported: {', '.join(ROPE_SETTINGS)}.")
     known = {*ANY_KINDS_SETTINGS, *ROPE_SETTINGS[kind], *extra}

@@ -29,12 +29,12 @@ class Shard:
 
     @property
     def caches(self) -> Counter[CacheSpec]:
-        """Counts the caches of each kind. A layer may have several, or none."""
+        """Counts the caches of each kind. A layer may have several, or none. An encoder's layers share one."""
         eager = self.architecture.eager
         caches = Counter[CacheSpec](kv.cache(self.rank, self.tp) for kv in (eager.kv if eager else ()))
         for mixer, count in self._mixers:
             for cache in mixer.caches(self.rank, self.tp):
-                caches[cache] += count
+                caches[cache] = 1 if self.architecture.encoder else caches[cache] + count
         if self.architecture.mtp_layers:
             caches[PagedLatent(len(self.span(self.architecture.mtp_columns)))] += 1
         return caches
@@ -50,7 +50,7 @@ class Shard:
         """Gives the same for the embedding and the output head."""
         model = self.architecture
         rows = model.vocab_size if model.eager else len(self.span(Split(model.vocab_size)))
-        return rows, model.hidden, 1 if model.tied_embeddings else 2
+        return rows, model.hidden, 2 if model.has_lm_head and not model.tied_embeddings else 1
 
     @property
     def layer_weights(self) -> int:
@@ -68,10 +68,12 @@ class Shard:
 
     @property
     def router_weights(self) -> int:
-        """Counts the weights that are never quantized: the experts' routers, and precise and derived matrices."""
+        """Counts the weights that are never quantized: routers, an encoder's tables, precise and derived matrices."""
         precise = sum(prod(self._shape(each)) * count for each, count in self.architecture.projections if each.precise)
         routers = sum(moe.count * count for moe, count in self._moes) * self.architecture.hidden
-        return routers + precise + self.derived_weights
+        encoder = self.architecture.encoder
+        tables = (encoder.positions + encoder.token_types) * self.architecture.hidden if encoder else 0
+        return routers + tables + precise + self.derived_weights
 
     @property
     def derived_weights(self) -> int:

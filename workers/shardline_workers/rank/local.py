@@ -19,6 +19,7 @@ from shardline_kernels.ops import Batch, Group
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
+from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.rank.links import spin_until_readable
 from shardline_workers.rank.rendezvous import Rendezvous, open_group
@@ -70,6 +71,9 @@ class LocalReplica:
 
     def image_encoder(self) -> ImageEncoder:
         return self.runners[0].image_encoder()
+
+    def pooler(self) -> Pooler:
+        return self.runners[0].pooler()
 
     def forward(self, batch: Batch) -> Tensor:
         data = batch.to_bytes() if self.followers else b""

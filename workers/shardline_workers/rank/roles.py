@@ -24,6 +24,7 @@ from shardline_workers.checkpoints.saves.local_weights import checksum
 from shardline_workers.checkpoints.saves.writer import write_shard
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.model_runner import BaseRunner
+from shardline_workers.engine.pooler import Pooler
 from shardline_workers.rank import rpc
 from shardline_workers.rank.endpoint import EngineEndpoint
 from shardline_workers.rank.links import Link, Listener
@@ -323,6 +324,9 @@ class GroupRunner:
 
     def image_encoder(self) -> ImageEncoder:
         return self._runner.image_encoder()
+
+    def pooler(self) -> Pooler:
+        return self._runner.pooler()
 
     def forward(self, batch: Batch) -> Tensor:
         self._leader.broadcast(self._epoch, batch, self._runner.spec.weights.tp)

@@ -162,6 +162,7 @@ class Bucket:
             "adapters": self.tokens,
             "rope_shifts": 3 * self.tokens,
             "lookaheads": self.tokens,
+            "table_rows": 2 * self.tokens,
             "image_rows": self.image_rows,
             "state_targets": self.tokens if self.state_jobs else 0,
             "state_jobs": self.state_jobs * STATE_FIELDS,
@@ -196,6 +197,7 @@ class DeviceBatch(NamedTuple):
     adapters: Tensor  # [rows]
     rope_shifts: Tensor  # [rows * 3]: M-RoPE's positions, less the row's own
     lookaheads: Tensor  # [rows]: how many later positions a row sees in a bidirectional layer
+    table_rows: Tensor  # [rows * 2]
     image_rows: Tensor
     state_targets: Tensor  # [rows], with NO_STATE in a padded row. It and the next are empty without state jobs
     state_jobs: Tensor  # [jobs * STATE_FIELDS]
@@ -284,6 +286,8 @@ def fill(buffer: Indices, batch: Batch, bucket: Bucket, stores: bool = True) -> 
         contents["rope_shifts"] = batch.rope_positions - batch.positions[:, None]
     if batch.horizons is not None:
         contents["lookaheads"] = batch.horizons - batch.positions
+    if batch.table_rows is not None:
+        contents["table_rows"] = batch.table_rows
     if batch.image_rows is not None:
         contents["image_rows"] = batch.image_rows
     if bucket.prefill_jobs or not short.all():

@@ -1,6 +1,6 @@
 """The ops that treat each row alone. Tensors are contiguous, and arithmetic is in float32.
 
-The only sums are RMSNorm's: one program reduces a row or a group of its columns, in an order that their number fixes.
+The only sums are the norms': one program reduces a row or a group of its columns, in an order that their number fixes.
 """
 
 import numpy as np
@@ -98,13 +98,50 @@ def _add_norm(
     pdl_trigger()
     gamma = tl.load(weight + columns, inside, 0.0)
     pdl_wait()
-    total = tl.load(residual + places, inside, 0.0).to(tl.float32)
-    if x is not None:
-        kept = round_to(total + tl.load(x + places, inside, 0.0).to(tl.float32), out.dtype.element_ty)
-        tl.store(residual + places, kept, inside)
-        total = kept.to(tl.float32)
+    total = _add_to_residual(residual, x, places, inside)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gamma
     tl.store(out + places, round_to(normed, out.dtype.element_ty), inside)
+
+
+def add_layer_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, target: Target
+) -> Tensor:
+    out = torch.empty_like(residual)
+    if out.numel():
+        span = triton.next_power_of_2(out.shape[1])
+        warps = min(max(span // 512, 1), 16)
+        _add_layer_norm[(len(out),)](
+            residual, x, weight, bias, out, eps, out.shape[1], span, num_warps=warps, launch_pdl=target.use_pdl
+        )
+    return out
+
+
+@Kernel
+@triton.jit
+def _add_layer_norm(
+    residual: tl.tensor, x: tl.tensor | None, weight: tl.tensor, bias: tl.tensor | None, out: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, SPAN)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    pdl_trigger_and_wait()
+    total = _add_to_residual(residual, x, places, inside)
+    centered = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    normed = centered * tl.rsqrt(tl.sum(centered * centered) / WIDTH + eps) * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        normed += tl.load(bias + columns, inside, 0.0)
+    tl.store(out + places, round_to(normed, out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _add_to_residual(residual: tl.tensor, x: tl.tensor | None, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Returns the sum as it was stored, in float32."""
+    total = tl.load(residual + places, inside, 0.0).to(tl.float32)
+    if x is not None:
+        kept = round_to(total + tl.load(x + places, inside, 0.0).to(tl.float32), residual.dtype.element_ty)
+        tl.store(residual + places, kept, inside)
+        total = kept.to(tl.float32)
+    return total
 
 
 def qk_squares(qkv: Tensor, queries: int, keys: int) -> Tensor:
@@ -152,7 +189,8 @@ def act_and_mul(gate_up: Tensor, activation: Activation, target: Target, weights
     gated = activation not in UNGATED
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // (1 + gated))
     if out.numel():
-        function = (activation, 0.0, 0.0) if isinstance(activation, str) else ("clamped_swiglu", *activation)
+        named = isinstance(activation, str)
+        function = (str(activation).removeprefix("ungated_"), 0.0, 0.0) if named else ("clamped_swiglu", *activation)
         _act_and_mul[len(out), triton.cdiv(out.shape[1], SPAN)](
             gate_up, weights, out, *function, gated, out.shape[1], SPAN, launch_pdl=target.use_pdl
         )
@@ -185,6 +223,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Applies the activation of that name to float32."""
     if ACTIVATION == "silu":
         x /= 1 + tl.exp(-x)
+    elif ACTIVATION == "gelu":
+        x *= (1 + tl.erf(x * 0.70710678)) / 2
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
         x /= 1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu2":

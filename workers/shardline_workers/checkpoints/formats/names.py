@@ -42,6 +42,29 @@ RENAMED = {
     r"(?<=\d)\.router\.proj\.": ".mlp.gate.",
     r"(?<=\d)\.experts\.": ".mlp.experts.",
 }
+# An encoder's, in order too. Its model's own names pass through unchanged.
+ENCODER_RENAMED = {
+    r"^(?:bert\.|roberta\.|model\.)?(?:encoder\.)?(?=embeddings\.|layers?\.|final_norm\.)": "model.",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+    r"\.embeddings\.(word|tok)_embeddings\.": ".embed_tokens.",
+    r"\.embeddings\.position_embeddings\.": ".embed_positions.",
+    r"\.embeddings\.token_type_embeddings\.": ".embed_types.",
+    r"\.embeddings\.(LayerNorm|norm)\.": ".embed_norm.",
+    r"^model\.embeddings\.(?=\w+_ids$)": "",  # buffers, which hold only their own indices
+    r"^model\.layer\.": "model.layers.",
+    r"\.attention\.self\.([qkv])(uery|ey|alue)\.": r".self_attn.\1_proj.",
+    r"\.(attention\.output\.dense|attn\.Wo)\.": ".self_attn.o_proj.",
+    r"\.attn\.Wqkv\.": ".self_attn.qkv_proj.",
+    r"\.attention\.output\.LayerNorm\.": ".attn_norm.",
+    r"\.intermediate\.dense\.": ".mlp.up_proj.",
+    r"\.mlp\.Wi\.": ".mlp.gate_up_proj.",
+    r"\.(output\.dense|mlp\.Wo)\.": ".mlp.down_proj.",
+    r"\.output\.LayerNorm\.": ".mlp_norm.",
+    r"^model\.final_norm\.": "model.norm.",
+    r"^(bert\.pooler|classifier)\.dense\.": "head.dense.",  # RoBERTa's classifier never reads its pooler
+    r"^classifier\.(out_proj\.)?": "score.",
+}
 EXPERT = re.compile(r"\.experts\.\d+\.")
 OTHER_MEDIA = re.compile(
     r"(model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)|(multi_modal|mm)_projector"
@@ -73,9 +96,18 @@ def _renamed(stored: str) -> str:
     return stored
 
 
+def encoder_name(stored: str) -> str:
+    """Gives an encoder's name for a tensor. Only those of its embeddings and layers begin with "model."."""
+    for old, new in ENCODER_RENAMED.items():
+        stored = re.sub(old, new, stored)
+    return stored
+
+
 def is_unused(stored: str, model: Architecture) -> bool:
-    """Tells whether a tensor is for images or audio, for multi-token prediction, or for KV that its layer shares."""
-    if not (layer := LAYER.match(model_name(stored))):
+    """Tells whether a tensor is for images or audio, for a head that the model does without, or for shared KV."""
+    if not (layer := LAYER.match(name := model_name(stored))):
+        if name.startswith("lm_head."):
+            return not model.has_lm_head
         return bool(OTHER_MEDIA.match(stored) or MTP.match(stored))
     index, count = int(layer[1]), len(model.layer_specs)
     if index >= count:

@@ -23,6 +23,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
     "merges.txt",
     "tekken.json",
     "tiktoken.model",

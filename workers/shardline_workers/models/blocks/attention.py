@@ -29,7 +29,7 @@ class Attention:
         self._query_factors = layers.query_factors(spec.query_scaling) if spec.query_scaling else None
         vision = shard.architecture.vision
         self._axes = torch.tensor(spec.rope.axes, dtype=torch.int32) if vision and spec.rope.axes else None
-        self._bidirectional = vision.is_bidirectional(spec.window > 0) if vision else False
+        self._bidirectional = vision.is_bidirectional(spec.window > 0) if vision else spec.bidirectional
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         projected, shard = self._qkv(ops, x), self._layers.shard
@@ -54,7 +54,10 @@ class Attention:
         if self._query_factors is not None:
             ops.scale_by_position(q, self._query_factors)
         scale, sinks = spec.scale or spec.head_dim**-0.5, self._sinks.weight if self._sinks else None
-        return ops.attention(q, cache, scale, spec.window, spec.chunked, spec.softcap, sinks, self._bidirectional)
+        ahead = max(spec.window - 1, 0) if spec.bidirectional else 0
+        return ops.attention(
+            q, cache, scale, spec.window, spec.chunked, spec.softcap, sinks, self._bidirectional, ahead
+        )
 
     def _norm_across_ranks(self, ops: Ops, qkv: Tensor, norms: QkNorms) -> None:
         """All-reduces the sums of squares. A KV head that several ranks hold is counted by the first of them."""

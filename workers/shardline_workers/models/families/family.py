@@ -9,12 +9,19 @@ from shardline_core.errors import SetupError, quote
 from shardline_workers.models.architecture import LayerSpec
 from shardline_workers.models.specs.attention import Attention
 from shardline_workers.models.specs.feed_forward import Mlp, MoE, Router
+from shardline_workers.models.specs.pooling import Dense, Pooler
 
 Config = Any  # transformers' config as one layer sees it, with `head_dim`, `rope` and `activation` worked out
 
+# From `hidden_act` to the ops' name for it.
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 WINDOWS = ("use_sliding_window", "max_window_layers")
 PARTIAL = ("partial_rotary_factor",)
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # how makers name `read_sigmoid_moe`'s rule
+
+
+def _decoder_classifier(config: Config) -> Pooler:
+    return Pooler("rerank", ("lasttoken",), (Dense("score", config.hidden_size, 1, bias=False),))
 
 
 class Family(NamedTuple):
@@ -40,6 +47,9 @@ class Family(NamedTuple):
     # How its tensors of all experts are stored, if not as [experts, outputs, inputs] with the gate's rows first.
     transposed_experts: bool | None = False  # None if they come both ways, and their shape tells
     interleaved_experts: bool = False
+    activations: dict[str, str] = ACTIVATIONS
+    classifier: Callable[[Config], Pooler] = _decoder_classifier  # the head of its ForSequenceClassification
+    encoder: bool = False  # it only embeds and reranks
 
 
 def read_attention(config: Config, **changes: Any) -> Attention:

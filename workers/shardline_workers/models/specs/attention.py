@@ -49,6 +49,7 @@ class Attention(MixerSpec, frozen=True):
     sinks: bool = False  # each head's softmax has one more score, which is learned
     query_scaling: QueryScaling | None = None
     gated: bool = False  # q_proj follows each head's query with a gate, whose sigmoid multiplies that head's result
+    bidirectional: bool = False  # an encoder's. A token sees as far ahead as it sees back
 
     @property
     def query_axis(self) -> Heads:
@@ -66,7 +67,9 @@ class Attention(MixerSpec, frozen=True):
         return [Projection(qkv, hidden, self.qkv_bias), output]
 
     def cache(self, rank: int, tp: int) -> PagedKv:
-        return PagedKv(self.kv_axis.heads(rank, tp), self.head_dim, self.window, self.chunked)
+        return PagedKv(
+            self.kv_axis.heads(rank, tp), self.head_dim, self.window * (not self.bidirectional), self.chunked
+        )
 
     def caches(self, rank: int, tp: int) -> tuple[CacheSpec, ...]:
         return (self.cache(rank, tp),) if self.kv_source is None else ()
