@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from batches import make_batch, random, run_rows
-from shardline_kernels.ops import ABSENT, Batch, ClampedSwiglu, Expert, Experts, Limits, RouterRule
+from shardline_kernels.ops import ABSENT, UNGATED, Batch, ClampedSwiglu, Expert, Experts, Limits, RouterRule
 from shardline_kernels.peaks import measure_cpu_peaks
 from shardline_kernels.reference import ACTIVATIONS
 
@@ -20,13 +20,32 @@ def test_norm_matches_the_reference_and_updates_the_residual(native, reference, 
     torch.testing.assert_close(norm(native), norm(reference))
 
 
+@pytest.mark.parametrize("width", WIDTHS[1:])
+def test_layer_norm_matches_the_reference_though_the_mean_is_large(native, reference, width):
+    def norm(backend):
+        x, residual, weight, bias = random(19, width), random(19, width, seed=1) + 30, *random(2, width)
+        return run_rows(backend, lambda ops: ops.add_layer_norm(x, residual, weight, bias, 1e-12), 19), residual
+
+    torch.testing.assert_close(norm(native), norm(reference), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("row", [-1, 3])
+def test_a_row_outside_an_encoders_table_is_refused(native, row):
+    x, batch = random(1, 7), make_batch([(0, 1, [0])])._replace(table_rows=np.int32([[0, row]]))
+    with pytest.raises(ValueError, match="outside its table"):
+        native.record(lambda ops: ops.add_table_rows(x, random(3, 7), 1) or x, Limits(1, 1))(batch)
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_matches_the_reference_far_into_both_tails(native, reference, width, activation):
     x = random(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None]
     ours, theirs = (run_rows(backend, lambda ops: ops.act_and_mul(x, activation), 5) for backend in (native, reference))
-    # torch's 1 + tanh cancels in the negative tail, where it is only as exact as a rounding of 1.
-    cancelled = x[:, :width].abs().clamp(max=6) * x[:, width:].abs() * 1.2e-7 if activation == "gelu_tanh" else 0
+    # torch's 1 + tanh cancels in the negative tail, where it is only as exact as a rounding of 1. So does its 1 + erf,
+    # and both it and the kernel approximate erf.
+    error = {"gelu_tanh": 1.2e-7, "gelu": 4e-7}.get(activation.removeprefix("ungated_"), 0)
+    gate, up = (x, 1) if activation in UNGATED else (x[:, :width], x[:, width:].abs())
+    cancelled = gate.abs().clamp(max=6) * up * error
     assert ((ours - theirs).abs() <= 1e-20 + 2e-6 * theirs.abs() + cancelled).all()
 
 
