@@ -10,14 +10,25 @@ from shardline_core.admin.record import Operation
 from shardline_core.errors import ApiError, SetupError
 
 if TYPE_CHECKING:
-    from shardline.llm import LLM, Result
+    from shardline.llm import LLM, Embedding, Ranked, Result
 
-__all__ = ["LLM", "ApiError", "Client", "ClientError", "Operation", "OperationError", "Result", "SetupError"]
+__all__ = [
+    "LLM",
+    "ApiError",
+    "Client",
+    "ClientError",
+    "Embedding",
+    "Operation",
+    "OperationError",
+    "Ranked",
+    "Result",
+    "SetupError",
+]
 
 
 def __getattr__(name: str) -> object:
     """Imports `LLM` when it is first used, because it needs torch and the client does not."""
-    if name in ("LLM", "Result"):
+    if name in ("LLM", "Embedding", "Ranked", "Result"):
         return getattr(_import_llm(), name)
     raise AttributeError(f"module 'shardline' has no attribute {name!r}")
 

@@ -21,6 +21,7 @@ from shardline.inputs.flags import from_keywords
 from shardline_cluster.control.startup import first_plan, pin_model
 from shardline_cluster.model.specs import local_node
 from shardline_cluster.state import ReplicaLimits
+from shardline_core.body import Shape
 from shardline_core.errors import ApiError, SetupError, first_line, invalid, quote
 from shardline_core.images import as_seen
 from shardline_core.messages import Cancel, Output, Submit
@@ -30,12 +31,16 @@ from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor, TokenizedRequest
 from shardline_router.processing.output import Delta, OutputProcessor
+from shardline_router.processing.pooling import PoolingProcessor
 from shardline_router.processing.prompt_images import check_takes_images
+from shardline_router.processing.request import PoolingRequest, check_task
 from shardline_router.processing.scores import Scores
 from shardline_router.processing.tools.round_trip import check_tool_calls
 from shardline_router.protocols.json_reader import read_json
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody
 from shardline_router.protocols.openai.translation import to_request
+from shardline_router.protocols.pooling import translation
+from shardline_router.protocols.pooling.schema import EmbeddingBody, RerankBody, ScoreBody
 from shardline_router.protocols.validation import validate
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.spec import ReplicaSpec
@@ -45,8 +50,11 @@ if TYPE_CHECKING:
     from shardline_router.images.loader import ImageLoader
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Shape)
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, Any]]
+Document = str | dict[str, Any]
+_PART = 128  # inputs, so that even those of 32,768 tokens stay within the limit on a request
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,28 @@ class Result:
     top_logprobs: list[dict[int, float]]  # the likeliest token ids at each of those places
     prompt_logprobs: list[float | None]  # with `echo` or by that name. Nothing predicts the first token, so it has None
     error: str | None
+
+
+class Embedding(list[float]):
+    """Holds one input's embedding. It is a list of floats, so numpy and torch make a matrix of several."""
+
+    def __init__(self, values: Iterable[float], prompt_token_ids: list[int]) -> None:
+        super().__init__(values)
+        self.prompt_token_ids = prompt_token_ids
+
+    @property
+    def embedding(self) -> list[float]:
+        """Gives the values as a plain list, under the name that they have in OpenAI's reply."""
+        return list(self)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """Holds one document of a ranking, with its place in the list that was given."""
+
+    index: int
+    relevance_score: float
+    document: Document
 
 
 class LLM:
@@ -103,10 +133,8 @@ class LLM:
 
         The results are in the prompts' order, with `n` for each prompt.
         """
-        batch = _as_batch(prompts, "prompt")
-        if batch and isinstance(first := batch[0], SupportsIndex) and not getattr(first, "ndim", 0):  # one prompt's ids
-            batch = [batch]
-        return self._call(partial(self._run, CompletionBody, "prompt", [[each] for each in batch], fields))
+        batch = [[each] for each in _as_prompts(prompts, "prompt")]
+        return self._call(partial(self._run, CompletionBody, "prompt", batch, fields))
 
     def chat(self, messages: Messages | Iterable[Messages], **fields: Any) -> list[Result]:
         """Answers one conversation or many, with the fields of /v1/chat/completions.
@@ -116,6 +144,41 @@ class LLM:
         batch = _as_batch(messages, "messages")
         conversations = [batch] if batch and isinstance(batch[0], Mapping) else batch
         return self._call(partial(self._run, ChatBody, "messages", conversations, fields))
+
+    def embed(self, inputs: Prompt | Iterable[Prompt], **fields: Any) -> list[Embedding]:
+        """Embeds one input or many, each as text or token ids, with the fields of /v1/embeddings."""
+        tokenized = [
+            self._tokenize(body.model, translation.embedding_request(body), start)
+            for start, part in _parts(_as_prompts(inputs, "input"))
+            for body in [_validated(EmbeddingBody, fields | {"input": part})]
+        ]
+        vectors = self._call(partial(self._pool, tokenized))
+        prompts = (prompt.tokens for each in tokenized for prompt in each.prompts)
+        return [Embedding(translation.floats(x).tolist(), ids) for x, ids in zip(vectors, prompts, strict=True)]
+
+    def rerank(self, query: str, documents: Iterable[Document], **fields: Any) -> list[Ranked]:
+        """Orders documents by their relevance to a query, the best first, with the fields of /v1/rerank."""
+        given, tokenized, top_n = _as_batch(documents, "documents"), [], 0
+        for start, part in _parts(given):
+            body = _validated(RerankBody, fields | {"query": query, "documents": part})
+            tokenized.append(self._tokenize(body.model, translation.rerank_request(body), start))
+            top_n = body.top_n
+        scores = translation.scores(self._call(partial(self._pool, tokenized)))
+        return [Ranked(index, scores[index], given[index]) for index in translation.ranking(scores, top_n)]
+
+    def score(self, text_1: str | Iterable[str], text_2: str | Iterable[str], **fields: Any) -> list[float]:
+        """Scores one query with each document, or two lists pair by pair, with the fields of /v1/score."""
+        queries, documents, task = _as_batch(text_1, "text_1"), _as_batch(text_2, "text_2"), self._model.task
+        translation.check_pairs(queries, documents, "text_1")
+        bodies, tokenized = [], []
+        for start, part in _parts(documents):
+            asking = queries if len(queries) == 1 else queries[start : start + len(part)]
+            bodies.append(body := _validated(ScoreBody, fields | {"text_1": asking, "text_2": part}))
+            tokenized.append(self._tokenize(body.model, translation.score_request(body, task), start))
+        vectors = [self._call(partial(self._pool, [each])) for each in tokenized]
+        return [
+            x for body, each in zip(bodies, vectors, strict=True) for x in translation.pair_scores(body, each, task)
+        ]
 
     def close(self) -> None:
         """Frees the model, once any running call has ended."""
@@ -198,17 +261,46 @@ class LLM:
                 self._engine.handle(Cancel(number))
         return [choice.result() for choice in choices]
 
+    def _tokenize(self, name: str | None, request: PoolingRequest, start: int) -> TokenizedRequest:
+        """Checks and tokenizes the part of a call that begins with its input number `start`."""
+        model = self._model.pick(name or "", self._name)
+        check_task(model, name or self._name, request.task)
+        try:
+            return PoolingProcessor(model, request).process()
+        except ApiError as error:
+            if start:
+                error.add_note(f"Add {start} to an index in this message.")
+            raise
+
+    def _pool(self, requests: list[TokenizedRequest], abandoned: threading.Event) -> list[bytes]:
+        """Steps the engine until it has given each prompt's vector."""
+        first, vectors = self._next_id, dict[int, bytes]()
+        try:
+            for request in requests:
+                for prompt in request.prompts:
+                    submit = Submit(self._next_id, prompt.tokens, prompt.sampling, request.cache_salt, request=first)
+                    self._next_id += 1
+                    self._engine.handle(replace(submit, adapter=request.model.adapter, pool=prompt.pool))
+            while len(vectors) < self._next_id - first:
+                _stop_if(abandoned)
+                for output in self._engine.step().outputs:
+                    if output.id >= first and output.finish == "error":
+                        raise ApiError(500, "generation_failed", f"Input {output.id - first} failed: {output.error}")
+                    if output.id >= first and output.vector:
+                        vectors[output.id] = output.vector
+        finally:
+            for number in set(range(first, self._next_id)) - vectors.keys():
+                self._engine.handle(Cancel(number))
+        return [vectors[number] for number in sorted(vectors)]
+
     def _process(self, shape: type[CompletionBody | ChatBody], fields: dict[str, Any]) -> TokenizedRequest:
         """Validates and tokenizes a request as the router does, and compiles its grammar."""
         files: dict[str, bytes] = {}
-        try:
-            text = json.dumps(fields, default=partial(_as_json, files))
-        except (TypeError, ValueError) as error:
-            raise invalid(None, f"A request's fields must be JSON values: {error}.") from None
-        body = validate(read_json(text.encode()), shape)
+        body = _validated(shape, fields, files)
         if body.stream:
             raise invalid("stream", "An LLM returns whole results. To stream, use `shardline serve`.")
         model = self._model.pick(body.model or "", self._name)
+        check_task(model, body.model or self._name, "generate")
         asked = self._defaults.apply(to_request(body, self._lenient), model)
         if isinstance(chat := asked.prompts[0], Conversation):
             check_tool_calls(model.tokenizer)
@@ -299,6 +391,27 @@ def _as_batch(given: object, field: str) -> list[Any]:
     if not isinstance(given, Iterable):
         raise invalid(field, f"Invalid {field}: expected one or a list; got {quote(given)}.")
     return [given] if isinstance(given, str | bytes | Mapping) else list(given)
+
+
+def _as_prompts(given: object, field: str) -> list[Any]:
+    """Lists the prompts, of which there is one if `given` holds token ids."""
+    batch = _as_batch(given, field)
+    is_one = batch and isinstance(first := batch[0], SupportsIndex) and not getattr(first, "ndim", 0)
+    return [batch] if is_one else batch
+
+
+def _parts(items: list[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """Cuts a call into requests, each with its first item's index."""
+    return ((start, items[start : start + _PART]) for start in range(0, len(items), _PART))
+
+
+def _validated(shape: type[S], fields: dict[str, Any], files: dict[str, bytes] | None = None) -> S:
+    """Checks a call's fields as the router checks a body."""
+    try:
+        text = json.dumps(fields, default=partial(_as_json, {} if files is None else files))
+    except (TypeError, ValueError) as error:
+        raise invalid(None, f"A request's fields must be JSON values: {error}.") from None
+    return validate(read_json(text.encode()), shape)
 
 
 def _as_json(files: dict[str, bytes], value: Any) -> Any:

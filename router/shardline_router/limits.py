@@ -20,6 +20,12 @@ MAX_SALT_CHARACTERS = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
 MAX_TOOLS = 512
+MAX_TEXTS = 2048  # in one list to embed, rerank or score, as at OpenAI
+MAX_RANK_FIELDS = 64
+MAX_INSTRUCTION_CHARACTERS = 8192  # it is tokenized again with each text
+# So many texts, or tokens of texts, take one place in the queues. A replica is through with them in a step or a few.
+TEXTS_PER_PLACE = 32
+TOKENS_PER_PLACE = 16 << 10
 
 MAX_IMAGES = 128  # shardline_core.images has the limit on the pixels of each
 MAX_IMAGE_BYTES = 20 << 20  # of one file

@@ -99,6 +99,18 @@ class ChatTemplate:
                     return self._write_whole(conversation, outline, replace(form, **changes))
             raise
 
+    def render_turns(self, turns: dict[str, str]) -> str:
+        """Gives the template one turn for each role, with none of a chat's rewriting and no generation prompt."""
+        messages = [{"role": role, "content": text} for role, text in turns.items()]
+        try:
+            return str(
+                self._renderer.apply_chat_template(
+                    messages, chat_template=self.source, tokenize=False, **self._special_tokens
+                )
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateError(f"The model's chat template failed: {shorten(first_line(error), 300)}") from error
+
     @property
     def takes_tools(self) -> bool:
         """Tells whether the template itself describes tools, as one does whose model was trained to call them."""
@@ -113,7 +125,7 @@ class ChatTemplate:
             return f"is not valid Jinja, at line {error.lineno}: {error.message}"
         except Exception:  # it may want another form
             pass
-        if not (reason := self._refusal(plain)):
+        if not (reason := self._refusal(plain)) or self._writes_pairs():
             return None
         if not all(self._refusal(chat(names, plain.tools)) for names in ("system user", "user assistant")):
             return None
@@ -123,6 +135,13 @@ class ChatTemplate:
         if self._refusal(replace(plain, variables=variables)) != reason:
             return None
         return f"cannot render a chat, as it {reason}"
+
+    def _writes_pairs(self) -> bool:
+        """Tells whether this is a reranker's template, which has a query and a document in place of a chat."""
+        turns = {"query": "The first text", "document": "The second text"}
+        with suppress(TemplateError):
+            return "query" in self.source and all(text in self.render_turns(turns) for text in turns.values())
+        return False
 
     def _refusal(self, conversation: Conversation) -> str | None:
         try:

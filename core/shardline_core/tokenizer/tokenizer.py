@@ -25,7 +25,10 @@ from shardline_core.tokenizer.styles import END, style_of
 from shardline_core.tokenizer.template import ChatTemplate, TemplateError
 from shardline_core.tokenizer.vocabulary import Spelling, Vocabulary
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN_FILE)
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN_FILE),
+    *("vocab.txt", "sentencepiece.bpe.model"),  # BERT's and XLM-RoBERTa's
+)
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _TOKENIZER_SUFFIXES = frozenset((*_TEXT_SUFFIXES, ".model", ".tiktoken", ".spm", ".codes"))
 _PROCESSORS = "chat_template.json"  # the file, and our name, of a processor's template. The tokenizer's may lack images
@@ -40,13 +43,27 @@ class TokenizerData(Struct, frozen=True):
     templates: tuple[tuple[str, str], ...]  # by name
     end_tokens: frozenset[int]
     response_template: bytes = b"null"  # in JSON
+    token_types: bool = False  # its model is told which text of a pair each token belongs to
+    truncates_left: bool = False
+
+
+class SpecialTokens(Struct, frozen=True):
+    """Holds the tokens that a tokenizer puts around a text, or around and between the two texts of a pair."""
+
+    head: list[int]
+    tail: list[int]
+    middle: list[int] = []
+    second: int | None = None  # how far after the first text the tokens of type 1 begin, if there are any
+
+    def __len__(self) -> int:
+        return len(self.head) + len(self.middle) + len(self.tail)
 
 
 class Tokenizer:
     """Encodes text, from any thread. Its parts are built on first use, so it is cheap to pass on."""
 
     def __init__(self, data: TokenizerData) -> None:
-        self._data, self.end_tokens = data, data.end_tokens
+        self._data, self.end_tokens, self.truncates_left = data, data.end_tokens, data.truncates_left
         self._templates: dict[tuple[str, str], ChatTemplate] = {}  # by name and image marker
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,6 +90,8 @@ class Tokenizer:
             templates=tuple(named.items()),
             end_tokens=frozenset(token for token in ends if token is not None),
             response_template=msgspec.json.encode(described),
+            token_types="token_type_ids" in pretrained.model_input_names,
+            truncates_left=pretrained.truncation_side == "left",
         )
         return cls(data)
 
@@ -161,6 +180,33 @@ class Tokenizer:
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Encodes many texts in one call, with no special tokens."""
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def around_text(self) -> SpecialTokens:
+        encoding = self._backend.encode("a")
+        start = encoding.special_tokens_mask.index(0)
+        return SpecialTokens(encoding.ids[:start], encoding.ids[start + len(self.encode("a", False)) :])
+
+    @cached_property
+    def around_pair(self) -> SpecialTokens:
+        encoding, size = self._backend.encode("a", "a"), len(self.encode("a", False))
+        tokens, added, types = encoding.ids, encoding.special_tokens_mask, encoding.type_ids
+        first = added.index(0)
+        second = added.index(0, first + size)
+        typed = types.index(1) - first - size if self._data.token_types and 1 in types else None
+        return SpecialTokens(tokens[:first], tokens[second + size :], tokens[first + size : second], typed)
+
+    @cached_property
+    def lowering(self) -> "Tokenizer":
+        """Gives a tokenizer that first lowers every text, but for the special tokens in it."""
+        stages = msgspec.json.decode(self._data.backend, type=dict[str, Raw])
+        steps = [{"type": "Lowercase"}, *filter(None, [msgspec.json.decode(stages["normalizer"])])]
+        backend = msgspec.json.encode(stages | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+        return Tokenizer(replace(self._data, backend=backend.decode()))
+
     def encode_with_offsets(self, text: str, add_special_tokens: bool = True) -> tuple[list[int], Spelling]:
         """Encodes a text, and also returns where each token starts in it."""
         encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
@@ -183,6 +229,10 @@ class Tokenizer:
     def render(self, conversation: Conversation, marker: str = "") -> str:
         """Writes a prompt, with a mark for each image. `marker` is what the template itself writes for one."""
         return self.template(conversation, marker).render(conversation)
+
+    def render_turns(self, turns: dict[str, str]) -> str:
+        """Writes texts, by their roles, for a model that embeds or reranks through its chat template."""
+        return self.template(Conversation(())).render_turns(turns)
 
     def template(self, conversation: Conversation, marker: str = "") -> ChatTemplate:
         wanted = {_PROCESSORS: conversation.images, "tool_use": conversation.tools, "default": True}

@@ -71,7 +71,8 @@ class Vocabulary:
         self._special = frozenset(token for token, entry in added.items() if entry.special)
         self._lexicons: dict[int, Lexicon] = {}
         self.added = {entry.content: token for token, entry in added.items()}
-        self._drops_first_space = decode(["\u2581" + _ANCHOR]) == _ANCHOR
+        word_pieces = decode([_ANCHOR, "##" + _ANCHOR]) == 2 * _ANCHOR
+        self._drops_first_space = word_pieces or decode(["\u2581" + _ANCHOR]) == _ANCHOR
 
     def bytes_of(self, token: int) -> bytes:
         """Returns a token's bytes, which are empty for an id that only pads the model's vocabulary."""

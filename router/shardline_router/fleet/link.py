@@ -202,7 +202,7 @@ class Link(asyncio.Protocol):
         return size
 
     def _send_sequence(self, sequence: "Sequence") -> int:
-        request = sequence.request
+        request, lexicon = sequence.request, sequence.request.lexicon
         size = self._send(
             Submit(
                 sequence.id,
@@ -212,16 +212,18 @@ class Link(asyncio.Protocol):
                 sequence.generated,
                 sequence.scored,
                 request.adapter,
-                request.lexicon.key if (request.epoch, request.lexicon.key) in self._lexicons else request.lexicon,
+                lexicon.key if lexicon and (request.epoch, lexicon.key) in self._lexicons else lexicon,
                 request.number,
                 request.trace.key,
                 request.tokenized.priority,
                 request.epoch,
                 sequence.images,
                 request.tokenized.prediction,
+                sequence.pool,
             )
         )
-        self._lexicons.add((request.epoch, request.lexicon.key))
+        if lexicon:
+            self._lexicons.add((request.epoch, lexicon.key))
         return size
 
     def _send(self, command: Submit | Cancel | Paused) -> int:

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from shardline_core.errors import ApiError
 from shardline_core.hashing import block_hashes, root_hash
-from shardline_core.messages import Output, PromptImage, Sampling
+from shardline_core.messages import Output, Pool, PromptImage, Sampling
 from shardline_router.api_keys.account import Account
 from shardline_router.fleet.balancer import Ticket
 from shardline_router.fleet.link import Link
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # Routing sees this much of the starts of a request's prompts, in all, since hashing and indexing block the event loop.
 _ROUTED_TOKENS = 1 << 17
 _PLACEMENTS = 64  # a request with more prompts is routed in this many groups, each by its first prompt
+_POOLED_GROUP = 16  # the fewest texts in such a group, since to place one costs about a tenth of embedding it
 _JOINED_DELTAS = 64  # a delta for each token would take ten times the memory
 _numbers = itertools.count(1)
 
@@ -42,6 +43,7 @@ class Sequence(Struct, eq=False):
     hashes: list[bytes]  # and the sequences that are routed together share this one
     sampling: Sampling
     images: tuple[PromptImage, ...] = ()
+    pool: Pool | None = None
     generated: list[int] = field(default_factory=list)
     scored: int = 0  # how many of the prompt's logprobs have come
     started: bool = False
@@ -90,14 +92,15 @@ class RequestState:
         self.tokenized, self._dispatcher = tokenized, dispatcher
         self.number = next(_numbers)
         model = tokenized.model
-        self.epoch, self.adapter, self.lexicon = model.epoch, model.adapter, model.lexicon
+        self.epoch, self.adapter = model.epoch, model.adapter
+        self.lexicon = None if model.pooling else model.lexicon
         self.trace = current.get() or Trace.begin("")
         self.admitted = time.monotonic()
         self.crashes = 0  # how many replica crashes it has been present at
         self.replica = ""  # the one that began its first choice
         self.sequences: list[Sequence] = []
         self.outputs: list[OutputProcessor] = []  # one for each sequence; they outlive the `with` block
-        group = -(-len(tokenized.prompts) // _PLACEMENTS)
+        group = max(-(-len(tokenized.prompts) // _PLACEMENTS), _POOLED_GROUP if model.pooling else 1)
         routed = _ROUTED_TOKENS // len(tokenized.prompts)
         for number, prompt in enumerate(tokenized.prompts):
             if not number % group:
@@ -108,7 +111,9 @@ class RequestState:
                 hashes = block_hashes(root, tokens, prompt.images)
             for choice in range(tokenized.choices):
                 index, sampling = len(self.sequences), tokenized.sampling(prompt, choice)
-                self.sequences.append(Sequence(self, index, prompt.tokens, hashes, sampling, prompt.images))
+                self.sequences.append(
+                    Sequence(self, index, prompt.tokens, hashes, sampling, prompt.images, prompt.pool)
+                )
                 self.outputs.append(OutputProcessor(index, prompt, tokenized.stop, model.tokenizer.vocabulary))
         self.unfinished = dict(enumerate(self.sequences))
         self._open_choices = len(self.sequences)
@@ -121,13 +126,15 @@ class RequestState:
 
     def charge_to(self, account: Account, places: QueuePlaces) -> None:
         """Charges its key for its prompts and its queue places. Call it before any output can come."""
-        self.account, self._places = account, places
+        self.account, self._places, self._first_held = account, places, self.tokenized.places
         account.charge(sum(len(prompt.tokens) for prompt in self.tokenized.prompts), self.admitted)
         self._hold(self._open_choices)
 
-    def _hold(self, places: int) -> None:
-        self._places.resize(self.trace.key, self._held, places)
-        self._held = places
+    def _hold(self, sequences: int) -> None:
+        """Keeps the share of its places that goes with that many unfinished sequences."""
+        if (places := -(-sequences * self._first_held // len(self.outputs))) != self._held:
+            self._places.resize(self.trace.key, self._held, places)
+            self._held = places
 
     def __enter__(self) -> "RequestState":
         return self
@@ -161,11 +168,18 @@ class RequestState:
                     deltas.clear()
         return list(map(Delta.joined, parts))
 
+    async def vectors(self) -> list[bytes]:
+        """Waits for a request that is pooled to end, and returns each prompt's embedding or scores."""
+        async for _ in self.batches():
+            pass
+        return [output.vector for output in self.outputs]
+
     def receive(self, index: int, output: Output) -> None:
         """Turns an output into a delta at once, so that a stop string frees its sequence even for a slow client."""
         if output.finish == "error":
             status, code = (400, "constraint_failed") if output.stuck else (500, "generation_failed")
-            self.fail(ApiError(status, code, f"Generation failed: {output.error}"))
+            what = f"Input {index}" if self.tokenized.model.pooling else "Generation"
+            self.fail(ApiError(status, code, f"{what} failed: {output.error}"))
             return
         processor = self.outputs[index]
         delta, prompt = processor.advance(output), index // self.tokenized.choices
@@ -178,6 +192,8 @@ class RequestState:
             self._open_choices -= 1
             self._hold(self._open_choices)
             self._dispatcher.end(self, index)
+            if not self._open_choices:
+                self._changed.set()
         if len(self._deltas) > MAX_UNREAD_TOKENS:
             message = f"The client fell {MAX_UNREAD_TOKENS} tokens behind the stream. Read faster, or do not stream."
             self.fail(ApiError(408, "slow_reader", message))

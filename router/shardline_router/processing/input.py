@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Collection
+from math import ceil
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shardline_core.errors import ApiError, invalid, quote
-from shardline_core.messages import PromptImage, Sampling
+from shardline_core.messages import Pool, PromptImage, Sampling
 from shardline_core.served import ServedModel
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.template import TemplateError
@@ -47,6 +48,7 @@ class TokenizedPrompt(Struct, frozen=True):
     spool: Spool | None = None  # if any logprobs were asked for; a request's prompts share it
     scores: PromptScores | None = None  # if its own logprobs were asked for
     images: tuple[PromptImage, ...] = ()
+    pool: Pool | None = None  # if it is embedded or scored, and not continued
 
 
 class TokenizedRequest(Struct, kw_only=True):
@@ -62,8 +64,19 @@ class TokenizedRequest(Struct, kw_only=True):
     spec: GrammarSpec | None = None  # what the reply must look like
     grammar: str | None = None  # `spec` once it is compiled, which it must be before the request starts
 
+    @property
+    def places(self) -> int:
+        """Counts the queue places that it takes: one for each sequence, but fewer for texts that are pooled."""
+        count = len(self.prompts) * self.choices
+        if self.model.pooling is None:
+            return count
+        tokens = sum(len(prompt.tokens) for prompt in self.prompts)
+        return min(count, max(ceil(count / limits.TEXTS_PER_PLACE), ceil(tokens / limits.TOKENS_PER_PLACE)))
+
     def sampling(self, prompt: TokenizedPrompt, choice: int) -> Sampling:
         """Gives the parameters with which a replica samples one choice of one prompt."""
+        if prompt.pool:
+            return prompt.sampling
         scores = prompt.sampling.score_prompt and not choice
         return replace(prompt.sampling, choice=choice, grammar=self.grammar, score_prompt=scores)
 

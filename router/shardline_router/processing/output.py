@@ -66,12 +66,16 @@ class OutputProcessor:
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.accepted_drafts = self.rejected_drafts = 0
+        self.vector = b""  # of a sequence that is pooled
         self.finished = False
 
     def advance(self, output: Output) -> Delta | None:
         """Returns what an output adds, if anything. A stop string may end the choice before the replica does."""
         if output.cached_tokens is not None:
             self.cached_tokens = output.cached_tokens
+        if output.vector:
+            self.vector, self.finished = output.vector, True
+            return None
         self.accepted_drafts += output.accepted
         self.rejected_drafts += output.rejected
         if output.prompt_logprobs and self._prompt.scores:

@@ -1,4 +1,4 @@
-"""Defines the one request type, which every protocol translates its bodies into."""
+"""Defines the requests that every protocol translates its bodies into: one to generate, and one to pool."""
 
 from contextlib import suppress
 from typing import Any, Literal, Self
@@ -6,13 +6,19 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardline_core.messages import Sampling
+from shardline_core.errors import invalid, quote
+from shardline_core.messages import Pool, Sampling
 from shardline_core.sampling import Tuning
 from shardline_core.served import ServedModel
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.template import TemplateError
 
 ANY_OBJECT = '{"type": "object"}'
+_TASKS = {
+    "generate": ("generates text", "generate text", "/v1/chat/completions or /v1/completions"),
+    "embed": ("is an embedding model", "embed texts", "/v1/embeddings"),
+    "rerank": ("is a reranker", "rerank documents", "/v1/rerank or /v1/score"),
+}
 
 
 class Structure(Struct, frozen=True):
@@ -84,3 +90,42 @@ class Request(Struct, frozen=True, kw_only=True):
                 openers = (mark for mark in style.openers if mark in added and not style.channels)
                 return replace(self, bad_words=(*self.bad_words, *openers))
         return self
+
+
+Pair = tuple[str, str]  # a query and a document
+
+
+class PoolingRequest(Struct, frozen=True, kw_only=True):
+    """Holds texts to embed, or pairs to score. Its values are in range, but not yet checked against a model."""
+
+    prompts: tuple[str, ...] | tuple[list[int], ...] | tuple[Pair, ...]
+    params: tuple[str, ...]  # what the client's protocol calls each, for errors
+    pool: Pool = Pool()
+    instruction: str | None = None  # the first of these three that is set gives the text in front of each
+    prompt_name: str | None = None
+    input_type: str | None = None
+    add_special_tokens: bool = True
+    truncation: int | None = None  # cuts each to that many tokens; -1 is the model's limit
+    truncation_side: Literal["left", "right"] | None = None  # by default the tokenizer's
+    query_tokens: int | None = None  # these two cut one text of each pair
+    document_tokens: int | None = None
+    cache_salt: str = ""
+    priority: int = 0
+
+    @property
+    def characters(self) -> int:
+        """Counts what the tokenizer may have to read."""
+        texts = (each if isinstance(each, tuple) else (each,) for each in self.prompts)
+        return sum(len(self.instruction or "") + sum(map(len, each)) for each in texts)
+
+    @property
+    def task(self) -> str:
+        return "rerank" if isinstance(self.prompts[0], tuple) else "embed"
+
+
+def check_task(model: ServedModel, name: str, task: str) -> None:
+    """Raises ApiError if the model of that name was served for another task."""
+    if model.task != task:
+        (kind, _, routes), (_, wanted, _) = _TASKS[model.task], _TASKS[task]
+        message = f"The model {quote(name)} {kind}, so it cannot {wanted}. Name another model, or use {routes}."
+        raise invalid("model", message, "model_not_supported")

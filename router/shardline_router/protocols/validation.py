@@ -31,6 +31,10 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _PATH_STEP = re.compile(r"(\w+)|\[(\d+)\]")
 
 
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
 def validate(value: dict[str, Any], shape: type[S], lenient: bool = False) -> S:
     """Converts a JSON object to the given body type, or raises ApiError naming the parameter at fault.
 

@@ -19,6 +19,7 @@ from shardline_router.protocols.validation import (
     Positive,
     Priority,
     StopString,
+    about,
     unknown,
 )
 
@@ -78,10 +79,6 @@ class MessageToolCall(Struct, frozen=True):
 
 def _unsupported(**idle_values: tuple[object, ...]) -> Mapping[str, tuple[object, ...]]:
     return MappingProxyType(idle_values)
-
-
-def about(description: str) -> Meta:
-    return Meta(description=description)
 
 
 class ImageUrl(Struct, frozen=True):

@@ -1,0 +1,1 @@
+"""Serves embeddings as OpenAI does, and reranking and scores as Cohere, Jina and vLLM do."""

@@ -1,0 +1,64 @@
+"""Handles the routes for embeddings, reranking and scores: it reads a body, runs its texts, and sends the reply."""
+
+from functools import partial
+
+from aiohttp import web
+
+from shardline_router.frontend import INLINE_JSON_BYTES, Frontend, HeldBody
+from shardline_router.processing.request import PoolingRequest
+from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.pooling.replies import embedding_reply, rerank_reply, score_reply
+from shardline_router.protocols.pooling.schema import EmbeddingBody, RerankBody, ScoreBody
+from shardline_router.protocols.pooling.translation import embedding_request, rerank_request, score_request
+from shardline_router.protocols.replies import REPLICA_HEADER, send_json
+from shardline_router.protocols.validation import Json, validate
+
+RERANK_PATHS = ("/v1/rerank", "/rerank", "/v2/rerank")
+SCORE_PATHS = ("/v1/score", "/score")
+Body = EmbeddingBody | RerankBody | ScoreBody
+
+
+class PoolingRoutes:
+    """Serves the models that embed or rerank."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/embeddings", partial(self._pool, EmbeddingBody)),
+            *(web.post(path, partial(self._pool, RerankBody)) for path in RERANK_PATHS),
+            *(web.post(path, partial(self._pool, ScoreBody)) for path in SCORE_PATHS),
+        ]
+
+    async def _pool(self, shape: type[Body], request: web.Request) -> web.StreamResponse:
+        frontend = self._frontend
+        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:  # a reply may repeat the body's documents
+            frontend.check_room()
+            size = len(data := await read_body(request, held))
+            body, name, asked = await frontend.run(size <= INLINE_JSON_BYTES, self._translate, data, shape)
+            del data
+            # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
+            with await frontend.submit(asked, name, size) as state:
+                reply = _reply(body, await state.vectors(), asked.task)
+                tokens = sum(len(prompt.tokens) for prompt in state.tokenized.prompts)
+                reply |= {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+                return await send_json(request, reply, {REPLICA_HEADER: state.replica})
+
+    def _translate(self, data: bytes, shape: type[Body]) -> tuple[Body, str, PoolingRequest]:
+        frontend = self._frontend
+        body = validate(parse_object(data), shape, frontend.lenient)
+        name = frontend.resolve(body.model, "embed" if shape is EmbeddingBody else "rerank")
+        if isinstance(body, EmbeddingBody):
+            return body, name, embedding_request(body)
+        if isinstance(body, RerankBody):
+            return body, name, rerank_request(body)
+        if frontend.pick(name).task == "generate":
+            name = frontend.resolve(body.model, "embed")
+        return body, name, score_request(body, frontend.pick(name).task)
+
+
+def _reply(body: Body, vectors: list[bytes], task: str) -> Json:
+    if isinstance(body, EmbeddingBody):
+        return embedding_reply(body, vectors)
+    return rerank_reply(body, vectors) if isinstance(body, RerankBody) else score_reply(body, vectors, task)
