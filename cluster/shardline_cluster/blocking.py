@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import threading
 from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
@@ -29,7 +30,7 @@ async def off_loop(work: Callable[P, T], *args: P.args, **options: P.kwargs) -> 
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:

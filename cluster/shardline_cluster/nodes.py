@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardline_cluster.ray_compat import free_resources
 from shardline_cluster.replica.placement import ReplicaConfig, gpu_options
+from shardline_cluster.sizing.budget import Footprint
 from shardline_cluster.sizing.nodes import Node
 from shardline_core.errors import SetupError, first_line
 from shardline_kernels.gpu import Gpu, describe_gpu
@@ -29,6 +30,17 @@ class GpuProbe:
 
 def has_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU"))
+
+
+def node_cores() -> dict[str, float]:
+    """Returns each live node's cores, by its id."""
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+
+
+def cluster_size() -> Footprint:
+    """Returns all that the nodes with cores have, whether it is free or not."""
+    found = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    return Footprint(*(sum(int(each.get(name, 0)) for each in found) for name in ("memory", "GPU")))
 
 
 def has_room(resource: str, amount: int, count: int) -> bool:

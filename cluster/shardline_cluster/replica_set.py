@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from shardline_cluster.checks.checker import NodeChecker
-from shardline_cluster.replica.placement import CorePlacement, GpuPlacement, ReplicaConfig
+from shardline_cluster.replica.placement import Commons, CorePlacement, GpuPlacement, ReplicaConfig
 from shardline_cluster.replica.ranks import Ranks
 from shardline_cluster.replica.replica import FAULTS, Replica
 from shardline_cluster.replica.rpc import RpcFailed
 from shardline_cluster.revision import ProgressTracker, Revision
+from shardline_cluster.sizing.budget import Footprint
 from shardline_cluster.state import EpochSpec, ReplicaState
 from shardline_core.admin.record import Progress
 
@@ -21,12 +22,14 @@ HANDOVER_SECONDS = 2.0  # a restart leaves the cores this long to the replicas t
 class ReplicaSet:
     """Holds the replicas' monitors and the state that they work toward. Each monitor runs as an asyncio task."""
 
-    def __init__(self, desired: EpochSpec, asleep: bool, config: ReplicaConfig, revision: Revision) -> None:
+    def __init__(
+        self, desired: EpochSpec, asleep: bool, config: ReplicaConfig, commons: Commons, revision: Revision
+    ) -> None:
         self.desired, self.asleep, self.config, self.revision = desired, asleep, config, revision
         self.checker = NodeChecker(config.release, desired.spec.weights.source, revision)
         self.stable = asyncio.Event()  # clear while the desired state may be about to change
         self.stable.set()
-        self._placing = asyncio.Lock()
+        self._commons = commons
         self._tasks: dict[ReplicaMonitor, asyncio.Task[None]] = {}
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
 
@@ -68,8 +71,12 @@ class ReplicaSet:
         def needed() -> bool:
             return not self.live() and next(iter(self)).name == name
 
-        config, nodes = self.config, self.checker
-        placement = GpuPlacement(config, nodes, self._placing) if config.gpus else CorePlacement(config, nodes, needed)
+        config, nodes, commons = self.config, self.checker, self._commons
+        placement = (
+            GpuPlacement(config, nodes, commons.gpu_turn)
+            if config.gpus
+            else CorePlacement(config, nodes, needed, commons, Footprint.of_replica(self.desired.spec).memory_bytes)
+        )
         return Replica(name, Ranks(placement, config.step_seconds), self.revision)
 
     async def stable_state(self) -> tuple[EpochSpec, bool]:
@@ -94,6 +101,7 @@ class ReplicaMonitor:
         self._restarts = 0
         self._backoff = 0.0
         self.error: str | None = None  # why it last failed
+        self.failed_starts = 0  # since it last served
         self.leaving = False
         self.placement_seconds: float | None = None  # how long its first start waits for room
         self.replica: Replica | None = None  # while its rank 0 runs
@@ -113,6 +121,7 @@ class ReplicaMonitor:
             finally:
                 self.replica = None
                 replica.ranks.end()
+            self.failed_starts = 0 if replica.has_served else self.failed_starts + 1
             if time.monotonic() - began > LONGEST_BACKOFF_SECONDS:
                 self._backoff = 0.0
             await self._back_off(cause, HANDOVER_SECONDS * any(each.serves for each in self._owner))
@@ -138,6 +147,7 @@ class ReplicaMonitor:
         self._progress.set(None)
         # Ranks whose source cannot be read stay up, so that an operator can load another into them.
         while cause := await replica.ranks.unless_failed(self._load(replica)):
+            self.failed_starts += 1
             await replica.ranks.unless_failed(self._back_off(cause))
         await replica.ranks.unless_failed(asyncio.Event().wait())
 
@@ -161,6 +171,7 @@ class ReplicaMonitor:
             await replica.release_unused(desired)
             await replica.resume()
             self._progress.set(None)
+            self.failed_starts = 0
             return None
 
     async def _back_off(self, cause: str, least_seconds: float = 0) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import pickle
 import time
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -52,6 +52,7 @@ class Service:
     name: str
     # A killed foreground server cannot delete its ledger, which holds credentials, so that one is encrypted.
     key: bytes | None = field(default=None, repr=False)
+    folder: str = ""  # of the ledger, in which `read`, `write` and `forget` work
 
     @classmethod
     def of_this_job(cls) -> "Service":
@@ -60,6 +61,10 @@ class Service:
         for name in names - {FOREGROUND + job for job in ray_compat.live_jobs()}:
             cls(name).forget()
         return cls(FOREGROUND + ray.get_runtime_context().get_job_id(), Fernet.generate_key())
+
+    def of_deployment(self, deployment_id: str) -> "Service":
+        """Returns the same service, with that deployment's part of the ledger."""
+        return replace(self, folder=f"deployment {deployment_id}/")
 
     @property
     def in_foreground(self) -> bool:
@@ -82,12 +87,12 @@ class Service:
         }
 
     def read(self, entry: str) -> Any:
-        data = ray_compat.kv_get(f"{self.name}/{entry}", namespace=NAMESPACE)
+        data = ray_compat.kv_get(f"{self.name}/{self.folder}{entry}", namespace=NAMESPACE)
         return data and pickle.loads(Fernet(self.key).decrypt(data) if self.key else data)
 
     def write(self, entry: str, value: object) -> None:
         data = Fernet(self.key).encrypt(pickle.dumps(value)) if self.key else pickle.dumps(value)
-        ray_compat.kv_put(f"{self.name}/{entry}", data, namespace=NAMESPACE)
+        ray_compat.kv_put(f"{self.name}/{self.folder}{entry}", data, namespace=NAMESPACE)
 
     def has(self, part: str) -> bool:
         return self._actor(part) is not None
@@ -128,7 +133,7 @@ class Service:
 
     def forget(self) -> None:
         """Deletes the ledger."""
-        ray_compat.kv_delete(f"{self.name}/", del_by_prefix=True, namespace=NAMESPACE)
+        ray_compat.kv_delete(f"{self.name}/{self.folder}", del_by_prefix=True, namespace=NAMESPACE)
 
     def _actor(self, part: str) -> Any:
         with contextlib.suppress(ValueError):

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from shardline_cluster.blocking import uninterrupted
-from shardline_cluster.replica.placement import PLACEMENT_SECONDS, ReplicaConfig, release_groups
+from shardline_cluster.replica.placement import Commons, ReplicaConfig
 from shardline_cluster.replica.replica import FAULTS, Replica
 from shardline_cluster.replica_set import ReplicaMonitor, ReplicaSet
 from shardline_cluster.retired import RetiredEpochs
@@ -26,19 +26,38 @@ class Supervisor:
     One that is cancelled is undone first. If it has already taken effect, it returns as usual.
     """
 
-    def __init__(self, desired: EpochSpec, limits: ReplicaLimits, asleep: bool, config: ReplicaConfig) -> None:
+    def __init__(
+        self, desired: EpochSpec, limits: ReplicaLimits, asleep: bool, config: ReplicaConfig, commons: Commons
+    ) -> None:
         self.revision = Revision()  # advances whenever `describe` may have changed
-        self._set = ReplicaSet(desired, asleep, config, self.revision)
+        self._set = ReplicaSet(desired, asleep, config, commons, self.revision)
         self.retired = RetiredEpochs(self._set)
-        self._limits, self._config = limits, config
+        self.limits, self._config = limits, config
         self._progress = ProgressTracker(self.revision)
         self.source_faults: tuple[str, ...] = ()  # the controller's SourceKeeper sets them
 
-    def start(self, replicas: int, has_served: bool) -> None:
-        """Starts the replicas. Those of a server that `has_served` wait for room for as long as it takes."""
-        release_groups(self._config.label)
+    @property
+    def monitors(self) -> list[ReplicaMonitor]:
+        return list(self._set)
+
+    @property
+    def desired(self) -> EpochSpec:
+        return self._set.desired
+
+    @property
+    def asleep(self) -> bool:
+        return self._set.asleep
+
+    def start(self, replicas: int, placement_seconds: float | None) -> None:
+        """Starts replicas, and does not wait for them. With None, they wait for room for as long as it takes."""
         for monitor in self._set.add(replicas):
-            monitor.placement_seconds = None if has_served else PLACEMENT_SECONDS
+            monitor.placement_seconds = placement_seconds
+        self.revision.advance()
+
+    async def stop(self) -> None:
+        """Ends every replica at once. The caller has seen to their requests."""
+        await uninterrupted(asyncio.gather(*map(self._set.remove, self._set)))
+        self.revision.advance()
 
     async def run(self) -> None:
         """Watches the replicas and the nodes. It ends only by raising."""
@@ -66,8 +85,8 @@ class Supervisor:
             window=spec.window,
             max_running=spec.max_running,
             replicas=tuple(replicas),
-            min_replicas=self._limits.least,
-            max_replicas=self._limits.most,
+            min_replicas=self.limits.least,
+            max_replicas=self.limits.most,
             asleep=self._set.asleep,
             progress=self._progress.current,
             retired=self.retired.describe(),
@@ -87,12 +106,16 @@ class Supervisor:
             return await self._roll(replicas, desired, self._set.asleep, draining)
 
     async def sleep(self, draining: DrainPolicy, keep_weights: bool) -> RankResults:
+        if not self.monitors:
+            return self._set_asleep(True)
         async with self._operation() as replicas:
             if self._set.asleep:
                 return []
             return await self._roll(replicas, self._set.desired, True, draining, keep_weights)
 
     async def wake(self, draining: DrainPolicy) -> RankResults:
+        if not self.monitors:
+            return self._set_asleep(False)
         async with self._operation() as replicas:
             return await self._roll(replicas, self._set.desired, False, draining) if self._set.asleep else []
 
@@ -132,11 +155,14 @@ class Supervisor:
             raise
         finally:
             self._progress.set(None)
-        self._limits = limits
+        self.limits = limits
         await uninterrupted(asyncio.gather(*map(self._set.remove, leaving)))
 
     async def set_adapters(self, desired: EpochSpec, new: tuple[Adapter, ...]) -> None:
         """Changes to `desired`, which differs only in its adapters. The ranks first load the `new` ones."""
+        if not self.monitors:
+            self._set.desired = desired
+            return
         async with self._operation() as replicas:
             # An adapter can be removed when no rank holds weights, or it could stand in the way of loading others.
             serving = self._serving(replicas) if new or any(each.current or each.standby for each in replicas) else []
@@ -150,6 +176,8 @@ class Supervisor:
                 self._set.stable.set()
 
     async def flush_cache(self) -> RankResults:
+        if not self.monitors:
+            return []
         async with self._operation() as replicas:
             return await call_every_rank(replicas, rpc.FlushCache())
 
@@ -164,6 +192,12 @@ class Supervisor:
     async def write_shards(self, write: rpc.WriteShard) -> RankResults:
         async with self._operation() as replicas:
             return await call_every_rank(self._serving(replicas)[:1], write, self._progress)
+
+    def _set_asleep(self, asleep: bool) -> RankResults:
+        """Sleeps or wakes with no replica, which only decides whether a request may start one."""
+        self._set.asleep = asleep
+        self.revision.advance()
+        return []
 
     @contextlib.asynccontextmanager
     async def _operation(self, force: bool = False) -> AsyncIterator[list[Replica]]:

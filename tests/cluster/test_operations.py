@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardline_cluster.control.operations import MAX_OPEN_OPERATIONS, QUEUED, OperationQueue
+from shardline_cluster.control.operations import OperationQueue
 from shardline_cluster.control.publisher import Publisher
+from shardline_cluster.control.record import MAX_OPEN_OPERATIONS, QUEUED
 from shardline_cluster.revision import Revision
 from shardline_core.admin.commands import LoadModel, Rollback, Save, Submission, TakeOver, Wake
 from shardline_core.errors import ApiError, SetupError

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from shardline_cluster.replica.placement import ReplicaConfig
+from shardline_cluster.replica.placement import Commons, ReplicaConfig
 from shardline_cluster.state import DrainPolicy, EpochSpec, ReplicaLimits
 from shardline_cluster.supervisor import Supervisor
 
@@ -13,7 +13,7 @@ def weights(epoch):
 
 
 def test_a_replica_that_starts_while_a_load_checks_the_nodes_gets_the_new_weights():
-    supervisor = Supervisor(weights(1), ReplicaLimits(1, 1), False, ReplicaConfig(()))
+    supervisor = Supervisor(weights(1), ReplicaLimits(1, 1), False, ReplicaConfig(()), Commons(None))
     starting = []
 
     async def check_nodes(*_):

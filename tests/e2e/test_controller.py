@@ -240,29 +240,27 @@ def test_deleted_and_rewritten_sources_outlast_a_controller_that_dies_in_a_save(
 TWO_ROUTERS = """
 import asyncio, json, os, sys
 from shardline_cluster.connection import connect
-from shardline_cluster.control.startup import find_nodes, first_plan, pin_model
-from shardline_cluster.state import ReplicaLimits
+from shardline_cluster.control.startup import find_nodes, first_states, pin_models
 from shardline_core.settings import ServeSettings
 
 async def shell_of(service, folder, environment):
     from shardline_cluster.control.actor import find_or_start_controller
-    from shardline_cluster.control.publisher import RouterReport
 
     controller = find_or_start_controller(service, folder, environment)
-    await controller.watch.remote(RouterReport())
+    await controller.catalog.remote(0)
     return await controller.__ray_call__.remote(
         lambda _: [os.getcwd(), {name: value for name, value in os.environ.items() if name.startswith(("S3_", "AWS_"))}]
     )
 
-settings, limits = ServeSettings(model=sys.argv[1]), ReplicaLimits(1, 1)
-pinned = pin_model(settings)
+settings = ServeSettings(model=sys.argv[1])
+pinned = pin_models(settings)
 with connect(None):
     from shardline_cluster.control.desired import write_first_state
     from shardline_cluster.ray_compat import kv_get, kv_list
     from shardline_cluster.service import NAMESPACE, Service
 
     service = Service.of_this_job()
-    write_first_state(service, *first_plan(settings, limits, pinned, find_nodes(settings, limits, pinned.model)))
+    write_first_state(service, first_states(settings, pinned, find_nodes(settings, pinned)))
     seen = [
         asyncio.run(shell_of(service, sys.argv[1], {"AWS_PROFILE": "first"})),
         asyncio.run(shell_of(service, sys.argv[2], {"AWS_SECRET_ACCESS_KEY": "a-rotated-secret"})),

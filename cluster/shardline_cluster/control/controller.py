@@ -6,15 +6,19 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from shardline_cluster.blocking import off_loop
 from shardline_cluster.control.cancellation import Cancellation
 from shardline_cluster.control.desired import DesiredState, Outcome
+from shardline_cluster.control.host import Host, Tenant
 from shardline_cluster.control.keeper import SourceKeeper
 from shardline_cluster.control.planner import DeploymentPlan, OnProgress
-from shardline_cluster.control.publisher import Publisher
+from shardline_cluster.control.publisher import Listing, Publisher
 from shardline_cluster.control.retirement import Retirement
+from shardline_cluster.liveness import holder_here, watch_actor
 from shardline_cluster.model.adapters import ServedAdapter
+from shardline_cluster.replica.placement import PLACEMENT_SECONDS
 from shardline_cluster.rolling_update import RankResults
 from shardline_cluster.service import Service
 from shardline_cluster.state import ClusterState, DrainPolicy, OperationFailed, ReplicaLimits
@@ -28,28 +32,57 @@ from shardline_workers.checkpoints.saves.target import (
     combine_checksums,
     finish_save,
 )
+from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank.rpc import WriteShard
 
+AUTOSCALE_ROOM_SECONDS = 1.0  # long enough for idle models to stop, and too short for a busy one to be held
 RESCUES = 4  # the replica that rescues stranded streams may be lost too
 RESCUE_SECONDS = 600  # for a rescue, beyond its drains
 
 
 class Controller:
-    """Performs one admin command at a time, apart from `rpc memory`. It starts from the state in the ledger."""
+    """Performs one deployment's admin commands, one at a time apart from `rpc memory`. It starts from the ledger."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, listing: Listing, host: Host, has_served: bool) -> None:
+        self._service, self._host = service, host
         state: DesiredState = service.read("state")
-        self._state, self._planner, has_served = state, state.planner, bool(service.read("has_served"))
+        self._state, self._planner = state, state.planner
         self.operation_id, self.cancellation = "", Cancellation()  # of the command that `perform` is given
-        self.supervisor = Supervisor(state.plan.desired, state.limits, state.asleep, state.config)
-        self.supervisor.start(state.replicas, has_served)
+        self.supervisor = Supervisor(state.plan.desired, state.limits, state.asleep, state.config, host.commons)
+        if state.limits.least:  # or else its requests start it, in their turn
+            self.supervisor.start(state.replicas, None if has_served else PLACEMENT_SECONDS)
         self.keeper = SourceKeeper(service, state, self.supervisor)
         self.publisher = Publisher(self.supervisor)
         self.retirement = Retirement(self.supervisor, self.publisher, service)
         self.publisher.has_served, self.publisher.changing = has_served, bool(state.pending)
         self.publisher.list_models(*(plan.served for plan in (state.plan, state.pending) if plan))
+        self.tenant = host.tenants[listing.id] = Tenant(listing, self.publisher, host)
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._state.plan.adapters)
+
+    async def run(self) -> None:
+        """Supervises the replicas and their sources. It ends only by raising."""
+        holder = watch_actor(self._service, holder_here())
+        await asyncio.gather(self.supervisor.run(), self.keeper.run(), self.retirement.run(), holder)
+
+    async def start_added(self, draining: DrainPolicy) -> None:
+        """Makes room for the first replicas of a model that is being added, and waits until they are ready."""
+        limits, desired = self._state.limits, self._state.plan.desired
+        try:
+            await self.tenant.claim(desired.spec, limits.least, limits, draining.seconds)
+            await self.supervisor.scale(limits.least, limits, desired, draining.seconds, wait=True)
+        finally:
+            self.tenant.release()
+        await self._commit()
+
+    async def close(self) -> None:
+        """Ends the replicas of a deployment that is gone, and gives up its room."""
+        await self.supervisor.stop()
+        del self._host.tenants[self.tenant.listing.id]
+        self._host.review_soon()
 
     def outcome_of(self, operation_id: str) -> Outcome | None:
         """Returns an interrupted operation's outcome, if it had taken effect before the last controller died."""
@@ -72,16 +105,24 @@ class Controller:
         It raises SetupError or ApiError to refuse the command, and OperationFailed if the replicas could not follow.
         If it is cancelled before it takes effect, it rolls back and raises the cancellation's reason.
         """
+        draining = DrainPolicy(command.drain_seconds, command.force)
         if isinstance(command, commands.Rpc):
             if command.method == "memory":
                 return await self.supervisor.memory(), {}
             self._state.plan.model.weights.architecture.require_native("give a checksum")
-            return _checksums(await self.supervisor.checksum())
+            try:
+                await self.tenant.require_replica(draining.seconds)
+                return _checksums(await self.supervisor.checksum())
+            finally:
+                self.tenant.release()
         try:
-            outcome = await self._perform(command, DrainPolicy(command.drain_seconds, command.force))
+            await self.cancellation.run(self.tenant.settle())
+            self._planner.fair_bytes = self._host.fair_bytes(self.tenant.listing.id, self._state.limits)
+            outcome = await self._perform(command, draining)
             self._state.applied = self.operation_id, outcome
             return outcome
         finally:
+            self.tenant.release()
             await self._commit()
             await self.publisher.sync()
 
@@ -90,12 +131,13 @@ class Controller:
         self.supervisor.retired.limit(DrainPolicy(command.drain_seconds, command.force))
 
     async def _perform(self, command: commands.Command, draining: DrainPolicy) -> Outcome:
-        """Runs a command. Load, quantize, reshard and rollback match no case, and share the code after the `match`."""
+        """Runs a command. Load, quantize, reshard and rollback share the code after the `match`."""
         now, cancellable = self._state.plan, self.cancellation.run
         match command:
             case commands.TakeOver():
                 return [], {}
             case commands.Save():
+                await cancellable(self.tenant.require_replica(draining.seconds))
                 return await self._save(command)
             case commands.FlushCache():
                 return await cancellable(self.supervisor.flush_cache()), {}
@@ -109,15 +151,17 @@ class Controller:
             case commands.Scale():
                 return await self._scale(ReplicaLimits.parse(command.replicas), draining)
             case commands.Autoscale():
-                count = (limits := self._state.limits).clamp(command.replicas)
-                await cancellable(self.supervisor.scale(count, limits, now.desired, draining.seconds, wait=False))
-                return [], {"replicas": count}
+                return await self._autoscale(command.replicas, draining)
             case commands.AddAdapter():
-                names = (await self.publisher.sync()).model_names
+                names = self.tenant.listing.settings.model_names
                 adapters = await cancellable(off_loop(self._planner.add_adapter, now, command, names))
                 return await self._set_adapters(adapters, (adapters[command.name].adapter,), draining)
             case commands.RemoveAdapter():
                 return await self._set_adapters(self._planner.remove_adapter(now, command.name), (), draining)
+            case commands.Reshard(tp=tp) if now.share.gpu:  # the planner will count the free GPUs
+                await cancellable(
+                    self._claim(replace(now.desired.spec, weights=replace(now.desired.spec.weights, tp=tp)), draining)
+                )
         cluster = self.supervisor.describe()
         held = any(rank.weight_bytes for replica in cluster.replicas for rank in replica.ranks)
         if cluster.asleep and held and not await cancellable(off_loop(self._source_is_readable)):
@@ -163,8 +207,14 @@ class Controller:
                 return self._planner.roll_back(self._state.plan, self._state.previous, cluster)
         raise OperationFailed("Nothing has changed since the server started, so there is nothing to roll back.", True)
 
+    async def _claim(self, spec: ReplicaSpec, draining: DrainPolicy) -> None:
+        """Gets room for the replicas to change to `spec`."""
+        await self.tenant.claim(spec, max(len(self.supervisor.monitors), 1), self._state.limits, draining.seconds)
+
     async def _change(self, plan: DeploymentPlan, draining: DrainPolicy) -> Outcome:
         """Saves `plan` as pending, and has the supervisor roll the replicas to it."""
+        await self.cancellation.run(self._claim(plan.desired.spec, draining))
+        await self.cancellation.run(self.tenant.require_replica(draining.seconds))
         self._state.pending = plan
         await self._commit()  # before any rank serves the epoch, so that a restarted controller never uses it again
         async with self._serving_both(plan, draining):
@@ -204,6 +254,8 @@ class Controller:
     ) -> Outcome:
         """Switches all adapter names at once, and frees a removed one when its requests end or at a later change."""
         before = self._state.plan
+        if new:
+            await self.cancellation.run(self.tenant.require_replica(draining.seconds))
         plan = before.with_adapters(adapters, before.desired.spec.adapters)
         await self.cancellation.run(self.supervisor.set_adapters(plan.desired, new))
         outcome: Outcome = [], {"adapter": new[0].id} if new else {}
@@ -234,11 +286,26 @@ class Controller:
 
     async def _scale(self, limits: ReplicaLimits, draining: DrainPolicy) -> Outcome:
         plan = await self.cancellation.run(off_loop(self._planner.scale, self._state.plan, limits))
+        count = limits.clamp(len(self.supervisor.monitors))
+        await self.cancellation.run(self.tenant.claim(plan.desired.spec, count, limits, draining.seconds))
         if plan.desired.epoch != self._state.plan.desired.epoch:
             await self._change(plan, draining)
-        count = limits.clamp(self._state.replicas)
+        count = limits.clamp(len(self.supervisor.monitors))
         await self.cancellation.run(self.supervisor.scale(count, limits, plan.desired, draining.seconds, wait=True))
         self._state.plan = plan
+        return [], {"replicas": count}
+
+    async def _autoscale(self, wanted: int, draining: DrainPolicy) -> Outcome:
+        """Moves toward `wanted` replicas, as far as idle models can make room. It neither starts nor stops a model."""
+        limits, desired, now = self._state.limits, self._state.plan.desired, len(self.supervisor.monitors)
+        count = max(limits.clamp(wanted), 1) if now else 0
+        while count > now:
+            try:
+                await self.cancellation.run(self.tenant.claim(desired.spec, count, limits, AUTOSCALE_ROOM_SECONDS))
+                break
+            except (SetupError, OperationFailed):
+                count = (count + now) // 2
+        await self.cancellation.run(self.supervisor.scale(count, limits, desired, draining.seconds, wait=False))
         return [], {"replicas": count}
 
     async def _commit(self) -> None:
@@ -259,7 +326,7 @@ class Controller:
     async def _save(self, command: commands.Save) -> Outcome:
         began, model, weights = time.monotonic(), self._state.plan.model, self._state.plan.desired.spec.weights
         request = await self.cancellation.run(off_loop(self._planner.begin_save, self._state.plan, command))
-        self._state.saving = msgspec.structs.replace(request, key=None)
+        self._state.saving = replace(request, key=None)
         try:
             await self._commit()
             rows = await self.cancellation.run(self.supervisor.write_shards(WriteShard(request)))

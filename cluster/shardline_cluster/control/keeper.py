@@ -29,6 +29,7 @@ REMOTE_SECONDS = 5.0  # and at the others, or longer if looking would take over 
 COPY_SECONDS = 5.0  # how long an operation waits for its copy, which then goes on in the background
 ANSWER_SECONDS = 10.0  # how long a call waits for a holder
 STUCK_SECONDS = 120.0  # and how long it may be silent, as on a busy machine, before its sources count as lost
+NO_RESTART = "A replica could not restart"
 COPY_ADVICE = "If your files never change in place, set SHARDLINE_STORAGE_COPY_GB=0."
 
 
@@ -191,7 +192,7 @@ class SourceKeeper:
 def _sources(state: DesiredState) -> list[tuple[Pinned, str]]:
     """Lists each source that may be read again, with what its loss means. The most needed comes first."""
     plan = state.plan
-    sources: list[tuple[Pinned | None, str]] = [(plan.model.weights.source, "A replica could not restart")]
+    sources: list[tuple[Pinned | None, str]] = [(plan.model.weights.source, NO_RESTART)]
     for name, each in plan.adapters.items():
         sources.append((each.adapter.source, f"A replica would restart without the adapter {name!r}"))
     sources += [(each.source, "") for each in plan.desired.spec.adapters]  # removed ones may have requests

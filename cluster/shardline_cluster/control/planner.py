@@ -17,6 +17,7 @@ from shardline_cluster.model.adapters import AdapterFitter, ServedAdapter
 from shardline_cluster.model.calibration_text import CalibrationText, read_calibration_text
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.model.specs import replica_spec
+from shardline_cluster.sizing.budget import with_fair_cache
 from shardline_cluster.sizing.nodes import Node, Share, reshare, share_nodes, size_cache
 from shardline_cluster.state import ClusterState, EpochSpec, ReplicaLimits
 from shardline_core.admin.commands import AddAdapter, LoadModel, Save
@@ -68,6 +69,7 @@ class DeploymentPlan:
             suppressed_tokens=self.model.suppressed_tokens,
             images=self.model.images,
             no_images=self.model.no_images,
+            pooling=self.model.pooling,
         )
 
         def view(adapter: Adapter, tokenizer: Tokenizer) -> ServedModel:
@@ -100,22 +102,29 @@ class Planner:
         self._cache = CalibrationCache(settings.calibration_cache, settings.calibration_cache_gb)
         self._start_cache = StartCache.of(settings)
         self.copy_limit = copy_limit()
-        self.server_id = secrets.token_hex(8)  # sets this server's holds apart from others' on the same node
+        self.server_id = secrets.token_hex(8)  # sets this deployment's holds apart from others' on the same node
         # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
         self.private = settings.ray_address is None
-        sharers = limits.most if self.private else limits.least
+        sharers = limits.most if self.private else max(limits.least, 1)
+        self.fair_bytes: int | None = None  # the memory that other models leave for each replica, if there are any
         self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device)
 
-    def first(self, model: Model, tokenizer: Tokenizer, calibration: CalibrationText | None = None) -> DeploymentPlan:
+    def first(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        calibration: CalibrationText | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> DeploymentPlan:
         plan = self._fit(self.settings, self._holdable(model), tokenizer, self._first_share)
-        plan = self._calibrated(plan, calibration, None)
+        plan = self._calibrated(plan, calibration, on_progress)
         for name, source in first_adapters(self.settings).items():
             command = AddAdapter(name=name, source=source)
             plan = plan.with_adapters(self._add_adapter(plan, command, self.settings.model_names))
         return plan
 
     def add_adapter(self, now: DeploymentPlan, command: AddAdapter, taken: tuple[str, ...]) -> dict[str, ServedAdapter]:
-        with self._reading_source():
+        with reading_source(self._roots):
             return self._add_adapter(now, command, taken)
 
     def _add_adapter(
@@ -124,11 +133,7 @@ class Planner:
         name = command.name
         if name in (*taken, *ALIASES):
             raise SetupError(f"{quote(name)} names the model itself. Give the adapter another name.")
-        if len(name) > MAX_NAME_CHARACTERS or name != name.strip() or not name.isprintable() or not name.strip("./"):
-            raise SetupError(
-                f"An adapter's name has up to {MAX_NAME_CHARACTERS} printable characters, no space at either end, and "
-                f"more than dots and slashes; got {quote(name)}."
-            )
+        check_name(name, "An adapter")
         if len(now.adapters.keys() - {name}) >= MAX_ADAPTERS:
             raise SetupError(f"There are {MAX_ADAPTERS} adapters, which is the limit. Remove one first.")
         added = self._base(now).add(command.source, command.revision, command.key_file, now.adapters.values())
@@ -161,7 +166,7 @@ class Planner:
             quantize="none",
             tp=weights.tp,
         )
-        with self._reading_source():
+        with reading_source(self._roots):
             model = resolve_model(settings, command.tokenizer, now.model)
             folder = model.tokenizer_folder
             try:
@@ -188,7 +193,7 @@ class Planner:
                 "quantizing it again would add error. Load the original weights first."
             )
         weights.source.check_unchanged()
-        with self._reading_source():
+        with reading_source(self._roots):
             text = read_calibration_text(calibrate, model)
         return self._calibrated(self._refit(model, now.tokenizer, now.share), text, on_progress)
 
@@ -208,18 +213,6 @@ class Planner:
         weights = now.desired.spec.weights
         share = share_nodes(self._nodes, limits.most, weights.tp, self.settings.threads, weights.device)
         return self._with_share(now, share)
-
-    @contextlib.contextmanager
-    def _reading_source(self) -> Iterator[None]:
-        """Confines what the block reads, and blames the source for content that makes a library fail."""
-        try:
-            with confined(self._roots):
-                yield
-        except (SetupError, CancelledError):
-            raise
-        except Exception as error:
-            log.warning("A source could not be read", exc_info=error)
-            raise SetupError(f"The source cannot be read: {type(error).__name__}: {first_line(error)}") from error
 
     def _calibrated(
         self, plan: DeploymentPlan, text: CalibrationText | None, on_progress: OnProgress | None
@@ -304,8 +297,31 @@ class Planner:
 
     def _fit(self, settings: ServeSettings, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
         spec = replace(replica_spec(settings, model, share), start_cache=self._start_cache)
+        if self.fair_bytes is not None and not settings.kv_cache_tokens:
+            spec = with_fair_cache(spec, self.fair_bytes, settings.max_model_len)
         model = _with_weights(model, scheme=spec.weights.scheme)
         return DeploymentPlan(model, tokenizer, share, EpochSpec(self._next_epoch(), spec))
+
+
+def check_name(name: str, owner: str) -> None:
+    if len(name) > MAX_NAME_CHARACTERS or name != name.strip() or not name.isprintable() or not name.strip("./"):
+        raise SetupError(
+            f"{owner}'s name has up to {MAX_NAME_CHARACTERS} printable characters, no space at either end, and more "
+            f"than dots and slashes; got {quote(name)}."
+        )
+
+
+@contextlib.contextmanager
+def reading_source(roots: tuple[str, ...]) -> Iterator[None]:
+    """Confines what the block reads, and blames the source for content that makes a library fail."""
+    try:
+        with confined(roots):
+            yield
+    except (SetupError, CancelledError):
+        raise
+    except Exception as error:
+        log.warning("A source could not be read", exc_info=error)
+        raise SetupError(f"The source cannot be read: {type(error).__name__}: {first_line(error)}") from error
 
 
 def first_adapters(settings: ServeSettings) -> dict[str, str]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
@@ -18,8 +17,7 @@ from shardline_core.settings import ServeSettings
 if TYPE_CHECKING:
     from shardline_cluster.supervisor import Supervisor
 
-ADAPTER_POLL_SECONDS = 0.1
-KEPT_LOG_LINES = 1000  # while no router takes them
+POLL_SECONDS = 0.1
 
 
 class Listing(Struct, frozen=True):
@@ -60,41 +58,35 @@ class Publication(Struct, frozen=True, kw_only=True):
     held: bool = False  # its replicas are about to stop, so new requests wait in the router and reach none of them
     closed: bool = False  # it is being removed, so it is not listed and new and waiting requests get a 404
     start_error: str = ""  # why it could not start on demand. The requests that wait fail with this
-    logs: tuple[logging.LogRecord, ...] = ()
 
 
 class RouterReport(Struct, frozen=True):
     """Holds what the controller needs to know from the router of one deployment. It is sent with each poll."""
 
     seen: int = 0  # the revision that the router has applied
-    model_names: tuple[str, ...] = ()
     stranded: frozenset[int] = frozenset()  # epochs that streams wait for, though no replica will return to them
     unlisted_adapters: frozenset[str] = frozenset()  # the ids of removed adapters that still have requests
     epochs: dict[int, int] = {}  # how many open requests each has, if it has any or may still be given one
     demand: Demand = Demand()  # counted after the publication was applied
 
 
-class Publisher(logging.Handler):
-    """Answers the router's long poll. It is also a log handler, which forwards the controller's lines to the router."""
+class Publisher:
+    """Answers the router's long poll for one deployment."""
 
     def __init__(self, supervisor: "Supervisor") -> None:
-        super().__init__()
         self.supervisor, self.revision = supervisor, supervisor.revision
         self._report = RouterReport()
         self.has_served = self.busy = self.changing = self._evicting = False
-        self.operation = ""
+        self.held = self.closed = False
+        self.operation = self.start_error = ""
         self._models: tuple[ServedModel, ...] = ()
         self._models_revision = 0
-        self._logs: deque[tuple[int, logging.LogRecord]] = deque(maxlen=KEPT_LOG_LINES)
         self._reports = Revision()
-        self._loop = asyncio.get_running_loop()
 
     async def watch(self, report: RouterReport) -> Publication:
         """Takes the router's report, and waits for a revision that it has not seen."""
         self._report = report
         self._reports.advance()
-        while self._logs and self._logs[0][0] <= report.seen:
-            self._logs.popleft()
         await self.revision.until(lambda: self.revision.number > report.seen)
         return Publication(
             state=self.supervisor.describe(),
@@ -105,7 +97,9 @@ class Publisher(logging.Handler):
             operation=self.operation,
             changing=self.changing,
             evicting=self._evicting,
-            logs=tuple(record for _, record in self._logs),
+            held=self.held,
+            closed=self.closed,
+            start_error=self.start_error,
         )
 
     async def sync(self) -> RouterReport:
@@ -130,21 +124,19 @@ class Publisher(logging.Handler):
             self.changing = False
             self.revision.advance()
 
+    async def drain(self, seconds: float) -> int:
+        """Waits for the open requests to end, and returns how many have not."""
+        deadline = time.monotonic() + seconds
+        while (left := (await self.sync()).demand.open) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        return left
+
     async def drain_adapters(self, seconds: float, force: bool) -> frozenset[str]:
         """Waits for the requests of adapters that are no longer listed, and returns the ids that are still in use."""
         deadline = time.monotonic() + seconds
         while (used := (await self.sync()).unlisted_adapters) and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(ADAPTER_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         if used and force:
             self._evicting = True
             used, self._evicting = (await self.sync()).unlisted_adapters, False
         return used
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.format(record)  # which turns its arguments and traceback, that may not pickle, into text
-        record.msg, record.args, record.exc_info = record.message, None, None
-        self._loop.call_soon_threadsafe(self._keep, record)
-
-    def _keep(self, record: logging.LogRecord) -> None:
-        self.revision.advance()
-        self._logs.append((self.revision.number, record))

@@ -40,6 +40,10 @@ class RankActor:
         gc.freeze()  # so that a collection does not walk torch between two steps
         gc.enable()
 
+    def warm_up(self) -> None:
+        """Does ahead of time what a first load would do for any model. A spare is called with this again and again."""
+        self.prepare()
+
     def run(self) -> None:
         """Runs the rank. This call ends only when the rank fails, which is how the supervisor learns of it."""
         self._rank.run()

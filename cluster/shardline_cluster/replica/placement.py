@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -17,12 +18,15 @@ from shardline_cluster.checks.probe import Release
 from shardline_cluster.ray_compat import until_started
 from shardline_cluster.replica.actor import RankActor
 from shardline_cluster.replica.early import take_early_rank
+from shardline_cluster.replica.spares import SpareRanks
+from shardline_cluster.sizing.nodes import GIB
 from shardline_core.errors import SetupError
 
 GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60.0, 600.0
 PLACEMENT_SECONDS = 60
 ONE_NODE_SECONDS = 5  # how long a replica waits for GPUs on one node before it takes them on several
 CROWDING_SECONDS = 5  # how long the only replica waits for cores of its own before it shares others'
+SHARING_SECONDS = 0.1  # and how long any replica does, if the server has several models
 TOKEN_CORES = 0.001  # reserves nothing, and still keeps a rank off the nodes that offer no CPU
 
 
@@ -45,6 +49,15 @@ class ReplicaConfig(Struct, frozen=True):
         return group
 
 
+@dataclass
+class Commons:
+    """Holds what all of a server's deployments share in placing their replicas."""
+
+    spares: SpareRanks
+    several: bool = False  # there is more than one deployment, so they lend each other their cores
+    gpu_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 def release_groups(label: str) -> None:
     """Removes a server's placement groups. Ray would keep a dead supervisor's until its job ends."""
     for group_id, group in placement_group_table().items():
@@ -62,22 +75,34 @@ class CorePlacement:
     """Reserves a CPU replica's cores in one placement group, which its ranks share at every TP size.
 
     A pending group makes Ray's autoscaler add a node. While `needed()`, as when no other replica serves, it
-    oversubscribes a node rather than wait for one.
+    oversubscribes a node rather than wait for one. Several models always do, and reserve their memory instead.
     """
 
-    def __init__(self, config: ReplicaConfig, checker: NodeChecker, needed: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        config: ReplicaConfig,
+        checker: NodeChecker,
+        needed: Callable[[], bool],
+        commons: Commons,
+        memory_bytes: int = 0,
+    ) -> None:
         self._config = config
+        self._commons = commons
+        self._memory_bytes = memory_bytes
         self._checker = checker
         self._needed = needed
         self._group: PlacementGroup | None = None
 
     async def start(self, ranks: range, seconds: float | None) -> list[Any]:
         group = self._group or await self._reserve(seconds)
-        places = [PlacementGroupSchedulingStrategy(group, rank % len(self._config.cores)) for rank in ranks]
+        nodes = placement_group_table(group)["bundles_to_node_id"]
         return [
             take_early_rank(self._config.label)
-            or ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=place).remote()
-            for place in places
+            or self._commons.spares.take(nodes.get(bundle))
+            or ray.remote(RankActor)
+            .options(num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
+            .remote()
+            for bundle in (rank % len(self._config.cores) for rank in ranks)
         ]
 
     def release(self) -> None:
@@ -86,18 +111,28 @@ class CorePlacement:
 
     async def _reserve(self, seconds: float | None) -> PlacementGroup:
         cores, spans, began = self._config.cores, self._config.spans, time.monotonic()
-        bundles, strategy, crowding = [{"CPU": each} for each in cores], "PACK" if spans else "STRICT_PACK", False
+        several = self._commons.several
+        # A private Ray has one node, whose memory the controller's own budget covers.
+        memory = {"memory": self._memory_bytes // len(cores)} if several and self._config.release else {}
+        bundles, crowding = [{"CPU": each, **memory} for each in cores], False
+        strategy = "PACK" if spans else "STRICT_PACK"
         while True:
-            avoided = self._checker.avoided
+            avoided, patience = self._checker.avoided, SHARING_SECONDS if several and not crowding else CROWDING_SECONDS
             group = self._group = self._config.request_group(bundles, strategy, _none_of(avoided))
-            while not (placed := await is_placed(group, CROWDING_SECONDS)) and avoided == self._checker.avoided:
+            while not (placed := await is_placed(group, patience)) and avoided == self._checker.avoided:
                 if seconds is not None and time.monotonic() - began > seconds:
+                    lacked = "the cluster did not have" if spans else "no node had"
+                    if memory and crowding:
+                        raise SetupError(
+                            f"{lacked} {self._memory_bytes / GIB:.1f} GiB free beside the other models within "
+                            f"{seconds:g} s. Remove one, or lower --kv-cache-tokens.{self._checker.explain()}"
+                        )
                     raise SetupError(
-                        f"{'the cluster did not have' if spans else 'no node had'} {sum(cores):g} free CPUs within "
-                        f"{seconds:g} s. Free some, or ask for fewer with --threads.{self._checker.explain()}"
+                        f"{lacked} {sum(cores):g} free CPUs within {seconds:g} s. Free some, or ask for fewer with "
+                        f"--threads.{self._checker.explain()}"
                     )
-                if not crowding and self._needed():
-                    bundles, crowding = [{"CPU": TOKEN_CORES}] * len(cores), True
+                if not crowding and (self._commons.several or self._needed()):
+                    bundles, crowding = [{"CPU": TOKEN_CORES, **memory}] * len(cores), True
                     strategy = "SPREAD" if spans else "STRICT_PACK"
                     break
             if placed and await self._checker.check(_nodes_of(group)):

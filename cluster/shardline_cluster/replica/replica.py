@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from shardline_cluster.replica.ranks import Ranks, ReplicaFailed
 from shardline_cluster.replica.rpc import RpcFailed
 from shardline_cluster.revision import ProgressTracker, Revision
+from shardline_cluster.sizing.cores import Threads
 from shardline_cluster.state import EpochSpec, RankState, ReplicaState
 from shardline_core.errors import SetupError
 from shardline_workers.lora.adapter import Adapter
@@ -45,6 +46,7 @@ class Replica:
         self._statuses: dict[int, ShardStatus] = {}
         self._staging: dict[int, EpochSpec] = {}
         self._freeing = asyncio.Lock()
+        self.threads: Threads | None = None  # as `tune` last set them, if no other call has since
 
     @property
     def retired(self) -> dict[int, EpochSpec]:
@@ -96,7 +98,7 @@ class Replica:
         """
         if self.ranks.usable < _tp(self.standby):
             self.ranks.fail(f"rank {self.ranks.usable} died")
-        self.current, self.standby = self.standby, self.current
+        self.current, self.standby, self.threads = self.standby, self.current, None
         if not overlap:
             self.running.clear()
         epoch = self.current.epoch if self.current else None
@@ -113,7 +115,12 @@ class Replica:
         """Changes to `desired`, which differs only in its share of the cores."""
         if self.current and self.current != desired:
             self.current = desired
-            await self._apply(rpc.Tune(desired.spec.threads, desired.spec.spin), _tp(desired), self._quick_seconds)
+            await self.tune(Threads(desired.spec.threads, desired.spec.spin))
+
+    async def tune(self, threads: Threads) -> None:
+        """Sets the current weights' threads from the next step on. It needs no lock, and changes no answer."""
+        self.threads = threads
+        await self._apply(rpc.Tune(*threads), self.tp, self._quick_seconds)
 
     async def fetch_adapter(self, adapter: Adapter, progress: ProgressTracker) -> None:
         await self._apply(rpc.FetchAdapter(adapter), _tp(self.current), WORK_SECONDS, progress)
