@@ -23,7 +23,7 @@ from benchmarks.script import machine, model_flag, run_script
 from benchmarks.servers import HOST
 from shardline.bench.report.table import Table, number
 from shardline.bench.summary import percentile
-from shardline_cluster.control.publisher import Publication
+from shardline_cluster.control.publisher import Listing, Publication
 from shardline_cluster.model.resolve import resolve_model
 from shardline_cluster.state import ClusterState, ReplicaState
 from shardline_core import wire
@@ -117,7 +117,9 @@ def route(model: str, listener: socket.socket, address: wire.Address, core: int)
 
     async def serve() -> None:
         published = Publication(state=state, models=(served,))
-        await Router(ServeSettings(model=model, admin_key="-"), published, cast(Any, None)).start([listener])
+        router = Router(settings := ServeSettings(model=model, admin_key="-"), cast(Any, None))
+        router.add(Listing("0", settings), published)
+        await router.start([listener])
         gc.set_threshold(GC_THRESHOLD)  # as `shardline serve` does
         gc.freeze()
         await asyncio.Event().wait()

@@ -4,7 +4,8 @@ import asyncio
 import copy
 import os
 import socket
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import aiohttp
@@ -12,7 +13,7 @@ import openai
 from msgspec.structs import replace
 
 from shardline_cluster.control.operations import OperationQueue
-from shardline_cluster.control.publisher import Publisher, RouterReport
+from shardline_cluster.control.publisher import Listing, Publisher, RouterReport
 from shardline_cluster.revision import Revision
 from shardline_cluster.state import ReplicaState
 from shardline_core import wire
@@ -66,6 +67,7 @@ class ScriptedController:
     def __init__(self, model, state):
         self.commands, self.outcomes, self.model = asyncio.Queue(), asyncio.Queue(), None
         self.state, self.revision, self.ledger, self._first = state, Revision(), {}, model
+        self.demands = asyncio.Queue()
         self.publisher = Publisher(self)
         self.publisher.list_models(model)
         self.queue = OperationQueue(self, SimpleNamespace(read=self.ledger.get, write=self.ledger.__setitem__))
@@ -106,32 +108,58 @@ class ScriptedController:
             return SimpleNamespace(remote=remote)
 
         calls = {"submit": self.queue.submit, "wait": self.queue.wait, "operations": self.queue.all}
-        calls |= {"operation": self.queue.find, "cancel": self.queue.cancel, "memory": lambda: self.memory()}
+        calls |= {"operation": self.queue.find, "cancel": self.queue.cancel, "memory": lambda _: self.memory()}
+        calls |= {"note_demand": self.demands.put_nowait}
         return SimpleNamespace(**{name: method(call) for name, call in calls.items()})
+
+
+@asynccontextmanager
+async def deployed(router, settings, controller, replica, cluster_state):
+    """Has the router serve one model, and follow its controller."""
+    first = await controller.publisher.watch(RouterReport())
+    deployment = router.add(Listing(settings.model_name, settings), first)
+
+    async def follow(published):
+        while True:
+            published = await controller.publisher.watch(deployment.follow(published))
+
+    def publish(*replicas, **changes):
+        controller.state = cluster_state(replicas=replicas, **changes)
+        controller.revision.advance()
+        deployment.fleet.update(controller.state)  # at once, so that a test need not wait for it
+
+    following = asyncio.create_task(follow(first))
+    async with replica.server:
+        try:
+            yield SimpleNamespace(deployment=deployment, replica=replica, controller=controller, publish=publish)
+        finally:
+            following.cancel()
 
 
 @asynccontextmanager
 async def serving(model, cluster_state, state, grpc=False, **options):
     replica = await ScriptedReplica("r0").listen()
     controller = ScriptedController(model, cluster_state(replicas=(replica.state(state),)))
-    first = await controller.publisher.watch(RouterReport())
-    router = Router(replace(OPTIONS, **options), first, controller.handle())
+    router = Router(settings := replace(OPTIONS, **options), controller.handle())
+    stack = AsyncExitStack()
+    first = await stack.enter_async_context(deployed(router, settings, controller, replica, cluster_state))
 
-    async def follow(published):
-        while True:
-            published = await controller.publisher.watch(router.follow(published))
+    async def add_model(name, model=model, on_demand=False, **own):
+        """Another model, with its own replica and controller. One that starts on demand has no replica yet."""
+        replica = await ScriptedReplica("r0").listen()
+        states = partial(cluster_state, min_replicas=0 if on_demand else 1)
+        controller = ScriptedController(model, states(replicas=() if on_demand else (replica.state(),)))
+        settings = replace(OPTIONS, model=name, **own)
+        added = await stack.enter_async_context(deployed(router, settings, controller, replica, states))
+        await added.deployment.fleet.started.wait()
+        return added
 
     async def note_serving():
         await router.ready()
         controller.publisher.has_served = True
         controller.revision.advance()
 
-    def publish(*replicas, **changes):
-        controller.state = cluster_state(replicas=replicas, **changes)
-        controller.revision.advance()
-        router._fleet.update(controller.state)  # at once, so that a test need not wait for it
-
-    tasks = [asyncio.create_task(follow(first)), asyncio.create_task(note_serving())]
+    noting = asyncio.create_task(note_serving())
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     grpc_sockets = [socket.create_server(("127.0.0.1", 0))] if grpc else []
@@ -140,22 +168,21 @@ async def serving(model, cluster_state, state, grpc=False, **options):
     if state == "ready":
         await router.ready()
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=OPTIONS.api_key, max_retries=0)
-    async with replica.server, client, aiohttp.ClientSession(url) as http:
+    async with stack, client, aiohttp.ClientSession(url) as http:
         try:
             yield SimpleNamespace(
                 router=router,
-                replica=replica,
-                controller=controller,
+                fleet=first.deployment.fleet,
+                add_model=add_model,
+                **vars(first),
                 client=client,
                 http=http,
                 url=url,
                 grpc_address=grpc_address,
                 address=listener.getsockname(),
-                publish=publish,
             )
         finally:
-            for task in tasks:
-                task.cancel()
+            noting.cancel()
             await router.close()
 
 

@@ -1,4 +1,5 @@
 # Each rule is a measure and a threshold. Set the two on latency to what your users need.
+# On a server with several models, each fires for one model, which its label `model` names.
 groups:
   - name: shardline
     rules:
@@ -11,11 +12,13 @@ groups:
           description: The router is down, or Prometheus has the wrong API key.
 
       - alert: ShardlineNoReplica
-        expr: sum by (instance) (shardline_replica_up) + max by (instance) (shardline_asleep) < 1
+        expr: >-
+          sum by (instance, model) (increase(shardline_refusals_total{reason="start_failed"}[5m])) > 0
+          or sum by (instance, model) (shardline_replica_up) + max by (instance, model) (shardline_asleep) < 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No replica of {{ $labels.instance }} is up, and it is not asleep.
+          summary: No replica of {{ or $labels.model $labels.instance }} is up, and it is not asleep.
           description: Run `shardline admin status` for each replica's state and last error.
 
       - alert: ShardlineReplicaDown
@@ -42,9 +45,10 @@ groups:
 
       - alert: ShardlineRequestsFailing
         expr: >-
-          sum by (instance) (rate(shardline_failures_total[5m]))
-          / sum by (instance) (rate(shardline_failures_total[5m]) + rate(shardline_request_duration_seconds_count[5m]))
-          > 0.01
+          sum by (instance, model) (rate(shardline_failures_total[5m]))
+          / sum by (instance, model) (
+            rate(shardline_failures_total[5m]) + rate(shardline_request_duration_seconds_count[5m])
+          ) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -1,6 +1,5 @@
-"""Admits requests and runs them through the fleet. Every protocol enters here, and nothing here needs HTTP."""
+"""Admits requests and runs each on its model's fleet. Every protocol enters here, and nothing here needs HTTP."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -9,13 +8,12 @@ from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from shardline_cluster.control.publisher import Publication
-from shardline_core.errors import overloaded, shutting_down
+from shardline_core.errors import ApiError, overloaded, quote, shutting_down
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_router.api_keys.keyring import Keyring
-from shardline_router.fleet.fleet import Fleet
+from shardline_router.deployments import Deployment, Deployments
 from shardline_router.fleet.request_state import RequestState
 from shardline_router.fleet.shares import Shares
 from shardline_router.images.loader import ImageLoader
@@ -27,9 +25,9 @@ from shardline_router.limits import (
     SMALL_BODY_BYTES,
     SPARE_REQUESTS,
 )
+from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import current, current_key
 from shardline_router.pacing import with_rests
-from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.prompt_images import check_takes_images
@@ -45,33 +43,34 @@ _INLINE_TEXTS = 32  # prompts and bad words, each of which is a call to the toke
 
 
 class Frontend:
-    """Owns the fleet and the admission limits, and starts the requests that the protocols have translated."""
+    """Owns the deployments and the admission limits, and starts the requests that the protocols have translated."""
 
-    def __init__(self, settings: ServeSettings, published: Publication) -> None:
-        self.name = settings.model_name
-        self._own_names = settings.model_names
+    def __init__(self, settings: ServeSettings) -> None:
         self.lenient = not settings.strict_requests
-        self.defaults = RequestDefaults(settings)
-        self.fleet = Fleet(settings, published)
+        self.deployments = Deployments()
+        self.meters = ServerMeters()
         self.keyring = Keyring(settings.api_key, settings.api_keys_file)
-        self.limiter = AdmissionLimiter(self.fleet, self.keyring)
+        self.limiter = AdmissionLimiter(self.deployments, self.keyring)
         self._grammars = GrammarChecker(self.lenient)
         self._lanes = Lanes()
         self._images = ImageLoader(settings.allowed_media_domains)
 
-    async def submit(self, request: Request, name: str = "", size: int = 0) -> RequestState:
+    async def submit(self, request: Request, name: str, size: int = 0) -> RequestState:
         """Tokenizes a request and starts all of its sequences, or raises ApiError and starts none.
 
-        `name` picks the model or an adapter, and `size` is the body's, in bytes. The caller must enter the result's
+        `name` picks a model or an adapter, and `size` is the body's, in bytes. The caller must enter the result's
         `with` block before it awaits anything.
         """
-        chat = request.prompts[0]
-        if not isinstance(chat, Conversation) or not chat.images:
-            return await self._start(request, name, size)
-        with contextlib.ExitStack() as held:
-            request = replace(request, prompts=(await self.load_images(chat, name, held),))
-            state = await self._start(request, name, max(size, INLINE_TEXT_BYTES + 1))
-            state.held_images = held.pop_all()
+        deployment = self.deployments.for_request(name)
+        deployment.fleet.check_room()
+        with contextlib.ExitStack() as held, self.limiter.hold_body(deployment, size):
+            held.enter_context(deployment.admit(_request_limit(deployment)))
+            self.deployments.used.set()
+            if isinstance(chat := request.prompts[0], Conversation) and chat.images:
+                request = replace(request, prompts=(await self.load_images(chat, name, held),))
+                size = max(size, INLINE_TEXT_BYTES + 1)
+            state = await self._start(deployment, request, name, size)
+            state.held = held.pop_all()
             return state
 
     async def load_images(self, chat: Conversation, name: str, held: contextlib.ExitStack) -> Conversation:
@@ -81,56 +80,82 @@ class Frontend:
 
     @property
     def chat_bytes(self) -> int:
-        """Gives the limit on a body that may hold images."""
-        return MAX_IMAGE_BODY_BYTES if self.fleet.model.images else MAX_BODY_BYTES
+        """Gives the limit on a body that may hold images. It applies before the body has named its model."""
+        return MAX_IMAGE_BODY_BYTES if any(each.fleet.model.images for each in self.deployments.all) else MAX_BODY_BYTES
 
-    async def _start(self, request: Request, name: str, size: int) -> RequestState:
-        sequences, tokenized = len(request.prompts) * request.choices, None
+    async def _start(self, deployment: Deployment, request: Request, name: str, size: int) -> RequestState:
+        fleet, sequences, tokenized = deployment.fleet, len(request.prompts) * request.choices, None
         only_ids = not (request.echo or request.prediction) and all(isinstance(each, list) for each in request.prompts)
         small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
         small &= len(request.prompts) + len(request.bad_words) <= _INLINE_TEXTS
         account = self.keyring.accounts[key := current_key()]
         # The weights may change while the request is tokenized, and then it is tokenized again.
-        while tokenized is None or not self.fleet.takes(tokenized.model, sequences):
-            model = self.pick(name, await self.fleet.next_model(sequences))
+        while tokenized is None or not fleet.takes(tokenized.model, sequences):
+            # For a model that has to start, tokenizing comes first, so that a bad request starts nothing.
+            dormant = tokenized is None and fleet.needs_start and not fleet.published.held
+            model = deployment.pick(name, fleet.model if dormant else await fleet.next_model(sequences))
             if tokenized is None or tokenized.model is not model:
-                tokenized = await self.run(small, InputProcessor(model).process, self.defaults.apply(request, model))
+                asked = deployment.defaults.apply(request, model)
+                tokenized = await self.run(small, InputProcessor(model).process, asked)
                 if tokenized.spec:
                     tokenized.grammar = await self._grammars.compile(tokenized.spec, model.lexicon)
-        account.check_start(sequences, self.fleet.places.sequences.held[key], time.monotonic())
-        self.fleet.admit(tokenized.model, sequences)
+        account.check_start(sequences, self.sequences_of(key), time.monotonic())
+        fleet.admit(tokenized.model, sequences)
         tokenized.cache_salt = self.keyring.cache_salt(key, tokenized.cache_salt)
         tokenized.priority = account.priority(tokenized.priority)
-        state = self.fleet.dispatcher.start(tokenized)
-        state.charge_to(account, self.fleet.places)
+        state = fleet.dispatcher.start(tokenized)
+        state.charge_to(account, fleet.places)
         return state
 
-    @property
-    def names(self) -> list[str]:
-        """Lists the model's names, and then its adapters' names."""
-        return [*self._own_names, *self.fleet.model.adapters]
+    def resolve(self, name: str | None, task: str = "generate") -> str:
+        """Returns the name that a request gave, or else that of the first model for the task. Raises a 404."""
+        deployment = self.deployments.for_request(name, task)
+        return name or deployment.name
 
-    def pick(self, name: str, model: ServedModel | None = None) -> ServedModel:
-        return (model or self.fleet.model).pick("" if name in self._own_names else name, self.name)
+    def pick(self, name: str) -> ServedModel:
+        """Returns the model or the adapter that has this name, without starting it. Raises a 404."""
+        return self.deployments.for_request(name).pick(name)
 
-    def check_ready(self) -> None:
-        """Raises ApiError unless the server takes requests and some replica can make progress."""
+    def sequences_of(self, key: str) -> int:
+        """Counts an API key's sequences in every model."""
+        return sum(each.fleet.places.sequences.held[key] for each in self.deployments.all)
+
+    def check_room(self) -> None:
+        """Refuses a request before its body is read, if it can only be for one model and that one has no room."""
+        if len(self.deployments.all) == 1:
+            self.deployments.for_request(None).fleet.check_room()
+
+    def check_ready(self, name: str = "") -> None:
+        """Raises ApiError unless the server takes requests and the named model can answer them.
+
+        With no name, every model must have loaded, and then any one will do. A load balancer would otherwise cut off
+        the healthy models because of a broken one.
+        """
         self.limiter.check_open()
-        self.fleet.check_healthy()
+        asked = [self.deployments.find(name)] if name else self.deployments.listed
+        if len(asked) == 1:
+            asked[0].fleet.check_healthy()
+            return
+        for each in asked:
+            each.fleet.check_started()
+        if not any(each.fleet.healthy for each in asked):
+            states = ", ".join(f"{quote(each.name)} is {each.status}" for each in asked)
+            raise ApiError(503, "no_replica", f"No model can answer: {states}.")
 
     async def run(self, small: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `work` on the event loop if its body is small, and otherwise on a thread."""
         if small:
             return work(*args, **kwargs)
-        size = trace.body_bytes if (trace := current.get()) else 0
+        size, model = (trace.body_bytes, trace.model) if (trace := current.get()) else (0, "")
         job = partial(work, *args, **kwargs)
-        return await self._lanes.run(current_key(), size, partial(with_rests, job) if self._cores_wanted else job)
+        owner = f"{current_key()}\n{model}" if self.deployments.several else current_key()
+        return await self._lanes.run(owner, size, partial(with_rests, job) if self._cores_wanted else job)
 
     @property
     def _cores_wanted(self) -> bool:
-        """Says whether ranks are generating on CPUs, where a busy thread of the router's slows every stream."""
-        devices = (replica.ranks[0].device for replica in self.fleet.state.replicas if replica.ranks)
-        return self.fleet.places.sequences.total > 0 and next(devices, None) == "cpu"
+        """Says whether ranks are working on CPUs, where a busy thread of the router's slows every stream."""
+        busy = (each.fleet.state for each in self.deployments.all if each.fleet.places.sequences.total)
+        return any(replica.ranks[0].device == "cpu" for state in busy for replica in state.replicas if replica.ranks)
 
     def close(self) -> None:
         self._grammars.close()
@@ -138,14 +163,19 @@ class Frontend:
         self._images.close()
 
 
-class AdmissionLimiter:
-    """Counts a request as open from its headers until its reply has been sent, however slowly its client reads."""
+def _request_limit(deployment: Deployment) -> int:
+    return 2 * deployment.fleet.capacity + SPARE_REQUESTS
 
-    def __init__(self, fleet: Fleet, keyring: Keyring) -> None:
-        self._fleet, self._keyring = fleet, keyring
-        self._empty = asyncio.Event()
-        self._empty.set()
-        self.closed = False
+
+class AdmissionLimiter:
+    """Counts a request as open from its headers until its reply has been sent, however slowly its client reads.
+
+    The server's limit is the sum of its models' limits, so a model that has reached its own leaves the others theirs.
+    """
+
+    def __init__(self, deployments: Deployments, keyring: Keyring) -> None:
+        self._deployments, self._keyring = deployments, keyring
+        self.closed = False  # it refuses new requests
         self.requests = Shares()
         self.body_bytes = Shares()
 
@@ -157,26 +187,30 @@ class AdmissionLimiter:
         if self.closed:
             raise shutting_down()
 
-    async def close(self) -> None:
-        """Refuses new requests, and returns once the last open one has ended."""
-        self.closed = True
-        await self._empty.wait()
-
     @contextlib.contextmanager
     def admit(self) -> Iterator[None]:
         """Counts one open request for the length of the block, or raises ApiError if its key may not have another."""
         self.check_open()
-        if not self.requests.allows(key := current_key(), 1, limit := 2 * self._fleet.capacity + SPARE_REQUESTS):
+        if not self.requests.allows(key := current_key(), 1, limit := sum(map(_request_limit, self._deployments.all))):
             raise overloaded(f"{limit} requests are open")
         self._keyring.accounts[key].open_request(self.requests.held[key], time.monotonic())
         self.requests.add(key, 1)
-        self._empty.clear()
         try:
             yield
         finally:
             self.requests.add(key, -1)
-            if not self.open_requests:
-                self._empty.set()
+
+    @contextlib.contextmanager
+    def hold_body(self, deployment: Deployment, size: int) -> Iterator[None]:
+        """Keeps the large bodies that wait for one model from filling the budget that all the models share."""
+        size = size if size > SMALL_BODY_BYTES and len(self._deployments.all) > 1 else 0
+        if size and deployment.body_bytes + size > (limit := MAX_HELD_BODY_BYTES // 2):
+            raise overloaded(f"{limit} bytes of bodies wait for the model {quote(deployment.name)}")
+        deployment.body_bytes += size
+        try:
+            yield
+        finally:
+            deployment.body_bytes -= size
 
 
 class HeldBody:

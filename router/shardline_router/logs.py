@@ -1,4 +1,4 @@
-"""Writes the log to stderr as text or JSON lines. A line about a request carries the request's id."""
+"""Writes the log to stderr as text or JSON lines. A line names the request and the model that it is about."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from shardline_router.metrics.trace import REQUEST_LOGGER, current
+from shardline_router.metrics.trace import REQUEST_LOGGER, current, followed_model
 
 _REQUEST_LEVELS = {"all": logging.INFO, "failed": logging.WARNING, "none": logging.CRITICAL}
 _STDERR = 2
@@ -17,10 +17,13 @@ _WRITE_SECONDS = 0.1
 
 
 class TextLines(logging.Formatter):
-    """Formats a record as its time, its request id and its message."""
+    """Formats a record as its time, its request id, its model and its message."""
+
+    shows_models = False  # only a server with several does
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         tag = f"[{request_id}] " if (request_id := _request_id(record)) else ""
+        tag += f"{model}: " if self.shows_models and (model := _model(record)) else ""
         return f"{self.formatTime(record, '%H:%M:%S')} {tag}{record.message}"
 
 
@@ -34,6 +37,7 @@ class JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
             "request_id": _request_id(record),
+            "model": _model(record),
             **getattr(record, "fields", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else record.exc_text,
         }
@@ -89,3 +93,9 @@ def _request_id(record: logging.LogRecord) -> str | None:
     """Returns the request id that the record names, or else that of the task which logs."""
     trace = current.get()
     return getattr(record, "request_id", trace.id if trace else None) or None
+
+
+def _model(record: logging.LogRecord) -> str | None:
+    """Returns the model that the record names, or else that of the task which logs."""
+    trace = current.get()
+    return getattr(record, "model", trace.model if trace else followed_model.get()) or None

@@ -1,9 +1,10 @@
-"""Assembles the router: an HTTP server, and optionally a gRPC one, in front of the replicas."""
+"""Assembles the router: an HTTP server, and optionally a gRPC one, in front of every model's replicas."""
 
 import asyncio
 import logging
 import socket
 import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from shardline_cluster.control.publisher import Publication, RouterReport
-from shardline_core.errors import SetupError, first_line
+from shardline_cluster.control.publisher import Listing, Publication
+from shardline_core.errors import ApiError, SetupError, first_line, quote, shutting_down
 from shardline_core.settings import ServeSettings
-from shardline_router.admin.autoscaling import autoscale
+from shardline_router.admin.autoscaling import autoscale, report_demand
 from shardline_router.admin.routes import AdminRoutes
 from shardline_router.admin.status import StatusRoutes
 from shardline_router.connections import Connection, IdleConnections, note_requests
 from shardline_router.dashboard.routes import DashboardRoutes
+from shardline_router.deployments import Deployment
 from shardline_router.frontend import Frontend
 from shardline_router.limits import HEADER_SECONDS, UNREAD_SECONDS
+from shardline_router.logs import TextLines
 from shardline_router.protocols import openapi
 from shardline_router.protocols.anthropic.routes import AnthropicRoutes
 from shardline_router.protocols.cors import allow_origins, parse_origins
@@ -41,19 +44,20 @@ _READ_BYTES = 64 << 10  # aiohttp parses a sixteenth as many chunks of a body at
 # The event loop waits this long for the GIL after each system call, while a thread works on a large body. Python's
 # own 5 ms would add up to tens for each reply.
 _SWITCH_SECONDS = 0.001
+_DRAIN_POLL_SECONDS = 0.02
 _SHUTDOWN_SECONDS = 0.4  # aiohttp waits this long twice: for handlers to end, then for those that it cancels
 
 
 class Router:
     """Serves every route. Call its methods on the event loop that it serves on, and give it an admin key."""
 
-    def __init__(self, settings: ServeSettings, published: Publication, controller: "ControllerActor") -> None:
+    def __init__(self, settings: ServeSettings, controller: "ControllerActor") -> None:
         assert settings.admin_key
         self._settings, self._controller = settings, controller
-        frontend = self._frontend = Frontend(settings, published)
-        fleet = self._fleet = frontend.fleet
+        frontend = self._frontend = Frontend(settings)
+        self.deployments = frontend.deployments
         self._app = web.Application(middlewares=[shape_errors, require_keys(frontend.keyring, settings.admin_key)])
-        status, self._admin = StatusRoutes(settings, frontend), AdminRoutes(controller)
+        status, self._admin = StatusRoutes(frontend), AdminRoutes(settings, self.deployments, controller)
         self._responses = ResponsesRoutes(frontend, settings)
         for group in (
             OpenAIRoutes(frontend),
@@ -67,37 +71,43 @@ class Router:
             self._app.add_routes(group.routes())
         self._app.add_routes(openapi.routes())
         allow_origins(self._app, parse_origins(settings.allowed_origins))
-        trace_requests(self._app, fleet.meters)  # after the others, so that it sees what they refuse
+        trace_requests(self._app, frontend.meters)  # after the others, so that it sees what they refuse
         self._app.middlewares.insert(0, note_requests)
         self._grpc: GrpcServer | None = None
         self._runner: web.AppRunner | None = None
         self._listeners: list[asyncio.Server] = []
         self._tasks: list[asyncio.Task[None]] = []
-        if published.has_served:  # it takes over from another router, and need not wait for every replica
-            fleet.started.set()
+        self._autoscalers: dict[Deployment, asyncio.Task[None]] = {}
 
-    def follow(self, published: Publication) -> RouterReport:
-        """Applies what the controller has published, and returns what the controller must know in turn."""
-        self._fleet.follow(published)
-        stranded = frozenset(request.epoch for request in self._fleet.stranded())
-        adapters = frozenset(request.adapter for request in self._fleet.on_unlisted_adapters())
-        return RouterReport(
-            published.revision, self._settings.model_names, stranded, adapters, self._fleet.open_epochs()
-        )
+    def add(self, listing: Listing, published: Publication) -> Deployment:
+        """Begins to serve a model. The caller then passes each later publication to the result's `follow`."""
+        self.deployments.add(deployment := Deployment(listing, published))
+        self._frontend.meters.models[deployment.name] = deployment.fleet.meters
+        TextLines.shows_models = self.deployments.several
+        deployment.follow(published)
+        self._autoscalers[deployment] = asyncio.create_task(autoscale(deployment, self._controller))
+        return deployment
+
+    async def remove(self, deployment: Deployment) -> None:
+        """Stops serving a model, and ends any of its requests that are still open."""
+        self.deployments.remove(deployment)
+        del self._frontend.meters.models[deployment.name]
+        self._autoscalers.pop(deployment).cancel()
+        message = f"An operator removed the model {quote(deployment.name)} before the reply was complete."
+        await deployment.fleet.close(ApiError(503, "forced_change", message))
 
     async def start(self, sockets: list[socket.socket], grpc_sockets: Sequence[socket.socket] = ()) -> None:
-        """Serves on sockets that are already listening."""
+        """Serves on sockets that are already listening. Add the first models before it."""
         tls = load_tls(self._settings)
         if grpc_sockets:
             self._grpc = load_grpc()(self._frontend)
             await self._grpc.start(grpc_sockets, tls)
-        self._fleet.update(self._fleet.state)
         logger.addFilter(_is_not_malformed_http)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
         await self._runner.setup()
         self._tasks = [
-            asyncio.create_task(autoscale(self._fleet, self._controller, self._settings.scale_down_seconds)),
+            asyncio.create_task(report_demand(self.deployments, self._controller)),
             asyncio.create_task(self._frontend.keyring.follow_file()),
         ]
         assert self._runner.server
@@ -112,29 +122,31 @@ class Router:
             )
 
     async def ready(self) -> None:
-        """Returns once every replica is linked and ready. Until then, inference and /health answer 503."""
-        await self._fleet.started.wait()
-        self._frontend.defaults.announce(self._fleet.model)
+        """Returns once every model's replicas are linked and ready. Until then, /health answers 503."""
+        for each in self.deployments.all:
+            await each.fleet.started.wait()
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and waits that long for the open ones to end, or until no replica is left for them."""
-        limiter = self._frontend.limiter
+        limiter, deadline = self._frontend.limiter, time.monotonic() + seconds
+        limiter.closed = True
         if count := limiter.open_requests:
             logger.info("Waiting up to %g s for %d open request(s). Signal again to end them", seconds, count)
         else:
             logger.info("Stopping")
-        ends = [asyncio.create_task(limiter.close()), asyncio.create_task(self._fleet.until_none_up())]
-        try:
-            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for end in ends:
-                end.cancel()
+        while self._has_requests_to_finish() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    def _has_requests_to_finish(self) -> bool:
+        down = [each for each in self.deployments.all if not each.fleet.healthy]
+        stuck = sum(each.requests.total for each in down)
+        return len(down) < len(self.deployments.all) and self._frontend.limiter.open_requests > stuck
 
     async def close(self) -> None:
         """Ends open requests with an error and stops listening, within about a second."""
-        for task in self._tasks:
+        for task in [*self._tasks, *self._autoscalers.values()]:
             task.cancel()
-        await self._fleet.close()
+        await asyncio.gather(*(each.fleet.close(shutting_down()) for each in self.deployments.all))
         self._admin.close()
         for listener in self._listeners:
             listener.close()

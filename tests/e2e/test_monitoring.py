@@ -117,11 +117,14 @@ HEALTHY = {
     **histogram("queue_wait", 1),
 }
 DOWN = {"shardline_replica_up{replica='r0',": "0x40", "shardline_replica_up{replica='r1',": "0x40"}
+DOWN_ALERTS = ["NoReplica", "ReplicaDown"]
 TROUBLES = [
     ({}, []),
     (DOWN | {"shardline_asleep{": "1x40"}, []),
-    (DOWN, ["NoReplica", "ReplicaDown"]),
+    (DOWN, DOWN_ALERTS),
     ({"shardline_replica_up{replica='r1',": "0x40"}, ["ReplicaDown"]),
+    ({"shardline_replica_up{model='b',replica='r0',": "0x40", "shardline_asleep{model='b',": "0x40"}, DOWN_ALERTS),
+    ({"shardline_refusals_total{model='b',reason='start_failed',": "0+1x40"}, ["NoReplica"]),
     ({"up{": "0x40"}, ["Unreachable"]),
     ({"shardline_restarts_total{replica='r0',": "0x20 1 2 3x17"}, ["ReplicaRestarting"]),
     ({"shardline_failovers_total{replica='r0',": "0x25 1x15"}, ["Failovers"]),

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from rig import DONE, OPTIONS, ScriptedReplica, ask, join, open_stream, status_of
-from shardline_cluster.control.operations import KEPT_OPERATIONS, MAX_OPEN_OPERATIONS
+from shardline_cluster.control.record import KEPT_OPERATIONS, MAX_OPEN_OPERATIONS
 from shardline_cluster.state import OperationFailed
 from shardline_core.admin.record import Progress
 from shardline_core.errors import ApiError, SetupError

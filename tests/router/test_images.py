@@ -397,7 +397,7 @@ def test_routing_tells_images_apart_and_failover_sends_them_again(see):
         for file in RED, GREEN:
             pending.append(asyncio.create_task(post(rig, CHAT, messages=[user(chat_part(file), text("Hello " * 20))])))
             submits.append(await rig.replica.commands.get())
-        for request in sorted(rig.router._fleet.dispatcher.requests, key=lambda request: request.number):
+        for request in sorted(rig.fleet.dispatcher.requests, key=lambda request: request.number):
             hashes.append(set(request.sequences[0].hashes))
         assert submits[0].prompt == submits[1].prompt and hashes[0] and not hashes[0] & hashes[1]
         other = await join(rig)

@@ -31,7 +31,7 @@ def test_accepted_drafts_stream_one_by_one_and_none_counts_after_a_stop_string(r
         *chunks, last = [chunk async for chunk in stream]
         assert [chunk.choices[0].text for chunk in chunks] == [" cat", " sat", ""]
         assert (last.usage.completion_tokens, last.usage.completion_tokens_details.accepted_prediction_tokens) == (4, 3)
-        meter = rig.router._fleet.meters.replicas["r0"]
+        meter = rig.fleet.meters.replicas["r0"]
         assert (meter.generated_tokens, meter.accepted_drafts) == (4, 3)
 
         await rig.replica.commands.get()  # its Cancel

@@ -30,26 +30,27 @@ def run_server(settings: ServeSettings) -> None:
             settings = replace(settings, **{name: str(Path(path).expanduser().absolute())})
     # The router makes these again. A mistake in one is reported here, before the model loads.
     Keyring(settings.api_key, settings.api_keys_file)
-    RequestDefaults(settings)
+    for each in settings.deployments:
+        RequestDefaults(each)
+        try:
+            ReplicaLimits.parse(each.replicas)
+        except ValueError as error:
+            raise SetupError(f"--replicas {each.replicas} is not valid: {error}.") from None
     load_tls(settings)
     parse_origins(settings.allowed_origins)
     parse_domains(settings.allowed_media_domains)
     if settings.grpc_port is not None:
         load_grpc()
-    try:
-        limits = ReplicaLimits.parse(settings.replicas)
-    except ValueError as error:
-        raise SetupError(f"--replicas {settings.replicas} is not valid: {error}.") from None
     if settings.detach:
-        _detach(settings, limits)
+        _detach(settings)
     elif settings.replace or settings.name != DEFAULT_SERVICE:
         raise SetupError(f"{'--replace' if settings.replace else '--name'} is for a detached service. Add --detach.")
     else:
         with Bars() as bars:
-            foreground.serve(settings, limits, bars if bars.visible else None)
+            foreground.serve(settings, bars if bars.visible else None)
 
 
-def _detach(settings: ServeSettings, limits: ReplicaLimits) -> None:
+def _detach(settings: ServeSettings) -> None:
     check_name(settings.name)
     if not settings.ray_address:
         raise SetupError(
@@ -59,4 +60,4 @@ def _detach(settings: ServeSettings, limits: ReplicaLimits) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a service which has yet to serve is removed
         from shardline_router.hosting.detach import detach
 
-        detach(settings, limits)
+        detach(settings)

@@ -66,14 +66,15 @@ def _row(name: str, report: ServiceReport | None) -> dict[str, Any]:
     """Describes a service for `status`, without any of its keys."""
     if not report:
         return {"name": name, "state": "unreachable", "error": "Its router does not answer. Is its node lost?"}
-    launch = report.launch
+    launch, names = report.launch, report.launch.identity["served_model_name"]
     return {
         "name": name,
         "state": report.state,
         "error": report.error,
         "url": launch.url,
         "grpc_port": launch.grpc_port,
-        "model": launch.identity["served_model_name"],
+        "model": next(iter(report.models), names if isinstance(names, str) else names[0]),
+        "models": report.models,
         "version": report.version,
         "replicas": report.replicas,
         "node": launch.node,
@@ -86,5 +87,7 @@ def _row(name: str, report: ServiceReport | None) -> dict[str, Any]:
 
 def _lines(row: dict[str, Any]) -> str:
     replicas = ", ".join(f"{name} {state}" for name, state in row.get("replicas", {}).items())
+    models = [f"{name} {status}" for name, status in row.get("models", {}).items()]
+    row = row | ({"model": None, "models": ", ".join(models)} if len(models) > 1 else {"models": None})
     shown = row | {"replicas": replicas, "node_faults": f"\n{'':16}".join(row.get("node_faults", ()))}
     return "\n".join(f"{name.replace('_', ' '):16}{value}" for name, value in shown.items() if value)

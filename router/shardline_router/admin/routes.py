@@ -5,13 +5,28 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from shardline_cluster.state import ReplicaLimits
-from shardline_core.admin.commands import COMMANDS, RPC_METHODS, Command, RemoveAdapter, Rpc, Scale, Submission
+from shardline_core.admin.commands import (
+    COMMANDS,
+    RPC_METHODS,
+    AddModel,
+    Command,
+    RemoveAdapter,
+    RemoveModel,
+    Rpc,
+    Scale,
+    Submission,
+)
 from shardline_core.admin.record import USER_HEADER, Operation
-from shardline_core.errors import ApiError, invalid, quote, shorten
+from shardline_core.deployments import added_model
+from shardline_core.errors import ApiError, SetupError, invalid, quote, shorten
+from shardline_core.settings import ServeSettings
+from shardline_router.deployments import Deployments
 from shardline_router.limits import MAX_ADMIN_BODY_BYTES
 from shardline_router.metrics.trace import current
+from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.validation import validate
@@ -19,14 +34,15 @@ from shardline_router.protocols.validation import validate
 if TYPE_CHECKING:  # it imports Ray
     from shardline_cluster.control.actor import ControllerActor
 
+_TIMING = ("drain_seconds", "force", "timeout_seconds")  # of an operation, and not of the model that it adds
 _FLAGS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
 class AdminRoutes:
     """Validates admin commands and forwards them to the controller."""
 
-    def __init__(self, controller: "ControllerActor") -> None:
-        self._controller = controller
+    def __init__(self, settings: ServeSettings, deployments: Deployments, controller: "ControllerActor") -> None:
+        self._settings, self._deployments, self._controller = settings, deployments, controller
         self._waits: set[asyncio.Future[Any]] = set()
 
     def close(self) -> None:
@@ -36,6 +52,8 @@ class AdminRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [
             *(web.post(f"/admin/{shape.route}", partial(self._begin, shape)) for shape in COMMANDS),
+            web.post("/admin/models", partial(self._begin, AddModel)),
+            web.delete("/admin/models/{name:.+}", partial(self._begin, RemoveModel)),
             web.delete("/admin/adapters/{name:.+}", partial(self._begin, RemoveAdapter)),
             web.get("/admin/operations", self._list),
             web.get("/admin/operations/{id}", self._show),
@@ -44,16 +62,35 @@ class AdminRoutes:
 
     async def _begin(self, shape: type[Command], request: web.Request) -> web.Response:
         wait = _waits(request)
-        command = _parse(await read_body(request), shape, dict(request.match_info))
+        fields = _fields(await read_body(request), request)
+        command = self._add_model(fields) if shape is AddModel else _parse(fields, shape)
+        if isinstance(command, RemoveAdapter) and not command.model:
+            owners = (each.name for each in self._deployments.all if command.name in each.fleet.model.adapters)
+            command = replace(command, model=next(owners, None))
         request_id = trace.id if (trace := current.get()) else ""
         submission = Submission(command, _user(request), request.remote, request_id)
         operation = await self._controller.submit.remote(submission)
+        if trace:
+            trace.model = operation.model
         if not wait:
             return _accepted(operation)
         operation, status = await self._until_ended(operation)
         if trace and operation.error:
             trace.code = operation.error.code
         return json_response(operation, status)
+
+    def _add_model(self, fields: dict[str, Any]) -> Command:
+        """Gathers the settings that stand beside `name` and `source`, and checks them before anything is queued."""
+        timing: dict[str, Any] = {key: fields.pop(key) for key in _TIMING if key in fields}
+        added = added_model(self._settings, fields)
+        _check_replicas(added.replicas)
+        try:
+            RequestDefaults(added)
+        except SetupError as error:
+            raise invalid("override_generation_config", str(error)) from None
+        own = {key: value for key, value in fields.items() if key not in ("name", "source", "settings")}
+        own = (fields.get("settings") or {}) | own
+        return validate({"name": added.model_name, "source": added.model, "settings": own, **timing}, AddModel)
 
     async def _cancel(self, request: web.Request) -> web.Response:
         wait = _waits(request)
@@ -97,18 +134,32 @@ def _accepted(operation: Operation) -> web.Response:
     return json_response(operation, 202, {"Location": f"/admin/operations/{operation.id}"})
 
 
-def _parse(body: bytes, shape: type[Command], from_path: dict[str, str]) -> Command:
+def _fields(body: bytes, request: web.Request) -> dict[str, Any]:
+    """Returns a command's fields. `?model=` is one too, since ignoring it would change the wrong model."""
     if len(body) > MAX_ADMIN_BODY_BYTES:
         message = f"The request's body has {len(body)} bytes; the limit for /admin is {MAX_ADMIN_BODY_BYTES}."
         raise ApiError(413, "body_too_large", message)
-    command = validate((parse_object(body) if body.strip() else {}) | from_path, shape)
+    fields = (parse_object(body) if body.strip() else {}) | dict(request.match_info)
+    if (model := request.query.get("model")) is not None:
+        if fields.get("model") not in (None, model):
+            raise invalid("model", f"The URL names the model {quote(model)}, and the body {quote(fields['model'])}.")
+        fields["model"] = model
+    return fields
+
+
+def _parse(fields: dict[str, Any], shape: type[Command]) -> Command:
+    command = validate(fields, shape)
     if isinstance(command, Rpc) and command.method not in RPC_METHODS:
         raise invalid("method", f"No method {quote(command.method)} is registered. Use {' or '.join(RPC_METHODS)}.")
     if isinstance(command, Rpc) and command.args:
         raise invalid("args", f"{command.method} takes no args; got {quote(command.args)}.")
     if isinstance(command, Scale):
-        try:
-            ReplicaLimits.parse(command.replicas)
-        except ValueError as error:
-            raise invalid("replicas", f"Invalid replicas: {error}; got {quote(command.replicas)}.") from None
+        _check_replicas(command.replicas)
     return command
+
+
+def _check_replicas(replicas: int | str) -> None:
+    try:
+        ReplicaLimits.parse(replicas)
+    except ValueError as error:
+        raise invalid("replicas", f"Invalid replicas: {error}; got {quote(replicas)}.") from None

@@ -1,6 +1,9 @@
 """Counts what one API key has used, and holds it to its own limits. Time is an argument, in seconds."""
 
 import math
+from collections import defaultdict
+
+from msgspec import Struct
 
 from shardline_core.errors import ApiError, invalid
 from shardline_router.api_keys.file import ApiKey
@@ -37,6 +40,14 @@ class LeakyBucket:
         return max(0.0, (self._level + 1 - per_minute) * 60 / per_minute) if per_minute else 0.0
 
 
+class TokenCounts(Struct):
+    """Counts what one key has used of one model."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
 class Account:
     """Holds one name's use. It lasts through any change of that name's secrets and limits.
 
@@ -46,7 +57,7 @@ class Account:
 
     def __init__(self, key: ApiKey) -> None:
         self.key = key
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.tokens = defaultdict[str, TokenCounts](TokenCounts)  # by model
         self._requests, self._tokens = LeakyBucket(), LeakyBucket()
 
     def open_request(self, already_open: int, now: float) -> None:

@@ -69,11 +69,11 @@ class DashboardRoutes:
         ended = [each for each in operations if each.state != "running"][::-1]
         failed = [each for each in ended if each.error and each.error.code != CANCELLED][:_ENDED_OPERATIONS]
         ended = [each for index, each in enumerate(ended) if index < _ENDED_OPERATIONS or each in failed]
-        meters = self._status.frontend.fleet.meters
+        meters = self._status.frontend.deployments.find(None).fleet.meters
         data = {
             "uptime": time.monotonic() - self._started,
             "boot_id": self._boot_id,
-            "models": self._status.frontend.names,
+            "models": self._status.frontend.deployments.names,
             "refusals": meters.refusals.total(),
             "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
             "operations": [replace(each, results=[], summary={}) for each in running + ended],
@@ -84,7 +84,7 @@ class DashboardRoutes:
         """Reports each rank's memory and CPU time. It has its own route because it waits for a step to end."""
         rows: Sequence[dict[str, object]]
         try:
-            rows = await self._controller.memory.remote()
+            rows = await self._controller.memory.remote(self._status.frontend.deployments.find(None).id)
         except OperationFailed as failure:
             rows = [row for row in failure.results if "result" in row]
         return json_response({"uptime": time.monotonic() - self._started, "ranks": rows}, headers=_UNCACHED)

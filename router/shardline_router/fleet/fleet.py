@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import time
 from collections import Counter
 
 from shardline_cluster.control.publisher import Publication
 from shardline_cluster.state import ClusterState, ReplicaState
-from shardline_core.errors import ApiError, invalid, overloaded, shutting_down
+from shardline_core.errors import ApiError, invalid, overloaded, quote
 from shardline_core.messages import PAUSED, Load
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
@@ -28,16 +29,23 @@ _CONNECT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.2
 _RECHECK_SECONDS = 0.1  # how soon a waiting request sees that sequences have ended and left it room
 _HOLD_SECONDS = 3.0  # how long a new request waits for a change, before it is refused
+_START_SECONDS = 600.0  # how long a request waits for its model to start on demand
+# How long a failed start makes a model unhealthy. It must end, or a load balancer would never send the request that
+# tries again.
+_DISTRUST_SECONDS = 60.0
 _FAILURES_TO_REPORT = 6  # fewer are usual between a rank's death and the supervisor's report of it
 
 
 class Fleet:
-    """Follows the replicas that the controller publishes, and knows which of them can take a request."""
+    """Follows the replicas that the controller publishes for one model, and knows which of them can take a request."""
 
     def __init__(self, settings: ServeSettings, published: Publication) -> None:
+        self._name = settings.model_name
         self.published = published
         state = self.state = published.state
         self.started = asyncio.Event()  # set once every replica has taken sequences at the same time
+        if published.has_served:  # it takes over from another router, and need not wait for every replica
+            self.started.set()
         self._balancer = Balancer(
             settings.routing,
             max_running=state.max_running,
@@ -53,8 +61,10 @@ class Fleet:
         self._models = {model.epoch: model for model in published.models}
         self._waiting = Shares()  # requests in `next_model`
         self.refusals = 0  # requests refused because the replicas were full
+        self.start_error = ""  # why its last start on demand failed, until a replica is up
+        self._distrusted_until = 0.0
         self._changed = asyncio.Event()
-        self._closed = False
+        self._closed: ApiError | None = None  # what its requests get from then on
 
     @property
     def model(self) -> ServedModel:
@@ -63,8 +73,32 @@ class Fleet:
 
     @property
     def capacity(self) -> int:
-        """Gives the most sequences that the replicas can hold, running and queued."""
-        return self._balancer.capacity * len(self.state.replicas)
+        """Gives the most sequences that the replicas can hold, running and queued. With none, it counts one."""
+        return self._balancer.capacity * max(1, len(self.state.replicas))
+
+    @property
+    def on_demand(self) -> bool:
+        return self.state.min_replicas == 0
+
+    @property
+    def any_up(self) -> bool:
+        return any(map(self.is_up, self.state.replicas))
+
+    @property
+    def needs_start(self) -> bool:
+        """Says whether a new request must wait for the controller to start a replica for it."""
+        return self.published.held or (self.on_demand and not self.any_up)
+
+    @property
+    def healthy(self) -> bool:
+        """Says whether a replica is up, or would start for a request."""
+        would_start = self.on_demand and not (self.start_error and time.monotonic() < self._distrusted_until)
+        return not self.state.asleep and (self.any_up or would_start)
+
+    @property
+    def waiting_to_start(self) -> int:
+        """Counts the new requests that no replica can take yet."""
+        return self._waiting.total
 
     @property
     def waiting_requests(self) -> int:
@@ -75,6 +109,8 @@ class Fleet:
         """Applies what the controller has published. Open requests keep the model that they were tokenized for."""
         self.published = published
         self._models = {model.epoch: model for model in published.models} or self._models
+        if published.start_error:
+            self.start_error, self._distrusted_until = published.start_error, time.monotonic() + _DISTRUST_SECONDS
         self.update(published.state)
         for request in () if published.changing else self.stranded():
             request.fail(replica_lost("Its replica was lost, and no other serves those weights now"))
@@ -114,11 +150,11 @@ class Fleet:
                 self._connectors[replica] = address, asyncio.create_task(self._keep_linked(replica, address))
         self.notify()
 
-    async def close(self) -> None:
-        self._closed = True
+    async def close(self, reason: ApiError) -> None:
+        self._closed = reason
         tasks = [task for _, task in self._connectors.values()]
         for request in self.dispatcher.requests:
-            request.fail(shutting_down())
+            request.fail(copy.copy(reason))
         for replica in list(self._connectors):
             self._drop(replica)
         self.notify()
@@ -147,15 +183,20 @@ class Fleet:
 
     def check_healthy(self) -> None:
         self._check_awake()
-        if not self._any_up():
-            raise ApiError(503, "no_replica", "No replica is ready. Try again when /health answers 200.")
+        if self.healthy:
+            return
+        if self.start_error:
+            raise ApiError(503, "start_failed", self.start_error)
+        message = f"No replica is ready for the model {quote(self._name)}. Try again when /health answers 200."
+        raise ApiError(503, "no_replica", message)
 
-    async def until_none_up(self) -> None:
-        while self._any_up():
-            await self._changed.wait()
+    def check_started(self) -> None:
+        if not self.started.is_set():
+            message = f"The model {quote(self._name)} is still loading. Try again when /health answers 200."
+            raise ApiError(503, "starting", message)
 
     def check_room(self) -> None:
-        """Refuses a request before its body is read, if not even one sequence could start or wait."""
+        """Refuses a request before any work is spent on it, if not even one sequence could start or wait."""
         self._check_awake()
         if self.takes(self.model, 1) and not self._balancer.admits(current_key(), 1, self._taking(self.state.epoch)):
             self.refusals += 1
@@ -164,14 +205,19 @@ class Fleet:
     async def next_model(self, sequences: int) -> ServedModel:
         """Returns the model to tokenize a request for. It waits while no replica is up, and briefly for a change."""
         deadline, held = time.monotonic() + self._failover_seconds, None
+        start_deadline = time.monotonic() + _START_SECONDS
         while True:
             self._check_awake()
+            if self.needs_start:
+                await self._wait_for_start(start_deadline - time.monotonic())
+                deadline, held = time.monotonic() + self._failover_seconds, None
+                continue
             taking = {epoch: replicas for epoch in self._models if (replicas := self._taking(epoch))}
             # The emptiest replicas decide, so that the load stays even while the fleet is partly changed.
             for epoch in sorted(taking, key=self._emptiness, reverse=True) if len(taking) > 1 else taking:
                 if self.takes(self._models[epoch], sequences):
                     return self._models[epoch]
-            if self._any_up():
+            if self.any_up:
                 deadline = time.monotonic() + self._failover_seconds
                 held = (held or time.monotonic()) if self.published.changing else None
                 if held and time.monotonic() - held > _HOLD_SECONDS:
@@ -185,7 +231,7 @@ class Fleet:
 
     def takes(self, model: ServedModel, sequences: int) -> bool:
         """Tells whether a request for this model can go to `admit` now, or must wait for a change to go on."""
-        if model.epoch not in self._models:  # its weights may be freed at any moment
+        if self.needs_start or model.epoch not in self._models:  # its weights may be freed at any moment
             return False
         replicas, listed = self._taking(model.epoch), self._models[model.epoch].adapters.values()
         if model.adapter and not any(each is model for each in listed):
@@ -196,9 +242,11 @@ class Fleet:
     def notify(self) -> None:
         """Wakes whatever waits for the replicas, after a link or the state has changed."""
         self._shorten_contexts()
+        if self.start_error and self.any_up:
+            self.start_error = ""
         if not self.started.is_set():
             links = [self._links.get(each.id) if each.state == "ready" else None for each in self.state.replicas]
-            if links and all(link and link.epoch != PAUSED for link in links):
+            if self.on_demand or (links and all(link and link.epoch != PAUSED for link in links)):
                 self.started.set()
         self._changed.set()
         self._changed = asyncio.Event()
@@ -221,25 +269,33 @@ class Fleet:
 
     def _check_awake(self) -> None:
         if self._closed:
-            raise shutting_down()
-        if not self.started.is_set():
-            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
+            raise copy.copy(self._closed)
+        if self.published.closed:
+            raise ApiError(404, "model_not_found", f"The model {quote(self._name)} is being removed.", "model")
+        self.check_started()
         if self.state.asleep:
-            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
+            message = f"The model {quote(self._name)} is asleep. An operator can wake it with POST /admin/wake."
+            raise ApiError(503, "asleep", message)
 
     def _changing(self) -> ApiError:
         what = f"The operation {self.published.operation}" if self.published.operation else "A change of the weights"
         stage = f" ({self.state.progress.stage})" if self.state.progress else ""
         return ApiError(503, "changing", f"{what} leaves no replica free for new requests{stage}. Try again shortly.")
 
-    def _any_up(self) -> bool:
-        return any(map(self.is_up, self.state.replicas))
-
     def _taking(self, epoch: int) -> list[str]:
         return self.dispatcher.taking.get(epoch, [])
 
     def _emptiness(self, epoch: int) -> tuple[float, int]:
         return self._balancer.room(self._taking(epoch)) / len(self._taking(epoch)), epoch
+
+    async def _wait_for_start(self, seconds: float) -> None:
+        """Waits for the next change. The controller starts a replica because it hears that this request waits."""
+        if self.published.start_error:
+            raise ApiError(503, "start_failed", self.published.start_error)
+        if seconds <= 0:
+            message = f"The model {quote(self._name)} did not start within {_START_SECONDS:g} s. Try again later."
+            raise ApiError(503, "no_replica", message)
+        await self._wait(seconds)
 
     async def _wait(self, seconds: float | None) -> None:
         if not self._waiting.allows(key := current_key(), 1, self.capacity):

@@ -56,6 +56,7 @@ class Sequence(Struct, eq=False):
     def record(self, output: Output, meter: Meter, step_began: float, now: float) -> None:
         """Adds an output to the sequence and the metrics. A prompt counts once, however often it is computed."""
         trace, account = self.request.trace, self.request.account
+        used = account.tokens[trace.model]
         if not self.started:
             meter.queue_wait.observe(max(0.0, step_began - self.request.admitted))
             if not self.sampling.choice:
@@ -63,8 +64,8 @@ class Sequence(Struct, eq=False):
                 meter.prompt_tokens += len(self.prompt)
                 trace.cached_tokens += output.cached_tokens or 0
                 meter.cached_tokens += output.cached_tokens or 0
-                account.prompt_tokens += len(self.prompt)
-                account.cached_tokens += output.cached_tokens or 0
+                used.prompt_tokens += len(self.prompt)
+                used.cached_tokens += output.cached_tokens or 0
         if count := len(output.tokens):
             if self.generated:
                 meter.token_gap.observe(now - self.last_token)
@@ -74,7 +75,7 @@ class Sequence(Struct, eq=False):
             self.last_token = now
             trace.completion_tokens += count
             meter.generated_tokens += count
-            account.generated_tokens += count
+            used.generated_tokens += count
             account.charge(count, now)
         meter.accepted_drafts += output.accepted
         meter.rejected_drafts += output.rejected
@@ -117,8 +118,8 @@ class RequestState:
                 self.outputs.append(OutputProcessor(index, prompt, tokenized.stop, model.tokenizer.vocabulary))
         self.unfinished = dict(enumerate(self.sequences))
         self._open_choices = len(self.sequences)
-        self._held = 0  # queue places
-        self.held_images = ExitStack()  # gives their bytes back to the budget
+        self._held_places = 0
+        self.held = ExitStack()  # its place among its model's requests, and its images' bytes in their budget
         self._deltas: list[Delta] = []
         self._early: dict[int, list[Delta]] = defaultdict(list)  # by prompt, those that wait for its logprobs
         self._error: ApiError | None = None
@@ -132,9 +133,9 @@ class RequestState:
 
     def _hold(self, sequences: int) -> None:
         """Keeps the share of its places that goes with that many unfinished sequences."""
-        if (places := -(-sequences * self._first_held // len(self.outputs))) != self._held:
-            self._places.resize(self.trace.key, self._held, places)
-            self._held = places
+        if (places := -(-sequences * self._first_held // len(self.outputs))) != self._held_places:
+            self._places.resize(self.trace.key, self._held_places, places)
+            self._held_places = places
 
     def __enter__(self) -> "RequestState":
         return self
@@ -142,7 +143,7 @@ class RequestState:
     def __exit__(self, *_: object) -> None:
         self._dispatcher.end(self)
         self._hold(0)
-        self.held_images.close()
+        self.held.close()
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
         """Yields all the deltas that are ready, each time that some are. Raises ApiError if any sequence fails."""

@@ -50,9 +50,19 @@ class DetachedRouter:
 
     def report(self) -> bytes:
         report = ServiceReport(launch=self._launch, state=self._state(), pid=os.getpid(), error=self._error)
-        if state := self._session and self._session.state:
-            replicas, faults = {each.id: each.state for each in state.replicas}, list(map(str, state.node_faults))
-            report = msgspec.structs.replace(report, version=state.version, replicas=replicas, node_faults=faults)
+        if deployments := self._session.deployments if self._session else ():
+            several, states = len(deployments) > 1, {each.name: each.fleet.state for each in deployments}
+            report = msgspec.structs.replace(
+                report,
+                models={each.name: each.status for each in deployments},
+                version=deployments[0].fleet.state.version,
+                replicas={
+                    f"{name}/{each.id}" if several else each.id: each.state
+                    for name, state in states.items()
+                    for each in state.replicas
+                },
+                node_faults=list({str(fault): None for state in states.values() for fault in state.node_faults}),
+            )
         return msgspec.json.encode(report)
 
     def drain(self) -> bytes:
@@ -68,12 +78,12 @@ class DetachedRouter:
             return "stopping"
         if self._error:
             return "recovering"
-        if not (self._session and self._session.state and self._session.serving):
+        if not (self._session and self._session.serving):
             return "starting"
-        if self._session.state.asleep:
+        fleets = [each.fleet for each in self._session.deployments]
+        if all(each.state.asleep for each in fleets):
             return "asleep"
-        up = any(each.state in ("ready", "draining") for each in self._session.state.replicas)
-        return "serving" if up else "recovering"
+        return "serving" if any(each.healthy for each in fleets) else "recovering"
 
     def _run(self) -> None:
         """Serves until it is stopped. After a failure, only a service that has served is tried again."""
@@ -103,7 +113,7 @@ class DetachedRouter:
             from shardline_router.hosting.session import Session
 
             deadline = time.monotonic() + LEDGER_SECONDS
-            while not self._service.read("state"):
+            while not self._service.read("deployments"):
                 if time.monotonic() > deadline:
                     raise SetupError("The command that started the service ended before it had given the plan.")
                 time.sleep(0.1)

@@ -14,13 +14,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from shardline_cluster.checks.probe import RANK_PACKAGES, this_release
-from shardline_cluster.control.desired import write_first_state
+from shardline_cluster.control.desired import rename_models, write_first_state
 from shardline_cluster.control.planner import first_adapters
-from shardline_cluster.control.startup import PinnedModel, find_faulty_nodes, find_nodes, first_plan, pin_model
+from shardline_cluster.control.startup import PinnedModel, find_faulty_nodes, find_nodes, first_states, pin_models
 from shardline_cluster.nodes import await_release
 from shardline_cluster.ray_compat import log_folder
 from shardline_cluster.service import CONTROLLER, ROUTER, NameTaken, Service, node_address
-from shardline_cluster.state import ReplicaLimits
 from shardline_core.admin.key_file import key_path, store_key
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
@@ -46,19 +45,19 @@ class _Superseded(SetupError):
     """Says that another command has taken the service over, so this one must not remove it."""
 
 
-def detach(settings: ServeSettings, limits: ReplicaLimits) -> None:
+def detach(settings: ServeSettings) -> None:
     """Starts or updates the service, and logs where it is. Call it once `connect` has run."""
-    service, pinned = Service(settings.name), pin_model(settings)
+    service, pinned = Service(settings.name), pin_models(settings)
     try:
-        launch = _start_or_update(service, settings, limits, pinned)
+        launch = _start_or_update(service, settings, pinned)
     except NameTaken:  # just now, by another command, which makes this one a second start
-        launch = _start_or_update(service, settings, limits, pinned)
+        launch = _start_or_update(service, settings, pinned)
     if launch.key_file:
         log.info("The admin key is in %s", key_path(launch.port))
     log.info("The service %s is at %s. Its log is %s on node %s", launch.name, launch.url, launch.log_file, launch.node)
 
 
-def _start_or_update(service: Service, settings: ServeSettings, limits: ReplicaLimits, pinned: PinnedModel) -> Launch:
+def _start_or_update(service: Service, settings: ServeSettings, pinned: list[PinnedModel]) -> Launch:
     old = _running(service)
     launch = _launch(settings, pinned, _choose_ports(settings, old), old)
     changed = {name for name, value in launch.identity.items() if old and old.identity.get(name) != value}
@@ -75,8 +74,7 @@ def _start_or_update(service: Service, settings: ServeSettings, limits: ReplicaL
     elif old and old.node != launch.node:
         raise SetupError(f"The service {service.name} is on node {old.node}. Replace it there, or stop it first.")
     elif old and changed <= ROUTER_SETTINGS and service.read("has_served"):
-        for name in service.read("state").plan.adapters.keys() & set(settings.model_names):
-            raise SetupError(f"--served-model-name {name} names an adapter. Remove that one first.")
+        rename_models(service, settings)
         log.info("Replacing the router for %s. The replicas stay", _flags(changed))
         end_router(service)
         remove_key_file(old)
@@ -85,7 +83,7 @@ def _start_or_update(service: Service, settings: ServeSettings, limits: ReplicaL
         service.start_router(DetachedRouter, msgspec.json.encode(launch))
         _await_serving(service, launch, lines)
     else:
-        _start(service, settings, limits, pinned, launch, changed)
+        _start(service, settings, pinned, launch, changed)
     return launch
 
 
@@ -103,25 +101,24 @@ def _running(service: Service) -> Launch | None:
 def _start(
     service: Service,
     settings: ServeSettings,
-    limits: ReplicaLimits,
-    pinned: PinnedModel,
+    pinned: list[PinnedModel],
     launch: Launch,
     changed: set[str],
 ) -> None:
     """Starts a service. Any that it replaces serves until the new model is pinned and the nodes have passed checks."""
     if changed:
-        find_faulty_nodes(settings, pinned.model)
+        find_faulty_nodes(settings, pinned)
         log.info("Replacing the service %s for %s", service.name, _flags(changed))
     if service.has(ROUTER) or service.has(CONTROLLER):
         stop_service(service)
         await_release()
     service.forget()  # whatever a stop that was cut short has left
-    planner, plan = first_plan(settings, limits, pinned, find_nodes(settings, limits, pinned.model))
+    first = first_states(settings, pinned, find_nodes(settings, pinned))
     lines = _log_lines(launch)
     service.start_router(DetachedRouter, msgspec.json.encode(launch))
     try:
         _store_key(launch)
-        write_first_state(service, planner, plan)
+        write_first_state(service, first)
         _await_serving(service, launch, lines)
     except _Superseded:
         raise
@@ -142,21 +139,24 @@ def _choose_ports(settings: ServeSettings, old: Launch | None) -> tuple[int, int
         return port or sockets.port, sockets.grpc[0].getsockname()[1] if sockets.grpc else grpc_port
 
 
-def _launch(settings: ServeSettings, pinned: PinnedModel, ports: tuple[int, int | None], old: Launch | None) -> Launch:
+def _launch(
+    settings: ServeSettings, pinned: list[PinnedModel], ports: tuple[int, int | None], old: Launch | None
+) -> Launch:
     generated = old.admin_key if old and old.key_file else secrets.token_urlsafe(32)
-    contents = {
-        "model": _digest(pinned.model.weights.source.identity, sorted(pinned.model.files.items())),
-        "adapters": {name: _adapter_digest(source) for name, source in first_adapters(settings).items()},
-        "chat_template": _digest(pinned.template),
-        **({"calibrate": pinned.calibration.digest({}).hex()} if pinned.calibration else {}),
-        "served_model_name": settings.model_name,
-        ALIASES: settings.served_model_name[1:],
-        RELEASE: str(this_release(("shardline", "shardline_router", *RANK_PACKAGES))),
+    first, *others = identities = list(map(_identity, pinned))
+    # A setting in which the models differ is a list, so a one-model service has the identity that it always had.
+    identity = {
+        name: value if all(each[name] == value for each in others) else [each[name] for each in identities]
+        for name, value in first.items()
     }
+    identity["model"] = [each["model"] for each in identities] if others else first["model"]
+    identity[RELEASE] = str(this_release(("shardline", "shardline_router", *RANK_PACKAGES)))
+    planned = {"chat_template": None, "adapters": None}  # the plan has those
+    models = tuple(replace(each, **planned) for each in settings.models)
     launch = Launch(
         name=settings.name,
-        settings=msgspec.to_builtins(replace(settings, chat_template=None, adapters=None)),  # the plan has those
-        identity={name: value for name, value in asdict(settings).items() if name not in COMMAND_SETTINGS} | contents,
+        settings=msgspec.to_builtins(replace(settings, models=models, **planned)),
+        identity=identity,
         node=node_address(),
         port=ports[0],
         grpc_port=ports[1],
@@ -167,6 +167,19 @@ def _launch(settings: ServeSettings, pinned: PinnedModel, ports: tuple[int, int 
         environment=passed_environment(),
     )
     return msgspec.json.decode(msgspec.json.encode(launch), type=Launch)  # to equal the one that its router reports
+
+
+def _identity(pinned: PinnedModel) -> dict[str, Any]:
+    """Returns one model's settings, with files as their contents."""
+    settings = pinned.settings
+    return {name: value for name, value in asdict(settings).items() if name not in COMMAND_SETTINGS} | {
+        "model": _digest(pinned.model.weights.source.identity, sorted(pinned.model.files.items())),
+        "adapters": {name: _adapter_digest(source) for name, source in first_adapters(settings).items()},
+        "chat_template": _digest(pinned.template),
+        **({"calibrate": pinned.calibration.digest({}).hex()} if pinned.calibration else {}),
+        "served_model_name": settings.model_name,
+        ALIASES: settings.served_model_name[1:],
+    }
 
 
 def _adapter_digest(source: str) -> str:

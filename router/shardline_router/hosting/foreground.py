@@ -16,8 +16,7 @@ import uvloop
 from msgspec.structs import replace
 
 from shardline_cluster.connection import LEAVE_SECONDS, connect
-from shardline_cluster.control.startup import find_nodes, first_plan, pin_model
-from shardline_cluster.state import ReplicaLimits
+from shardline_cluster.control.startup import find_nodes, first_states, pin_models
 from shardline_core.admin.key_file import generated_key, key_path
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
@@ -36,7 +35,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PR_SET_PDEATHSIG = 1
 
 
-def serve(settings: ServeSettings, limits: ReplicaLimits, bars: ProgressBars | None) -> None:
+def serve(settings: ServeSettings, bars: ProgressBars | None) -> None:
     signals = [
         number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     ]
@@ -44,11 +43,12 @@ def serve(settings: ServeSettings, limits: ReplicaLimits, bars: ProgressBars | N
     sockets = listen_for(settings)
     with contextlib.ExitStack() as stack:
         with _child_for_torch() as child:
-            pinning = child.submit(pin_model, settings)
+            pinning = child.submit(pin_models, settings)
 
             def gpus() -> int:
                 pinning.result()  # a wrong model is refused before Ray starts
-                return 0 if settings.device == "cpu" else child.submit(_count_gpus).result()
+                on_cpus = all(each.device == "cpu" for each in settings.deployments)
+                return 0 if on_cpus else child.submit(_count_gpus).result()
 
             if settings.ray_address:
                 pinning.result()
@@ -58,20 +58,19 @@ def serve(settings: ServeSettings, limits: ReplicaLimits, bars: ProgressBars | N
             stack.enter_context(connect(settings.ray_address, gpus))
             stack.callback(_handle, signals, signal.SIG_IGN)  # the clean-up that follows must not be cut short
             _handle(signals, signal.default_int_handler)  # Ray has put in its own
-            nodes = find_nodes(settings, limits, (pinned := pinning.result()).model)
-            planner, plan = child.submit(first_plan, settings, limits, pinned, nodes).result()
+            nodes = find_nodes(settings, pinned := pinning.result())
+            first = child.submit(first_states, settings, pinned, nodes).result()
         from shardline_cluster.replica.early import start_early_ranks
         from shardline_cluster.service import Service
 
-        service, weights = Service.of_this_job(), plan.desired.spec.weights
-        if planner.private and weights.device == "cpu":
-            _held = start_early_ranks(service.label, limits.least * weights.tp)
+        service = Service.of_this_job()
+        _held = start_early_ranks(service.label, first.early_ranks)
         from shardline_cluster.control.desired import write_first_state
         from shardline_router.hosting.session import Session
 
         if not settings.admin_key:
             log.info("The admin key is in %s", key_path(sockets.port))
-        write_first_state(service, planner, plan)
+        write_first_state(service, first)
         if settings.ray_address:
             stack.callback(_remove, service)
             stack.callback(_handle, signals, signal.SIG_IGN)  # nor must that removal

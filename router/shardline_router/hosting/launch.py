@@ -72,8 +72,9 @@ class ServiceReport(Struct, frozen=True, kw_only=True):
     state: State
     pid: int
     error: str | None = None
-    version: str | None = None  # of the weights
-    replicas: dict[str, str] = {}  # each one's state
+    models: dict[str, str] = {}  # each one's status, by name
+    version: str | None = None  # of the first model's weights
+    replicas: dict[str, str] = {}  # each one's state, by its id or with several models by MODEL/ID
     node_faults: list[str] = []
 
 

@@ -3,9 +3,12 @@
 import logging
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from shardline_cluster.sizing.nodes import GIB
 from shardline_cluster.state import ClusterState, NodeFault, RankState, ReplicaState
 from shardline_core.admin.record import Progress
+from shardline_router.metrics.trace import followed_model
 
 log = logging.getLogger("shardline")
 
@@ -20,6 +23,24 @@ class ProgressBars(Protocol):
 
     def show(self, bars: dict[str, Progress]) -> None:
         """Shows exactly these bars, by name. Each `stage` is a whole label."""
+
+
+class SharedBars:
+    """Draws the bars of all the models together. Each model's task shows only its own."""
+
+    def __init__(self, bars: ProgressBars) -> None:
+        self._bars = bars
+        self._shown: dict[str, dict[str, Progress]] = {}  # by model
+
+    def show(self, bars: dict[str, Progress]) -> None:
+        self._shown[followed_model.get()] = bars
+        self._bars.show(
+            {
+                f"{model}/{name}": replace(bar, stage=f"{model}: {bar.stage}") if len(self._shown) > 1 else bar
+                for model, own in self._shown.items()
+                for name, bar in own.items()
+            }
+        )
 
 
 class ReplicaLog:

@@ -1,10 +1,12 @@
 """Names each metric, and gives them all to Prometheus. docs/monitoring.md lists them.
 
-No label holds a client's text: `route` is a route's pattern, or "other", and `key` is a name that the operator gave.
-A removed replica's gauges go, and its totals stay for the next replica of that name.
+No label holds a client's text: `route` is a route's pattern, or "other", and `key` and `model` are names that the
+operator gave. A removed replica's gauges go, and its totals stay for the next replica of that name. Only a server with
+several models has the label `model`, which is empty for requests that have named none.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,9 +14,9 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from shardline_cluster.state import ClusterState
+from shardline_cluster.state import ClusterState, ReplicaState
 from shardline_core.messages import Load
-from shardline_router.metrics.meters import Histogram, Meters
+from shardline_router.metrics.meters import Histogram, ServerMeters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -48,21 +50,66 @@ _KEY_GAUGES = {
 
 
 class KeyUsage(NamedTuple):
-    """Says what one API key has used, and what it holds now."""
+    """Says what one API key has used of a model, and what it holds now."""
 
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    open_requests: int = 0
+    sequences: int = 0
+
+
+class ModelLoad(NamedTuple):
+    """Describes one model at one moment."""
+
+    state: ClusterState
+    loads: list[Load]  # one for each replica, as is `up`
+    up: list[bool]
     open_requests: int
-    sequences: int
+    waiting_requests: int
 
 
 class RouterLoad(NamedTuple):
-    """Says what the router itself holds, apart from its replicas."""
+    """Says what the router itself holds, apart from its models."""
 
     open_requests: int
-    waiting_requests: int
     stopping: bool
+    keys_file_fault: bool
+
+
+class _Replica(NamedTuple):
+    state: ReplicaState
+    load: Load
+    up: bool
+
+
+_MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelLoad], float]]] = {
+    "asleep": ("1 while an operator has put the model to sleep.", lambda each: each.state.asleep),
+    "replicas": ("Its replicas, in any state. 0 while it waits for a request.", lambda each: len(each.state.replicas)),
+    "source_faults": (
+        "Sources that could no longer restart a replica or be rolled back to; /admin/status has the reasons.",
+        lambda each: len(each.state.source_faults),
+    ),
+    "waiting_requests": ("Requests that no replica has yet.", lambda each: each.waiting_requests),
+}
+_REPLICA_GAUGES: dict[str, tuple[str, Callable[[_Replica], float]]] = {
+    "replica_up": ("1 while it is ready or draining, and linked.", lambda each: each.up),
+    "running_sequences": ("Sequences in its batch.", lambda each: each.load.running),
+    "waiting_sequences": ("Sequences in its queue.", lambda each: each.load.waiting),
+    "kv_cache_usage_ratio": ("The share that sequences hold.", lambda each: each.load.kv_use),
+    "kv_cache_tokens": ("The size of its KV cache.", lambda each: each.state.kv_cache_tokens),
+    "kv_cache_window_tokens": (
+        "The size of its sliding layers' own KV cache.",
+        lambda each: each.state.window_cache_tokens,
+    ),
+    "weight_bytes": (
+        "The weights that its ranks hold.",
+        lambda each: sum(rank.weight_bytes for rank in each.state.ranks),
+    ),
+}
+
+# A sample's model, the values of its other labels, and its value.
+Row = tuple[str, tuple[object, ...], float]
 
 
 class Exposition:
@@ -70,93 +117,97 @@ class Exposition:
 
     def __init__(
         self,
-        model: str,
-        state: ClusterState,
-        loads: dict[str, Load],
-        up: list[bool],
-        meters: Meters,
+        models: dict[str, ModelLoad],
+        meters: ServerMeters,
         router: RouterLoad,
-        keys: dict[str, KeyUsage],
-        keys_file_fault: bool,
+        keys: dict[tuple[str, str], KeyUsage],
+        several: bool,
     ) -> None:
-        self._model, self._state, self._loads, self._up = model, state, loads, up
-        self._router, self._keys, self._keys_file_fault = router, keys, keys_file_fault
-        self._key_requests = meters.key_requests.copy()
-        self._meters = {name: meters.replicas[name] for name in [*loads, *meters.replicas]}
-        self._requests = meters.requests.copy()
-        self._refusals = meters.refusals.copy()
+        """`keys` is by model and key. The label `model` is left out unless there are `several`."""
+        self._models, self._router, self._keys = models, router, keys
+        self._model_label = ["model"] if several else []
+        counts = meters.models | {"": meters.unnamed}
+        self._requests = [(model, *row) for model, each in counts.items() for row in each.requests.items()]
+        self._key_requests = [(model, *row) for model, each in counts.items() for row in each.key_requests.items()]
+        self._refusals = [(model, (why,), n) for model, each in counts.items() for why, n in each.refusals.items()]
+        self._meters = {
+            (model, replica): counts[model].replicas[replica]
+            for model, load in models.items()
+            for replica in [*(each.id for each in load.state.replicas), *counts[model].replicas]
+        }
 
     def collect(self) -> Iterator[Metric]:
-        state, replicas, loads, router = self._state, self._state.replicas, self._loads.values(), self._router
-        labels = {"model": self._model, "version": state.version, "quantize": state.quantize, "dtype": state.dtype}
-        info = GaugeMetricFamily("shardline_info", "Always 1. Its labels say what is served.", labels=list(labels))
-        info.add_metric(list(labels.values()), 1)
-        yield info
-        yield GaugeMetricFamily("shardline_asleep", "1 while an operator has put the server to sleep.", state.asleep)
-        meaning = "Sources that could no longer restart a replica or be rolled back to; /admin/status has the reasons."
-        yield GaugeMetricFamily("shardline_source_faults", meaning, len(state.source_faults))
-        yield GaugeMetricFamily("shardline_open_requests", "Requests inside the router.", router.open_requests)
+        yield from self._collect_models()
         yield GaugeMetricFamily(
-            "shardline_waiting_requests", "Requests that no replica has yet.", router.waiting_requests
+            "shardline_stopping", "1 while it refuses requests to shut down.", self._router.stopping
         )
-        yield GaugeMetricFamily("shardline_stopping", "1 while it refuses requests to shut down.", router.stopping)
-        requests = CounterMetricFamily("shardline_requests", "Requests that have ended.", labels=["route", "status"])
-        for (route, status), count in self._requests.items():
-            requests.add_metric([route, str(status)], count)
-        yield requests
-        yield _counter("refusals", "Requests that no replica could take.", "reason", self._refusals)
+        yield self._counter("requests", "Requests that have ended.", self._requests, "route", "status")
+        yield self._counter("refusals", "Requests that no replica could take.", self._refusals, "reason")
         yield from self._collect_keys()
-
-        yield self._gauge("replica_up", "1 while it is ready or draining, and linked.", self._up)
-        yield self._gauge("running_sequences", "Sequences in its batch.", [load.running for load in loads])
-        yield self._gauge("waiting_sequences", "Sequences in its queue.", [load.waiting for load in loads])
-        yield self._gauge("kv_cache_usage_ratio", "The share that sequences hold.", [load.kv_use for load in loads])
-        yield self._gauge("kv_cache_tokens", "The size of its KV cache.", [each.kv_cache_tokens for each in replicas])
-        windows = [each.window_cache_tokens for each in replicas]
-        yield self._gauge("kv_cache_window_tokens", "The size of its sliding layers' own KV cache.", windows)
-        weights = [sum(rank.weight_bytes for rank in each.ranks) for each in replicas]
-        yield self._gauge("weight_bytes", "The weights that its ranks hold.", weights)
-        yield _counter(
-            "restarts", "Restarts after a failure.", "replica", {each.id: each.restarts for each in replicas}
-        )
-
-        for field, meaning in _COUNTERS.items():
-            totals = {replica: getattr(meter, field) for replica, meter in self._meters.items()}
-            yield _counter(field, meaning, "replica", totals)
-        for field, (name, meaning) in _HISTOGRAMS.items():
-            family = HistogramMetricFamily(f"shardline_{name}", meaning, labels=["replica"])
-            for replica, meter in self._meters.items():
-                histogram: Histogram = getattr(meter, field)
-                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-                buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
-                family.add_metric([replica], list(buckets), histogram.sum)
-            yield family
+        yield from self._collect_replicas()
         yield from ProcessCollector(registry=None).collect()
+
+    def _collect_models(self) -> Iterator[Metric]:
+        models = self._models.items()
+        labels = ["model", "version", "quantize", "dtype"]
+        info = GaugeMetricFamily("shardline_info", "Always 1. Its labels say what is served.", labels=labels)
+        for model, each in models:
+            info.add_metric([model, each.state.version, each.state.quantize, each.state.dtype], 1)
+        yield info
+        for name, (meaning, read) in _MODEL_GAUGES.items():
+            yield self._gauge(name, meaning, [(model, (), read(each)) for model, each in models])
+        rows: list[Row] = [(model, (), each.open_requests) for model, each in models]
+        unnamed = self._router.open_requests - sum(each.open_requests for _, each in models)
+        yield self._gauge("open_requests", "Requests inside the router.", [*rows, ("", (), unnamed)])
 
     def _collect_keys(self) -> Iterator[Metric]:
         meaning = "1 while the file of API keys cannot be used, so that its last good keys are."
-        yield GaugeMetricFamily("shardline_keys_file_fault", meaning, self._keys_file_fault)
+        yield GaugeMetricFamily("shardline_keys_file_fault", meaning, self._router.keys_file_fault)
         meaning = "An API key's requests that have ended."
-        requests = CounterMetricFamily("shardline_key_requests", meaning, labels=["key", "status"])
-        for (key, status), count in self._key_requests.items():
-            requests.add_metric([key, str(status)], count)
-        yield requests
-        for kind, meanings in (CounterMetricFamily, _KEY_COUNTERS), (GaugeMetricFamily, _KEY_GAUGES):
+        yield self._counter("key_requests", meaning, self._key_requests, "key", "status")
+        for family, meanings in (self._counter, _KEY_COUNTERS), (self._gauge, _KEY_GAUGES):
             for field, meaning in meanings.items():
-                family = kind(f"shardline_key_{field}", meaning, labels=["key"])
-                for key, usage in self._keys.items():
-                    family.add_metric([key], getattr(usage, field))
-                yield family
+                rows = [(model, (key,), getattr(usage, field)) for (model, key), usage in self._keys.items()]
+                yield family(f"key_{field}", meaning, rows, "key")
 
-    def _gauge(self, name: str, meaning: str, values: Iterable[float]) -> Metric:
-        family = GaugeMetricFamily(f"shardline_{name}", meaning, labels=["replica"])
-        for replica, value in zip(self._loads, values, strict=True):
-            family.add_metric([replica], value)
+    def _collect_replicas(self) -> Iterator[Metric]:
+        replicas = [
+            (model, _Replica(*replica))
+            for model, each in self._models.items()
+            for replica in zip(each.state.replicas, each.loads, each.up, strict=True)
+        ]
+        for name, (meaning, read) in _REPLICA_GAUGES.items():
+            yield self._gauge(
+                name, meaning, [(model, (each.state.id,), read(each)) for model, each in replicas], "replica"
+            )
+        rows = [(model, (each.state.id,), each.state.restarts) for model, each in replicas]
+        yield self._counter("restarts", "Restarts after a failure.", rows, "replica")
+        for field, meaning in _COUNTERS.items():
+            rows = [(model, (replica,), getattr(meter, field)) for (model, replica), meter in self._meters.items()]
+            yield self._counter(field, meaning, rows, "replica")
+        for field, (name, meaning) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"shardline_{name}", meaning, labels=[*self._model_label, "replica"])
+            for (model, replica), meter in self._meters.items():
+                histogram: Histogram = getattr(meter, field)
+                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+                buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
+                family.add_metric(self._label_values(model, [replica]), list(buckets), histogram.sum)
+            yield family
+
+    def _counter(self, name: str, meaning: str, rows: Iterable[Row], *labels: str) -> Metric:
+        return self._fill(CounterMetricFamily(f"shardline_{name}", meaning, labels=[*self._model_label, *labels]), rows)
+
+    def _gauge(self, name: str, meaning: str, rows: Iterable[Row], *labels: str) -> Metric:
+        return self._fill(GaugeMetricFamily(f"shardline_{name}", meaning, labels=[*self._model_label, *labels]), rows)
+
+    def _fill(self, family: CounterMetricFamily | GaugeMetricFamily, rows: Iterable[Row]) -> Metric:
+        """Adds the rows to a family. Without the label `model`, those that differ only in it are summed."""
+        sums = defaultdict[tuple[str, ...], float](float)
+        for model, values, value in rows:
+            sums[self._label_values(model, values)] += value
+        for values, value in sums.items():
+            family.add_metric(values, value)
         return family
 
-
-def _counter(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(f"shardline_{name}", meaning, labels=[label])
-    for value, count in counts.items():
-        family.add_metric([value], count)
-    return family
+    def _label_values(self, model: str, others: Iterable[object]) -> tuple[str, ...]:
+        return *(model for _ in self._model_label), *map(str, others)

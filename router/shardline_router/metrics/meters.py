@@ -15,7 +15,7 @@ from shardline_router.metrics.trace import Trace, current
 WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 320, 640)
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 # These start at 0, or else `rate` would miss the first of each.
-REFUSALS = ("overloaded", "no_replica", "starting", "asleep", "changing", "shutting_down")
+REFUSALS = ("overloaded", "no_replica", "starting", "start_failed", "asleep", "changing", "shutting_down")
 
 
 class Histogram:
@@ -57,7 +57,7 @@ class Meter(Struct):
 
 
 class Meters:
-    """Holds every replica's meter, and counts requests as they end."""
+    """Holds one model's counts, with a meter for each of its replicas."""
 
     def __init__(self) -> None:
         # A new replica takes the lowest free name, so these are as many as there have ever been at once.
@@ -65,6 +65,26 @@ class Meters:
         self.requests = Counter[tuple[str, int]]()  # by route and status
         self.key_requests = Counter[tuple[str, int]]()  # by the name of their API key, and status
         self.refusals = Counter(dict.fromkeys(REFUSALS, 0))
+
+    def record(self, trace: Trace, seconds: float) -> None:
+        self.requests[trace.route, trace.status] += 1
+        if trace.key:
+            self.key_requests[trace.key, trace.status] += 1
+        if trace.replica is None:
+            if trace.code in REFUSALS and not trace.route.startswith("/admin/"):
+                self.refusals[trace.code] += 1
+        elif trace.status == 200:
+            self.replicas[trace.replica].duration.observe(seconds)
+        elif trace.status >= 500:
+            self.replicas[trace.replica].failures += 1
+
+
+class ServerMeters:
+    """Counts each request under its model as it ends."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, Meters] = {}  # by main name
+        self.unnamed = Meters()  # for requests that ended before their model was known, or after it was removed
 
     @contextlib.contextmanager
     def tracing(self, route: str, given_id: object = None, routine: bool = False) -> Iterator[Trace]:
@@ -86,18 +106,6 @@ class Meters:
             with contextlib.suppress(ValueError):  # a generator may be closed by another task
                 current.reset(token)
             if not routine or 400 <= trace.status < 499 or trace.status == 500:
-                self._record(trace)
-
-    def _record(self, trace: Trace) -> None:
-        seconds = time.monotonic() - trace.began
-        self.requests[trace.route, trace.status] += 1
-        if trace.key:
-            self.key_requests[trace.key, trace.status] += 1
-        if trace.replica is None:
-            if trace.code in REFUSALS and not trace.route.startswith("/admin/"):
-                self.refusals[trace.code] += 1
-        elif trace.status == 200:
-            self.replicas[trace.replica].duration.observe(seconds)
-        elif trace.status >= 500:
-            self.replicas[trace.replica].failures += 1
-        trace.log(seconds)
+                seconds = time.monotonic() - trace.began
+                self.models.get(trace.model, self.unnamed).record(trace, seconds)
+                trace.log(seconds)

@@ -24,6 +24,7 @@ _logged_ignored: set[str] = set()
 
 logger = logging.getLogger(REQUEST_LOGGER)
 current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+followed_model = ContextVar("model", default="")  # the one that the current task follows, if it serves no request
 
 
 class Trace(Struct, eq=False):
@@ -34,6 +35,7 @@ class Trace(Struct, eq=False):
     began: float
     status: int = 200  # that of its error, even if a stream had begun with 200
     code: str | None = None
+    model: str = ""  # the main name of its model, once that is known, and never a client's text
     replica: str | None = None  # the last that it was sent to
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -53,7 +55,7 @@ class Trace(Struct, eq=False):
     @property
     def tag(self) -> dict[str, str]:
         """Gives the `extra` for a log line about this request that is written outside its own task."""
-        return {"request_id": self.id}
+        return {"request_id": self.id, "model": self.model}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -155,9 +155,10 @@ async def count_tokens(frontend: "Frontend", request: Request, name: str, small:
     """Counts the tokens of a chat request's prompt, which need not fit the context."""
     [chat] = request.prompts
     assert isinstance(chat, Conversation)
+    defaults = frontend.deployments.for_request(name).defaults
     with ExitStack() as held:
         request = replace(request, prompts=(await frontend.load_images(chat, name, held),))
-        return await frontend.run(small and not chat.images, _count, request, frontend.pick(name), frontend.defaults)
+        return await frontend.run(small and not chat.images, _count, request, frontend.pick(name), defaults)
 
 
 def _count(request: Request, model: ServedModel, defaults: RequestDefaults) -> int:

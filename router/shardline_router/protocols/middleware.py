@@ -6,7 +6,7 @@ from aiohttp.typedefs import Handler, Middleware
 from shardline_core.errors import ApiError, quote
 from shardline_router.api_keys.account import retry_seconds
 from shardline_router.api_keys.keyring import Keyring
-from shardline_router.metrics.meters import Meters
+from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import REQUEST_ID_HEADER, current
 from shardline_router.protocols.anthropic.replies import AnthropicReply
 from shardline_router.protocols.keys import key_for
@@ -19,7 +19,7 @@ from shardline_router.protocols.validation import Json
 _READS = ("GET", "HEAD", "OPTIONS")
 
 
-def trace_requests(app: web.Application, meters: Meters) -> None:
+def trace_requests(app: web.Application, meters: ServerMeters) -> None:
     """Traces each request. Call it after the other middlewares are added, so that it sees what they refuse."""
 
     @web.middleware
@@ -94,4 +94,4 @@ def is_anthropic(path: str) -> bool:
 
 
 def is_triton(path: str) -> bool:
-    return path == "/v2" or path.startswith("/v2/")
+    return (path == "/v2" or path.startswith("/v2/")) and path != "/v2/rerank"  # that one is Cohere's

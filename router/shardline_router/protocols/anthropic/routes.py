@@ -28,7 +28,7 @@ class AnthropicRoutes:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit():
-            self._frontend.fleet.check_room()
+            self._frontend.check_room()
             reply = await self._submit(request)
             return await reply.respond(request)
 
@@ -38,12 +38,12 @@ class AnthropicRoutes:
         with HeldBody(frontend.limiter) as held:
             data = await read_body(request, held, frontend.chat_bytes)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, MessagesBody)
-            name = body.model or frontend.name
+            name = frontend.resolve(body.model)
             return AnthropicReply(await frontend.submit(asked, name, len(data)), body, name)
 
     def _translate(self, data: bytes, shape: type[B]) -> tuple[B, Request]:
         body = validate(parse_object(data), shape, self._frontend.lenient)
-        self._frontend.pick(body.model or "")
+        self._frontend.resolve(body.model)
         return body, to_request(body)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
@@ -51,5 +51,5 @@ class AnthropicRoutes:
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
             data = await read_body(request, held, frontend.chat_bytes)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, CountTokensBody)
-            count = await count_tokens(frontend, asked, body.model or "", len(data) <= INLINE_TEXT_BYTES)
+            count = await count_tokens(frontend, asked, frontend.resolve(body.model), len(data) <= INLINE_TEXT_BYTES)
             return json_response({"input_tokens": count})

@@ -149,8 +149,8 @@ class TritonRoutes:
         return json_response({"live": True})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        self._name(request)
-        self._frontend.check_ready()
+        name = self._name(request)
+        self._frontend.check_ready(name and resolve(self._frontend, name))
         return json_response({"ready": True})
 
     async def _index(self, _: web.Request) -> web.Response:
@@ -177,7 +177,7 @@ class TritonRoutes:
     async def _submit(self, request: web.Request, infer: bool) -> tuple[TritonReply, Encoding | None]:
         """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
         frontend, name, encoding = self._frontend, self._name(request), None
-        frontend.fleet.check_room()
+        frontend.deployments.find(resolve(frontend, name)).fleet.check_room()
         with HeldBody(frontend.limiter) as held:
             data = await read_body(request, held)
             small = len(data) <= INLINE_JSON_BYTES

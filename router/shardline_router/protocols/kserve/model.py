@@ -28,9 +28,8 @@ OUTPUTS = {
 
 def resolve(frontend: Frontend, name: str, version: str = "") -> str:
     """Returns the router's name for a model that a Triton client names, or raises a 404."""
-    served = frontend.name if name in ALIASES and name not in frontend.names else name
     try:
-        frontend.pick(served)
+        served = frontend.resolve(None if name in ALIASES and name not in frontend.deployments.names else name)
     except ApiError as error:
         error.message += f" {ALIASES[0]!r} also names the first."
         raise
@@ -41,17 +40,20 @@ def resolve(frontend: Frontend, name: str, version: str = "") -> str:
 
 
 def is_ready(frontend: Frontend, name: str = "", version: str = "") -> bool:
+    """Says whether a model can answer, or with no name, whether the server can."""
     try:
-        resolve(frontend, name, version)
-        frontend.check_ready()
+        served = resolve(frontend, name, version)
+        frontend.check_ready(name and served)
     except ApiError:
         return False
     return True
 
 
 def repository_index(frontend: Frontend) -> list[Json]:
-    state = "READY" if is_ready(frontend) else "UNAVAILABLE"
-    return [{"name": name, "version": VERSION, "state": state} for name in dict.fromkeys([*ALIASES, *frontend.names])]
+    return [
+        {"name": name, "version": VERSION, "state": "READY" if is_ready(frontend, name) else "UNAVAILABLE"}
+        for name in dict.fromkeys([*ALIASES, *frontend.deployments.names])
+    ]
 
 
 def server_metadata() -> Json:

@@ -94,7 +94,7 @@ class Exchange:
         return self._frontend.keyring.identify(self.header("authorization"), self.header("x-api-key"))
 
     def tracing(self, method: str, routine: bool = False) -> AbstractContextManager[Trace]:
-        return self._frontend.fleet.meters.tracing(f"grpc/{method}", self.header(REQUEST_ID_HEADER.lower()), routine)
+        return self._frontend.meters.tracing(f"grpc/{method}", self.header(REQUEST_ID_HEADER.lower()), routine)
 
     async def read_one(self, limit: int) -> bytes:
         seconds = BODY_SECONDS if limit > SMALL_BODY_BYTES else HEADER_SECONDS  # a probe needs no key
@@ -148,7 +148,7 @@ class Exchange:
 
     async def infer(self) -> None:
         with self._frontend.limiter.admit():
-            self._frontend.fleet.check_room()
+            self._frontend.check_room()
             reply = await self._submit(await self.read_one(MAX_BODY_BYTES), StreamEnvelope())
             if reply is None:
                 raise invalid("stop", "The input 'stop' works only in ModelStreamInfer. Cancel the call instead.")
@@ -205,7 +205,7 @@ class Exchange:
                 return None
             if stack is not None:
                 stack.enter_context(frontend.limiter.admit())
-                frontend.fleet.check_room()
+                frontend.check_room()
             return await submit(frontend, call, len(data))
 
     async def _relay(self, reply: TritonReply, envelope: StreamEnvelope) -> None:

@@ -46,7 +46,7 @@ class OpenAIRoutes:
 
     async def _generate(self, shape: GenerationShape, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit():
-            self._frontend.fleet.check_room()
+            self._frontend.check_room()
             reply = await self._submit(request, shape)
             reply.names_replica = request.path == DASHBOARD_CHAT
             # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
@@ -61,13 +61,13 @@ class OpenAIRoutes:
         with HeldBody(frontend.limiter) as held:
             data = await read_body(request, held, frontend.chat_bytes if shape is ChatBody else MAX_BODY_BYTES)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, shape)
-            name = body.model or frontend.name
+            name = frontend.resolve(body.model)
             state = await frontend.submit(asked, name, len(data))
             return ChatReply(state, body, name) if isinstance(body, ChatBody) else CompletionReply(state, body, name)
 
     def _translate(self, data: bytes, shape: GenerationShape) -> tuple[CompletionBody | ChatBody, Request]:
         body = validate(parse_object(data), shape, self._frontend.lenient)
-        self._frontend.pick(body.model or "")
+        self._frontend.resolve(body.model)
         return body, to_request(body, self._frontend.lenient)
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
@@ -78,7 +78,8 @@ class OpenAIRoutes:
 
     def _text(self, data: bytes) -> Json:
         body = validate(parse_object(data), DetokenizeBody, self._frontend.lenient)
-        return {"prompt": InputProcessor(self._frontend.pick(body.model or "")).detokenize(body.tokens, "tokens")}
+        model = self._frontend.pick(self._frontend.resolve(body.model))
+        return {"prompt": InputProcessor(model).detokenize(body.tokens, "tokens")}
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         frontend = self._frontend
@@ -86,18 +87,18 @@ class OpenAIRoutes:
             data = await read_body(request, held, frontend.chat_bytes)
             body, prompt = await frontend.run(small := len(data) <= INLINE_TEXT_BYTES, self._prompt, data)
             if isinstance(prompt, Conversation) and prompt.images:
-                prompt, small = await frontend.load_images(prompt, body.model or "", held_images), False
+                prompt, small = await frontend.load_images(prompt, frontend.resolve(body.model), held_images), False
             return await send_json(request, await frontend.run(small, self._tokens, body, prompt), {})
 
     def _prompt(self, data: bytes) -> tuple[TokenizeBody, str | Conversation]:
         body = validate(parse_object(data), TokenizeBody, self._frontend.lenient)
-        self._frontend.pick(body.model or "")
+        defaults = self._frontend.deployments.for_request(body.model, "generate").defaults
         if (body.prompt is None) == (body.messages is None):
             raise invalid("prompt", "Send either prompt or messages.")
-        return body, self._frontend.defaults.conversation(conversation(body)) if body.prompt is None else body.prompt
+        return body, defaults.conversation(conversation(body)) if body.prompt is None else body.prompt
 
     def _tokens(self, body: TokenizeBody, prompt: str | Conversation) -> Json:
-        model, is_text = self._frontend.pick(body.model or ""), isinstance(prompt, str)
+        model, is_text = self._frontend.pick(self._frontend.resolve(body.model)), isinstance(prompt, str)
         special = is_text if body.add_special_tokens is None else body.add_special_tokens
         tokens = InputProcessor(model).tokenize(prompt, "prompt" if is_text else "messages", special)
         labels = (list(map(model.tokenizer.vocabulary.label, run)) for run in in_runs(tokens, _RUN_TOKENS))
@@ -109,7 +110,7 @@ class OpenAIRoutes:
         }
 
     async def _list_models(self, _: web.Request) -> web.Response:
-        names = self._frontend.names
+        names = self._frontend.deployments.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # for Anthropic's clients
         return json_response({"object": "list", "data": list(map(self._describe_model, names))} | page)
 
@@ -117,14 +118,17 @@ class OpenAIRoutes:
         return json_response(self._describe_model(request.match_info["id"]))
 
     def _describe_model(self, name: str) -> Json:
-        context = self._frontend.fleet.state.max_model_len
+        deployment = self._frontend.deployments.find(name)
+        context = deployment.fleet.state.max_model_len
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "shardline",
-            "parent": self._frontend.name if self._frontend.pick(name).adapter else None,
+            "parent": deployment.name if deployment.pick(name).adapter else None,
             "max_model_len": context,
+            "task": deployment.fleet.model.task,
+            "status": deployment.status,
             # Anthropic's clients read these.
             "type": "model",
             "display_name": name,

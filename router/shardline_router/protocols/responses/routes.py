@@ -49,7 +49,7 @@ class ResponsesRoutes:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit(), HeldBody(self._frontend.limiter) as held:
-            self._frontend.fleet.check_room()
+            self._frontend.check_room()
             reply = await self._submit(request, held)
             return await reply.respond(request)
 
@@ -58,7 +58,7 @@ class ResponsesRoutes:
         frontend = self._frontend
         body, items, size = await self._read(request, held)
         asked, callees = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
-        name = body.model or frontend.name
+        name = frontend.resolve(body.model)
         state = await frontend.submit(asked, name, size)
         # The reply keeps the items, to store them. What the prompt's limits do not cover stays on the budget.
         held.release(len(state.tokenized.prompts[0].tokens) * MAX_CHARACTERS_PER_TOKEN)
@@ -74,7 +74,7 @@ class ResponsesRoutes:
 
     def _validate(self, data: bytes) -> ResponsesBody:
         body = validate(parse_object(data), ResponsesBody, self._frontend.lenient)
-        self._frontend.pick(body.model or "")
+        self._frontend.resolve(body.model)
         if (size := len(msgspec.json.encode(body.metadata))) > SMALL_BODY_BYTES:  # every ping repeats it
             raise invalid("metadata", f"metadata has {size} bytes; the limit is {SMALL_BODY_BYTES}.")
         return body
@@ -84,7 +84,7 @@ class ResponsesRoutes:
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
             body, items, size = await self._read(request, held)
             asked, _ = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
-            count = await count_tokens(frontend, asked, body.model or "", size <= INLINE_TEXT_BYTES)
+            count = await count_tokens(frontend, asked, frontend.resolve(body.model), size <= INLINE_TEXT_BYTES)
             return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def _refuse_websocket(self, request: web.Request) -> web.Response:
