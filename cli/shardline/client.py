@@ -47,6 +47,10 @@ class Draining(TypedDict, total=False):
     timeout_seconds: float | None  # for the whole operation, or it is cancelled
 
 
+class Change(Draining, total=False):
+    model: str | None  # the name or an alias of the model to change
+
+
 class Client:
     """Administers a server and chats with it.
 
@@ -54,6 +58,8 @@ class Client:
 
     A method that starts an operation returns it once it is done, or raises OperationError. With `wait=False` it returns
     at once; pass the id to `wait`, `operation` or `cancel`. Paths are the server's.
+
+    Where a server has several models, `model` says which one a call is for. The default is the first.
     """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, admin_key: str | None = None) -> None:
@@ -70,8 +76,23 @@ class Client:
         self._admin_key = admin_key or (local and stored_key(port or 80)) or os.environ.get("SHARDLINE_ADMIN_KEY")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
 
-    def status(self) -> dict[str, Any]:
-        return self._admin("status", dict[str, Any])
+    def status(self, model: str | None = None) -> dict[str, Any]:
+        """Describes the server and one model, and under `models` all of them."""
+        return self._admin("status" if model is None else f"status?model={quote(model, safe='')}", dict[str, Any])
+
+    def models(self) -> list[dict[str, Any]]:
+        """Describes every model, whether or not it has replicas now."""
+        return list(self.status()["models"])
+
+    def add_model(
+        self, name: str, source: Place, *, wait: bool = True, timeout_seconds: float | None = None, **settings: Any
+    ) -> Operation:
+        """Serves another model under `name`. `settings` are a model's flags of `serve`, such as replicas="0:2"."""
+        return self._start("models", wait, name=name, source=source, timeout_seconds=timeout_seconds, **settings)
+
+    def remove_model(self, name: str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
+        """Stops serving a model and its adapters, once their open requests have ended."""
+        return self._start(f"models/{quote(name, safe='')}", wait, "DELETE", **draining)
 
     def load(
         self,
@@ -85,27 +106,27 @@ class Client:
         load_format: str | None = None,
         readers: int | None = None,
         wait: bool = True,
-        **draining: Unpack[Draining],
+        **change: Unpack[Change],
     ) -> Operation:
         places = {"source": source, "key_file": key_file, "tokenizer": tokenizer, "model_config": model_config}
         reading = {"revision": revision, "hf_overrides": hf_overrides, "load_format": load_format, "readers": readers}
-        return self._start("load", wait, **places, **reading, **draining)
+        return self._start("load", wait, **places, **reading, **change)
 
     def quantize(
-        self, scheme: str, *, calibrate: str | None = None, wait: bool = True, **draining: Unpack[Draining]
+        self, scheme: str, *, calibrate: str | None = None, wait: bool = True, **change: Unpack[Change]
     ) -> Operation:
         """`calibrate` is "auto", or a text or JSONL file that the server can read."""
-        return self._start("quantize", wait, scheme=scheme, calibrate=calibrate, **draining)
+        return self._start("quantize", wait, scheme=scheme, calibrate=calibrate, **change)
 
-    def reshard(self, tp: int, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        return self._start("reshard", wait, tp=tp, **draining)
+    def reshard(self, tp: int, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
+        return self._start("reshard", wait, tp=tp, **change)
 
-    def scale(self, replicas: int | str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        """Sets the number of replicas, or a range such as "1:4", which turns autoscaling on."""
-        return self._start("scale", wait, replicas=replicas, **draining)
+    def scale(self, replicas: int | str, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
+        """Sets the number of replicas, or a range to autoscale in, such as "1:4". With "0:4" it starts on demand."""
+        return self._start("scale", wait, replicas=replicas, **change)
 
-    def rollback(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        return self._start("rollback", wait, **draining)
+    def rollback(self, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
+        return self._start("rollback", wait, **change)
 
     def save(
         self,
@@ -114,9 +135,12 @@ class Client:
         format: Literal["safetensors", "tensorizer"] = "safetensors",
         key_file: Place | None = None,
         overwrite: bool = False,
+        model: str | None = None,
         wait: bool = True,
     ) -> Operation:
-        return self._start("save", wait, target=target, format=format, key_file=key_file, overwrite=overwrite)
+        return self._start(
+            "save", wait, target=target, format=format, key_file=key_file, overwrite=overwrite, model=model
+        )
 
     def add_adapter(
         self,
@@ -126,26 +150,25 @@ class Client:
         revision: str | None = None,
         key_file: Place | None = None,
         wait: bool = True,
-        **draining: Unpack[Draining],
+        **change: Unpack[Change],
     ) -> Operation:
         """Serves a LoRA adapter under `name`, in place of any adapter of that name."""
-        return self._start("adapters", wait, name=name, source=source, revision=revision, key_file=key_file, **draining)
+        return self._start("adapters", wait, name=name, source=source, revision=revision, key_file=key_file, **change)
 
-    def remove_adapter(self, name: str, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        started = self._admin(f"adapters/{quote(name, safe='')}", Operation, draining, "DELETE")
-        return self.wait(started.id) if wait else started
+    def remove_adapter(self, name: str, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
+        return self._start(f"adapters/{quote(name, safe='')}", wait, "DELETE", **change)
 
-    def sleep(self, *, wait: bool = True, **draining: Unpack[Draining]) -> Operation:
-        return self._start("sleep", wait, **draining)
+    def sleep(self, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
+        return self._start("sleep", wait, **change)
 
-    def wake(self, *, wait: bool = True) -> Operation:
-        return self._start("wake", wait)
+    def wake(self, *, model: str | None = None, wait: bool = True) -> Operation:
+        return self._start("wake", wait, model=model)
 
-    def flush_cache(self, *, wait: bool = True) -> Operation:
-        return self._start("flush-cache", wait)
+    def flush_cache(self, *, model: str | None = None, wait: bool = True) -> Operation:
+        return self._start("flush-cache", wait, model=model)
 
-    def rpc(self, method: str, *, wait: bool = True) -> Operation:
-        return self._start("rpc", wait, method=method)
+    def rpc(self, method: str, *, model: str | None = None, wait: bool = True) -> Operation:
+        return self._start("rpc", wait, method=method, model=model)
 
     def operation(self, operation_id: str) -> Operation:
         return self._admin(f"operations/{quote(operation_id, safe='')}", Operation)
@@ -158,9 +181,12 @@ class Client:
         route = f"operations/{quote(operation_id, safe='')}?wait={wait}"
         return self._admin(route, Operation, method="DELETE")
 
-    def operations(self) -> list[Operation]:
-        """Lists the recorded operations, oldest first."""
-        return self._admin("operations", dict[str, list[Operation]])["operations"]
+    def operations(self, model: str | None = None) -> list[Operation]:
+        """Lists the recorded operations, oldest first: all of them, or one model's."""
+        recorded = self._admin("operations", dict[str, list[Operation]])["operations"]
+        if model is not None and all(each.model != model for each in recorded):  # a removed model has no status
+            model = self.status(model)["model"]
+        return [each for each in recorded if model in (None, each.model)]
 
     def wait(self, operation_id: str, on_progress: Callable[[Operation], None] = lambda _: None) -> Operation:
         pause, longest = POLL_SECONDS
@@ -170,6 +196,11 @@ class Client:
         if operation.state == "failed":
             raise OperationError(operation)
         return operation
+
+    def chat_models(self) -> list[str]:
+        """Lists the names that `chat` takes as `model`. It needs no admin key."""
+        listed = self._parse(b"".join(self._lines("/v1/models", self._api_key, None)))
+        return [each["id"] for each in listed.get("data", ()) if each.get("task", "generate") == "generate"]
 
     def chat(self, messages: list[dict[str, str]], **parameters: Any) -> Iterator[str]:
         """Yields the answer's text as it comes. `parameters` are those of /v1/chat/completions."""
@@ -185,9 +216,9 @@ class Client:
                 yield "".join(choice["delta"].get("content") or "" for choice in event["choices"])
         raise ClientError(f"{self.url} ended the stream before the answer was complete.")
 
-    def _start(self, route: str, wait: bool, **body: object) -> Operation:
+    def _start(self, route: str, wait: bool, verb: str = "POST", /, **body: object) -> Operation:
         """Sends a command to /admin/ROUTE, which the router's `AdminRoutes` handles."""
-        started = self._admin(route, Operation, body)
+        started = self._admin(route, Operation, {name: v for name, v in body.items() if v is not None}, verb)
         return self.wait(started.id) if wait else started
 
     def _admin(self, route: str, shape: type[T], body: object = None, method: str | None = None) -> T:

@@ -40,6 +40,7 @@ def counts(least: int, most: int) -> CommaList:
 
 @click.command()
 @click.argument("model", required=False)
+@click.option("--model", "model_flag", help="MODEL, as a flag.")
 @click.option("--workload", type=names(WORKLOADS), help=f"{', '.join(each.title for each in WORKLOADS.values())}.")
 @click.option("--sweep", type=names(SWEEPS), help="prefill (by prompt length), decode (256 tokens) or depth.")
 @click.option("--batch-size", "--concurrency", "batch_size", type=counts(1, 4096), help="Users at once.  [default: 1]")
@@ -52,12 +53,15 @@ def counts(least: int, most: int) -> CommaList:
 @flags_of(RemoteSettings)
 @flags_of(CapacitySettings)
 @flags_of(ModelSettings)
-def bench(model: str | None, **flags: Any) -> int:
+def bench(model: str | None, model_flag: str | None, **flags: Any) -> int:
     """Measure the speed of MODEL with no server, or of the server at --url.
 
     Every combination of the listed sizes is measured. The flags from --api-key to --max-users need --url, and those
     after them are for MODEL.
     """
+    if model and model_flag:
+        raise click.UsageError("Give MODEL or --model, and not both.")
+    model = model or model_flag
     run = RunSettings(**_pick(RunSettings, flags))
     if not flags["find_capacity"]:
         _refuse(_pick(CapacitySettings, flags), "needs --find-capacity")

@@ -8,16 +8,21 @@ from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from shardline.client import DEFAULT_URL, Client, ClientError, OperationError
 from shardline.commands.convert import keygen
-from shardline.inputs.flags import JsonObject
+from shardline.inputs.flags import JsonObject, flags_of
+from shardline.inputs.models import parse_model
 from shardline_core.admin.record import Operation
+from shardline_core.errors import without_secrets
+from shardline_core.settings import SPECULATE_MODES, DeploymentSettings
 
 Decorated = Callable[..., Any]
 
 url_flag = click.option("--url", default=DEFAULT_URL, show_default=True, help="The server.")
 admin_key_flag = click.option("--admin-key", envvar="SHARDLINE_ADMIN_KEY", help="Found by itself for a local server.")
+model_flag = click.option("--model", help="Which model, by its name or an alias, if the server has several.")
 key_file_flag = click.option("--key-file", help="A key from `keygen`: a file or a URI that the server can read.")
 drain_seconds_flag = partial(
     click.option, "--drain-seconds", type=click.FloatRange(0, 86400), default=120.0, show_default=True
@@ -34,10 +39,11 @@ ADAPTER_DRAIN_FLAGS = (
 
 
 @click.group()
+@model_flag
 @url_flag
 @admin_key_flag
-def admin(url: str, admin_key: str | None) -> None:
-    """Inspect and change a running server."""
+def admin(**_: object) -> None:
+    """Inspect and change a running server. A change is for its first model, unless --model names another."""
 
 
 admin.add_command(keygen)
@@ -49,11 +55,11 @@ def operation(*flags: Callable[[Decorated], Decorated]) -> Callable[[Decorated],
     def decorate(start: Decorated) -> click.Command:
         def command(url: str, admin_key: str | None, as_json: bool, wait: bool, **parameters: Any) -> None:
             client = _client()
-            _follow(client, start(client, **parameters), as_json, wait)
+            _follow(client, start(client, **parameters | {"model": _flag("model")}), as_json, wait)
 
         json_flag = click.option("--json", "as_json", is_flag=True, help="Print the operation as JSON.")
         wait_flag = click.option("--wait/--no-wait", default=True, help="--no-wait prints its id and returns.")
-        for flag in reversed((*flags, json_flag, wait_flag, url_flag, admin_key_flag)):
+        for flag in reversed((*flags, model_flag, json_flag, wait_flag, url_flag, admin_key_flag)):
             command = flag(command)
         return admin.command(start.__name__.replace("_", "-"), help=start.__doc__)(command)
 
@@ -61,47 +67,103 @@ def operation(*flags: Callable[[Decorated], Decorated]) -> Callable[[Decorated],
 
 
 @admin.command()
+@model_flag
 @url_flag
 @admin_key_flag
 def status(**_: object) -> None:
-    """Print the replicas and their ranks as JSON."""
-    _print_json(_client().status())
+    """Print a model's replicas and their ranks as JSON, with every model's under `models`."""
+    _print_json(_client().status(_flag("model")))
+
+
+@admin.command()
+@click.option("--json", "as_json", is_flag=True, help="Print all that `status` has on each.")
+@model_flag
+@url_flag
+@admin_key_flag
+def models(as_json: bool, **_: object) -> None:
+    """List the models, with those that are asleep or wait for a request."""
+    described = _client().status(only := _flag("model"))
+    listed = [each for each in described["models"] if only is None or each["name"] == described["model"]]
+    if as_json:
+        _print_json(listed)
+        return
+    rows = [["NAME", "TASK", "STATUS", "REPLICAS", "TP", "WEIGHTS", "REQUESTS", "SOURCE"], *map(_model_row, listed)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @admin.command()
 @click.argument("operation_id", metavar="[ID]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@model_flag
 @url_flag
 @admin_key_flag
 def operations(operation_id: str | None, as_json: bool, **_: object) -> None:
     """List who changed what, or print one operation as JSON."""
+    client, model = _client(), _flag("model")
     if operation_id or as_json:
-        _print_json(_client().operation(operation_id) if operation_id else _client().operations())
+        _print_json(client.operation(operation_id) if operation_id else client.operations(model))
         return
-    for each in _client().operations():
-        what = {name: value for name, value in each.parameters.items() if name not in ("drain_seconds", "force")}
+    several = len({each.model for each in client.operations()}) > 1 or len(client.status().get("models", ())) > 1
+    for each in client.operations(model):
+        what = {name: v for name, v in each.parameters.items() if name not in ("model", "drain_seconds", "force")}
+        kind = f"{each.model}  {each.kind}" if several else each.kind
         who = "@".join(filter(None, [each.user, each.address]))
-        click.echo(f"{each.created}  {each.id}  {each.state:7}  {who}  {each.kind} {json.dumps(what) if what else ''}")
+        click.echo(f"{each.created}  {each.id}  {each.state:7}  {who}  {kind} {json.dumps(what) if what else ''}")
 
 
 @admin.command()
 @click.argument("operation_id", metavar="[ID]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the operation as JSON.")
 @click.option("--wait/--no-wait", default=True, help="--no-wait returns while it rolls back.")
+@model_flag
 @url_flag
 @admin_key_flag
 def cancel(operation_id: str | None, as_json: bool, wait: bool, **_: object) -> None:
     """Cancel the operation ID, or the one that is running, and roll it back."""
     client = _client()
     if operation_id is None:
-        if not (running := [each.id for each in client.operations() if each.state == "running"]):
+        if not (running := [each for each in client.operations(_flag("model")) if each.state == "running"]):
             raise ClientError("No operation is running or queued.")
-        operation_id = running[0]
+        if len(names := dict.fromkeys(each.model for each in running)) > 1:
+            raise ClientError(f"Operations are running for {', '.join(names)}. Give an ID, or --model.")
+        operation_id = running[0].id
     ended = client.cancel(operation_id, wait=wait)
     if as_json:
         _print_json(ended)
     else:
         click.echo(f"{ended.id} ({ended.kind}) is {'rolling back' if ended.state == 'running' else 'cancelled'}.")
+
+
+@operation(click.argument("words", metavar="[NAME] SOURCE", nargs=-1), flags_of(DeploymentSettings), DRAIN_FLAGS[2])
+def add_model(client: Client, words: tuple[str, ...], model: str | None, **flags: Any) -> Operation:
+    """Serve another model beside the others: a hub id, a folder, a file or a URI. NAME=SOURCE works too.
+
+    A flag that is left out is taken from the server's own, unless it describes a checkpoint, as --revision does.
+    """
+    own = parse_model(words[-1]) if words else {}
+    names = {*words[:-1], *own.get("served_model_name", ()), *filter(None, [model])}
+    if not own or len(names) > 1:
+        raise click.UsageError("Give one source, and at most one name: add-model NAME SOURCE.")
+    typed = click.get_current_context().get_parameter_source
+    settings = {name: value for name, value in flags.items() if typed(name) is ParameterSource.COMMANDLINE}
+    for name in settings.keys() & {"tokenizer", "model_config", "key_file", "chat_template", "calibrate", "speculate"}:
+        if settings[name] not in SPECULATE_MODES:  # which have --calibrate's auto and off
+            settings[name] = _absolute(client, settings[name])
+    if adapters := settings.get("adapters"):
+        pairs = (pair.partition("=") for pair in adapters.split(","))
+        settings["adapters"] = ",".join(f"{name}{sign}{_absolute(client, source)}" for name, sign, source in pairs)
+    [name] = names or settings.get("served_model_name", ())[:1] or [without_secrets(own["model"])]
+    return client.add_model(name, _absolute(client, own["model"]) or own["model"], **settings, wait=False)
+
+
+@operation(click.argument("name", required=False), *DRAIN_FLAGS)
+def remove_model(client: Client, name: str | None, model: str | None, **parameters: Any) -> Operation:
+    """Stop serving the model NAME and its adapters. Its open requests run to their end."""
+    if len(names := set(filter(None, [name, model]))) != 1:
+        raise click.UsageError("Name one model: remove-model NAME.")
+    return client.remove_model(names.pop(), **parameters, wait=False)
 
 
 @operation(
@@ -145,7 +207,7 @@ def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
     ),
 )
 def scale(client: Client, replicas: str, **parameters: Any) -> Operation:
-    """Set the number of replicas, or a range MIN:MAX for autoscaling."""
+    """Set the number of replicas, or a range MIN:MAX for autoscaling. 0:MAX starts the model on demand."""
     return client.scale(replicas, **parameters, wait=False)
 
 
@@ -199,32 +261,53 @@ def sleep(client: Client, **parameters: Any) -> Operation:
 
 
 @operation()
-def wake(client: Client) -> Operation:
+def wake(client: Client, model: str | None) -> Operation:
     """Serve again after `sleep`."""
-    return client.wake(wait=False)
+    return client.wake(model=model, wait=False)
 
 
 @operation()
-def flush_cache(client: Client) -> Operation:
+def flush_cache(client: Client, model: str | None) -> Operation:
     """Forget every cached prefix."""
-    return client.flush_cache(wait=False)
+    return client.flush_cache(model=model, wait=False)
 
 
 @operation(click.argument("method"))
-def rpc(client: Client, method: str) -> Operation:
+def rpc(client: Client, method: str, model: str | None) -> Operation:
     """Call checksum or memory on every rank."""
-    return client.rpc(method, wait=False)
+    return client.rpc(method, model=model, wait=False)
+
+
+def _flag(name: str) -> Any:
+    """Returns --url, --admin-key or --model, which may come before or after the subcommand."""
+    context = click.get_current_context()
+    typed_here = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    return (context if typed_here else context.parent or context).params[name]
 
 
 def _client() -> Client:
-    """Makes the client from --url and --admin-key, which may come before or after the subcommand."""
-    context = click.get_current_context()
+    return Client(_flag("url"), admin_key=_flag("admin_key"))
 
-    def flag(name: str) -> Any:
-        typed_here = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-        return (context if typed_here else context.parent or context).params[name]
 
-    return Client(flag("url"), admin_key=flag("admin_key"))
+def _model_row(model: dict[str, Any]) -> list[str]:
+    ready, least, most = (
+        sum(each["state"] == "ready" for each in model["replicas"]),
+        model["min_replicas"],
+        model["max_replicas"],
+    )
+    replicas = f"{ready} of {least}" + f":{most}" * (least < most)
+    tp = next((str(each["tp"]) for each in model["replicas"]), "-")
+    weights = model["dtype"] if model["quantize"] == "none" else model["quantize"]
+    return [
+        model["name"],
+        model["task"],
+        model["status"],
+        replicas,
+        tp,
+        weights,
+        str(model["open_requests"]),
+        model["source"],
+    ]
 
 
 def _absolute(client: Client, name: str | None) -> str | None:
@@ -259,6 +342,8 @@ def _follow(client: Client, started: Operation, as_json: bool, wait: bool) -> No
 
 
 def _summarize(ended: Operation) -> str:
+    if ended.kind in ("models", "remove-model"):
+        return f"{'Added' if ended.kind == 'models' else 'Removed'} {ended.model} in {ended.seconds:.1f} s."
     summary, line = ended.summary, f"{ended.kind} is done in {ended.seconds:.1f} s."
     if "target" in summary:
         line += (

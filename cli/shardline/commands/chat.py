@@ -62,13 +62,17 @@ class Conversation:
 @click.argument("message", required=False)
 @url_flag
 @click.option("--api-key", envvar="SHARDLINE_API_KEY", help="The server's API key, if it has one.")
+@click.option("--model", help="A model or an adapter.  [default: the first that generates]")
 @click.option("--system", help="A system message.")
 @click.option("--temperature", type=float, default=0.7, show_default=True, help="0 is greedy.")
 @click.option("--max-tokens", type=int, help="The longest answer.")
 @click.option("--seed", type=int, help="Makes the answers repeatable.")
 def chat(message: str | None, url: str, api_key: str | None, system: str | None, **parameters: Any) -> None:
     """Chat with a running server, or print its answer to MESSAGE."""
-    conversation = Conversation(Client(url, api_key), system, parameters)
+    client = Client(url, api_key)
+    if parameters["model"] is None:
+        parameters["model"] = next(iter(client.chat_models()), None)
+    conversation = Conversation(client, system, parameters)
     if message is None:
         conversation.run()
     else:

@@ -42,4 +42,5 @@ class Bars:
 
     def show_operation(self, operation: Operation) -> None:
         if now := operation.progress:
-            self.show({now.stage: Progress(f"{operation.kind}: {now.stage}", now.done, now.total)})
+            kind = f"adding {operation.model}" if operation.kind == "models" else operation.kind
+            self.show({now.stage: Progress(f"{kind}: {now.stage}", now.done, now.total)})

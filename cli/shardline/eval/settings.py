@@ -34,7 +34,7 @@ class Method(Struct, frozen=True, kw_only=True):
 
 class EvalSettings(Struct, frozen=True, kw_only=True):
     url: Annotated[str, about("An OpenAI-style server.")] = DEFAULT_URL
-    model: Annotated[str | None, about("The server's name for the model.", default="the first that it lists")] = None
+    model: Annotated[str | None, about("The server's name for the model.", default="the first that generates")] = None
     api_key: Annotated[str | None, about("The server's API key.", env="SHARDLINE_API_KEY")] = None
     baseline: Annotated[str | None, about("Compare with this: another server's URL, or a file from --save.")] = None
     baseline_model: Annotated[str | None, about("The baseline server's name for its model.")] = None

@@ -17,6 +17,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 class _Model(Struct):
     id: str
+    task: object = None  # only Shardline says, and another server may mean anything by it
 
 
 class _Models(Struct):
@@ -24,7 +25,7 @@ class _Models(Struct):
 
 
 class Remote:
-    """An HTTP session, as an async context manager. With no `model`, it uses the first that the server lists."""
+    """An HTTP session, as an async context manager. With no `model`, it uses the first listed that generates."""
 
     url_flag, key_flag, model_flag = "--url", "--api-key", "MODEL"  # for errors
 
@@ -66,7 +67,8 @@ class Remote:
                 if response.status != 200:
                     advice = f"Check {self.key_flag}." if response.status in (401, 403) else advice
                     raise SetupError(f"{url} answered {(await refusal(response)).rstrip('.')}. {advice}")
-                return msgspec.json.decode(await response.read(), type=_Models).data[0].id
+                models = msgspec.json.decode(await response.read(), type=_Models).data
+                return next((each for each in models if each.task not in ("embed", "rerank")), models[0]).id
         except NETWORK_ERRORS as error:
             raise SetupError(f"No answer from {self.url} ({first_line(error)}). Is a server running there?") from error
         except (msgspec.DecodeError, IndexError) as error:
