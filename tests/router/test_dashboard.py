@@ -1,6 +1,7 @@
 """The dashboard in Chromium, in front of scripted replicas. The server has an API key, which the page is not given."""
 
 import asyncio
+import json
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from shardline_cluster.state import NodeFault, OperationFailed, RankState
 from shardline_core.admin.record import Progress
 from shardline_core.errors import SetupError
 from shardline_core.messages import Cancel, Output
+from shardline_core.served import Pooling
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
 THE = 260
@@ -291,6 +293,105 @@ def test_a_phones_header_does_not_overlap_when_the_connection_is_lost(browse):
         assert await tab.value(
             "[...document.querySelector('header').children].every(e => e.scrollWidth <= e.clientWidth)"
         )
+
+    browse(scenario)
+
+
+def row(name):
+    return f"#models [data-key={json.dumps(name)}]"
+
+
+def test_every_model_is_listed_and_the_page_describes_the_chosen_one(browse):
+    async def scenario(rig, tab):
+        embedding = replace(rig.fleet.model, pooling=Pooling(task="embed", dimensions=8))
+        await rig.add_model("embedder", embedding)
+        other, _ = await rig.add_model(MARKUP), await rig.add_model("spare", on_demand=True)
+        await tab.shows(
+            "#models", "org/model serving generate", "embedder serving embed", f"{MARKUP} serving", "spare idle"
+        )
+
+        await tab.click(row("spare"))
+        assert "r0" not in await tab.shows("#fleet", "starts on its next request")
+        await tab.open(f"{rig.url}/dashboard?again#model=embedder")
+        await tab.shows(".served", "embedder")
+        assert "KV cache" not in await tab.shows("#fleet", "input tokens/s", "r0 ready")
+
+        await tab.click(row(MARKUP))
+        await tab.shows(".served", MARKUP)
+        assert await tab.value("document.getElementById('chat-model').length") == 3
+        await tab.enter("#message", "Hello")
+        await answer(other, THE, finish="stop")
+        await tab.shows(".turn", "Hello the")
+        await tab.resize(375, 700)
+        assert await tab.value("document.documentElement.scrollWidth <= innerWidth")
+
+        await rig.router.remove(other.deployment)
+        await tab.shows(".served", "org/model")
+
+    browse(scenario)
+
+
+def test_each_change_is_confirmed_sent_for_the_chosen_model_and_followed_to_its_end(browse):
+    async def scenario(rig, tab):
+        await rig.add_model("a/b #1")
+        await tab.shows("#models", "a/b #1")
+        await tab.click(row("a/b #1"))
+        await tab.shows(".served", "a/b #1")
+        for action, typed, question, expected in [
+            ("load", MARKUP, f"of a/b #1 with {MARKUP}?", {"route": "load", "source": MARKUP}),
+            ("quantize", None, "from none to int8?", {"route": "quantize", "scheme": "int8"}),
+            ("scale", "0:2", "to 0:2 replica(s)?", {"route": "scale", "replicas": "0:2"}),
+            ("reshard", "2", "2 rank(s)?", {"route": "reshard", "tp": 2}),
+            ("rollback", None, "Undo the last change", {"route": "rollback"}),
+            ("remove", None, "Remove a/b #1 and", {"route": "remove-model", "name": "a/b #1"}),
+            ("add", "org/new", "Serve org/new?", {"route": "models", "source": "org/new", "name": "org/new"}),
+        ]:
+            await tab.click(f"[data-action={action}]")
+            if typed:
+                await tab.enter("#fields input", typed)
+            elif action == "quantize":
+                await tab.click("#continue", times=2)
+            await tab.shows("#question", question)
+            assert rig.controller.commands.empty()
+            await tab.click("#confirm")
+            command = await rig.controller.commands.get()
+            assert {name: getattr(command, name) for name in expected} == expected
+            assert action in ("add", "remove") or command.model == "a/b #1"
+            rig.controller.outcomes.put_nowait(DONE)
+            await tab.shows("#outcome", "Done in")
+            await tab.click("#close")
+        await tab.shows("#operations", "add-model", "source org/new", "dashboard")
+
+    browse(scenario)
+
+
+def test_a_change_shows_its_progress_and_why_it_was_refused_failed_or_stopped(browse):
+    async def scenario(rig, tab):
+        await tab.click("[data-action=scale]")
+        await tab.enter("#fields input", "many")
+        await tab.click("#confirm")
+        await tab.shows("#dialog", "Replicas", "Invalid replicas", "Continue")
+        await tab.click("#close")
+
+        await tab.click("[data-action=load]")
+        await tab.enter("#fields input", "org/next")
+        await tab.click("#confirm")
+        await rig.controller.commands.get()
+        rig.publish(rig.replica.state(), progress=Progress("preparing", 3, 4))
+        await tab.shows("#dialog", "Preparing 75%")
+        rig.controller.outcomes.put_nowait(SetupError(MARKUP))
+        assert "Done" not in await tab.shows("#dialog", MARKUP)
+
+        for button in ("#back", "#continue", "#confirm"):
+            await tab.click(button)
+        assert (await rig.controller.commands.get()).source == "org/next"
+        await tab.shows("#stop")
+        await tab.click("#stop")
+        await tab.shows("#dialog-error", "cancelled")
+        assert await tab.value("document.querySelectorAll('dialog :is(img, script, b)').length") == 0
+        await tab.click("#close")
+        await tab.click("#lock")
+        assert "org/" not in await tab.value("document.documentElement.outerHTML")
 
     browse(scenario)
 

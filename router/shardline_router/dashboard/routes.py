@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from shardline_cluster.state import OperationFailed
 from shardline_core.admin.record import CANCELLED
 from shardline_router.admin.status import StatusRoutes
+from shardline_router.deployments import Deployment
 from shardline_router.metrics.meters import Meter
 from shardline_router.protocols.replies import json_response
 
@@ -63,31 +64,45 @@ class DashboardRoutes:
         """Redirects by a relative URL, so that a proxy may serve the router under a prefix."""
         return web.Response(status=308, headers={"Location": "../dashboard"})
 
-    async def _data(self, _: web.Request) -> web.Response:
+    async def _data(self, request: web.Request) -> web.Response:
+        """Describes one model as /admin/status does, with every model's summary and the recent operations."""
         operations = await self._controller.operations.remote()
         running = [each for each in operations if each.state == "running"]
         ended = [each for each in operations if each.state != "running"][::-1]
         failed = [each for each in ended if each.error and each.error.code != CANCELLED][:_ENDED_OPERATIONS]
         ended = [each for index, each in enumerate(ended) if index < _ENDED_OPERATIONS or each in failed]
-        meters = self._status.frontend.deployments.find(None).fleet.meters
-        data = {
+        data: dict[str, object] = {"deployments": []}
+        if chosen := self._chosen(request):
+            data, meters = self._status.describe(chosen.name), chosen.fleet.meters
+            data |= {
+                "id": chosen.id,
+                "deployments": data["models"],
+                "refusals": meters.refusals.total(),
+                "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
+            }
+        data |= {
             "uptime": time.monotonic() - self._started,
             "boot_id": self._boot_id,
             "models": self._status.frontend.deployments.names,
-            "refusals": meters.refusals.total(),
-            "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
             "operations": [replace(each, results=[], summary={}) for each in running + ended],
         }
-        return json_response(self._status.describe() | data, headers=_UNCACHED)
+        return json_response(data, headers=_UNCACHED)
 
-    async def _ranks(self, _: web.Request) -> web.Response:
+    async def _ranks(self, request: web.Request) -> web.Response:
         """Reports each rank's memory and CPU time. It has its own route because it waits for a step to end."""
+        chosen = self._chosen(request)
         rows: Sequence[dict[str, object]]
         try:
-            rows = await self._controller.memory.remote(self._status.frontend.deployments.find(None).id)
+            rows = await self._controller.memory.remote(chosen.id) if chosen else []
         except OperationFailed as failure:
             rows = [row for row in failure.results if "result" in row]
-        return json_response({"uptime": time.monotonic() - self._started, "ranks": rows}, headers=_UNCACHED)
+        data = {"uptime": time.monotonic() - self._started, "id": chosen and chosen.id, "ranks": rows}
+        return json_response(data, headers=_UNCACHED)
+
+    def _chosen(self, request: web.Request) -> Deployment | None:
+        """Returns the model that the page asks for, or the first if that one has gone."""
+        listed, name = self._status.frontend.deployments.listed, request.query.get("model", "")
+        return min(listed, key=lambda each: not each.has(name), default=None)
 
 
 def _totals(meter: Meter) -> dict[str, float]:
@@ -99,6 +114,8 @@ def _totals(meter: Meter) -> dict[str, float]:
         "first_seconds": meter.first_token.sum,
         "gaps": sum(meter.token_gap.counts),
         "gap_seconds": meter.token_gap.sum,
+        "requests": sum(meter.duration.counts),
+        "request_seconds": meter.duration.sum,
         "accepted": meter.accepted_drafts,
         "rejected": meter.rejected_drafts,
         "preemptions": meter.preemptions,

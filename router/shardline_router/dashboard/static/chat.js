@@ -14,9 +14,19 @@ export function forgetChat() {
   byId("no-turns").hidden = false;
 }
 
-/** The choice shows once there is more than one: the model, and then its adapters. */
-export function offerModels(names) {
+/** Turns the chat to this model, if it can chat. */
+export function chatWith(name) {
   const select = byId("chat-model");
+  if ([...select.options].some((option) => option.value === name)) select.value = name;
+}
+
+/** The choice shows once there is more than one: each model that generates, and then its adapters. */
+export function offerModels(models) {
+  const select = byId("chat-model");
+  const names = models
+    .filter((model) => model.task === "generate" && model.status !== "removing")
+    .flatMap((model) => [model, ...model.adapters].map((each) => each.name));
+  byId("chat").hidden = names.length === 0;
   if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
   const chosen = select.value;
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));

@@ -1,12 +1,15 @@
-// Draws one reading of /admin/dashboard: the tiles, the replicas with their ranks, and the operations.
+// Draws one reading of /admin/dashboard: the chosen model's tiles, its replicas with their ranks, and the operations.
 
 import { History, SPAN_SECONDS } from "./history.js";
-import { byId, bytes, counted, duration, fill, gauge, joined, list, number, part, percent, write } from "./view.js";
+import {
+  byId, bytes, counted, duration, fill, gauge, joined, list, number, part, percent, showProgress, showState, weightsOf, write,
+} from "./view.js";
 
 const RATE_SECONDS = 3;
 const TOKEN_SECONDS = 15;
 const REQUEST_SECONDS = 60; // a busy server may start few requests, if its answers are long
 const speed = (point) => point.generated / point.seconds;
+const inputSpeed = (point) => (point.prompt ?? 0) / point.seconds;
 
 // `top` is the least that a chart's height stands for.
 const TILES = [
@@ -22,6 +25,11 @@ const TILES = [
     title: "Prefix cache hits", over: REQUEST_SECONDS, of: (point) => point.cached / point.prompt, show: percent, top: 1,
     note: () => "of prompt tokens",
   },
+];
+const POOLING_TILES = [
+  { ...TILES[0], of: inputSpeed, note: () => "input tokens/s" },
+  { ...TILES[1], title: "Texts" },
+  { title: "Time per request", over: REQUEST_SECONDS, of: (point) => point.request_seconds / point.requests, show: duration },
 ];
 
 let history = new History();
@@ -48,14 +56,13 @@ export function showHealth(text, tone) {
 }
 
 export function showFleet(data) {
-  history.add(data);
+  history.add({ ...data, boot_id: `${data.boot_id}/${data.id}` });
   // A load keeps the name that clients use, so the weights may be another model's.
   const renamed = data.source && data.source.split("@")[0] !== data.model;
   write(byId("model"), renamed ? data.source : data.model);
   document.title = `${byId("model").textContent} · Shardline`;
-  const weights = data.quantize === "none" ? data.dtype : data.quantize;
   write(byId("about"), joined(
-    renamed && `served as ${data.model}`, weights, `${number(data.max_model_len)}-token context`, `up ${duration(data.uptime)}`,
+    renamed && `served as ${data.model}`, weightsOf(data), `${number(data.max_model_len)}-token context`, `up ${duration(data.uptime)}`,
   ));
   const scaling = data.min_replicas < data.max_replicas && `autoscaling ${data.min_replicas} to ${data.max_replicas}`;
   write(byId("counts"), joined(
@@ -66,28 +73,27 @@ export function showFleet(data) {
   const up = data.replicas.filter((each) => each.linked && ["ready", "draining"].includes(each.state)).length;
   if (data.stopping) showHealth("Stopping", "bad");
   else if (data.asleep) showHealth("Asleep", "");
+  else if (data.status === "idle") showHealth("Idle", "");
   else showHealth(`${up} of ${counted(data.replicas.length, "replica")} up`, toneOfFleet(up, data.replicas.length));
 
-  for (const [element, tile] of list(byId("tiles"), "tile", TILES, (each) => each.title)) showTile(element, tile);
+  const tiles = data.task === "generate" ? TILES : POOLING_TILES;
+  for (const [element, tile] of list(byId("tiles"), "tile", tiles, (each) => each.title)) showTile(element, tile);
   for (const [element, replica] of list(byId("replicas"), "replica", data.replicas, (each) => each.id)) {
     showReplica(element, replica, data);
   }
+  byId("no-replicas").hidden = data.status !== "idle";
   const faults = data.node_faults.map((node) => `Node ${node.address} (${node.hostname}) gets no ranks: ${node.cause}`);
-  write(byId("faults"), [...faults, ...data.source_faults].join("\n"));
-  for (const pair of list(byId("operations"), "operation", data.operations, (each) => each.id)) showOperation(...pair);
-  byId("no-operations").hidden = data.operations.length > 0;
+  write(byId("faults"), [...faults, ...data.source_faults, ...(data.replicas.length ? [] : [data.error])].join("\n"));
+}
+
+/** Lists the operations of every model, and names their models if there are several. */
+export function showOperations({ operations, deployments }) {
+  const several = new Set([...deployments, ...operations].map((each) => each.model).filter(Boolean)).size > 1;
+  for (const pair of list(byId("operations"), "operation", operations, (each) => each.id)) showOperation(...pair, several);
+  byId("no-operations").hidden = operations.length > 0;
 }
 
 const toneOfFleet = (up, all) => (up === 0 ? "bad" : up < all ? "warn" : "good");
-
-const TONES = {
-  ready: "good", done: "good", starting: "busy", running: "busy", draining: "warn", failed: "bad", unreachable: "bad",
-};
-
-function showState(element, state) {
-  fill(element, { state });
-  part(element, "state").dataset.tone = TONES[state] ?? "";
-}
 
 function showTile(element, { title, over, of, show, note, top = 0 }) {
   const points = history.series(over);
@@ -114,17 +120,18 @@ function showTile(element, { title, over, of, show, note, top = 0 }) {
 
 function showReplica(element, replica, data) {
   const totals = data.totals[replica.id] ?? {};
+  const generates = data.task === "generate";
   const drafts = totals.accepted + totals.rejected;
   showState(element, replica.state === "ready" && !replica.linked ? "unreachable" : replica.state);
   fill(element, {
     id: replica.id,
-    speed: number(speed(history.last(RATE_SECONDS, replica.id))),
+    speed: number((generates ? speed : inputSpeed)(history.last(RATE_SECONDS, replica.id))),
     about: joined(replica.backend, `TP ${replica.tp}`, `version ${replica.version.slice(0, 8)}`),
     counts: joined(
-      totals.prompt && `${percent(totals.cached / totals.prompt)} cache hits`,
+      generates && totals.prompt && `${percent(totals.cached / totals.prompt)} cache hits`,
       drafts && `${percent(totals.accepted / drafts)} of drafts accepted`,
       drafts && `${(totals.generated / (totals.generated - totals.accepted)).toFixed(1)} tokens a step`,
-      counted(totals.preemptions ?? 0, "preemption"),
+      generates && counted(totals.preemptions ?? 0, "preemption"),
       counted(replica.restarts, "restart"),
     ),
     error: replica.error ? `Last failure: ${replica.error}` : "",
@@ -135,6 +142,7 @@ function showReplica(element, replica, data) {
   const of = (value, limit) => [limit ? value / limit : 0, `${number(value)} of ${number(limit)}`];
   gauge(element, "running", ...of(replica.running, data.max_running));
   gauge(element, "waiting", ...of(replica.waiting, data.max_queue));
+  element.querySelector('[data-gauge="kv"]').hidden = !generates;
   gauge(element, "kv", replica.kv_use, `${percent(replica.kv_use)} of ${number(replica.kv_cache_tokens)}`);
 
   element.querySelector("table").hidden = replica.ranks.length === 0;
@@ -150,20 +158,12 @@ function showReplica(element, replica, data) {
   }
 }
 
-function showProgress(element, progress) {
-  element.querySelector('[data-gauge="progress"]').hidden = !progress;
-  if (!progress) return;
-  const share = progress.total ? progress.done / progress.total : null;
-  fill(element, { stage: progress.stage });
-  element.querySelector('[data-gauge="progress"] progress').ariaLabel = progress.stage;
-  gauge(element, "progress", share, share === null ? "" : percent(share));
-}
+const EVERY_OPERATIONS = ["model", "drain_seconds", "force"];
+const KINDS = { models: "add-model" }; // an operation's kind is its route
 
-const EVERY_OPERATIONS = ["drain_seconds", "force"];
-
-function showOperation(element, operation) {
+function showOperation(element, operation, several) {
   const queued = operation.progress?.stage === "queued";
-  const parameters = Object.entries(operation.parameters)
+  const parameters = Object.entries({ ...operation.parameters, settings: false, ...operation.parameters.settings })
     .filter(([name, value]) => !EVERY_OPERATIONS.includes(name) && value !== false)
     .filter(([name, value]) => name !== "load_format" || value !== "auto")
     .map(([name, value]) => `${name} ${typeof value === "object" ? JSON.stringify(value) : value}`);
@@ -171,7 +171,8 @@ function showOperation(element, operation) {
   showState(element, queued ? "queued" : cancelled ? "cancelled" : operation.state);
   part(element, "cancel").hidden = operation.state !== "running";
   fill(element, {
-    kind: operation.kind,
+    model: several ? operation.model : "",
+    kind: KINDS[operation.kind] ?? operation.kind,
     parameters: parameters.join(", "),
     when: joined(
       operation.user,

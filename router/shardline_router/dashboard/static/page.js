@@ -1,8 +1,10 @@
 // Asks for the admin key, and then reads /admin/dashboard once a second.
 
-import { forgetChat, offerModels, startChat } from "./chat.js";
-import { forgetFleet, noteRanks, showFleet, showHealth } from "./fleet.js";
-import { byId } from "./view.js";
+import { forgetAction, startActions } from "./actions.js";
+import { chatWith, forgetChat, offerModels, startChat } from "./chat.js";
+import { forgetFleet, noteRanks, showFleet, showHealth, showOperations } from "./fleet.js";
+import { forgetModels, showModels } from "./models.js";
+import { byId, pause } from "./view.js";
 
 const POLL_MILLISECONDS = 1000;
 const RANKS_MILLISECONDS = 2000;
@@ -11,9 +13,19 @@ const STORED = "shardline-admin-key";
 const WRONG_KEY = "That is not the admin key.";
 
 let session = null; // holds the key. A reply that was asked for in an earlier session is ignored
+let shown = null; // the model that the page describes
+let refresh = () => {}; // ends the pause before the next reading
 
-const call = (path, options) =>
-  fetch(path, { ...options, headers: { Authorization: `Bearer ${session.key}`, "Content-Type": "application/json" } });
+const HEADERS = { "Content-Type": "application/json", "X-Shardline-User": "dashboard" };
+const call = (path, options) => fetch(path, { ...options, headers: { ...HEADERS, Authorization: `Bearer ${session.key}` } });
+
+/** The chosen model is in the address, as #model=NAME, so that a reload or a link keeps it. */
+const chosen = () => new URLSearchParams(location.hash.slice(1)).toString();
+
+function choose(name) {
+  history.replaceState(null, "", `#${new URLSearchParams({ model: name })}`);
+  refresh();
+}
 
 /** A browser may be set to refuse storage, and the key then lasts until the page is reloaded. */
 function stored(use) {
@@ -25,8 +37,10 @@ function stored(use) {
 }
 
 function lock(reason = "") {
-  session = null;
+  session = shown = null;
   stored((storage) => storage.removeItem(STORED));
+  forgetAction();
+  forgetModels();
   forgetFleet();
   forgetChat();
   offerModels([]);
@@ -36,8 +50,6 @@ function lock(reason = "") {
   byId("gate-error").textContent = reason;
   byId("key").select();
 }
-
-const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
 async function read(path) {
   try {
@@ -50,10 +62,22 @@ async function read(path) {
 
 async function watchRanks(own) {
   while (session === own) {
-    const { data } = document.hidden ? {} : await read("admin/dashboard/ranks"); // every rank is asked
-    if (session === own) noteRanks(data);
+    const { data } = document.hidden ? {} : await read(`admin/dashboard/ranks?${chosen()}`); // every rank is asked
+    if (session === own) noteRanks(data?.id === shown?.id ? data : null);
     await pause(RANKS_MILLISECONDS);
   }
+}
+
+function show(data) {
+  const switched = data.id !== shown?.id;
+  shown = data.name === undefined ? null : data;
+  if (switched) forgetFleet();
+  showModels(data.deployments, shown);
+  offerModels(data.deployments);
+  if (switched) chatWith(data.name);
+  if (shown) showFleet(data);
+  else showHealth("No model", "warn");
+  showOperations(data);
 }
 
 async function watch(key) {
@@ -61,8 +85,10 @@ async function watch(key) {
   const own = (session = { key });
   let answered = null;
   while (session === own) {
-    const { status, data } = await read("admin/dashboard");
+    const asked = chosen();
+    const { status, data } = await read(asked ? `admin/dashboard?${asked}` : "admin/dashboard");
     if (session !== own) return;
+    if (asked !== chosen()) continue;
     if (status === 401) return lock(answered ? "The admin key has changed." : WRONG_KEY);
     if (!data && !answered) {
       byId("gate").hidden = false;
@@ -80,12 +106,11 @@ async function watch(key) {
     byId("fleet").classList.toggle("stale", !data);
     if (data) {
       answered = new Date();
-      showFleet(data);
-      offerModels(data.models);
+      show(data);
     } else {
       showHealth(`No answer since ${answered.toLocaleTimeString([], { hourCycle: "h23" })}`, "bad");
     }
-    await pause(POLL_MILLISECONDS);
+    await Promise.race([pause(POLL_MILLISECONDS), new Promise((resume) => (refresh = resume))]);
   }
 }
 
@@ -100,7 +125,9 @@ byId("operations").addEventListener("click", async ({ target }) => {
   const response = await call(`admin/operations/${target.closest("li").dataset.key}`, { method: "DELETE" }).catch(() => null);
   target.disabled = Boolean(response?.ok);
 });
+byId("models").addEventListener("click", ({ target }) => choose(target.closest("tr").dataset.key));
 startChat(call);
+startActions(call, () => shown, (ended) => (ended?.kind === "models" && !ended.error ? choose(ended.model) : refresh()));
 
 const key = stored((storage) => storage.getItem(STORED));
 if (key) watch(key);

@@ -2,6 +2,8 @@
 
 export const byId = (id) => document.getElementById(id);
 
+export const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
+
 export const create = (template) => byId(template).content.firstElementChild.cloneNode(true);
 
 export const part = (element, name) => element.querySelector(`[data-part="${name}"]`);
@@ -40,6 +42,25 @@ export function gauge(element, name, share, text) {
   write(row.lastElementChild, text);
 }
 
+const TONES = {
+  ready: "good", serving: "good", done: "good", starting: "busy", running: "busy",
+  draining: "warn", removing: "warn", failed: "bad", unreachable: "bad",
+};
+
+export function showState(element, state) {
+  fill(element, { state });
+  part(element, "state").dataset.tone = TONES[state] ?? "";
+}
+
+export function showProgress(element, progress) {
+  element.querySelector('[data-gauge="progress"]').hidden = !progress;
+  if (!progress) return;
+  const share = progress.total ? progress.done / progress.total : null;
+  fill(element, { stage: progress.stage });
+  element.querySelector('[data-gauge="progress"] progress').ariaLabel = progress.stage;
+  gauge(element, "progress", share, share === null ? "" : percent(share));
+}
+
 const NONE = "–";
 
 export const number = (value) =>
@@ -64,5 +85,7 @@ export function bytes(size) {
 }
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const weightsOf = (model) => (model.quantize === "none" ? model.dtype : model.quantize);
 
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
