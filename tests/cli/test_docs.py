@@ -1,10 +1,11 @@
-"""The table of flags in docs/serving.md is made from the settings. Run this file to rewrite it."""
+"""The tables of flags in docs/serving.md are made from the settings. Run this file to rewrite them."""
 
 import re
 from pathlib import Path
 
 import click
 
+from shardline.inputs.config import MODEL_FLAGS
 from shardline.main import serve
 
 PAGE = Path(__file__).parents[2] / "docs/serving.md"
@@ -18,8 +19,11 @@ def row(option):
 
 
 def current_page():
-    rows = "".join(row(option) for option in serve.params if isinstance(option, click.Option))
-    table = f"| Flag | Default | Meaning |\n|---|---|---|\n{rows}"
+    rows = {"Each model may have its own value of these:": "", "These are the whole server's:": ""}
+    for option in serve.params:
+        if isinstance(option, click.Option):
+            rows[list(rows)[option.name not in MODEL_FLAGS]] += row(option)
+    table = "".join(f"\n{title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n{each}" for title, each in rows.items())
     return re.sub(r"(?s)(?<=<!-- flags -->\n).*(?=<!-- /flags -->)", table, PAGE.read_text())
 
 

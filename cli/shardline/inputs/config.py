@@ -25,11 +25,11 @@ from shardline_core.typos import Names
 
 MAX_BYTES = 64 << 10
 MAX_DEPTH = 16
+MODEL_FLAGS = (*DEPLOYMENT_FIELDS, *TaskFlags.__struct_fields__)  # what each of `models:` may set
 _FORM = "write each setting as `name: value`, with a space after the colon. A comment begins with #"
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECTIONS = "shardline.config"  # in the context's `meta`: the shared settings that were read, then each model's
-_OWN = (*DEPLOYMENT_FIELDS, *TaskFlags.__struct_fields__)
 
 
 class _Mistake(Exception):
@@ -108,7 +108,7 @@ class _Section:
             name = normalize_key(key.value)
             if name == "name":
                 names.append(node)
-            elif (flag := self._flags.get(name)) and flag.name not in _OWN:
+            elif (flag := self._flags.get(name)) and flag.name not in MODEL_FLAGS:
                 raise _Mistake(key, f"{_name(flag)} is the whole server's setting. Put it outside `models:`")
             else:
                 self.read(key, node)
@@ -168,7 +168,8 @@ def _entries(models: Node) -> list[tuple[Node, list[Node]]]:
 
 
 def _read_settings(path: Path) -> list[tuple[ScalarNode, Node]]:
-    text = read_text(path, MAX_BYTES).expandtabs().replace("\N{NO-BREAK SPACE}", " ")
+    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    text = text.expandtabs(8 if "\n " in text else 2)  # if only tabs indent, one is as wide as a list's "- "
     try:
         _refuse_slips(text)
         root = yaml.compose(text, yaml.BaseLoader)

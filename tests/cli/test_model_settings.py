@@ -121,10 +121,11 @@ def test_vllms_ways_to_name_a_task_work(flags, task):
     [
         CLEAN,
         AS_A_MAPPING,
+        CLEAN.replace("  ", "\t"),
         "\ufeff" + CLEAN.replace("\n", " \r\n\r\n"),
         re.sub(r"[\w-]+:(?!\d)", lambda key: key[0].upper().replace("-", "_"), CLEAN),
     ],
-    ids=["clean", "mapping", "BOM, CRLF and blank lines", "letter case"],
+    ids=["clean", "mapping", "tabs", "BOM, CRLF and blank lines", "letter case"],
 )
 def test_a_models_own_settings_override_the_shared_ones(text):
     shared = {"quantize": "int8", "max_model_len": 2048, "port": 0, "threads": 3}
@@ -134,6 +135,12 @@ def test_a_models_own_settings_override_the_shared_ones(text):
         ServeSettings(model="org/small", served_model_name=("embedder",), task="embed", port=0, threads=3),
         ServeSettings(model="org/other", served_model_name=("spare",), **shared),
     )
+
+
+def test_the_documented_file_is_read():
+    [text] = re.findall(r"(?s)```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/several-models.md").read_text())
+    schemes = {each.model_name: each.quantize for each in parse(config=text).deployments}
+    assert schemes == {"chat": "int8", "small": "int8", "embedder": "none", "reranker": "int8"}
 
 
 def test_a_model_on_the_command_line_replaces_the_files():
