@@ -129,18 +129,18 @@ class Frontend:
         """Raises ApiError unless the server takes requests and the named model can answer them.
 
         With no name, every model must have loaded, and then any one will do. A load balancer would otherwise cut off
-        the healthy models because of a broken one.
+        the healthy models because of a broken one. A probe needs no key, so the errors name no model and no cause.
         """
         self.limiter.check_open()
-        asked = [self.deployments.find(name)] if name else self.deployments.listed
-        if len(asked) == 1:
-            asked[0].fleet.check_healthy()
-            return
-        for each in asked:
-            each.fleet.check_started()
-        if not any(each.fleet.healthy for each in asked):
-            states = ", ".join(f"{quote(each.name)} is {each.status}" for each in asked)
-            raise ApiError(503, "no_replica", f"No model can answer: {states}.")
+        fleets = [each.fleet for each in self.deployments.listed if not name or each.has(name)]
+        if not fleets:
+            raise ApiError(404, "model_not_found", f"The model {quote(name)} does not exist. See /v1/models.", "model")
+        if not all(each.started.is_set() for each in fleets):
+            raise ApiError(503, "starting", "The model is still loading. Try again when /health answers 200.")
+        if all(each.state.asleep for each in fleets):
+            raise ApiError(503, "asleep", "The server is asleep. An operator can wake it with POST /admin/wake.")
+        if not any(each.healthy for each in fleets):
+            raise ApiError(503, "no_replica", "No replica is ready. Try again when /health answers 200.")
 
     async def run(self, small: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `work` on the event loop if its body is small, and otherwise on a thread."""

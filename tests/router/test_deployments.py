@@ -145,8 +145,9 @@ def test_a_model_that_is_full_or_broken_leaves_the_others_serving(run, monkeypat
         states = {each["name"]: each["state"] for each in (await call(rig, "/v2/repository/index"))[1]}
         assert (states["org/model"], states["ensemble"], states["b"]) == ("UNAVAILABLE", "UNAVAILABLE", "READY")
         other.publish(other.replica.state("asleep"), asleep=True)
-        code, body = await call(rig, "/health", method="GET")
-        assert code == 503 and "'org/model' is failed, 'b' is asleep" in body["error"]["message"]
+        for query, expected in [("", "no_replica"), ("?model=b", "asleep"), ("?model=c", "model_not_found")]:
+            _, body = await call(rig, f"/health{query}", method="GET")
+            assert body["error"]["code"] == expected and "org/model" not in json.dumps(body)  # it needs no key
 
     monkeypatch.setattr(frontend, "SPARE_REQUESTS", 100)
     run(scenario)

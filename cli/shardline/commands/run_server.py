@@ -15,6 +15,7 @@ from shardline_router.api_keys.keyring import Keyring
 from shardline_router.hosting import foreground
 from shardline_router.hosting.launch import check_name
 from shardline_router.images.fetcher import parse_domains
+from shardline_router.logs import TextLines
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.protocols.cors import parse_origins
 from shardline_router.server import load_grpc
@@ -41,6 +42,7 @@ def run_server(settings: ServeSettings) -> None:
     parse_domains(settings.allowed_media_domains)
     if settings.grpc_port is not None:
         load_grpc()
+    TextLines.shows_models = len(settings.models) > 1
     if settings.detach:
         _detach(settings)
     elif settings.replace or settings.name != DEFAULT_SERVICE:

@@ -55,7 +55,8 @@ async def report_demand(deployments: Deployments, controller: "ControllerActor")
     last_told = 0.0
     while True:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(deployments.used.wait(), DEMAND_SECONDS)
+            async with asyncio.timeout(DEMAND_SECONDS):
+                await deployments.used.wait()
         deployments.used.clear()
         if not deployments.several and not any(each.fleet.on_demand for each in deployments.all):
             continue

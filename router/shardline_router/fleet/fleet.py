@@ -181,20 +181,6 @@ class Fleet:
             refusals=self.refusals,
         )
 
-    def check_healthy(self) -> None:
-        self._check_awake()
-        if self.healthy:
-            return
-        if self.start_error:
-            raise ApiError(503, "start_failed", self.start_error)
-        message = f"No replica is ready for the model {quote(self._name)}. Try again when /health answers 200."
-        raise ApiError(503, "no_replica", message)
-
-    def check_started(self) -> None:
-        if not self.started.is_set():
-            message = f"The model {quote(self._name)} is still loading. Try again when /health answers 200."
-            raise ApiError(503, "starting", message)
-
     def check_room(self) -> None:
         """Refuses a request before any work is spent on it, if not even one sequence could start or wait."""
         self._check_awake()
@@ -227,7 +213,8 @@ class Fleet:
                 held = None
                 await self._wait(left)
             else:
-                self.check_healthy()
+                message = f"No replica is ready for the model {quote(self._name)}. Try again later."
+                raise ApiError(503, "no_replica", message)
 
     def takes(self, model: ServedModel, sequences: int) -> bool:
         """Tells whether a request for this model can go to `admit` now, or must wait for a change to go on."""
@@ -272,7 +259,9 @@ class Fleet:
             raise copy.copy(self._closed)
         if self.published.closed:
             raise ApiError(404, "model_not_found", f"The model {quote(self._name)} is being removed.", "model")
-        self.check_started()
+        if not self.started.is_set():
+            message = f"The model {quote(self._name)} is still loading. Try again when /health answers 200."
+            raise ApiError(503, "starting", message)
         if self.state.asleep:
             message = f"The model {quote(self._name)} is asleep. An operator can wake it with POST /admin/wake."
             raise ApiError(503, "asleep", message)
