@@ -216,3 +216,33 @@ def test_a_detached_router_never_imports_torch(hub, cluster, tmp_path):
         assert not has_torch(psutil.Process(service["router_pid"]))
     finally:
         shardline("service", "stop", "--ray-address", address, env=env)
+
+
+def test_a_service_with_several_models_keeps_its_replicas_and_its_added_model_through_a_rename(hub, cluster, tmp_path):
+    def serve(second, *flags, **own):
+        models = [{"name": "a", "source": MODEL}, {"name": second, "source": MODEL, "replicas": "0:1", **own}]
+        (config := tmp_path / "models.yaml").write_text(json.dumps({"models": models, "kv-cache-tokens": 1024}))
+        return shardline("serve", "--config", config, "--port", 0, *joined, "--detach", *flags, env=env)
+
+    def describe():
+        [service] = json.loads(shardline("service", "status", "--json", *joined, env=env).stdout)
+        return service
+
+    address, joining, _ = cluster
+    joined, env = ["--ray-address", address], hub.env | joining | {"HF_TOKEN": TOKEN, "SHARDLINE_ADMIN_KEY": "admin"}
+    try:
+        assert (started := serve("b")).returncode == 0, started.stderr
+        service = describe()
+        assert (service["model"], service["models"]) == ("a", {"a": "serving", "b": "idle"})
+        admin = Client(service["url"], admin_key="admin")
+        admin.add_model("added", MODEL, replicas="0:1")
+        ranks = admin.status()["replicas"][0]["ranks"]
+        assert "differs in --quantize." in serve("b", quantize="int8").stderr
+        assert (replaced := serve("c", "--replace", max_queue=7)).returncode == 0, replaced.stderr
+        status = admin.status()
+        queues = {each["name"]: each["max_queue"] for each in status["models"]}
+        assert (queues, status["replicas"][0]["ranks"]) == ({"a": 1024, "c": 7, "added": 1024}, ranks)
+        with openai.OpenAI(base_url=f"{service['url']}/v1", api_key="none") as client:
+            assert client.completions.create(model="c", prompt="Hi", max_tokens=1).model == "c"
+    finally:
+        shardline("service", "stop", *joined, env=env)
