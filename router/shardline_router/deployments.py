@@ -12,6 +12,7 @@ from shardline_router.fleet.fleet import Fleet
 from shardline_router.fleet.shares import Shares
 from shardline_router.metrics.trace import current, current_key, followed_model
 from shardline_router.processing.defaults import RequestDefaults
+from shardline_router.processing.grammar.checker import GrammarChecker
 
 _NAMES_IN_AN_ERROR = 16
 
@@ -26,6 +27,7 @@ class Deployment:
         self.id, self.settings = listing.id, listing.settings
         self.name, self._own_names = self.settings.model_name, self.settings.model_names
         self.defaults = RequestDefaults(self.settings)
+        self.grammars = GrammarChecker(not self.settings.strict_requests)  # its processes each know one vocabulary
         self.fleet = Fleet(self.settings, published)
         self.requests = Shares()  # from when their model is known until their replies have been sent
         self.body_bytes = 0  # of the large bodies that wait for a replica, or to be tokenized
@@ -54,6 +56,8 @@ class Deployment:
             yield
         finally:
             self.requests.add(key, -1)
+            if self.fleet.published.closed:  # it may have been compiling a grammar when the model was removed
+                self.grammars.close()
 
     @property
     def demand(self) -> Demand:
@@ -65,6 +69,8 @@ class Deployment:
         token = followed_model.set(self.name)  # the tasks that keep its links inherit it, for their log lines
         self.fleet.follow(published)
         followed_model.reset(token)
+        if published.closed or not (published.state.replicas or self.requests.total):
+            self.grammars.close()  # which only ends its idle processes
         return RouterReport(
             seen=published.revision,
             stranded=frozenset(request.epoch for request in self.fleet.stranded()),

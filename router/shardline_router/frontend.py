@@ -28,7 +28,6 @@ from shardline_router.limits import (
 from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import current, current_key
 from shardline_router.pacing import with_rests
-from shardline_router.processing.grammar.checker import GrammarChecker
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.prompt_images import check_takes_images
 from shardline_router.processing.request import Request
@@ -51,7 +50,6 @@ class Frontend:
         self.meters = ServerMeters()
         self.keyring = Keyring(settings.api_key, settings.api_keys_file)
         self.limiter = AdmissionLimiter(self.deployments, self.keyring)
-        self._grammars = GrammarChecker(self.lenient)
         self._lanes = Lanes()
         self._images = ImageLoader(settings.allowed_media_domains)
 
@@ -98,7 +96,7 @@ class Frontend:
                 asked = deployment.defaults.apply(request, model)
                 tokenized = await self.run(small, InputProcessor(model).process, asked)
                 if tokenized.spec:
-                    tokenized.grammar = await self._grammars.compile(tokenized.spec, model.lexicon)
+                    tokenized.grammar = await deployment.grammars.compile(tokenized.spec, model.lexicon)
         account.check_start(sequences, self.sequences_of(key), time.monotonic())
         fleet.admit(tokenized.model, sequences)
         tokenized.cache_salt = self.keyring.cache_salt(key, tokenized.cache_salt)
@@ -158,7 +156,8 @@ class Frontend:
         return any(replica.ranks[0].device == "cpu" for state in busy for replica in state.replicas if replica.ranks)
 
     def close(self) -> None:
-        self._grammars.close()
+        for each in self.deployments.all:
+            each.grammars.close()
         self._lanes.close()
         self._images.close()
 
