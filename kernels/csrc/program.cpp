@@ -10,6 +10,8 @@ namespace {
 constexpr int ROPE_AXES = 3;
 constexpr int SHORT_CHUNK = 16;         // the most tokens of a sequence that count as a decode with drafts
 constexpr int MAX_PARTIALS = 1 << 14;  // past so many, only runs of one token have their spans shared
+constexpr int STORED_ROWS = BLOCK + 4;  // the most that one task of `store_kv` takes
+constexpr int BAND_TILES = 6, LEAST_BAND_TILES = 4;  // the usual and the least size of a band of fused stages
 
 void clear(Partial& partial, int padded_dim) {
   std::fill_n(partial.values, padded_dim, 0.f);
@@ -44,10 +46,38 @@ void Program::each_row(const char* op, Rows x, std::function<void(int)> body) {
   each_item(op, [=, this] { return count(x); }, x.width, std::move(body));
 }
 
+// Does as `each_row` does, for a body that touches no other row, and so may be fused with its neighbours.
+void Program::each_row_alone(const char* op, Rows x, std::function<void(int)> body) {
+  bands_[stages_.size()] = {x, [=](int first, int end) {
+    for (int row = first; row < end; row++) body(row);
+  }};
+  each_row(op, x, body);
+}
+
+// Joins each run of stages that treat rows alone into one, whose task takes a band of rows through all of them. The
+// band's activations then stay in one core's cache, and no thread waits for another until the run's end.
+void Program::fuse() {
+  for (size_t s = 0; s < stages_.size();) {
+    if (!bands_.contains(s)) {
+      fused_.push_back(stages_[s++]);
+      continue;
+    }
+    Rows x = bands_[s].rows;
+    std::vector<std::function<void(int, int)>> bodies;
+    for (; bands_.contains(s) && bands_[s].rows.selected == x.selected; s++) bodies.push_back(bands_[s].run);
+    auto tasks = [=, this] { return ceil_div(ceil_div(count(x), TILE_ROWS), BAND_TILES * threads_) * threads_; };
+    fused_.push_back({"fused", tasks, [=, this](int task) {
+      auto edge = [&](int band) { return int(int64_t(ceil_div(count(x), TILE_ROWS)) * band / tasks()) * TILE_ROWS; };
+      if (int first = edge(task), end = std::min(edge(task + 1), count(x)); first < end)
+        for (auto& body : bodies) body(first, end);
+    }});
+  }
+}
+
 void Program::embed(const Matrix& table, int first_token, Rows out) {
   require(out.width == table.columns, "embed: the output does not match the table");
   use({out});
-  each_row("embed", out, [=, this](int row) {
+  each_row_alone("embed", out, [=, this](int row) {
     int64_t index = int64_t(batch_.tokens[row]) - first_token;
     if (index >= 0 && index < table.rows) return kernels_.read_row(table, index, out[row]);
     std::fill_n(out[row], out.width, 0.f);
@@ -69,7 +99,7 @@ void Program::add_norm(const Rows* x, Rows residual, const float* weight, float 
   Rows added = x ? *x : Rows{nullptr, residual.capacity, residual.width, residual.selected};
   require(added.width == residual.width && out.width == residual.width, "add_norm: the widths differ");
   use({added, residual, out});
-  each_row("norm", out, [=, this](int row) {
+  each_row_alone("norm", out, [=, this](int row) {
     kernels_.add_norm(added.data ? added[row] : nullptr, residual[row], weight, eps, out.width, out[row]);
   });
 }
@@ -78,7 +108,7 @@ void Program::add_layer_norm(const Rows* x, Rows residual, const float* weight, 
   Rows added = x ? *x : Rows{nullptr, residual.capacity, residual.width, residual.selected};
   require(added.width == residual.width && out.width == residual.width, "add_layer_norm: the widths differ");
   use({added, residual, out});
-  each_row("norm", out, [=, this](int row) {
+  each_row_alone("norm", out, [=, this](int row) {
     kernels_.add_layer_norm(added.data ? added[row] : nullptr, residual[row], weight, bias, eps, out.width, out[row]);
   });
 }
@@ -87,7 +117,7 @@ void Program::add_table_rows(Rows x, std::span<const float> table, int column) {
   require(!x.selected && column >= 0 && column < TABLES && !table.empty(), "add_table_rows: the rows or the table do not fit");
   use({x});
   max_table_rows_[column] = std::min<int>(max_table_rows_[column], table.size() / x.width);
-  each_row("embed", x, [=, this](int row) {
+  each_row_alone("embed", x, [=, this](int row) {
     size_t index = batch_.table_rows.empty() ? 0 : batch_.table_rows[row * TABLES + column];
     kernels_.add_scaled(table.data() + index * x.width, 1, x.width, x[row]);
   });
@@ -98,11 +128,18 @@ void Program::linear(Rows x, const Matrix& matrix, Rows out) {
   use({x, out});
   size_t row_bytes = kernels_.prepared_bytes(matrix);
   prepared_.resize(std::max<size_t>(prepared_.size(), ceil_div((x.capacity + TILE_ROWS) * row_bytes, sizeof(CacheLine)) + 1));
+  bands_[stages_.size()] = {x, [](int, int) {}};  // a band prepares its own rows
   each_row("prepare", x, [=, this](int row) { kernels_.prepare(matrix, x[row], row, prepared_[0].bytes); });
 
   int strips = ceil_div(matrix.rows, STRIP);
   std::vector<int>& edges = edges_[strips] = strip_edges(strips, pool_.threads());
   auto tasks = [=, this, &edges] { return ceil_div(count(x), band_rows(count(x), row_bytes)) * int(edges.size() - 1); };
+  bands_[stages_.size()] = {x, [=, this](int first, int end) {
+    static thread_local std::vector<CacheLine> own;
+    own.resize(std::max<size_t>(own.size(), ceil_div((end - first + TILE_ROWS) * row_bytes, sizeof(CacheLine)) + 1));
+    for (int row = first; row < end; row++) kernels_.prepare(matrix, x[row], row - first, own[0].bytes);
+    kernels_.multiply(matrix, own[0].bytes, end - first, 0, strips, out[first]);
+  }};
   stages_.push_back({"linear", tasks, [=, this, &edges](int task) {
                        int runs = edges.size() - 1, band = band_rows(count(x), row_bytes), row = task / runs * band;
                        kernels_.multiply(matrix, prepared_[0].bytes + row * row_bytes, std::min(band, count(x) - row),
@@ -181,33 +218,51 @@ void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int k
   max_rotations_ = std::min(max_rotations_, rotary.tables);
   bool windowed = windowed_;
   max_blocks_[windowed] = std::min(max_blocks_[windowed], cache.blocks);
-  each_row("store_kv", qkv, [=, this](int row) {
-    size_t sequence = std::upper_bound(batch_.starts.begin(), batch_.starts.end(), row) - batch_.starts.begin() - 1;
-    int position = batch_.positions[row], block = batch_.table(sequence, windowed)[position / BLOCK];
-    int dim = cache.head_dim;
-    const float* table = rotary.angles + size_t(batch_.rotations[sequence]) * rotary.positions * rotary.rotary_dim;
-    const float* angles = table + size_t(position) * rotary.rotary_dim;
-    float mixed[MAX_HEAD_DIM];
-    if (!rotary.axes.empty() && !batch_.rope_positions.empty()) {
+  stages_.push_back({"store_kv", [this] { return int(store_edges_.size()) - 1; }, [=, this](int task) {
+    int first_row = store_edges_[task], rows = store_edges_[task + 1] - first_row, dim = cache.head_dim, slots[STORED_ROWS];
+    const float* angles[STORED_ROWS];
+    float mixed[STORED_ROWS][MAX_HEAD_DIM];
+    for (int r = 0, row = first_row; r < rows; r++, row++) {
+      size_t sequence = std::upper_bound(batch_.starts.begin(), batch_.starts.end(), row) - batch_.starts.begin() - 1;
+      int position = batch_.positions[row];
+      slots[r] = batch_.table(sequence, windowed)[position / BLOCK] * BLOCK + position % BLOCK;
+      const float* table = rotary.angles + size_t(batch_.rotations[sequence]) * rotary.positions * rotary.rotary_dim;
+      angles[r] = table + size_t(position) * rotary.rotary_dim;
+      if (rotary.axes.empty() || batch_.rope_positions.empty()) continue;
       for (int i = 0; i < pairs; i++) {
         const float* own = table + size_t(batch_.rope_positions[row * ROPE_AXES + rotary.axes[i]]) * rotary.rotary_dim;
-        mixed[i] = own[i], mixed[pairs + i] = own[pairs + i];
+        mixed[r][i] = own[i], mixed[r][pairs + i] = own[pairs + i];
       }
-      angles = mixed;
+      angles[r] = mixed[r];
     }
-    auto rotate = [&](float* x, const float* norm, float* out) {
+    auto rotate = [&](int r, float* x, const float* norm, float* out) {
       if (norm) kernels_.add_norm(nullptr, x, norm, rotary.eps, dim, x);
-      kernels_.rotate(x, angles, pairs, rotary.interleaved, dim, out);
+      kernels_.rotate(x, angles[r], pairs, rotary.interleaved, dim, out);
     };
-    for (int first = 0; first < q.width; first += dim) rotate(qkv[row] + first, rotary.query_norm, q[row] + first);
+    for (int r = 0, row = first_row; r < rows; r++, row++)
+      for (int first = 0; first < q.width; first += dim) rotate(r, qkv[row] + first, rotary.query_norm, q[row] + first);
     for (int head = 0; kv_parts && head < cache.kv_heads; head++) {
-      float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM], *raw_key = qkv[row] + q.width + head * dim;
-      std::copy_n(raw_key + (kv_parts - 1) * cache.kv_heads * dim, dim, value);
-      if (rotary.value_norm) kernels_.add_norm(nullptr, value, nullptr, rotary.eps, dim, value);
-      rotate(raw_key, rotary.key_norm, key);
-      kernels_.store_kv(cache, head, block * BLOCK + position % BLOCK, key, value);
+      for (int r = 0; r < rows; r++) {
+        float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM], *raw_key = qkv[first_row + r] + q.width + head * dim;
+        std::copy_n(raw_key + (kv_parts - 1) * cache.kv_heads * dim, dim, value);
+        if (rotary.value_norm) kernels_.add_norm(nullptr, value, nullptr, rotary.eps, dim, value);
+        rotate(r, raw_key, rotary.key_norm, key);
+        kernels_.store_kv(cache, head, slots[r], key, value);
+      }
     }
-  });
+  }});
+}
+
+// Cuts the batch for `store_kv` between blocks. A block's keys share their cache lines, which two threads would fight over.
+void Program::plan_stores() {
+  int tokens = batch_.tokens.size();
+  store_edges_.assign(1, 0);
+  for (int row = 1, sequence = 0; row < tokens; row++) {
+    while (batch_.starts[sequence] < row) sequence++;
+    bool begins = batch_.starts[sequence] == row || batch_.positions[row] % BLOCK == 0;
+    if (begins && row - store_edges_.back() >= STORED_ROWS - BLOCK) store_edges_.push_back(row);
+  }
+  if (tokens) store_edges_.push_back(tokens);
 }
 
 // Cuts the batch into runs of tokens. When there are too few to keep the threads even, their spans become tasks too.
@@ -306,7 +361,7 @@ void Program::act_and_mul(Rows gate_up, const Activation& activation, Rows out) 
   require(gate_up.width == activation.inputs(out.width), "act_and_mul: the input does not match the output");
   use({gate_up, out});
   auto activate = find_activation(activation, out.width);
-  each_row("activation", gate_up, [=](int row) { activate(gate_up[row], out[row]); });
+  each_row_alone("activation", gate_up, [=](int row) { activate(gate_up[row], out[row]); });
 }
 
 void Program::select(Rows x, Rows out) {
@@ -381,10 +436,15 @@ void Program::run(const Batch& batch) {
   batch_ = batch;
   if (std::exchange(threads_, pool_.threads()) != pool_.threads())
     for (auto& [strips, edges] : edges_) edges = strip_edges(strips, threads_);
+  plan_stores();
   plan_attention();
   find_slots();
   order_sequences();
-  pool_.run(stages_, seconds_.empty() ? nullptr : seconds_.data());
+  if (!seconds_.empty()) return pool_.run(stages_, seconds_.data());  // fused ops could not be timed apart
+  // Every band reads all of a layer's weights, which pays only where they are as small as an encoder's.
+  bool fusing = !batch.table_rows.empty() && int(batch.tokens.size()) >= LEAST_BAND_TILES * TILE_ROWS * threads_;
+  if (fusing && fused_.empty()) fuse();
+  pool_.run(fusing ? fused_ : stages_);
 }
 
 std::map<std::string, double> Program::profile(bool on) {

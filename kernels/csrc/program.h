@@ -154,12 +154,21 @@ class Program {
     int run, first_span, end_span;
   };
 
+  // Does a stage's work for the rows [first, end) alone.
+  struct Band {
+    Rows rows;
+    std::function<void(int first, int end)> run;
+  };
+
   int count(const Rows& x) const { return x.selected ? batch_.logit_rows.size() : batch_.tokens.size(); }
   void use(std::initializer_list<Rows> buffers);
   void each_item(const char* op, std::function<int()> items, int width, std::function<void(int item)> body);
   void each_row(const char* op, Rows x, std::function<void(int row)> body);
+  void each_row_alone(const char* op, Rows x, std::function<void(int row)> body);
+  void fuse();
   void check(const Batch& batch) const;
   void check_images(const Batch& batch) const;
+  void plan_stores();
   void plan_attention();
   std::function<void(const float* gate_up, float* out)> find_activation(const Activation& activation, int width) const;
 
@@ -175,7 +184,8 @@ class Program {
 
   const Kernels& kernels_;
   ThreadPool& pool_;
-  std::vector<Stage> stages_;
+  std::vector<Stage> stages_, fused_;
+  std::map<size_t, Band> bands_;  // by stage
   std::vector<double> seconds_;
   Batch batch_{};
   bool windowed_ = false;
@@ -202,6 +212,7 @@ class Program {
 
   int heads_ = 0, kv_heads_ = 0;  // the most that any attention op has
   int heads_per_kv_ = 1;
+  std::vector<int> store_edges_;
   std::vector<QueryRun> runs_;
   std::vector<AttentionTask> attention_tasks_;
   std::vector<std::pair<int, int>> split_tokens_;  // a run whose spans are shared between tasks, and one of its tokens

@@ -54,6 +54,7 @@ def test_with_no_gpu_it_says_whether_and_how_a_model_would_serve(plan):
     assert "quantization" in verdict["lacks"]
     with pytest.raises(SetupError, match="recurrent layers"):
         plan({"model_type": "jamba"}, "")
+    assert "Its task is embed, for texts of up to 510 tokens" in plan({"model_type": "xlm-roberta"}, "")
 
 
 def test_every_rank_holds_and_reads_the_whole_latent_cache(plan):

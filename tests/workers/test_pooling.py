@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,7 +123,7 @@ def test_a_vector_has_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, fa
     texts = PROMPTS + prompts(*range(2, 90, 7), seed=1)
     with PoolingReplica(tmp_path, quantize=scheme) as replica:
         alone = np.vstack([replica.pool([prompt], skip=len(prompt) // 3) for prompt in texts])
-        for threads, step_tokens in ((1, 512), (3, 37)):
+        for threads, step_tokens in ((1, 512), (3, 300), (2, 37)):
             replica.runners[0].tune(threads, False)
             replica.restart(replace(replica.spec, step_tokens=step_tokens))
             assert np.array_equal(replica.pool(texts, [Pool(skip=len(prompt) // 3) for prompt in texts]), alone)
@@ -184,6 +186,15 @@ def test_a_quantized_reranker_is_close_and_its_save_has_the_same_bits(tmp_path):
             scores.append(replica.pool(PROMPTS, activation=False))
     assert 0 < np.abs(scores[1] - scores[0]).max() < 0.05
     assert np.array_equal(scores[1], scores[2])
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_a_stored_save_still_opens(tmp_path, name):
+    """These are never written again. They pin the names of tensors and side files, and the results are transformers'."""
+    with tarfile.open(Path(__file__).with_name("pooling-saves.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with PoolingReplica(tmp_path / name) as replica:
+        assert_close(replica.pool([[5, 9, 3, 7]])[0], json.loads((tmp_path / "expected.json").read_text())[name])
 
 
 def test_a_step_packs_many_requests_and_a_newcomer_does_not_wait_for_bulk_work(bert):

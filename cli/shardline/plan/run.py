@@ -51,6 +51,8 @@ def run_plan(serving: ModelSettings, settings: PlanSettings, sizes: Sequence[int
 
     serving = _without_weights(serving)
     model = _resolve(serving)
+    if model.pooling:
+        raise SetupError(f"These estimates are for models that generate, and this one's task is {model.pooling.task}.")
     schemes, positions = _schemes(model, schemes), model.weights.architecture.max_positions
     if asked and asked > positions:
         raise SetupError(f"A context of {asked} is past the model's limit of {positions} positions.")

@@ -18,6 +18,7 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
             "model": name,
             "model_impl": architecture.model_impl,
             "family": architecture.family,
+            "task": architecture.task,
             "lacks": architecture.lacks,
             "dtype": weights.dtype,
             "scheme": weights.scheme.name,
@@ -25,12 +26,18 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
             "vision_bytes": weights.tower_bytes,
             "kv_bytes_per_token": pages,
             "state_bytes_per_sequence": state,
-            "max_model_len": architecture.max_positions,
+            "max_model_len": model.text_tokens or architecture.max_positions,
         }
         print(msgspec.json.format(msgspec.json.encode(fields).decode()))
         return
     form = weights.scheme.name if model.quantized else weights.dtype
     print(f"{name} would serve, by its config. {describe_runner(architecture)}.")
+    if model.pooling:
+        print(
+            f"Its task is {architecture.task}, for texts of up to {model.text_tokens:,} tokens. "
+            f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}."
+        )
+        return
     print(
         f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}, and its KV cache "
         f"{number(pages / 1024)} KiB a token, for up to {architecture.max_positions:,} tokens."

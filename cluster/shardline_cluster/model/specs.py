@@ -44,6 +44,8 @@ def device_defaults(settings: ModelSettings, share: Share) -> Defaults:
 def replica_spec(settings: ModelSettings, model: Model, share: Share) -> ReplicaSpec:
     """Chooses a replica's back end, quantization scheme, KV cache size and context length."""
     defaults = device_defaults(settings, share)
+    if model.weights.architecture.encoder:  # no stream waits for its steps, and each thread needs a band of rows
+        defaults = Defaults(256, max(defaults.step_tokens, 1024, 64 * share.threads))
     spec = ReplicaSpec(
         weights=model.weights,
         kv_cache_tokens=0,  # these two are sized last
