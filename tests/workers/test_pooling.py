@@ -190,7 +190,7 @@ def test_a_quantized_reranker_is_close_and_its_save_has_the_same_bits(tmp_path):
 
 @pytest.mark.parametrize("name", ["bert", "modernbert"])
 def test_a_stored_save_still_opens(tmp_path, name):
-    """These are never written again. They pin the names of tensors and side files, and the results are transformers'."""
+    """These are never written again. They pin the names of tensors and files, and the results are transformers'."""
     with tarfile.open(Path(__file__).with_name("pooling-saves.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     with PoolingReplica(tmp_path / name) as replica:
