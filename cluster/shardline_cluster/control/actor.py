@@ -1,4 +1,4 @@
-"""Hosts every deployment's controller and supervisor in a Ray actor. Import it only once `connection.connect` has run."""
+"""Hosts the controllers and supervisors in a Ray actor. Import it only once `connection.connect` has run."""
 
 import asyncio
 import contextlib

@@ -18,6 +18,7 @@ from shardline_cluster.control.publisher import Listing, Publisher
 from shardline_cluster.control.retirement import Retirement
 from shardline_cluster.liveness import holder_here, watch_actor
 from shardline_cluster.model.adapters import ServedAdapter
+from shardline_cluster.nodes import await_release
 from shardline_cluster.replica.placement import PLACEMENT_SECONDS
 from shardline_cluster.rolling_update import RankResults
 from shardline_cluster.service import Service
@@ -158,10 +159,10 @@ class Controller:
                 return await self._set_adapters(adapters, (adapters[command.name].adapter,), draining)
             case commands.RemoveAdapter():
                 return await self._set_adapters(self._planner.remove_adapter(now, command.name), (), draining)
-            case commands.Reshard(tp=tp) if now.share.gpu:  # the planner will count the free GPUs
-                await cancellable(
-                    self._claim(replace(now.desired.spec, weights=replace(now.desired.spec.weights, tp=tp)), draining)
-                )
+            case commands.Reshard(tp=tp) if now.share.gpu and self._host.commons.several:
+                resharded = replace(now.desired.spec, weights=replace(now.desired.spec.weights, tp=tp))
+                await cancellable(self._claim(resharded, draining))
+                await cancellable(off_loop(await_release))  # since the planner counts the GPUs that Ray has free
         cluster = self.supervisor.describe()
         held = any(rank.weight_bytes for replica in cluster.replicas for rank in replica.ranks)
         if cluster.asleep and held and not await cancellable(off_loop(self._source_is_readable)):

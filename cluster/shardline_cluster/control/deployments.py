@@ -1,4 +1,4 @@
-"""Holds a server's deployments: it finds the one that a command is for, and adds and removes them while others serve."""
+"""Holds a server's deployments: it finds the one that a command is for, and adds and removes them."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from shardline_cluster.replica.spares import SpareRanks
 from shardline_cluster.revision import Revision
 from shardline_cluster.service import Service
 from shardline_cluster.state import ClusterState, DrainPolicy, OperationFailed
-from shardline_core.admin.commands import AddAdapter, AddModel, RemoveModel, Submission
+from shardline_core.admin.commands import AddAdapter, AddModel, RemoveModel, Submission, TakeOver
 from shardline_core.admin.record import CANCELLED, Operation, Progress
 from shardline_core.deployments import MAX_MODELS, added_model
 from shardline_core.errors import ApiError, SetupError, invalid, quote
@@ -41,7 +41,7 @@ class Deployment:
     controller: Controller
     queue: OperationQueue
     task: asyncio.Task[None]
-    leaving: bool = False  # an operation is removing it
+    removal: str = ""  # the id of the operation that is removing it
 
     @property
     def listing(self) -> Listing:
@@ -108,9 +108,11 @@ class Deployments(OperationRecord):
         if not self.catalog.has_served:
             await self._host.commons.spares.until_warm()
         await off_loop(self._service.write, "has_served", True)
-        for each in (self.catalog, *(controller.publisher for controller in controllers)):
-            each.has_served = True
-            each.revision.advance()
+        self.catalog.has_served = True
+        self.catalog.revision.advance()
+        for each in controllers:
+            each.publisher.has_served = True
+            each.publisher.revision.advance()
 
     def route(self, submission: Submission) -> Operation:
         """Queues a command with the model that it is for. It raises ApiError to refuse it at once."""
@@ -123,15 +125,17 @@ class Deployments(OperationRecord):
             self._adding[listing.id] = listing
             return operation
         deployment = self.named(command.name if isinstance(command, RemoveModel) else command.model)
-        if deployment.leaving:
+        if deployment.removal and isinstance(command, TakeOver):
+            return self.find(deployment.removal)
+        if deployment.removal:
             raise ApiError(
                 409, "conflict", f"The model {quote(deployment.listing.settings.model_name)} is being removed."
             )
         if isinstance(command, RemoveModel):
-            if all(each.leaving or each is deployment for each in self._listed):
+            if all(each.removal or each is deployment for each in self._listed):
                 raise ApiError(409, "conflict", "A server keeps at least one model. Add another first, or stop it.")
             operation = self.submit(_for_model(submission, deployment.listing), deployment.listing.id)
-            deployment.leaving = True
+            deployment.removal = operation.id
             return operation
         if isinstance(command, AddAdapter) and command.name in self._names(but=deployment):
             raise invalid("name", f"{quote(command.name)} names another model or its adapter. Choose another name.")
@@ -244,7 +248,7 @@ class Deployments(OperationRecord):
         self._adding.pop(entry.deployment, None)
         self._planning.pop(entry.deployment, None)
         if deployment := self._all.get(entry.deployment):
-            deployment.leaving = False
+            deployment.removal = ""
         super()._end(entry, failure)
 
     async def _perform(self, entry: Entry, cancellation: Cancellation) -> Outcome:

@@ -102,7 +102,7 @@ class Tenant:
         self.last_used = time.monotonic()
 
     async def require_replica(self, seconds: float) -> None:
-        """Starts a replica for an operation, if there is none. One that fails to load stays, to be given other weights."""
+        """Starts a replica for an operation, if there is none. One that fails to load stays for a `load`."""
         await self.settle()
         if not self.supervisor.monitors:
             await self.claim(self.supervisor.desired.spec, 1, self.supervisor.limits, seconds)
@@ -253,7 +253,7 @@ class Host:
                 await asyncio.wait_for(self._changed.wait(), TICK_SECONDS if watchful else NODES_SECONDS)
 
     async def _follow_cluster(self) -> None:
-        """Adds to the budget what a joined cluster has gained since the server started, or takes off what it has lost."""
+        """Changes the budget by what a joined cluster has gained or lost since the server started."""
         while self._server.settings.ray_address:
             await asyncio.sleep(NODES_SECONDS)
             if self.commons.several:

@@ -38,18 +38,15 @@ class SpareRanks:
         """Ends the spares that are dead, stuck or too many, and starts those that are missing. Call it often."""
         for index, spare in reversed(list(enumerate(self._spares))):
             waited, done = time.monotonic() - spare.asked, spare.answer.done()
-            if index >= number or (
-                spare.answer.exception() and waited > LOOK_SECONDS if done else waited > WARM_SECONDS
-            ):
+            lost = spare.answer.exception() and waited > LOOK_SECONDS if done else waited > WARM_SECONDS
+            if lost or index >= number:
                 ray.kill(self._spares.pop(index).actor)
             elif done and waited > LOOK_SECONDS:
                 self._spares[index] = _warm(spare.actor)
         while may_start and len(self._spares) < number:
             here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
-            actor = take_early_rank(self._label)
-            self._spares.append(
-                _warm(actor or ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=here).remote())
-            )
+            new = ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=here)
+            self._spares.append(_warm(take_early_rank(self._label) or new.remote()))
 
     async def until_warm(self) -> None:
         if self._spares:

@@ -25,8 +25,8 @@ class Resident:
     """Describes one model at one moment."""
 
     id: str
-    taken: Footprint = Footprint()
-    wanted: Footprint = Footprint()  # beyond that
+    taken: Footprint
+    wanted: Footprint  # beyond that
     wanted_since: float = 0.0
     on_demand: bool = True  # or else it always runs
     stoppable: bool = True  # false while an operation needs it, for example
@@ -72,10 +72,8 @@ def decide(now: float, budget: Footprint, models: Sequence[Resident]) -> Decisio
     free = unpromised = budget - total(each.taken for each in models)
     for asker in sorted((each for each in models if each.wanted), key=lambda each: each.wanted_since):
         immovable = total(each.taken for each in models if each is asker or not each.on_demand)
-        # What no stop could make room for is left to Ray, whose cluster may grow.
-        if asker.wanted.beyond(budget - immovable) or not (
-            asker.wanted.beyond(free) or asker.wanted.beyond(unpromised)
-        ):
+        hopeless = asker.wanted.beyond(budget - immovable)  # which is left to Ray, whose cluster may grow
+        if hopeless or not (asker.wanted.beyond(free) or asker.wanted.beyond(unpromised)):
             decision.grant.append(asker.id)
             free, unpromised = free - asker.wanted, unpromised - asker.wanted
             continue
