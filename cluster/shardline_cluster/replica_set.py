@@ -73,7 +73,7 @@ class ReplicaSet:
 
         config, nodes, commons = self.config, self.checker, self._commons
         placement = (
-            GpuPlacement(config, nodes, commons.gpu_turn)
+            GpuPlacement(config, nodes, commons.gpu_turn, commons.several)
             if config.gpus
             else CorePlacement(config, nodes, needed, commons, Footprint.of_replica(self.desired.spec).memory_bytes)
         )

@@ -34,9 +34,14 @@ def test_only_models_that_free_what_is_short_are_stopped():
     assert decide(100, Footprint(9, 1), models).stop == {"gpu": True}
 
 
-@pytest.mark.parametrize("fields", [{"on_demand": False}, {"stoppable": False}, {"ready_since": 99}, {"waiting": 1}])
+@pytest.mark.parametrize("fields", [{"on_demand": False}, {"stoppable": False}, {"ready_since": 99, "last_used": 99}, {"waiting": 1}])
 def test_some_idle_models_keep_their_room(fields):
     assert not decide(100, Footprint(1), [running("kept", **fields), asking("next")]).stop
+
+
+def test_a_turn_ends_once_the_model_has_been_idle_for_as_long_as_its_start_took():
+    models = [running("slow", ready_since=60, start_seconds=30, last_used=75), asking("next")]
+    assert [bool(decide(now, Footprint(1), models).stop) for now in (104, 105)] == [False, True]
 
 
 def test_a_model_that_waits_for_gpus_holds_up_none_on_the_cpu():
@@ -106,7 +111,8 @@ def simulate(draw, models, budget, seconds, longest_request):
             each.held = each.name in decision.hold
             if each.name in decision.stop:
                 assert not each.open
-                assert now >= each.ready + max(LEAST_TURN_SECONDS, TURN_STARTS * each.start_seconds)
+                turn = max(LEAST_TURN_SECONDS, TURN_STARTS * each.start_seconds)
+                assert now >= min(each.ready + turn, each.last_used + LEAST_TURN_SECONDS)
                 each.ready, each.asked = None, now
             if each.name in decision.grant:
                 each.ready, each.starts = now + each.start_seconds, each.starts + 1

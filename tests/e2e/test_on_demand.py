@@ -79,7 +79,7 @@ def busy(server, model):
 
     def read():
         while not ended.is_set():
-            with server.client.completions.create(model=model, prompt=[1] * 40, n=4, **options) as stream:
+            with server.client.completions.create(model=model, prompt=[1] * 40, n=16, **options) as stream:
                 for _ in stream:
                     began.set()
                     if ended.is_set():
@@ -108,9 +108,9 @@ def test_a_first_request_starts_its_model_in_the_spare_and_the_least_recently_us
     expected = answer(host, "always")
     assert answer(host, "a") == expected
     assert rank(host, "a")["pid"] == spare.pid
-    with busy(host, "a"):  # the older of the two
-        assert answer(host, "b") == expected
-        stopped = psutil.Process(rank(host, "b")["pid"])
+    assert answer(host, "b") == expected
+    stopped = psutil.Process(rank(host, "b")["pid"])
+    with busy(host, "a"):  # which started first
         assert answer(host, "c") == expected
         assert running(host) == {"always", "a", "c"}
     wait_until(lambda: not alive(stopped) and len(spares(host)) == 1)
@@ -197,7 +197,6 @@ def test_a_removal_waits_for_open_requests_and_holds_up_no_other_model(host, lon
     ("body", "status", "message"),
     [
         ({"name": "a"}, 409, "is taken"),
-        ({"replicas": "0"}, 400, "--replicas cannot be '0'"),
         ({"source": "/no/such/folder"}, 400, "/no/such/folder"),
         ({"kv_cache_tokens": 600_000}, 400, "'always' takes 0."),
         ({"hf_overrides": {"intermediate_size": 32}}, 500, "could not start"),

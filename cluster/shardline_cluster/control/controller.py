@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from shardline_cluster.blocking import off_loop
 from shardline_cluster.control.cancellation import Cancellation
 from shardline_cluster.control.desired import DesiredState, Outcome
-from shardline_cluster.control.host import Host, Tenant
+from shardline_cluster.control.host import Host
 from shardline_cluster.control.keeper import SourceKeeper
 from shardline_cluster.control.planner import DeploymentPlan, OnProgress
 from shardline_cluster.control.publisher import Listing, Publisher
 from shardline_cluster.control.retirement import Retirement
+from shardline_cluster.control.tenant import Tenant
 from shardline_cluster.liveness import holder_here, watch_actor
 from shardline_cluster.model.adapters import ServedAdapter
 from shardline_cluster.nodes import await_release

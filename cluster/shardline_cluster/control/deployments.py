@@ -1,8 +1,6 @@
 """Holds a server's deployments: it finds the one that a command is for, and adds and removes them."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -192,11 +190,11 @@ class Deployments(OperationRecord):
             raise ApiError(409, "conflict", f"There are {MAX_MODELS} models, which is the limit. Remove one first.")
         body = {"name": command.name, "source": command.source, "settings": command.settings}
         settings = added_model(self._server.settings, body)
-        with _as_invalid("replicas"):
-            limits_of(settings)
         for name in settings.model_names:
-            with _as_invalid("name"):
+            try:
                 check_name(name, "A model")
+            except SetupError as error:
+                raise invalid("name", str(error)) from None
             if name in ALIASES or name in self._names():
                 raise ApiError(409, "conflict", f"The name {quote(name)} is taken. Choose another.", "name")
         return settings
@@ -316,11 +314,3 @@ class Deployments(OperationRecord):
 
 def _for_model(submission: Submission, listing: Listing) -> Submission:
     return replace(submission, command=replace(submission.command, model=listing.settings.model_name))
-
-
-@contextlib.contextmanager
-def _as_invalid(param: str) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        raise invalid(param, str(error)) from None

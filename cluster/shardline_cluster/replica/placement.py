@@ -144,10 +144,12 @@ class GpuPlacement:
     """Finds GPUs with a placement group, all or none, and then hands them over to the rank actors.
 
     A group cannot give part of itself back, and a replica that is resharded to fewer ranks must free their GPUs. `turn`
-    keeps the server's other replicas from taking the GPUs during the handover.
+    keeps the server's other replicas from taking the GPUs during the handover. One that `yields` gives up its
+    turn every few seconds while it waits, so that it keeps no other model from the GPUs that are enough for that one.
     """
 
-    def __init__(self, config: ReplicaConfig, checker: NodeChecker, turn: asyncio.Lock) -> None:
+    def __init__(self, config: ReplicaConfig, checker: NodeChecker, turn: asyncio.Lock, yields: bool = False) -> None:
+        self._yields = yields
         self._config = config
         self._checker = checker
         self._options = gpu_options(config.environment)
@@ -160,7 +162,9 @@ class GpuPlacement:
                 async with asyncio.timeout(seconds):
                     await stack.enter_async_context(self._turn)
                     while not (nodes := await self._find(len(ranks))) or not await self._checker.check(nodes):
-                        pass
+                        if self._yields:
+                            await stack.aclose()
+                            await stack.enter_async_context(self._turn)
             except TimeoutError:
                 message = f"the cluster did not have {len(ranks)} free GPUs within {seconds:g} s. Free or add some."
                 raise SetupError(message + self._checker.explain()) from None
@@ -190,7 +194,7 @@ class GpuPlacement:
     async def _find(self, count: int) -> list[str]:
         """Finds a node for each of `count` more ranks: rank 0's if it has room, else any one node, else the fewest.
 
-        It gives none if the nodes that must be avoided change meanwhile.
+        It gives none if the nodes that must be avoided change meanwhile, or if it is time to yield.
         """
         avoided = self._checker.avoided
         roomy = {node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU", 0) >= count}
@@ -203,6 +207,8 @@ class GpuPlacement:
             while avoided == self._checker.avoided:
                 if await is_placed(group, ONE_NODE_SECONDS):
                     return _nodes_of(group)
+                if self._yields:
+                    break
         return []
 
     @contextlib.contextmanager

@@ -4,7 +4,8 @@ Models that want room get it in the order in which they asked. The least recentl
 Two rules cover models that do not fit together:
 
 - A model that has started keeps its room for a **turn**, which is a few times as long as its start took. So requests
-  that alternate between two models are served in batches, and most of the time goes to serving.
+  that alternate between two models are served in batches, and most of the time goes to serving. The turn ends
+  early once the model has been idle for as long as a start takes.
 - If a model is never idle, and another has waited for as long as its turn, it is **held**: its new requests wait, and
   it stops when its open ones have ended. So no model starves.
 """
@@ -48,7 +49,10 @@ class Resident:
 
     def has_had_turn(self, now: float) -> bool:
         """Says whether it may be stopped. A start that nobody waits for any more has no turn."""
-        return self.idle if self.ready_since == math.inf else now >= self.ready_since + self.turn_seconds
+        if self.ready_since == math.inf:
+            return self.idle
+        unused = self.idle and now - self.last_used >= max(self.start_seconds, LEAST_TURN_SECONDS)
+        return unused or now >= self.ready_since + self.turn_seconds
 
 
 @dataclass
