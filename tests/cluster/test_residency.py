@@ -34,7 +34,9 @@ def test_only_models_that_free_what_is_short_are_stopped():
     assert decide(100, Footprint(9, 1), models).stop == {"gpu": True}
 
 
-@pytest.mark.parametrize("fields", [{"on_demand": False}, {"stoppable": False}, {"ready_since": 99, "last_used": 99}, {"waiting": 1}])
+@pytest.mark.parametrize(
+    "fields", [{"on_demand": False}, {"stoppable": False}, {"ready_since": 99, "last_used": 99}, {"waiting": 1}]
+)
 def test_some_idle_models_keep_their_room(fields):
     assert not decide(100, Footprint(1), [running("kept", **fields), asking("next")]).stop
 
