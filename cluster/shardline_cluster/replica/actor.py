@@ -15,6 +15,7 @@ class RankActor:
 
     def __init__(self) -> None:
         self._low_priority = not restore_priority()
+        self._was_spare = False
 
     def open(self, rank: int, leader: Address | None) -> tuple[Process, Address, bool]:
         """Returns its process, where rank 0 listens, and whether it is stuck at Ray's low priority."""
@@ -30,6 +31,7 @@ class RankActor:
         else:
             self._rank = Leader(process.node)
             leader = self._rank.address
+        self._rank.was_spare = self._was_spare
         return process, leader, self._low_priority
 
     def prepare(self) -> None:
@@ -42,7 +44,12 @@ class RankActor:
 
     def warm_up(self) -> None:
         """Does ahead of time what a first load would do for any model. A spare is called with this again and again."""
-        self.prepare()
+        if not self._was_spare:
+            self._was_spare = True
+            self.prepare()
+            from shardline_workers.rank.quick_start import import_ahead
+
+            import_ahead()
 
     def run(self) -> None:
         """Runs the rank. This call ends only when the rank fails, which is how the supervisor learns of it."""

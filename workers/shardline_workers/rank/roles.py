@@ -29,6 +29,7 @@ from shardline_workers.rank import rpc
 from shardline_workers.rank.endpoint import EngineEndpoint
 from shardline_workers.rank.links import Link, Listener
 from shardline_workers.rank.process_state import others_are_working
+from shardline_workers.rank.quick_start import small_pages
 from shardline_workers.rank.rendezvous import Rendezvous
 from shardline_workers.rank.rpc import HEARTBEAT_SECONDS, Abort, Answer, Call, CallProgress, Heartbeat, Order, Reply
 from shardline_workers.rank.shards import Job, Shards
@@ -46,6 +47,7 @@ class Rank(ABC):
     def __init__(self, rank: int, host: str) -> None:
         self._rank = rank
         self._step_began: float | None = None
+        self.was_spare = False  # then a request is waiting for it to start
         self._stepped = PAUSED  # the epoch of the latest batch
         self._shards = Shards(rank, host)
         self._jobs: dict[int, Job] = {}  # by the id of their call
@@ -114,7 +116,9 @@ class Rank(ABC):
             case rpc.StageShard():
                 return shards.stage(method, job)
             case rpc.Swap(epoch, overlap):
-                shards.swap(epoch, overlap)
+                with small_pages() if self.was_spare else contextlib.nullcontext():
+                    shards.swap(epoch, overlap)
+                self.was_spare = False
             case rpc.StartShard(epoch):
                 shards.start(epoch)
             case rpc.Discard(keep):
