@@ -149,10 +149,10 @@ def first_plan(
     planner = Planner(settings, limits, nodes, pinned.template)
     planner.fair_bytes = fair_bytes
     plan = planner.first(pinned.model, pinned.tokenizer, pinned.calibration, on_progress)
-    spec = plan.desired.spec
+    spec, tag = plan.desired.spec, {"model": settings.model_name}
     line = "Starting %s (%s)" if limits.least else "%s (%s) will start on its first request"
-    log.info(line, spec.weights.source.describe(), spec.weights.dtype)
-    log.info("Context of %d tokens", spec.max_model_len)
+    log.info(line, spec.weights.source.describe(), spec.weights.dtype, extra=tag)
+    log.info("Context of %d tokens", spec.max_model_len, extra=tag)
     return planner, plan
 
 
