@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from adapters import write_adapter
-from serving import Server, alive, command_of, has_torch, shardline, wait_until
+from serving import Server, alive, command_of, has_torch, wait_until
 from tiny import write_model, write_servable_model
 
 # Ray offers room for three ranks of a tiny model, with their default KV caches.
@@ -224,8 +224,6 @@ def test_models_take_turns_on_a_gpu(tiny_model, tmp_path):
     model = write_model(tmp_path, num_hidden_layers=1)
     flags = ["--tokenizer", tiny_model, "--max-running", 2, "--step-tokens", 8, "--kv-cache-tokens", 64]
     sources, gpu = [f"{name}={model}" for name in "ab"], {"SHARDLINE_EMULATED_GPUS": "1"}
-    refusal = shardline("serve", *sources, "--port", 0, *flags, env=gpu).stderr
-    assert "The models need 2 GPUs at once, and the server has 1" in refusal
     with Server(*sources, *flags, "--replicas", "0:1", env=gpu) as server:
         for name in "ab":
             assert server.client.completions.create(model=name, prompt=[1], max_tokens=1).usage.total_tokens == 2

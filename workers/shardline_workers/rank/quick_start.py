@@ -25,8 +25,8 @@ def import_ahead() -> None:
 def small_pages() -> Iterator[None]:
     """Gives small pages to the memory that the block first touches. The kernel merges them into huge ones later.
 
-    A test step writes a few bytes for each KV head of each layer. On huge pages, that has the kernel clear about as much
-    memory as a small model's weights take.
+    A test step writes a few bytes for each KV head of each layer. On huge pages, that has the kernel clear about as
+    much memory as a small model's weights take.
     """
     prctl = ctypes.CDLL(None).prctl
     before = prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0)
