@@ -74,9 +74,6 @@ class PoolingProcessor:
         if request.pool.dimensions > size:
             message = f"dimensions can be at most {size}, the size of the model's embeddings"
             raise invalid("dimensions", f"{message}; got {quote(request.pool.dimensions)}.")
-        if self._pooling.task == "rerank" and size != 1:
-            message = f"The model scores {size} labels, and ranking needs a model with one."
-            raise invalid("model", message, "model_not_supported")
         if self._limit > context:
             message = f"truncate_prompt_tokens can be at most {context}, the model's maximum context length"
             raise invalid("truncate_prompt_tokens", f"{message}; got {quote(self._limit)}. Send -1 for that length.")
