@@ -28,9 +28,10 @@ from shardline_router.limits import (
 from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import current, current_key
 from shardline_router.pacing import with_rests
-from shardline_router.processing.input import InputProcessor
+from shardline_router.processing.input import InputProcessor, TokenizedRequest
+from shardline_router.processing.pooling import PoolingProcessor
 from shardline_router.processing.prompt_images import check_takes_images
-from shardline_router.processing.request import Request
+from shardline_router.processing.request import PoolingRequest, Request, check_task
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,13 +54,14 @@ class Frontend:
         self._lanes = Lanes()
         self._images = ImageLoader(settings.allowed_media_domains)
 
-    async def submit(self, request: Request, name: str, size: int = 0) -> RequestState:
+    async def submit(self, request: Request | PoolingRequest, name: str, size: int = 0) -> RequestState:
         """Tokenizes a request and starts all of its sequences, or raises ApiError and starts none.
 
         `name` picks a model or an adapter, and `size` is the body's, in bytes. The caller must enter the result's
         `with` block before it awaits anything.
         """
         deployment = self.deployments.for_request(name)
+        check_task(deployment.fleet.model, name or deployment.name, request.task)
         deployment.fleet.check_room()
         with contextlib.ExitStack() as held, self.limiter.hold_body(deployment, size):
             held.enter_context(deployment.admit(_request_limit(deployment)))
@@ -81,11 +83,11 @@ class Frontend:
         """Gives the limit on a body that may hold images. It applies before the body has named its model."""
         return MAX_IMAGE_BODY_BYTES if any(each.fleet.model.images for each in self.deployments.all) else MAX_BODY_BYTES
 
-    async def _start(self, deployment: Deployment, request: Request, name: str, size: int) -> RequestState:
-        fleet, sequences, tokenized = deployment.fleet, len(request.prompts) * request.choices, None
-        only_ids = not (request.echo or request.prediction) and all(isinstance(each, list) for each in request.prompts)
-        small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
-        small &= len(request.prompts) + len(request.bad_words) <= _INLINE_TEXTS
+    async def _start(
+        self, deployment: Deployment, request: Request | PoolingRequest, name: str, size: int
+    ) -> RequestState:
+        fleet, tokenized = deployment.fleet, None
+        sequences = len(request.prompts) * request.choices if isinstance(request, Request) else 1
         account = self.keyring.accounts[key := current_key()]
         # The weights may change while the request is tokenized, and then it is tokenized again.
         while tokenized is None or not fleet.takes(tokenized.model, sequences):
@@ -93,10 +95,12 @@ class Frontend:
             dormant = tokenized is None and fleet.needs_start and not fleet.published.held
             model = deployment.pick(name, fleet.model if dormant else await fleet.next_model(sequences))
             if tokenized is None or tokenized.model is not model:
-                asked = deployment.defaults.apply(request, model)
-                tokenized = await self.run(small, InputProcessor(model).process, asked)
-                if tokenized.spec:
-                    tokenized.grammar = await deployment.grammars.compile(tokenized.spec, model.lexicon)
+                if isinstance(request, Request):
+                    tokenized = await self._tokenize(deployment, request, model, size)
+                else:
+                    small = len(request.prompts) <= _INLINE_TEXTS and request.characters <= INLINE_TEXT_BYTES
+                    tokenized = await self.run(small, PoolingProcessor(model, request).process)
+                    sequences = min(tokenized.places, fleet.capacity)  # an empty queue takes any request
         account.check_start(sequences, self.sequences_of(key), time.monotonic())
         fleet.admit(tokenized.model, sequences)
         tokenized.cache_salt = self.keyring.cache_salt(key, tokenized.cache_salt)
@@ -104,6 +108,17 @@ class Frontend:
         state = fleet.dispatcher.start(tokenized)
         state.charge_to(account, fleet.places)
         return state
+
+    async def _tokenize(
+        self, deployment: Deployment, request: Request, model: ServedModel, size: int
+    ) -> TokenizedRequest:
+        only_ids = not (request.echo or request.prediction) and all(isinstance(each, list) for each in request.prompts)
+        small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
+        small &= len(request.prompts) + len(request.bad_words) <= _INLINE_TEXTS
+        tokenized = await self.run(small, InputProcessor(model).process, deployment.defaults.apply(request, model))
+        if tokenized.spec:
+            tokenized.grammar = await deployment.grammars.compile(tokenized.spec, model.lexicon)
+        return tokenized
 
     def resolve(self, name: str | None, task: str = "generate") -> str:
         """Returns the name that a request gave, or else that of the first model for the task. Raises a 404."""

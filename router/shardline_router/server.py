@@ -30,6 +30,7 @@ from shardline_router.protocols.cors import allow_origins, parse_origins
 from shardline_router.protocols.kserve.http import TritonRoutes
 from shardline_router.protocols.middleware import require_keys, shape_errors, trace_requests
 from shardline_router.protocols.openai.routes import OpenAIRoutes
+from shardline_router.protocols.pooling.routes import PoolingRoutes
 from shardline_router.protocols.responses.routes import ResponsesRoutes
 from shardline_router.tls import load_tls
 
@@ -63,6 +64,7 @@ class Router:
             OpenAIRoutes(frontend),
             self._responses,
             AnthropicRoutes(frontend),
+            PoolingRoutes(frontend),
             status,
             DashboardRoutes(status, controller),
             self._admin,

@@ -27,7 +27,7 @@ CUT = {"truncate_prompt_tokens": -1}
 @pytest.fixture(scope="module")
 def server():
     models = (f"{name}={source}" for name, source in MODELS.items())
-    with Server(*models, "--dtype", "float32", "--kv-cache-tokens", 2048, "--max-model-len", 512) as running:
+    with Server(*models, "--dtype", "float32", "--kv-cache-tokens", 2048) as running:
         yield running
 
 

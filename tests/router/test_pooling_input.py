@@ -71,7 +71,7 @@ def test_texts_and_pairs_are_tokenized_and_cut_as_in_transformers(folders, kind)
     ours, theirs, random = Tokenizer.load(folders[kind], []), AutoTokenizer.from_pretrained(folders[kind]), Random(0)
     ours.warm_up()
     for limit in [*range(6, 12), CONTEXT - 1, CONTEXT]:
-        texts = [" ".join(random.choices(WORDS, k=random.choice([1, 2, 4, 9, 30, 70]))) for _ in range(40)]
+        texts = [" ".join(random.choices(WORDS, k=random.randint(1, limit))) for _ in range(40)]
         pairs = list(zip(texts, [*texts[:5], *texts[:4:-1]], strict=True))
         for given in [*texts, ""], pairs:
             expected = theirs(given, truncation="longest_first", max_length=limit)

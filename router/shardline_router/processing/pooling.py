@@ -88,8 +88,9 @@ class PoolingProcessor:
             raise invalid(param, f"{param} has no tokens; it needs at least 1.")
         if len(tokens) > self._limit:
             raise self._too_long(param, f"at least {len(tokens)} tokens")
+        size = self._model.vocab_size
         for token in min(tokens), max(tokens):
-            if not 0 <= token < (size := self._model.vocab_size):
+            if not 0 <= token < size:
                 raise invalid(
                     param,
                     f"{param} has the token id {quote(token)}; the model's ids are 0 to {size - 1}. Send text, or ids "

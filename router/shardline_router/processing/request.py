@@ -65,6 +65,10 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt_param: str = "prompt"  # what the client's protocol calls these two, for errors
     max_tokens_param: str = "max_tokens"
 
+    @property
+    def task(self) -> str:
+        return "generate"
+
     def tuned(self, tuning: Tuning) -> Self:
         """Sets the sampling parameters that the client sent, and leaves the others to the server's defaults."""
         given: dict[str, Any] = tuning.given()

@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from shardline_core.admin.commands import COMMANDS
+from shardline_core.admin.commands import COMMANDS, AddModel
 from shardline_core.admin.record import Failure, Operation
 from shardline_core.served import ALIASES
 from shardline_router.protocols.anthropic.schema import CountTokensBody, MessagesBody
@@ -23,6 +23,8 @@ from shardline_router.protocols.kserve.model import VERSION
 from shardline_router.protocols.middleware import is_anthropic, is_triton
 from shardline_router.protocols.openai.replies import Envelope
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from shardline_router.protocols.pooling.routes import RERANK_PATHS, SCORE_PATHS
+from shardline_router.protocols.pooling.schema import EmbeddingBody, RerankBody, ScoreBody
 from shardline_router.protocols.responses.routes import MAX_PAGE
 from shardline_router.protocols.responses.schema import ResponsesBody
 from shardline_router.protocols.validation import Json
@@ -101,12 +103,17 @@ def _described() -> Iterator[Route]:
     yield Route("POST /v1/messages", "The assistant's next message, for Anthropic", MessagesBody, chat, media=both)
     turns = {"messages": chat["messages"]}
     yield Route("POST /v1/messages/count_tokens", "The number of tokens in the messages", CountTokensBody, turns)
-    yield Route("GET /v1/models", "The served model and its adapters")
-    yield Route("GET /v1/models/{id}", "The served model, or one adapter")
+    yield Route("POST /v1/embeddings", "An embedding of each input", EmbeddingBody, {"input": ["Hello"]})
+    for path in RERANK_PATHS:
+        yield Route(f"POST {path}", "Documents by relevance", RerankBody, {"query": "Hello", "documents": ["Hi"]})
+    for path in SCORE_PATHS:
+        yield Route(f"POST {path}", "A score for each pair of texts", ScoreBody, {"text_1": "Hello", "text_2": ["Hi"]})
+    yield Route("GET /v1/models", "The served models and their adapters")
+    yield Route("GET /v1/models/{id}", "One model or adapter")
     yield Route("POST /tokenize", "The tokens of a prompt or of messages", TokenizeBody, {"prompt": "Hello"})
     yield Route("POST /detokenize", "The text of tokens", DetokenizeBody, {"tokens": [0, 1]})
     yield Route("GET /live", "200 while the router is up")
-    yield Route("GET /health", "200 while some replica can make progress")
+    yield Route("GET /health", "200 while some replica can make progress", query={"model": {"type": "string"}})
     yield Route("GET /metrics", "Prometheus's metrics", media=("text/plain",))
     yield Route("GET /openapi.json", "This description")
 
@@ -133,6 +140,9 @@ def _described() -> Iterator[Route]:
     yield Route("GET /admin/operations/{id}", "One operation", reply=Operation)
     yield Route("DELETE /admin/operations/{id}", "Cancel an operation", reply=Operation)
     yield Route("DELETE /admin/adapters/{name}", "Remove an adapter", reply=Operation)
+    added = {"name": "embedder", "source": "sentence-transformers/all-MiniLM-L6-v2", "settings": {"quantize": "int8"}}
+    yield Route("POST /admin/models", "Add a model", AddModel, added, Operation)
+    yield Route("DELETE /admin/models/{name}", "Remove a model", reply=Operation)
     for command in COMMANDS:
         yield Route(f"POST /admin/{command.route}", f"Begin the operation {command.route}", command, reply=Operation)
 

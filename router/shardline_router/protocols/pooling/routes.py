@@ -33,13 +33,15 @@ class PoolingRoutes:
 
     async def _pool(self, shape: type[Body], request: web.Request) -> web.StreamResponse:
         frontend = self._frontend
-        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:  # a reply may repeat the body's documents
+        with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
             frontend.check_room()
             size = len(data := await read_body(request, held))
             body, name, asked = await frontend.run(size <= INLINE_JSON_BYTES, self._translate, data, shape)
             del data
             # aiohttp cancels this handler when the client disconnects, and leaving the block frees the sequences.
-            with await frontend.submit(asked, name, size) as state:
+            # The body counts against its model's budget until the end, since a reply may repeat its documents.
+            deployment = frontend.deployments.find(name)
+            with await frontend.submit(asked, name, size) as state, frontend.limiter.hold_body(deployment, size):
                 reply = _reply(body, await state.vectors(), asked.task)
                 tokens = sum(len(prompt.tokens) for prompt in state.tokenized.prompts)
                 reply |= {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
