@@ -1,7 +1,8 @@
 """Embeds texts of mixed lengths through HTTP, and in process with sentence-transformers and ONNX Runtime's int8.
 
 Every side tokenizes, pools and normalizes, and the peers sort the texts by length, so that they pad little. Each peer
-runs at the best of several batch sizes. ONNX Runtime needs `pip install onnxruntime onnx`.
+runs at the best of several batch sizes. A ratio is the median of the rounds' ratios. ONNX Runtime needs
+`pip install onnxruntime onnx`.
 """
 
 import base64
@@ -33,7 +34,7 @@ Embed = Callable[[list[str]], NDArray[np.float32]]
 
 SERVERS = {"float32": ["--dtype", "float32"], "bfloat16": ["--dtype", "bfloat16"], "int8": ["--quantize", "int8"]}
 CLIENTS = {"one request": (2048, 1), "4 clients, 32 texts a request": (32, 4)}
-BATCH_SIZES = (1, 4, 8, 16, 32)
+BATCH_SIZES = (1, 4, 8, 16)
 REFERENCE, ONNX = "sentence-transformers", "ONNX Runtime"
 
 
@@ -90,8 +91,10 @@ def timed(embed: Embed, texts: list[str]) -> tuple[float, NDArray[np.float32]]:
 
 
 def best_batch(run: Callable[[int, list[str]], NDArray[np.float32]], texts: list[str]) -> int:
-    run(8, texts[:32])
-    return max(BATCH_SIZES, key=lambda batch: timed(partial(run, batch), texts)[0])
+    speeds = dict.fromkeys(BATCH_SIZES, 0.0)
+    for batch in (*BATCH_SIZES, *reversed(BATCH_SIZES)):
+        speeds[batch] = max(speeds[batch], timed(partial(run, batch), texts)[0])
+    return max(speeds, key=speeds.__getitem__)
 
 
 @click.command(help=__doc__)
@@ -116,7 +119,7 @@ def embeddings(model: str, onnx: str, count: int, rows: list[str], rounds: int, 
             peers[ONNX] = partial(through_onnx, session, reference)
         sides: dict[tuple[str, str], Embed] = {}
         for name, run in peers.items():
-            batch = best_batch(run, texts[:256])
+            batch = best_batch(run, texts[: max(count // 4, 128)])
             sides[name, f"batches of {batch}"] = partial(run, batch)
         sides[REFERENCE, "batches of 32"] = partial(peers[REFERENCE], 32)  # its default
         for row in rows:
@@ -131,11 +134,11 @@ def embeddings(model: str, onnx: str, count: int, rows: list[str], rounds: int, 
                 log.info("%s, %s: %.0f texts/s", *side, speed)
 
     medians = {side: statistics.median(each) for side, each in speeds.items()}
-    bars = {peer: max(speed for (name, _), speed in medians.items() if name == peer) for peer in peers}
+    bars = {peer: speeds[max((side for side in sides if side[0] == peer), key=medians.__getitem__)] for peer in peers}
     table = [
         [
             *(*side, number(speed), f"{number(min(speeds[side]))} to {number(max(speeds[side]))}"),
-            *(f"{speed / bar:.2f}" for bar in bars.values()),
+            *(f"{np.median(np.divide(speeds[side], bar)):.2f}" for bar in bars.values()),
             f"{np.abs(vectors[side] - vectors[REFERENCE, 'batches of 32']).max():.1e}",
         ]
         for side, speed in medians.items()
