@@ -140,7 +140,7 @@ def test_a_model_that_is_full_or_broken_leaves_the_others_serving(run, monkeypat
             await asyncio.gather(*waiting, return_exceptions=True)
             await until(rig, "org/model", "open_requests", len(streams))
 
-        models = (await status(rig))["models"]
+        models = (await call(rig, "/admin/models", method="GET"))[1]["models"]
         assert [(each["status"], each["error"]) for each in models] == [("failed", "It crashed."), ("serving", None)]
         states = {each["name"]: each["state"] for each in (await call(rig, "/v2/repository/index"))[1]}
         assert (states["org/model"], states["ensemble"], states["b"]) == ("UNAVAILABLE", "UNAVAILABLE", "READY")

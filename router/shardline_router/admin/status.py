@@ -17,7 +17,7 @@ from shardline_router.protocols.replies import json_response
 
 
 class StatusRoutes(msgspec.Struct, frozen=True):
-    """Serves /live, /health, /metrics and /admin/status."""
+    """Serves /live, /health, /metrics, /admin/status and GET /admin/models."""
 
     frontend: Frontend
 
@@ -27,6 +27,7 @@ class StatusRoutes(msgspec.Struct, frozen=True):
             web.get("/health", self._health),
             web.get("/metrics", self._metrics),
             web.get("/admin/status", self._status),
+            web.get("/admin/models", self._models),
         ]
 
     async def _live(self, _: web.Request) -> web.Response:
@@ -47,6 +48,9 @@ class StatusRoutes(msgspec.Struct, frozen=True):
 
     async def _status(self, request: web.Request) -> web.Response:
         return json_response(self.describe(request.query.get("model", "")))
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return json_response({"models": list(map(_describe_model, self.frontend.deployments.all))})
 
     def describe(self, name: str = "") -> dict[str, object]:
         """Returns the body of /admin/status. Its top level describes the named model, or else the first."""

@@ -141,6 +141,7 @@ def _described() -> Iterator[Route]:
     yield Route("DELETE /admin/operations/{id}", "Cancel an operation", reply=Operation)
     yield Route("DELETE /admin/adapters/{name}", "Remove an adapter", reply=Operation)
     added = {"name": "embedder", "source": "sentence-transformers/all-MiniLM-L6-v2", "settings": {"quantize": "int8"}}
+    yield Route("GET /admin/models", "Each model, as in /admin/status")
     yield Route("POST /admin/models", "Add a model", AddModel, added, Operation)
     yield Route("DELETE /admin/models/{name}", "Remove a model", reply=Operation)
     for command in COMMANDS:
