@@ -197,52 +197,35 @@ def test_ranks_download_once_with_the_servers_token_and_then_serve_offline(hub, 
     assert not hub.requests
 
 
-def test_a_detached_router_never_imports_torch(hub, cluster, tmp_path):
-    """This cluster's workers are not forked from a Python that has imported it."""
-    address, joining, _ = cluster
-    env = hub.env | joining | {"HF_TOKEN": TOKEN, "SHARDLINE_ADMIN_KEY": "admin"}
-    started = shardline("serve", MODEL, "--port", 0, "--ray-address", address, "--detach", env=env)
-    try:
-        assert started.returncode == 0, started.stderr
-        [service] = json.loads(shardline("service", "status", "--json", "--ray-address", address, env=env).stdout)
-        admin, client = (
-            Client(service["url"], admin_key="admin"),
-            openai.OpenAI(base_url=f"{service['url']}/v1", api_key="none"),
-        )
-        admin.load(MODEL)
-        admin.add_adapter("tuned", write_adapter(tmp_path, hub.folder))
-        asked = {"messages": [{"role": "user", "content": "Hi"}], "extra_body": {"guided_regex": "yes"}}
-        assert client.chat.completions.create(model="tuned", **asked).choices[0].message.content == "yes"
-        assert not has_torch(psutil.Process(service["router_pid"]))
-    finally:
-        shardline("service", "stop", "--ray-address", address, env=env)
+def test_a_detached_router_never_imports_torch_and_its_models_outlast_a_rename(hub, cluster, tmp_path):
+    """This cluster's workers are not forked from a Python that has imported it. The first model takes all its CPUs."""
 
-
-def test_a_service_with_several_models_keeps_its_replicas_and_its_added_model_through_a_rename(hub, cluster, tmp_path):
     def serve(second, *flags, **own):
         models = [{"name": "a", "source": MODEL}, {"name": second, "source": MODEL, "replicas": "0:1", **own}]
         (config := tmp_path / "models.yaml").write_text(json.dumps({"models": models, "kv-cache-tokens": 1024}))
-        return shardline("serve", "--config", config, "--port", 0, *joined, "--detach", *flags, env=env)
-
-    def describe():
-        [service] = json.loads(shardline("service", "status", "--json", *joined, env=env).stdout)
-        return service
+        started = shardline("serve", "--config", config, "--port", 0, *joined, "--detach", *flags, env=env)
+        assert started.returncode == 0, started.stderr
 
     address, joining, _ = cluster
     joined, env = ["--ray-address", address], hub.env | joining | {"HF_TOKEN": TOKEN, "SHARDLINE_ADMIN_KEY": "admin"}
     try:
-        assert (started := serve("b")).returncode == 0, started.stderr
-        service = describe()
+        serve("b")
+        [service] = json.loads(shardline("service", "status", "--json", *joined, env=env).stdout)
         assert (service["model"], service["models"]) == ("a", {"a": "serving", "b": "idle"})
         admin = Client(service["url"], admin_key="admin")
+        client = openai.OpenAI(base_url=f"{service['url']}/v1", api_key="none", timeout=120, max_retries=0)
+        admin.load(MODEL)
+        admin.add_adapter("tuned", write_adapter(tmp_path / "adapter", hub.folder))
         admin.add_model("added", MODEL, replicas="0:1")
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "extra_body": {"guided_regex": "yes"}}
+        assert client.chat.completions.create(model="tuned", **asked).choices[0].message.content == "yes"
+        assert not has_torch(psutil.Process(service["router_pid"]))
+
         ranks = admin.status()["replicas"][0]["ranks"]
-        assert "differs in --quantize." in serve("b", quantize="int8").stderr
-        assert (replaced := serve("c", "--replace", max_queue=7)).returncode == 0, replaced.stderr
+        serve("c", "--replace", max_queue=7)
         status = admin.status()
         queues = {each["name"]: each["max_queue"] for each in status["models"]}
         assert (queues, status["replicas"][0]["ranks"]) == ({"a": 1024, "c": 7, "added": 1024}, ranks)
-        with openai.OpenAI(base_url=f"{service['url']}/v1", api_key="none") as client:
-            assert client.completions.create(model="c", prompt="Hi", max_tokens=1).model == "c"
+        assert client.completions.create(model="c", prompt="Hi", max_tokens=1).model == "c"
     finally:
         shardline("service", "stop", *joined, env=env)

@@ -46,9 +46,9 @@ class SharedBars:
 class ReplicaLog:
     """Logs each change in the replicas' states once."""
 
-    def __init__(self, first: ClusterState, bars: ProgressBars | None) -> None:
+    def __init__(self, first: ClusterState, bars: ProgressBars | None, generates: bool = True) -> None:
         """Starts from the `first` state, since earlier restarts were for an earlier router to show."""
-        self._bars = bars
+        self._bars, self._generates = bars, generates
         self._said: dict[str, str] = {}
         self._failures = {replica.id: replica.restarts for replica in first.replicas}
         self._faults: dict[str, NodeFault] = {}
@@ -94,7 +94,8 @@ class ReplicaLog:
     def _show_ready(self, replica: ReplicaState) -> None:
         megabytes = sum(rank.weight_bytes for rank in replica.ranks) / 1e6
         ranks = f"TP {replica.tp}, {replica.ranks[0].threads} thread(s) a rank"
-        held = f"{megabytes:,.0f} MB of weights, a KV cache of {replica.kv_cache_tokens} tokens"
+        held = f"{megabytes:,.0f} MB of weights"
+        held += f", a KV cache of {replica.kv_cache_tokens} tokens" if self._generates else ""
         held += f" ({replica.window_cache_tokens} in sliding layers)" if replica.window_cache_tokens else ""
         budgets = "".join(_budget(rank) for rank in replica.ranks)
         warnings = _SPANNING.format(replica.nodes) if replica.nodes > 1 else ""

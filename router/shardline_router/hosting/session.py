@@ -102,7 +102,7 @@ class Session:
         """Applies each publication of one model, until the model has been removed."""
         followed_model.set(deployment.name)
         published: Publication | None = deployment.fleet.published
-        replica_log = ReplicaLog(deployment.fleet.state, bars)
+        replica_log = ReplicaLog(deployment.fleet.state, bars, not deployment.fleet.model.pooling)
         while published:
             must_start = not (self.serving or published.has_served) and published.state.min_replicas
             for replica in published.state.replicas if must_start else ():
