@@ -84,7 +84,7 @@ def wake(model: str, rounds: int, serve_args: list[str]) -> None:
     rows = {
         "reading the weights": read,
         "the goal: 1.5 times that, plus a second": 1.5 * read + 1,
-        "the first wake, with an empty start cache": wakes[0],
+        "the first wake": wakes[0],
         f"later wakes, the median of {rounds}": statistics.median(wakes[1:]),
     }
     Table(f"{model} on {machine()}", ["", "seconds"], [[name, f"{each:.2f}"] for name, each in rows.items()]).print()

@@ -6,6 +6,7 @@ import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import psutil
@@ -26,7 +27,9 @@ def host(long_model, tmp_path_factory):
     models = [{"name": name, "model": str(long_model), "replicas": "0:1"} for name in "abc"]
     config = tmp_path_factory.mktemp("config") / "models.yaml"
     config.write_text(json.dumps({"models": [{"name": "always", "model": str(long_model)}, *models]}))
-    with Server(f"--config={config}", "--scale-down-seconds", 3600, env=LITTLE_MEMORY) as server:
+    flags = ["--scale-down-seconds", 3600, "--start-cache", config.with_name("cache")]
+    with Server(f"--config={config}", *flags, env=LITTLE_MEMORY) as server:
+        server.folder = config.parent
         yield server
 
 
@@ -148,6 +151,18 @@ def test_an_idle_model_stops_and_keeps_the_changes_that_were_made_to_it(host, ti
         assert admin(host, "wake", model="brief")[0] == 200
         assert answer(host, "tuned") == before != answer(host, "brief")
         assert (models(host)["brief"]["version"], models(host)["always"]["quantize"]) == (version, "none")
+
+
+def test_a_stopped_models_weights_are_packed_ahead_of_its_first_request(host, long_model):
+    def entries():
+        return {each for each in (host.folder / "cache").glob("weights-*") if not each.suffix}
+
+    before = entries()
+    with added(host, "cold", long_model, replicas="0:1", quantize="int4-32"):
+        packed = wait_until(lambda: entries() - before)
+        assert "cold" not in running(host)
+        assert answer(host, "cold")
+        assert str(packed.pop()) in Path(f"/proc/{rank(host, 'cold')['pid']}/maps").read_text()
 
 
 def test_a_model_that_cannot_start_fails_only_its_own_requests_and_can_be_given_other_weights(

@@ -13,6 +13,7 @@ from shardline_cluster.control.cores import CoreSharing
 from shardline_cluster.control.desired import DesiredState, Outcome, Roster, ServerState, listings
 from shardline_cluster.control.host import Host
 from shardline_cluster.control.operations import OperationQueue
+from shardline_cluster.control.packing import Packer
 from shardline_cluster.control.planner import check_name
 from shardline_cluster.control.publisher import Demand, Listing, Publication, RouterReport
 from shardline_cluster.control.record import Entry, OperationRecord
@@ -30,6 +31,7 @@ from shardline_core.served import ALIASES
 from shardline_core.settings import ServeSettings
 
 NAMES_IN_AN_ERROR = 8
+PACKING_SECONDS = 20.0  # how long a new server waits for its stopped models to be packed, which then goes on
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Deployments(OperationRecord):
         self._roster: Roster = service.read("deployments")
         self.catalog = CatalogPublisher(bool(service.read("has_served")))
         self._host = Host(self._server, Commons(SpareRanks(service.label), several=len(self._roster) > 1))
+        self._packer = Packer(self._host)
         self._all: dict[str, Deployment] = {}  # by id, with those that are being added
         self._adding: dict[str, Listing] = {}  # whose names are taken, from the submission on
         self._planning: dict[str, Progress] = {}
@@ -78,7 +81,7 @@ class Deployments(OperationRecord):
             raise await self._failures.get()
 
         cores = CoreSharing(self._host, max(node.cores for node in self._server.nodes))
-        await asyncio.gather(watch(), self._host.run(), cores.run())
+        await asyncio.gather(watch(), self._host.run(), cores.run(), self._packer.run())
 
     def adopt_settings(self) -> None:
         """Takes up the settings of a new router, since --replace may have given the models other names."""
@@ -104,7 +107,7 @@ class Deployments(OperationRecord):
         controllers = [each.controller for each in self._listed]
         await asyncio.gather(*(each.keeper.hold() for each in controllers))
         if not self.catalog.has_served:
-            await self._host.commons.spares.until_warm()
+            await asyncio.gather(self._host.commons.spares.until_warm(), self._packer.until_idle(PACKING_SECONDS))
         await off_loop(self._service.write, "has_served", True)
         self.catalog.has_served = True
         self.catalog.revision.advance()

@@ -27,6 +27,10 @@ class Host:
         self.tenants: dict[str, Tenant] = {}  # by deployment id
         self._changed = asyncio.Event()
 
+    @property
+    def free(self) -> Footprint:
+        return self._budget - total(each.taken for each in self.tenants.values())
+
     def fair_bytes(self, deployment_id: str, limits: ReplicaLimits) -> int | None:
         """Returns the memory that each of a deployment's replicas could have if all of the others ran too."""
         others = [each for key, each in self.tenants.items() if key != deployment_id]
