@@ -110,8 +110,10 @@ def share(model: str, rounds: int, serve_args: list[str], tokens: int) -> None:
                 others = [each for each in servers.values() if each is not server]
                 with paused(others[0]):
                     speeds[name].append(tokens / time_reply(server, "busy", tokens))
-    medians = {name: statistics.median(each) for name, each in speeds.items()}
-    rows = [[name, f"{speed:.1f}", f"{speed / medians['alone']:.0%}"] for name, speed in medians.items()]
+    ratios = {name: [a / b for a, b in zip(each, speeds["alone"], strict=True)] for name, each in speeds.items()}
+    rows = [
+        [name, f"{statistics.median(speeds[name]):.1f}", f"{statistics.median(ratios[name]):.0%}"] for name in servers
+    ]
     Table(f"{model} on {machine()}, medians of {rounds}", ["", "tokens/s", "of alone"], rows).print()
 
 

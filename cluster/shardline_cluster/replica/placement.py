@@ -110,34 +110,47 @@ class CorePlacement:
             remove_placement_group(self._group)
 
     async def _reserve(self, seconds: float | None) -> PlacementGroup:
-        cores, spans, began = self._config.cores, self._config.spans, time.monotonic()
-        several = self._commons.several
-        # A private Ray has one node, whose memory the controller's own budget covers.
-        memory = {"memory": self._memory_bytes // len(cores)} if several and self._config.release else {}
-        bundles, crowding = [{"CPU": each, **memory} for each in cores], False
-        strategy = "PACK" if spans else "STRICT_PACK"
+        began, crowding = time.monotonic(), False
         while True:
-            avoided, patience = self._checker.avoided, SHARING_SECONDS if several and not crowding else CROWDING_SECONDS
-            group = self._group = self._config.request_group(bundles, strategy, _none_of(avoided))
+            avoided, several = self._checker.avoided, self._commons.several
+            patience = SHARING_SECONDS if several and not crowding else CROWDING_SECONDS
+            group = self._group = self._request(avoided, crowding)
             while not (placed := await is_placed(group, patience)) and avoided == self._checker.avoided:
                 if seconds is not None and time.monotonic() - began > seconds:
-                    lacked = "the cluster did not have" if spans else "no node had"
-                    if memory and crowding:
-                        raise SetupError(
-                            f"{lacked} {self._memory_bytes / GIB:.1f} GiB free beside the other models within "
-                            f"{seconds:g} s. Remove one, or lower --kv-cache-tokens.{self._checker.explain()}"
-                        )
-                    raise SetupError(
-                        f"{lacked} {sum(cores):g} free CPUs within {seconds:g} s. Free some, or ask for fewer with "
-                        f"--threads.{self._checker.explain()}"
-                    )
-                if not crowding and (self._commons.several or self._needed()):
-                    bundles, crowding = [{"CPU": TOKEN_CORES, **memory}] * len(cores), True
-                    strategy = "SPREAD" if spans else "STRICT_PACK"
+                    raise SetupError(self._shortage(seconds) + self._checker.explain())
+                if several != self._commons.several:
+                    break
+                if not crowding and (several or self._needed()):
+                    crowding = True
                     break
             if placed and await self._checker.check(_nodes_of(group)):
                 return group
             self.release()
+
+    @property
+    def _reserves_memory(self) -> bool:
+        """A private Ray has one node, whose memory the controller's own budget covers."""
+        return self._commons.several and self._config.release is not None
+
+    def _request(self, avoided: frozenset[str], crowding: bool) -> PlacementGroup:
+        cores, spans = self._config.cores, self._config.spans
+        memory: dict[str, float] = {"memory": self._memory_bytes // len(cores)} if self._reserves_memory else {}
+        bundles = [{"CPU": TOKEN_CORES if crowding else each, **memory} for each in cores]
+        if crowding and memory:  # another model may have reserved the last fraction of a core
+            bundles = [memory] * len(cores)
+            avoided |= {node["NodeID"] for node in ray.nodes() if node["Alive"] and not node["Resources"].get("CPU")}
+        strategy = "STRICT_PACK" if not spans else "SPREAD" if crowding else "PACK"
+        return self._config.request_group(bundles, strategy, _none_of(avoided))
+
+    def _shortage(self, seconds: float) -> str:
+        lacked = "the cluster did not have" if self._config.spans else "no node had"
+        if self._reserves_memory:
+            return (
+                f"{lacked} {self._memory_bytes / GIB:.1f} GiB free beside the other models within {seconds:g} s. "
+                "Remove one, or lower --kv-cache-tokens."
+            )
+        cores = sum(self._config.cores)
+        return f"{lacked} {cores:g} free CPUs within {seconds:g} s. Free some, or ask for fewer with --threads."
 
 
 class GpuPlacement:
