@@ -1,7 +1,7 @@
 """Declares the bodies that ask for embeddings, rankings and scores: each parameter's type, range and default."""
 
 from types import MappingProxyType
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -18,7 +18,7 @@ Instruction = Annotated[str, Meta(max_length=limits.MAX_INSTRUCTION_CHARACTERS)]
 class PoolingBody(Shape, frozen=True, kw_only=True):
     """Holds the parameters that the three bodies share."""
 
-    ignored = ("user", "request_id")
+    ignored: ClassVar[tuple[str, ...]] = ("user", "request_id")
     synonyms = MappingProxyType({"truncation_direction": "truncation_side"})
 
     model: Annotated[str | None, about("By default, the first that can do this.")] = None
