@@ -1,6 +1,7 @@
 """Harms a server under load, at random. `make chaos` runs it.
 
 It kills and stops ranks and the supervisor, scales, changes the weights, deletes their sources and cancels operations.
+Beside that model it runs an embedder and an on-demand model, whose ranks it kills too, and it adds and removes a third.
 It fails if a request does, if an answer is not the one that a quiet server gives for its weights, or if anything leaks.
 """
 
@@ -19,6 +20,7 @@ from random import Random
 import click
 import psutil
 
+from other_models import OtherModels
 from serving import Server, alive, command_of, wait_until
 from shardline import ClientError, OperationError
 from stores import http_server
@@ -99,7 +101,7 @@ class Chaos:
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:  # a trainer deletes what it has had loaded
                 if operation == admin.load:
                     arguments = [shutil.copytree(other[1], Path(folder, "model"))]
-                done = self._finish(operation(*arguments, wait=False), random.random() < 0.25, random)
+                done = self.finish(operation(*arguments, wait=False), random.random() < 0.25, random)
             if done and target:
                 assert self._states.setdefault(done.version, target) == target
                 state, before, self._source = target, state, target[0]
@@ -111,7 +113,7 @@ class Chaos:
             if random.random() < 0.2:
                 random.choice([self._cancel_a_trickle, self._cancel_a_save])(random)
 
-    def _finish(self, operation, cancel, random):
+    def finish(self, operation, cancel, random):
         """Returns the operation if it took effect."""
         admin = self._server.admin
         if cancel:
@@ -132,12 +134,12 @@ class Chaos:
             files.trickle, files.only = True, ".safetensors"
             loading = self._server.admin.load(f"{files.url}/model.safetensors", wait=False)
             wait_until(lambda: files.stalled.is_set() or self._server.admin.operation(loading.id).error)
-            assert not self._finish(loading, True, random)
+            assert not self.finish(loading, True, random)
 
     def _cancel_a_save(self, random):
         """Whatever a save that did not end has left, the next one takes its place."""
         target, cancel = self._scratch / "save", True
-        while not self._finish(self._server.admin.save(target, wait=False), cancel, random):
+        while not self.finish(self._server.admin.save(target, wait=False), cancel, random):
             cancel = False
         shutil.rmtree(target)
 
@@ -169,12 +171,14 @@ def holdings(server):
     server.client.close()
     server.connect_client()
     status = server.status()
+    replicas = [replica for model in status["models"] for replica in model["replicas"]]
     return {
+        "models": len(status["models"]),
         "ranks": sum("RankActor" in command_of(process.pid) for process in filter(alive, server.family())),
         "requests": status["open_requests"],
         "retired versions": len(status["retired"]),
-        "sequences": sum(replica["running"] + replica["waiting"] + replica["kv_use"] for replica in status["replicas"]),
-        "weight bytes": sum(rank["weight_bytes"] for replica in status["replicas"] for rank in replica["ranks"]),
+        "sequences": sum(replica["running"] + replica["waiting"] + replica["kv_use"] for replica in replicas),
+        "weight bytes": sum(rank["weight_bytes"] for replica in replicas for rank in replica["ranks"]),
         "router files": server.process.num_fds() // 16,  # Ray's channels come and go
     }
 
@@ -185,18 +189,22 @@ def second_half_growth(sizes):
     return 2 * int(statistics.quantiles(fourth, n=10)[0] - statistics.quantiles(third, n=10)[0])
 
 
-def run(server, seed, seconds, least_events=1, other_model=None):
+def run(server, seed, seconds, least_events=1, other_model=None, several=False):
     with tempfile.TemporaryDirectory() as scratch:
-        return _run(server, Chaos(server, seed, other_model, scratch), seconds, least_events)
+        chaos = Chaos(server, seed, other_model, scratch)
+        return _run(
+            server, chaos, OtherModels(server, chaos, seed, scratch) if several else None, seconds, least_events
+        )
 
 
-def _run(server, chaos, seconds, least_events):
+def _run(server, chaos, others, seconds, least_events):
     replicas, sizes = len(server.status()["replicas"]), []
     answer(server, 0)
     first, held, memory = chaos.state(), holdings(server), server.process.memory_info().rss
     deadline = time.monotonic() + seconds
-    with ThreadPoolExecutor(USERS + 3) as pool:
-        threads = list(map(pool.submit, [chaos.harm, chaos.harm_the_supervisor, chaos.change]))
+    jobs = [chaos.harm, chaos.harm_the_supervisor, chaos.change, *(others.jobs if others else ())]
+    with ThreadPoolExecutor(USERS + len(jobs)) as pool:
+        threads = list(map(pool.submit, jobs))
         threads += [pool.submit(chaos.use, user) for user in range(USERS)]
         try:
             while time.monotonic() < deadline or not chaos.counts["signals"] or chaos.counts["changes"] < least_events:
@@ -212,6 +220,8 @@ def _run(server, chaos, seconds, least_events):
     server.admin.scale(replicas)
     chaos.check_answers()
     chaos.reach(first)
+    if others:
+        others.settle()
     with contextlib.suppress(AssertionError):
         wait_until(lambda: all(now <= held[name] for name, now in holdings(server).items()), 30)
     assert not {name: (held[name], now) for name, now in holdings(server).items() if now > held[name]}
@@ -241,7 +251,7 @@ def main(seconds, seed):
         model, other = (write_servable_model(Path(folder, str(size)), hidden_size=size) for size in (72, 96))
         with Server(model, "--replicas", 2, "--kv-cache-tokens", 4096) as server:
             try:
-                counts = run(server, seed, seconds, other_model=str(other))
+                counts = run(server, seed, seconds, other_model=str(other), several=True)
             except BaseException:
                 click.echo(server.log, err=True)
                 raise
