@@ -71,38 +71,35 @@ class DashboardRoutes:
         ended = [each for each in operations if each.state != "running"][::-1]
         failed = [each for each in ended if each.error and each.error.code != CANCELLED][:_ENDED_OPERATIONS]
         ended = [each for index, each in enumerate(ended) if index < _ENDED_OPERATIONS or each in failed]
-        data: dict[str, object] = {"deployments": []}
-        if chosen := self._chosen(request):
-            data, meters = self._status.describe(chosen.name), chosen.fleet.meters
-            data |= {
-                "id": chosen.id,
-                "deployments": data["models"],
-                "refusals": meters.refusals.total(),
-                "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
-            }
-        data |= {
+        chosen = self._chosen(request)
+        status, meters = self._status.describe(chosen.name), chosen.fleet.meters
+        data = {
             "uptime": time.monotonic() - self._started,
             "boot_id": self._boot_id,
+            "id": chosen.id,
+            "deployments": status["models"],
             "models": self._status.frontend.deployments.names,
+            "refusals": meters.refusals.total(),
+            "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
             "operations": [replace(each, results=[], summary={}) for each in running + ended],
         }
-        return json_response(data, headers=_UNCACHED)
+        return json_response(status | data, headers=_UNCACHED)
 
     async def _ranks(self, request: web.Request) -> web.Response:
         """Reports each rank's memory and CPU time. It has its own route because it waits for a step to end."""
         chosen = self._chosen(request)
         rows: Sequence[dict[str, object]]
         try:
-            rows = await self._controller.memory.remote(chosen.id) if chosen else []
+            rows = await self._controller.memory.remote(chosen.id)
         except OperationFailed as failure:
             rows = [row for row in failure.results if "result" in row]
-        data = {"uptime": time.monotonic() - self._started, "id": chosen and chosen.id, "ranks": rows}
+        data = {"uptime": time.monotonic() - self._started, "id": chosen.id, "ranks": rows}
         return json_response(data, headers=_UNCACHED)
 
-    def _chosen(self, request: web.Request) -> Deployment | None:
+    def _chosen(self, request: web.Request) -> Deployment:
         """Returns the model that the page asks for, or the first if that one has gone."""
-        listed, name = self._status.frontend.deployments.listed, request.query.get("model", "")
-        return min(listed, key=lambda each: not each.has(name), default=None)
+        deployments, name = self._status.frontend.deployments, request.query.get("model")
+        return deployments.find(name if name in deployments.names else None)
 
 
 def _totals(meter: Meter) -> dict[str, float]:

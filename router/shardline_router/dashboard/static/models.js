@@ -21,9 +21,8 @@ export function showModels(models, chosen) {
     });
     part(row, "state").title = model.error ?? (model.status === "idle" ? "It starts on its next request." : "");
     part(row, "name").title = model.source;
-    row.ariaCurrent = model.name === chosen?.name;
+    row.ariaCurrent = model.name === chosen.name;
   }
-  byId("actions").hidden = !chosen;
-  byId("actions").querySelector('[data-action="sleep"]').hidden = Boolean(chosen?.asleep);
-  byId("actions").querySelector('[data-action="wake"]').hidden = !chosen?.asleep;
+  byId("actions").querySelector('[data-action="sleep"]').hidden = chosen.asleep;
+  byId("actions").querySelector('[data-action="wake"]').hidden = !chosen.asleep;
 }

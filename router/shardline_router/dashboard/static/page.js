@@ -70,13 +70,12 @@ async function watchRanks(own) {
 
 function show(data) {
   const switched = data.id !== shown?.id;
-  shown = data.name === undefined ? null : data;
+  shown = data;
   if (switched) forgetFleet();
   showModels(data.deployments, shown);
   offerModels(data.deployments);
   if (switched) chatWith(data.name);
-  if (shown) showFleet(data);
-  else showHealth("No model", "warn");
+  showFleet(data);
   showOperations(data);
 }
 
