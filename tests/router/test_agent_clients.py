@@ -224,7 +224,7 @@ def test_codex_runs_a_command_and_edits_a_file(recite, tmp_path, name, cue):
         first, second, _ = rig.submits
         assert second.prompt[: len(first.prompt)] == first.prompt
         assert ending["usage"]["cached_input_tokens"] >= len(first.prompt) + len(second.prompt) - 32
-        assert rig.fleet.meters.requests["/v1/responses", 426] == 1
+        assert rig.router._frontend.meters.unnamed.requests["/v1/responses", 426] == 1
 
     with namespaces.loopback_only():
         recite(scenario, served_model_name=(name,))
