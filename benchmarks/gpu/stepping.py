@@ -14,6 +14,7 @@ from shardline_kernels.ops import BLOCK_TOKENS, Batch
 from shardline_kernels.sampling import Sampler
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.model_runner import Runner
+from shardline_workers.engine.pooler import Pooler
 from shardline_workers.vision.encoder import ImageEncoder
 
 
@@ -82,6 +83,9 @@ class Stepper:
 
     def image_encoder(self) -> ImageEncoder:
         return self._runner.image_encoder()
+
+    def pooler(self) -> Pooler:
+        return self._runner.pooler()
 
     def forward(self, batch: Batch) -> Tensor:
         if self._pretended is not None:

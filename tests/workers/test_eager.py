@@ -189,7 +189,7 @@ def test_what_would_be_served_wrongly_is_refused_from_its_config(tmp_path, model
     )
     for model_impl in ("auto", "transformers"):
         with pytest.raises(SetupError, match=message):
-            make_spec(tmp_path, load_format="dummy", model_impl=model_impl)
+            make_spec(tmp_path, load_format="dummy", model_impl=model_impl, task="generate")
 
 
 @pytest.mark.parametrize("flags", [{"quantize": "int8"}, {"quantize": "auto"}, {"deterministic": True}], ids=str)

@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Row], Row]] = {
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
     "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * np.fromiter(map(math.erfc, (x * -(0.5**0.5)).tolist()), np.float32) / 2,
+    "gelu": lambda x: np.array([each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()], np.float32),
 }
 
 
@@ -92,7 +92,7 @@ class Pooler:
             return _normalized(x)
         weight, bias = self._weights[f"{stage.module}.weight"], self._weights.get(f"{stage.module}.bias", 0)
         if isinstance(stage, specs.LayerNorm):
-            return (x - x.mean()) / math.sqrt(x.var() + stage.eps) * weight + bias
+            return np.asarray((x - x.mean()) / math.sqrt(x.var() + stage.eps) * weight + bias)
         out = ACTIVATIONS[stage.activation](np.einsum("oi,i->o", weight, x) + bias)
         if not stage.residual:
             return out

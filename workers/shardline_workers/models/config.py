@@ -297,6 +297,7 @@ def _architecture(family: str, config: TrackedConfig, path: str) -> Architecture
         mtp_layers=(),
         eager=None,
         vision=None,
+        encoder=fields.pop("encoder", None),
         pooler=None,
         **lengths | fields,
     )

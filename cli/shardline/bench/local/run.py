@@ -32,6 +32,8 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     if profile and settings.backend == "reference":
         raise SetupError("--backend reference does not time its ops. Use --profile with another back end.")
     outputs, model = Outputs(run, ModelResult), resolve_model(settings)
+    if model.pooling:
+        raise SetupError(f"bench times models that generate, and this one's task is {model.pooling.task}.")
     node = local_node(settings.device, settings.tp)
     spec = fit(settings, model, workloads, node)
     if profile and spec.weights.device == "cuda":

@@ -12,6 +12,7 @@ from shardline_core.messages import Sampling, Submit
 from shardline_kernels.ops import Batch
 from shardline_kernels.sampling import Sampler
 from shardline_workers.engine.engine import Engine
+from shardline_workers.engine.pooler import Pooler
 from shardline_workers.rank.local import LocalReplica
 from shardline_workers.vision.encoder import ImageEncoder
 
@@ -50,6 +51,9 @@ class BatchLog:
 
     def image_encoder(self) -> ImageEncoder:
         return self._replica.image_encoder()
+
+    def pooler(self) -> Pooler:
+        return self._replica.pooler()
 
     def forward(self, batch: Batch) -> Tensor:
         self.batches += [] if batch.draft else [batch]

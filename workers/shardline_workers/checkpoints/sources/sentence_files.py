@@ -210,7 +210,7 @@ class SentenceFiles:
         config = self._parse(name := f"{module.path}/{CONFIG}", dict)
         old = [mode for key, mode in OLD_MODES.items() if config.get(f"pooling_mode_{key}")]
         named = config.get("pooling_mode") or old or "mean"
-        modes = tuple(named) if isinstance(named, list) else (named,)
+        modes: tuple[Any, ...] = tuple(named) if isinstance(named, list) else (named,)
         if unknown := [mode for mode in modes if mode not in get_args(Mode)]:
             known = ", ".join(get_args(Mode))
             raise SetupError(f"{name} of {self._what} has the pooling mode {quote(unknown[0])}. Supported: {known}.")
