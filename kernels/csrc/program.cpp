@@ -239,12 +239,20 @@ void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int k
       if (norm) kernels_.add_norm(nullptr, x, norm, rotary.eps, dim, x);
       kernels_.rotate(x, angles[r], pairs, rotary.interleaved, dim, out);
     };
-    for (int r = 0, row = first_row; r < rows; r++, row++)
-      for (int first = 0; first < q.width; first += dim) rotate(r, qkv[row] + first, rotary.query_norm, q[row] + first);
+    bool unchanged = !pairs && !rotary.query_norm && !rotary.value_norm;
+    for (int r = 0, row = first_row; r < rows; r++, row++) {
+      if (unchanged) std::copy_n(qkv[row], q.width, q[row]);
+      for (int first = 0; !unchanged && first < q.width; first += dim) rotate(r, qkv[row] + first, rotary.query_norm, q[row] + first);
+    }
     for (int head = 0; kv_parts && head < cache.kv_heads; head++) {
       for (int r = 0; r < rows; r++) {
         float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM], *raw_key = qkv[first_row + r] + q.width + head * dim;
-        std::copy_n(raw_key + (kv_parts - 1) * cache.kv_heads * dim, dim, value);
+        const float* raw_value = raw_key + (kv_parts - 1) * cache.kv_heads * dim;
+        if (unchanged) {
+          kernels_.store_kv(cache, head, slots[r], raw_key, raw_value);
+          continue;
+        }
+        std::copy_n(raw_value, dim, value);
         if (rotary.value_norm) kernels_.add_norm(nullptr, value, nullptr, rotary.eps, dim, value);
         rotate(r, raw_key, rotary.key_norm, key);
         kernels_.store_kv(cache, head, slots[r], key, value);

@@ -59,6 +59,11 @@ void store_kv(const Cache& cache, int kv_head, int slot, const float* key, const
 }
 
 void merge(const Partial& next, int padded_dim, Partial& into) {
+  if (into.sum == 0) {  // it is empty, so the factors below would be 0 and 1
+    for (int i = 0; i < padded_dim; i += LANES) store(into.values + i, load(next.values + i) + 0.f);
+    into.sum = next.sum, into.max = next.max;
+    return;
+  }
   float max = larger(into.max, next.max);
   Floats factors = exp(Floats{into.max - max, next.max - max}), old = splat(factors[0]), fresh = splat(factors[1]);
   for (int i = 0; i < padded_dim; i += LANES)
@@ -67,19 +72,28 @@ void merge(const Partial& next, int padded_dim, Partial& into) {
   into.max = max;
 }
 
-// Turns the scores [hidden, visible) into weights, and the others up to `length` into zeros.
-INLINE void softmax(float* scores, int hidden, int visible, int length, Partial& out) {
-  for (int t = 0; t < hidden; t++) scores[t] = -INF;
-  for (int t = visible; t < (length + LANES - 1) / LANES * LANES; t++) scores[t] = -INF;
-  Floats peak = splat(-INF), sum{};
-  for (int t = 0; t < length; t += LANES) peak = load(scores + t) > peak ? load(scores + t) : peak;
-  out.max = lane_max(peak);
-  for (int t = 0; t < length; t += LANES) {
-    Floats weight = exp(load(scores + t) - out.max);
-    store(scores + t, weight);
-    sum += weight;
+// Turns each row's scores [hidden, visible) into weights, and the others up to `length` into zeros. The rows take turns,
+// since a short one alone would spend its time waiting for its maximum and its sum.
+template <int R>
+INLINE void softmax(float (*scores)[SPAN], const int* hidden, const int* visible, int length, Partial* out) {
+  for (int r = 0; r < R; r++) {
+    for (int t = 0; t < hidden[r]; t++) scores[r][t] = -INF;
+    for (int t = visible[r] / LANES * LANES; t < length; t += LANES)
+      store(scores[r] + t, lane_numbers() < visible[r] - t ? load(scores[r] + t) : splat(-INF));
   }
-  out.sum = lane_sum(sum);
+  Floats peaks[R], sums[R] = {};
+  UNROLL for (int r = 0; r < R; r++) peaks[r] = splat(-INF);
+  for (int t = 0; t < length; t += LANES)
+    UNROLL for (int r = 0; r < R; r++) peaks[r] = load(scores[r] + t) > peaks[r] ? load(scores[r] + t) : peaks[r];
+  UNROLL for (int r = 0; r < R; r++) peaks[r] = splat(out[r].max = lane_max(peaks[r]));
+  for (int t = 0; t < length; t += LANES) {
+    UNROLL for (int r = 0; r < R; r++) {
+      Floats weight = exp(load(scores[r] + t) - peaks[r]);
+      store(scores[r] + t, weight);
+      sums[r] += weight;
+    }
+  }
+  UNROLL for (int r = 0; r < R; r++) out[r].sum = lane_sum(sums[r]);
 }
 
 // Prefetches the next span while this one is worked on, as four streams: a core reads those fastest.
@@ -152,10 +166,15 @@ __attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* k
   Partial span[R];
   Prefetcher<T> next{keys + SPAN / BLOCK, 2 * BLOCK * cache.padded_dim};
   int length = visible[R - 1], first = hidden[0] - hidden[0] % (PANELS * BLOCK);
-  for (int t = first; t < length; t += PANELS * BLOCK)
-    score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+  constexpr int LAST = COLD || PANELS == 1 ? PANELS : PANELS / 2;  // a narrower tile for the last few positions
+  for (int t = first; t < length; t += PANELS * BLOCK) {
+    if (LAST < PANELS && length - t <= LAST * BLOCK)
+      score<T, R, LAST, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+    else
+      score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+  }
   for (int r = 0; scoring.softcap && r < R; r++) softcap(scores[r] + first, length - first, scoring.softcap);
-  for (int r = 0; r < R; r++) softmax(scores[r], hidden[r], visible[r], length, span[r]);
+  softmax<R>(scores, hidden, visible, length, span);
   sum_values<T, R, PANELS, COLD>(scores, keys, hidden[0] / BLOCK, visible[0], cache.padded_dim, 0, span, next);
   // A weight of zero would not hide a later token's NaN, so each query takes its last few positions alone.
   for (int r = 1; r < R; r++) {
