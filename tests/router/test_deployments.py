@@ -114,6 +114,7 @@ def test_each_model_has_its_own_tokenizer_adapters_and_task(run, served, sentenc
             ("e", None, "embed", "idle"),
         ]
         assert rig.router.deployments.find(None, "embed").name == "e"
+        assert [await status_of(rig, f"/v2/models/{name}/config", OPTIONS.api_key) for name in "be"] == [200, 400]
         await call(rig, "/admin/adapters/tuned", method="DELETE")
         assert (await rig.controller.commands.get()).model == "b"
 

@@ -13,6 +13,7 @@ from shardline_core.errors import invalid, quote
 from shardline_router.frontend import INLINE_JSON_BYTES, Frontend, HeldBody
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.kserve.model import (
+    check_generates,
     model_config,
     model_metadata,
     repository_index,
@@ -157,10 +158,12 @@ class TritonRoutes:
         return json_response(repository_index(self._frontend))
 
     async def _config(self, request: web.Request) -> web.Response:
-        return json_response(model_config(self._name(request)))
+        check_generates(self._frontend, name := self._name(request))
+        return json_response(model_config(name))
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        return json_response(model_metadata(self._name(request)))
+        check_generates(self._frontend, name := self._name(request))
+        return json_response(model_metadata(name))
 
     async def _generate(self, action: str, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit():

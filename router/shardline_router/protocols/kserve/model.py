@@ -9,6 +9,8 @@ from shardline_core.errors import ApiError, quote
 from shardline_core.served import ALIASES
 from shardline_router.frontend import Frontend
 from shardline_router.limits import MAX_SEQUENCES
+from shardline_router.metrics.trace import current
+from shardline_router.processing.request import check_task
 from shardline_router.protocols.kserve.translation import Inputs
 from shardline_router.protocols.validation import Json
 
@@ -50,10 +52,18 @@ def is_ready(frontend: Frontend, name: str = "", version: str = "") -> bool:
 
 
 def repository_index(frontend: Frontend) -> list[Json]:
-    return [
+    index: list[Json] = [
         {"name": name, "version": VERSION, "state": "READY" if is_ready(frontend, name) else "UNAVAILABLE"}
         for name in dict.fromkeys([*ALIASES, *frontend.deployments.names])
     ]
+    if trace := current.get():
+        trace.model = ""  # it is about all of them, and not the last that it looked up
+    return index
+
+
+def check_generates(frontend: Frontend, name: str, version: str = "") -> None:
+    """Refuses to describe the tensors of a model that embeds or reranks, since it takes none."""
+    check_task(frontend.pick(served := resolve(frontend, name, version)), served, "generate")
 
 
 def server_metadata() -> Json:

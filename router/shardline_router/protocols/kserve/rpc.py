@@ -29,11 +29,11 @@ from shardline_router.limits import (
 from shardline_router.metrics.trace import CANCELLED, REQUEST_ID_HEADER, Trace
 from shardline_router.protocols.kserve.messages import Message, StreamEnvelope, parse, read_call, response
 from shardline_router.protocols.kserve.model import (
+    check_generates,
     is_ready,
     model_config,
     model_metadata,
     repository_index,
-    resolve,
     server_metadata,
 )
 from shardline_router.protocols.kserve.replies import TritonReply, submit, triton_message
@@ -142,7 +142,7 @@ class Exchange:
                 return {"models": repository_index(self._frontend)}
             case "ModelReady":
                 return {"ready": is_ready(self._frontend, asked.name, asked.version)}
-        resolve(self._frontend, asked.name, asked.version)
+        check_generates(self._frontend, asked.name, asked.version)
         name = asked.name or ALIASES[0]
         return model_metadata(name) if method == "ModelMetadata" else {"config": model_config(name)}
 
