@@ -56,19 +56,24 @@ class Chaos:
         self._sources = [server.model, other_model or server.model]
         self._states = {server.status()["version"]: self.state()}  # by the versions that changes have ended on
         self._abandoned = set()  # the states that changes aimed at before they rolled back
+        self._open = {}  # by user: how many signals had been sent when its open request began
         self.ended, self.counts = threading.Event(), Counter()
         self.answers = defaultdict(set)  # by version: the prompts' numbers, each with an answer
 
     def use(self, user):
         random = Random(self._seed + user)
         while not self.ended.wait(random.uniform(0, 0.3)):
+            self._open[user] = self.counts["signals"]
             version, text = answer(self._server, number := random.randrange(PROMPTS))
+            del self._open[user]
             self.answers[version].add((number, text))
             self.counts["replies"] += 1
 
     def harm(self):
         random = Random(self._seed)
         while not self.ended.wait(random.expovariate(1 / 20) if self.counts["signals"] else 1):
+            if any(self.counts["signals"] - began >= 2 for began in list(self._open.values())):
+                continue  # the router would rightly take a request that meets a third crash for the cause of all three
             if pids := [rank["pid"] for replica in self._server.status()["replicas"] for rank in replica["ranks"]]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim = psutil.Process(random.choice(pids))

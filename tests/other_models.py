@@ -68,9 +68,14 @@ class OtherModels:
             self._check_answer("on-demand", random)
 
     def _harm(self):
-        random = Random(f"{self._seed} harm")
+        """A model must answer between two signals, since a request may fail if it meets one crash after another."""
+        random, replies = Random(f"{self._seed} harm"), {}
         while not self._chaos.ended.wait(random.expovariate(1 / 20)):
-            replicas = self._server.admin.status(random.choice(["embedder", "on-demand"]))["replicas"]
+            name = random.choice(["embedder", "on-demand"])
+            if replies.get(name) == self._chaos.counts[f"replies of {name}"]:
+                continue
+            replies[name] = self._chaos.counts[f"replies of {name}"]
+            replicas = self._server.admin.status(name)["replicas"]
             for rank in (rank for replica in replicas for rank in replica["ranks"]):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     psutil.Process(rank["pid"]).send_signal(random.choice([signal.SIGKILL] * 2 + [signal.SIGSTOP]))
