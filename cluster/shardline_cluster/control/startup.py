@@ -73,7 +73,8 @@ def pin_model(settings: ServeSettings) -> PinnedModel:
     template = None if settings.chat_template is None else read_template(settings.chat_template)
     cache = StartCache() if settings.key_file else StartCache.of(settings)  # the side files are encrypted too
     model = resolve_model(settings, settings.tokenizer, cache=cache)
-    check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)
+    if not model.pooling:  # which takes only those of the shared lengths that suit it
+        check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)
     calibration = read_calibration_text(settings.calibrate, model)
     tokenizer = Tokenizer.load_cached(cache, model.tokenizer_folder, model.end_tokens, template)
     return PinnedModel(model, tokenizer, template, calibration, settings)

@@ -87,6 +87,7 @@ def check_fit(needs: Sequence[Need], budget: Footprint) -> None:
 def with_fair_cache(spec: ReplicaSpec, memory_bytes: int, max_model_len: int | None) -> ReplicaSpec:
     """Cuts a CPU replica's default KV cache to suit its fair part of the memory, but not below a modest context."""
     weights = spec.weights
+    max_model_len = max_model_len and min(max_model_len, spec.max_model_len)  # a pooling model may have taken less
     context = max_model_len or min(weights.architecture.max_positions, MODEST_CONTEXT)
     if weights.device != "cpu" or not weights.kv_bytes_per_token:
         return spec
