@@ -104,13 +104,13 @@ def spares(server):
     return [each for each in ranks if alive(each) and each.pid not in used]
 
 
-def test_a_first_request_starts_its_model_in_the_spare_and_the_least_recently_used_idle_one_makes_room(host):
+def test_a_first_request_starts_its_model_in_a_spare_and_the_least_recently_used_idle_one_makes_room(host):
     assert (running(host), host.health()) == ({"always"}, 200)
-    [spare] = spares(host)
-    assert has_torch(spare)
+    waiting = spares(host)
+    assert list(map(has_torch, waiting)) == [True] * 3
     expected = answer(host, "always")
     assert answer(host, "a") == expected
-    assert rank(host, "a")["pid"] == spare.pid
+    assert rank(host, "a")["pid"] in [each.pid for each in waiting]
     assert answer(host, "b") == expected
     stopped = psutil.Process(rank(host, "b")["pid"])
     with busy(host, "a"):  # which started first

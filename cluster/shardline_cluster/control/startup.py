@@ -12,6 +12,7 @@ from shardline_cluster.model.calibration_text import CalibrationText, read_calib
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.budget import Footprint, Need, check_fit
 from shardline_cluster.sizing.nodes import Node, check_lengths, fixed_bytes
+from shardline_cluster.sizing.residency import count_spares
 from shardline_cluster.state import NodeFault, ReplicaLimits
 from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError, quote
@@ -49,7 +50,7 @@ class FirstStates(NamedTuple):
             for planner, plan in self.plans
             if planner.private and plan.desired.spec.weights.device == "cpu"
         ]
-        return sum(replicas * tp for replicas, tp in sizes) + max((tp for count, tp in sizes if not count), default=0)
+        return sum(replicas * tp for replicas, tp in sizes) + count_spares([tp for count, tp in sizes if not count])
 
 
 def limits_of(settings: ServeSettings) -> ReplicaLimits:
@@ -150,10 +151,10 @@ def first_plan(
     planner = Planner(settings, limits, nodes, pinned.template)
     planner.fair_bytes = fair_bytes
     plan = planner.first(pinned.model, pinned.tokenizer, pinned.calibration, on_progress)
-    spec, tag = plan.desired.spec, {"model": settings.model_name}
+    spec = plan.desired.spec
     line = "Starting %s (%s)" if limits.least else "%s (%s) will start on its first request"
-    log.info(line, spec.weights.source.describe(), spec.weights.dtype, extra=tag)
-    log.info("Context of %d tokens", spec.max_model_len, extra=tag)
+    log.info(line, spec.weights.source.describe(), spec.weights.dtype)
+    log.info("Context of %d tokens", spec.max_model_len)
     return planner, plan
 
 
@@ -170,13 +171,21 @@ def plan_added(
 
 @contextlib.contextmanager
 def _naming(model: ServeSettings, server: ServeSettings) -> Iterator[None]:
-    """Says which of several models an error is about."""
+    """Says which of several models an error or a log line is about."""
+
+    def name(record: logging.LogRecord) -> bool:
+        record.model = model.model_name
+        return True
+
+    log.addFilter(name)
     try:
         yield
     except SetupError as error:
         if len(server.models) < 2:
             raise
         raise SetupError(f"The model {quote(model.model_name)}: {error}") from error
+    finally:
+        log.removeFilter(name)
 
 
 def _rank_resource(settings: ServeSettings) -> str:

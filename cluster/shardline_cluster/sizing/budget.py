@@ -89,7 +89,7 @@ def with_fair_cache(spec: ReplicaSpec, memory_bytes: int, max_model_len: int | N
     weights = spec.weights
     max_model_len = max_model_len and min(max_model_len, spec.max_model_len)  # a pooling model may have taken less
     context = max_model_len or min(weights.architecture.max_positions, MODEST_CONTEXT)
-    if weights.device != "cpu" or not weights.kv_bytes_per_token:
+    if weights.device != "cpu" or weights.architecture.encoder:  # whose cache only holds one step
         return spec
     modest = max(spec.cache_split.tokens_for(context), BLOCK_TOKENS)
     least = fixed_bytes(weights) + 2 * modest * weights.kv_bytes_per_token  # a default cache takes half of the room

@@ -19,6 +19,7 @@ from shardline_cluster.sizing.budget import Footprint, total
 TURN_STARTS = 4  # a turn lasts this many times as long as the model took to start
 LEAST_TURN_SECONDS, MOST_TURN_SECONDS = 3.0, 120.0
 LEAST_IDLE_SECONDS = 1.0  # whatever --scale-down-seconds says, so that a client's next request finds the model
+MOST_SPARES = 3  # enough for a pipeline that embeds, reranks and answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,11 @@ def decide(now: float, budget: Footprint, models: Sequence[Resident]) -> Decisio
             elif each.held or now - asker.wanted_since >= each.turn_seconds:
                 decision.hold.add(each.id)
     return decision
+
+
+def count_spares(stopped: Sequence[int], running: Sequence[int] = ()) -> int:
+    """Returns how many spare ranks to keep, given the TP size of each CPU model that starts on demand."""
+    return max([min(sum(stopped), MOST_SPARES), *stopped, *running])
 
 
 def _make_room(wanted: Footprint, free: Footprint, candidates: list[Resident]) -> list[Resident]:
