@@ -20,7 +20,7 @@ from shardline_workers.checkpoints.sources.pinned import HubModel, Located, Save
 from shardline_workers.engine.spec import ReplicaSpec
 
 TICK_SECONDS = 0.25
-LOWEST_PRIORITY = 19
+NICENESS = 5  # at the lowest priority, a busy machine would never get to it
 
 
 class PackingActor:
@@ -28,7 +28,7 @@ class PackingActor:
 
     def __init__(self, background: bool) -> None:
         if background:
-            os.nice(LOWEST_PRIORITY)
+            os.nice(NICENESS)
         else:
             restore_priority()
 
