@@ -93,20 +93,20 @@ class ReplicaLog:
 
     def _show_ready(self, replica: ReplicaState) -> None:
         megabytes = sum(rank.weight_bytes for rank in replica.ranks) / 1e6
-        ranks = f"TP {replica.tp}, {replica.ranks[0].threads} thread(s) a rank"
+        threads = f"{replica.ranks[0].threads} thread(s) a rank"
         held = f"{megabytes:,.0f} MB of weights"
         held += f", a KV cache of {replica.kv_cache_tokens} tokens" if self._generates else ""
         held += f" ({replica.window_cache_tokens} in sliding layers)" if replica.window_cache_tokens else ""
         budgets = "".join(_budget(rank) for rank in replica.ranks)
         warnings = _SPANNING.format(replica.nodes) if replica.nodes > 1 else ""
         warnings += "".join(f"\n  It serves without an adapter: {why}" for why in replica.unusable_adapters.values())
-        self._say(
-            replica.id, f"is ready: {replica.backend}, {ranks}, {held}, version {replica.version}{budgets}{warnings}"
-        )
+        line = f"is ready: {replica.backend}, TP {replica.tp}, {threads}, {held}, version {replica.version}"
+        self._say(replica.id, line + budgets + warnings, varying=threads)  # the threads follow the other models' load
 
-    def _say(self, name: str, line: str) -> None:
-        if self._said.get(name) != line:
-            self._said[name] = line
+    def _say(self, name: str, line: str, varying: str = "") -> None:
+        """Logs a line, unless the replica's last one was the same apart from its `varying` part."""
+        if self._said.get(name) != (gist := line.replace(varying, "")):
+            self._said[name] = gist
             log.info("Replica %s %s", name, line)
 
 
