@@ -157,7 +157,8 @@ def test_a_stopped_models_weights_are_packed_ahead_of_its_first_request(host, lo
     def entries():
         return {each for each in (host.folder / "cache").glob("weights-*") if not each.suffix}
 
-    before = entries()
+    with added(host, "filler", long_model):  # which leaves its room free, as packing needs
+        before = entries()
     with added(host, "cold", long_model, replicas="0:1", quantize="int4-32"):
         packed = wait_until(lambda: entries() - before)
         assert "cold" not in running(host)
