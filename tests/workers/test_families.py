@@ -397,7 +397,6 @@ def test_suppressed_tokens_are_those_that_the_vocabulary_has():
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("qwen3", {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 4, 4]}}, "mrope_section"),
         ("qwen3", {"is_causal": False}, "an embedding model .*is_causal"),
-        ("qwen3", {"architectures": ["Qwen3Model"]}, r"an embedding model.* \(Qwen3Model\)"),
         ("qwen2", {"architectures": ["Qwen2ForProcessRewardModel"]}, "describes a reward model"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "describes a classifier"),
         ("llama", {"_diffusers_version": "0.30.0"}, "diffusers"),

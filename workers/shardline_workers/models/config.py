@@ -38,7 +38,8 @@ OTHER_TASKS = {
     r"Embedding\w*|(?<!LMHead)(?<!LM)(?<!Chat)Model": "an embedding model, or a backbone with no language model head",
 }
 CLASSIFIER = "ForSequenceClassification"
-POOLING_NAMES = re.compile(rf".*({CLASSIFIER}|(?<!LMHead)(?<!LM)(?<!Chat)Model|ForMaskedLM|ForPreTraining)")
+BACKBONE = r"(?!.*(For|Head|Reward|Class)).*(?<!LM)(?<!Chat)Model"  # the name of a model with no head
+POOLING_NAMES = re.compile(rf".*({CLASSIFIER}|ForMaskedLM|ForPreTraining)|{BACKBONE}")
 
 
 class NotNative(SetupError):
