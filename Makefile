@@ -20,7 +20,8 @@ serve: setup
 
 bench: setup
 	@exec $(BIN)/python -m benchmarks.compare --model $(MODEL) \
-	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) $(ARGS)
+	  $(if $(LLAMA_BIN),--llama-bin $(LLAMA_BIN)) $(if $(GGUF_DIR),--gguf-dir $(GGUF_DIR)) \
+	  $(if $(PEER_PYTHON),--peer-python $(PEER_PYTHON)) $(ARGS)
 
 check: setup
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint pytest JOBS=2 ARGS="$(FAST) $(ARGS)"

@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from benchmarks.peer import GUIDE, find_gguf
+from benchmarks.peers import GUIDE, find_gguf
 from benchmarks.script import cores, log, model_flag, run_script
 from shardline.bench.command import CommaList
 from shardline.bench.local.fit import fit

@@ -28,6 +28,9 @@ COLUMNS = (
     Column("deep decode", "deep", "decode"),
     Column("batch total", "batch", "total"),
     Column("shared total", "shared", "total"),
+    Column("copy", "copy", "decode"),
+    Column("edit", "edit", "decode"),
+    Column("chat", "chat", "decode"),
 )
 
 
@@ -86,9 +89,9 @@ class Scores:
             if cell is None:
                 return "-"
             speeds = " / ".join(map(number, cell.speeds))
-            return f"{cell.ratio:.2f}x\n{speeds}\n{cell.best_peer.removeprefix('llama-server ')}\n"
+            return "\n".join([f"{cell.ratio:.2f}x", speeds, cell.best_peer.replace(" -", "\n-"), ""])
 
-        title = f"{self._title}\nThe ratio; Shardline's and llama-server's median tokens a second; its best setting"
+        title = f"{self._title}\nThe ratio; Shardline's and the best peer's median tokens a second; that peer"
         rows = [[row, *(text(self.cells.get((row, column))) for column in self._columns)] for row in self._rows]
         return Table(title, ["", *self._columns], rows)
 
@@ -102,5 +105,5 @@ class Scores:
             return Series(name, [statistics.median(each) for each in samples], [deviation(each) for each in samples])
 
         ours = series(OURS, [cell.ours for cell in cells.values()])
-        theirs = series("llama-server at its best setting", [cell.theirs for cell in cells.values()])
+        theirs = series("The best peer", [cell.theirs for cell in cells.values()])
         return Panel(column, "tokens/s", [f"{row}\n{cell.ratio:.2f}x" for row, cell in cells.items()], [ours, theirs])

@@ -62,8 +62,8 @@ async def ask(session: aiohttp.ClientSession, prompt: str, temperature: float, m
                 if text := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
                     pieces.append(text)
                     arrivals.append(time.perf_counter())
-    details = chunk["usage"]["completion_tokens_details"]
-    drafts = details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+    details = chunk["usage"].get("completion_tokens_details", {})  # llama-server has none
+    drafts = details.get("accepted_prediction_tokens", 0), details.get("rejected_prediction_tokens", 0)
     return Reply("".join(pieces), chunk["usage"]["completion_tokens"], *drafts, arrivals[0], arrivals[-1])
 
 
