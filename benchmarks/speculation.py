@@ -100,9 +100,10 @@ def speculation(
                 accepted = sum(reply.accepted for reply in replies)
                 drafted = accepted + sum(reply.rejected for reply in replies)
                 speeds = [number(median(each[side][0] for each in runs)) for side in (0, index)]
-                gain = median(each[index][0] / each[0][0] for each in runs)
+                gains = [each[index][0] / each[0][0] for each in runs]
+                gain = f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
                 same = "the same" if [reply.text for reply in replies] == texts * rounds else "DIFFERENT"
-                rows.append([name, mode, *speeds, f"{gain:.2f}", f"{accepted} of {drafted}", same])
+                rows.append([name, mode, *speeds, gain, f"{accepted} of {drafted}", same])
     columns = ["task", "--speculate", "off, tok/s", "on, tok/s", "ratio", "drafts accepted", "replies"]
     Table(f"{model} {' '.join(serve_args)} on {machine()}", columns, rows).print()
 
