@@ -141,7 +141,7 @@ def test_the_token_routes_check_their_input(tiny_server):
 
 
 def test_unknown_routes_and_methods_get_openais_error_shape(tiny_server):
-    assert refusal(tiny_server, "{}", "/v1/embeddings") == (404, "not_found")
+    assert refusal(tiny_server, "{}", "/v1/audio/speech") == (404, "not_found")
     assert refusal(tiny_server, method="GET") == (405, "method_not_allowed")
 
 
