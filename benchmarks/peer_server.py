@@ -57,7 +57,7 @@ class IkLlama:
         context = api.llama_context_default_params()
         context.n_ctx = context.n_batch = flags.context
         context.n_threads = context.n_threads_batch = flags.threads
-        context.n_seq_max, context.flash_attn = flags.users + 1, True
+        context.n_seq_max, context.flash_attn = flags.users + 1, flags.flash_attention
         self._context = ctypes.c_void_p(api.llama_init_from_model(model, context))
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._batch = api.llama_batch_init(flags.context, 0, 1)
@@ -177,7 +177,8 @@ if __name__ == "__main__":
     parser.add_argument("engine", choices=engines)
     parser.add_argument("gguf")
     parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--repack", action="store_true")
+    for name in ("--repack", "--flash-attention"):
+        parser.add_argument(name, action="store_true")
     for name in ("--port", "--threads", "--context", "--users", "--batch-tokens"):
         parser.add_argument(name, type=int)
     parsed = parser.parse_args()

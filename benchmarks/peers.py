@@ -43,10 +43,11 @@ class Programs(Struct, frozen=True):
 def candidates(peer: Peer, workload: Workload, file_type: str, exhaustive: bool) -> list[Setting]:
     users = workload.users or 1
     if peer == "ik_llama.cpp":
-        return [Setting(peer, flags, MOST_USERS) for flags in (("--repack",), ())]
+        flash = ("--flash-attention",) if users == 1 else ()  # it aborts on a batch of several sequences
+        return [Setting(peer, (*flash, *flags), MOST_USERS) for flags in (("--repack",), ())]
     if peer == "OpenVINO":
-        sizes = ("256", "2048") if exhaustive else ("256",)
-        return [Setting(peer, ("--batch-tokens", size), MOST_USERS) for size in sizes if file_type in OPENVINO_TYPES]
+        sizes = ("256", "2048") if file_type in OPENVINO_TYPES else ()
+        return [Setting(peer, ("--batch-tokens", size), MOST_USERS) for size in sizes]
     # llama-server's slots do not share a prefix, so a slot for each user would prefill it once for each.
     slots = {1, users} if exhaustive else {1 if workload.shared_len else users}
     return [Setting(peer, ("-fa", fa, "-np", str(count)), count) for count in sorted(slots) for fa in ("on", "off")]
