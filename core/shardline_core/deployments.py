@@ -104,7 +104,7 @@ def _value(name: str, value: Any) -> Any:
             value = ",".join(f"{adapter}={source}" for adapter, source in value.items()) or None
         case "adapters", list() if all(isinstance(pair, str) for pair in value):
             value = ",".join(value) or None
-        case "task" | "dtype", str():
+        case "task" | "dtype" | "kv_dtype", str():
             value = SYNONYMS.get(value.lower(), value.lower())
     try:
         checked = getattr(msgspec.convert({name: value}, DeploymentSettings), name)

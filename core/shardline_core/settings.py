@@ -10,8 +10,9 @@ from shardline_core.errors import without_secrets
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SERVICE = "default"
 SPECULATE_MODES = ("auto", "off", "ngram", "self", "mtp")  # any other value of --speculate is a draft model
-# vLLM's names for values of --dtype and --task.
+# vLLM's names for values of --dtype, --task and --kv-dtype.
 SYNONYMS = {"half": "float16", "float": "float32", "embedding": "embed", "score": "rerank"}
+SYNONYMS |= {"fp8_e4m3": "fp8", "fp8_per_token_head": "fp8", "int8_per_token_head": "int8"}
 # At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
 GC_THRESHOLD = 20_000
 
@@ -28,6 +29,8 @@ def about(description: str, *, alias: str = "", env: str = "", default: str = ""
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Count = Annotated[int, Meta(ge=1, le=4096)]
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
+Gigabytes = Annotated[float, Meta(ge=0, le=1e6)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
@@ -77,6 +80,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             default="a GPU's free memory; on a CPU half, up to 4 GiB",
         ),
     ] = None
+    kv_dtype: Annotated[
+        Literal["auto", "int8", "fp8"],
+        about("The KV cache's type. auto follows --dtype, and fp8 needs a GPU.", alias="--kv-cache-dtype"),
+    ] = "auto"
     max_model_len: Annotated[
         Positive | None, about("The longest prompt plus answer.", default="the model's, or what the cache holds")
     ] = None
@@ -159,6 +166,27 @@ class DeploymentSettings(ModelSettings, frozen=True, kw_only=True):
             alias="--data-parallel-size -dp",
         ),
     ] = "1"
+    prefill_replicas: Annotated[
+        Annotated[int, Meta(ge=0, le=4096)], about("Further replicas that only read long prompts, and hand the KV on.")
+    ] = 0
+    kv_host_gb: Annotated[
+        Gigabytes | None,
+        about(
+            "The host memory in which each replica keeps blocks that its KV cache has evicted.",
+            alias="--kv-offloading-size",
+            default="a share of free memory on a GPU; 0 on a CPU",
+        ),
+    ] = None
+    kv_store: Annotated[
+        str | None,
+        about("A folder or s3:// URI for KV blocks, which replicas share and restarts keep.", default="off"),
+    ] = None
+    kv_store_gb: Annotated[Gigabytes, about("Past this size, the KV store drops its least recently used blocks.")] = (
+        16.0
+    )
+    kv_key_file: Annotated[
+        str | None, about("The key that encrypts the KV store: a file or a URI.", default="--key-file")
+    ] = None
     scale_down_seconds: Annotated[Seconds, about("How long fewer replicas must have been enough before some go.")] = (
         60.0
     )
@@ -192,7 +220,7 @@ class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
         ),
     ] = None
     calibration_cache_gb: Annotated[
-        Annotated[float, Meta(ge=0, le=1e6)], about("Past this size, that folder drops its least recently used models.")
+        Gigabytes, about("Past this size, that folder drops its least recently used models.")
     ] = 64.0
     start_cache: Annotated[
         str | None,
@@ -202,17 +230,20 @@ class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
         ),
     ] = None
     start_cache_gb: Annotated[
-        Annotated[float, Meta(ge=0, le=1e6)],
+        Gigabytes,
         about("Past this size, the start cache drops its least recently used files. 0 turns it off."),
     ] = 32.0
     strict_requests: Annotated[
         bool, about("Refuse unknown fields and schema keywords that cannot be enforced, and take seed -1 as a seed.")
     ] = False
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
-    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], about("0 picks a free one.")] = 8000
-    grpc_port: Annotated[
-        Annotated[int, Meta(ge=0, le=65535)] | None, about("Serve Triton's gRPC interface here too.", default="off")
-    ] = None
+    port: Annotated[Port, about("0 picks a free one.")] = 8000
+    grpc_port: Annotated[Port | None, about("Serve Triton's gRPC interface here too.", default="off")] = None
+    trainer_routes: Annotated[
+        bool, about("Serve the routes that TRL and prime-rl call on vLLM, on a port of their own. They take no key.")
+    ] = False
+    trainer_host: Annotated[str, about("The address that the trainer routes listen on.")] = "127.0.0.1"
+    trainer_port: Annotated[Port, about("The port of the trainer routes. 0 picks a free one.")] = 8001
     ssl_certfile: Annotated[str | None, about("A PEM certificate chain, which turns on TLS for HTTP and gRPC.")] = None
     ssl_keyfile: Annotated[str | None, about("Its private key.", default="in the certificate's file")] = None
     allowed_origins: Annotated[
@@ -248,7 +279,7 @@ class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
     ] = None
     allow_anonymous: Annotated[bool, about("Allow listening beyond loopback with no API key.")] = False
     state_dir: Annotated[
-        str | None, about("Where stored responses are kept.", default="shardline in XDG_STATE_HOME")
+        str | None, about("Where stored responses, files and batches are kept.", default="shardline in XDG_STATE_HOME")
     ] = None
     detach: Annotated[bool, about("Leave it running on the Ray cluster, and return once it serves.")] = False
     name: Annotated[str, about("The detached service's name.")] = DEFAULT_SERVICE

@@ -34,6 +34,8 @@ def refusal(line):
         ("m -O3 -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 -pp 1", {}),
         ("m --no-enforce-eager --no-async-scheduling --no-skip-tokenizer-init --max-num-batched-tokens 131072", {}),
         ("m --max-num-batched-tokens 128K", {}),
+        ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", {"kv_dtype": "fp8"}),
+        ("m --kv-cache-dtype bfloat16 --kv-offloading-size 8 --kv-offloading-backend native", {"kv_host_gb": 8}),
         ("m --served-model-name a b --served-model-name c,d", {"served_model_name": ("a", "b", "c,d")}),
         ("--served-model-name a m", {"served_model_name": ("a",)}),
         ("--served-model-name a b --model m", {"served_model_name": ("a", "b")}),
@@ -62,10 +64,10 @@ def test_flags_that_ask_for_what_always_happens_get_one_notice():
 
 def test_all_that_cannot_be_served_is_reported_at_once_and_without_keys():
     lines = refusal(
-        "m -pp 2 --kv-cache-dtype fp8 --hf-token secret --uds /a --no-enable-prefix-caching --api-key secret secret2 "
-        "--max-model-length 4 --api-kye secret --dtype int3"
+        "m -pp 2 --kv-transfer-config {} --hf-token secret --uds /a --no-enable-prefix-caching "
+        "--api-key secret secret2 --max-model-length 4 --api-kye secret --dtype int3"
     )
-    starts = ["-pp 2 is not", "--kv-cache-dtype fp8 is not", "--hf-token is not", "No such option: --uds."]
+    starts = ["-pp 2 is not", "--kv-transfer-config is not", "--hf-token is not", "No such option: --uds."]
     starts += ["--no-enable-prefix-caching is not", "No such option: --max-model-length.", "No such option: --api-kye."]
     starts += ["--api-key takes one key", "Invalid value for '--dtype'"]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts

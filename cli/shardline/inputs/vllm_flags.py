@@ -31,6 +31,7 @@ _SWITCH_RULES = (
     Rule("enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking", _ANY, _ALWAYS),
     Rule("enable-auto-tool-choice enable-reasoning", _ANY, _ALWAYS),
     Rule("exclude-tools-when-tool-choice-none", _ANY, "a chat completion always does this"),
+    Rule("calculate-kv-scales", _ANY, "each token of an 8-bit KV cache always has its own scales"),
     Rule("trust-remote-code", _ANY, "no model's code is ever run"),
     Rule("language-model-only", _ANY, "a model that has a vision tower always takes images"),
     Rule("enable-log-requests disable-log-requests disable-uvicorn-access-log", _ANY, "--log-requests decides this"),
@@ -50,7 +51,7 @@ _SWITCH_RULES = (
     Rule("grpc", advice="--grpc-port serves Triton's gRPC interface, and not vLLM's"),
     Rule(
         "skip-tokenizer-init enable-prompt-embeds enable-mm-embeds disable-sliding-window allow-credentials "
-        "enable-ssl-refresh enable-log-outputs trust-request-chat-template calculate-kv-scales tokens-only"
+        "enable-ssl-refresh enable-log-outputs trust-request-chat-template tokens-only"
     ),
 )
 _VALUE_RULES = (
@@ -58,6 +59,7 @@ _VALUE_RULES = (
     Rule("quantization q", r"none|(auto_)?(awq|gptq)(_marlin)?|marlin|moe_wna16|compressed.tensors|gguf", _CHECKPOINT),
     Rule("load-format", "hf|mistral|fastsafetensors|instanttensor|runai_streamer", _CHECKPOINT),
     Rule("max-model-len", "auto|-1"),
+    Rule("kv-cache-dtype", "bfloat16|float16", "--dtype decides this"),
     Rule("generation-config model-impl", "vllm"),
     Rule("max-num-batched-tokens", _OVER_A_STEP, "a step has at most 65,536 tokens, so the default holds"),
     # These are vLLM's alone.
@@ -81,7 +83,8 @@ _VALUE_RULES = (
     Rule("pipeline-parallel-size pp", "1", advice="Spread a model over GPUs with --tp"),
     Rule("decode-context-parallel-size dcp prefill-context-parallel-size pcp", "1"),
     Rule("nnodes n", "1", advice="Join the nodes with `ray start`, and pass --ray-address"),
-    Rule("kv-cache-dtype", "auto|bfloat16|float16", advice="The KV cache is not quantized"),
+    Rule("kv-offloading-backend", "native", advice="--kv-store keeps blocks in a folder or on S3"),
+    Rule("kv-transfer-config", advice="Use --prefill-replicas to split prefill from decode, or --kv-store to share KV"),
     Rule("cpu-offload-gb", r"0(\.0)?", advice="Make the model fit with --quantize or --tp"),
     Rule("pooler-config override-pooler-config", advice="Pooling is read from the model's sentence-transformers files"),
     Rule("max-logprobs", r"1?\d|20", "a request may ask for 20", "A request may ask for at most 20"),
