@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from shardline_core.wire import Address
+
 PAUSED = 0  # in place of an epoch, which numbers each desired state that the cluster is given
 
 
@@ -25,6 +27,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0  # stop tokens cannot be drawn until this many tokens are out
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     score_prompt: bool = False  # report logprobs for the prompt too
+    processed_logprobs: bool = False  # the logprobs of drawn tokens are those of the distribution that they came from
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer may not hold
     allowed_tokens: tuple[int, ...] = ()  # if there are any, no other token is drawn
     grammar: str | None = None  # in llguidance's JSON. The answer ends when it has nothing left to allow
@@ -39,7 +42,7 @@ class Lexicon(Struct, frozen=True):
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """Holds the model's own distribution at one position, before temperature and penalties."""
+    """Holds the distribution at one position, which is the model's own unless `Sampling.processed_logprobs` is set."""
 
     chosen: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
@@ -84,6 +87,18 @@ class Submit(Struct, frozen=True, tag=True):
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
     prediction: list[int] = []  # what the client expects the answer to be. It is only a source of drafts
     pool: Pool | None = None  # for, and only for, a model that embeds or reranks
+    peer: Address | None = None  # a replica that may hold more of its KV. If that fails, the KV is recomputed
+
+
+class Prefetch(Struct, frozen=True, tag=True):
+    """Brings blocks into the prefix cache in the background, from host memory, a peer or the store.
+
+    It takes only blocks that no sequence holds, and is answered only by `Report.stored`. A later sequence waits for it.
+    """
+
+    keys: list[bytes]  # block hashes and `window_key`s, each prefix's head before its tail
+    peer: Address | None = None
+    epoch: int = PAUSED
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -124,6 +139,28 @@ class Load(Struct, frozen=True, array_like=True):
     kv_use: float = 0.0  # the share of the cache that sequences hold; the rest is free or can be evicted
 
 
+Tier = Literal["host", "store", "peer"]
+
+
+class TierStats(Struct, omit_defaults=True):
+    """Describes one source of KV blocks behind the device's cache. Its counters run from the start of the rank."""
+
+    used_bytes: int = 0
+    capacity_bytes: int = 0
+    read_tokens: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0  # for "peer", what other replicas have read from this one
+    tokens_per_second: float = 0.0  # as measured on fetches, or 0 before the first
+    faults: dict[str, int] = {}  # by kind: damaged, full, slow or unreachable
+
+
+class CacheStats(Struct):
+    """Gives the router what it needs to count each tier's use, and to price a fetch against a prefill."""
+
+    tiers: dict[Tier, TierStats] = {}
+    prefill_tokens_per_second: float = 0.0  # at a prompt's start, or 0 before the first
+
+
 class Report(Struct, omit_defaults=True):
     """Tells the router of one step or change of load. The first on a new link lists every cached block."""
 
@@ -135,6 +172,11 @@ class Report(Struct, omit_defaults=True):
     context: int | None = None  # with an epoch: the longest sequence, which a GPU may find shorter than was planned
     held: list[int] | None = None  # all the epochs that it runs, when they change. Any other's sequences are dropped
     forced: bool = False  # every sequence that the router has sent is dropped, to make way for a change
+    host_stored: list[bytes] = []  # these four are `stored` and `evicted` for the tiers behind the device's cache
+    host_evicted: list[bytes] = []
+    store_stored: list[bytes] = []  # whichever replica wrote them, and whenever
+    store_evicted: list[bytes] = []
+    cache: CacheStats | None = None  # when it has changed
 
 
-Command = Submit | Cancel | Paused
+Command = Submit | Prefetch | Cancel | Paused

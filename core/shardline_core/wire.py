@@ -9,6 +9,8 @@ import msgspec
 T = TypeVar("T")
 
 ROUTER, SUPERVISOR = 0, 0xFFFFFFFF  # peer numbers; ranks greet rank 0 with their own
+REPLICA = 0xFFFFFFFE  # another replica, which asks for KV blocks
+COPIES = 1 << 16  # is added to a rank's number on its second link, which carries its part of KV blocks
 SECRET_BYTES = 32
 GREETING_BYTES = SECRET_BYTES + 4
 MAX_MESSAGE_BYTES = 1 << 30

@@ -47,6 +47,7 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     speculate: bool = False
     draft: "ReplicaSpec | None" = None  # a draft model's weights and cache
     start_cache: StartCache = StartCache()
+    kv_host_gb: float | None = None  # None is a share of the free memory on a GPU, and none on a CPU
     # The rest are for a GPU.
     measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
     shrink_context: bool = False  # max_model_len is a default, so it shrinks to fit a smaller measured cache

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from shardline_core.messages import PAUSED, Cancel, Command, Load, Paused, Report
+from shardline_core.messages import PAUSED, Cancel, Command, Load, Paused, Prefetch, Report
 from shardline_workers.engine.engine import Engine
 from shardline_workers.rank.links import Link
 
@@ -49,7 +49,7 @@ class EngineEndpoint:
         if isinstance(command, Paused):
             self._unacked -= 1
             self._unacked_forced = max(0, self._unacked_forced - 1)
-        elif not self._unacked_forced:
+        elif not self._unacked_forced and not isinstance(command, Prefetch):
             for epoch, engine in self.engines.items():
                 if isinstance(command, Cancel) or command.epoch == epoch:
                     engine.handle(command)
