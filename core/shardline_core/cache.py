@@ -54,7 +54,7 @@ class StartCache(Struct, frozen=True):
         """Names an entry for these values and this build, unless the cache is off or its folder cannot be trusted."""
         if not self.limit or not _make_private(self.folder):
             return None
-        digest = sha256(msgspec.msgpack.encode((_build(), decisive))).hexdigest()
+        digest = sha256(msgspec.msgpack.encode((build_digest(), decisive))).hexdigest()
         return Entry(self.folder / f"{kind}-v{FORMAT}-{digest[:32]}", 0 if self.read_only else self.limit)
 
     def remember(self, kind: str, shape: type[T], decisive: Callable[[], object], compute: Callable[[], T]) -> T:
@@ -169,7 +169,7 @@ def _say_once(level: int, message: str) -> None:
 
 
 @cache
-def _build() -> bytes:
+def build_digest() -> bytes:
     """Hashes Shardline's own code, the versions of the libraries that read a model, and the processor's features."""
     digest = sha256(sys.version.encode())
     for package in PACKAGES:

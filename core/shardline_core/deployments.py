@@ -9,6 +9,8 @@ from msgspec.structs import asdict, replace
 
 from shardline_core.errors import SetupError, invalid, missing, quote, without_secrets
 from shardline_core.settings import DEPLOYMENT_FIELDS, SYNONYMS, DeploymentSettings, ServeSettings
+from shardline_core.storage.confinement import check_within
+from shardline_core.storage.location import Location, parse_roots
 from shardline_core.typos import Names
 
 MAX_MODELS = 256
@@ -73,9 +75,21 @@ def added_model(server: ServeSettings, body: Mapping[str, Any]) -> ServeSettings
             own[field] = _value(field, value)
     if name is not None:
         own["served_model_name"] = (_text("name", name), *own.get("served_model_name", ()))
+    for field in ("kv_store", "kv_key_file"):
+        if own.get(field, "off") != "off":
+            _check_place(field, own[field], server)
     usual = asdict(DeploymentSettings())
     dropped = [*NOT_INHERITED, *(() if server.speculate in ("off", "ngram") else ("speculate",))]
+    if "key_file" not in own:  # its stored KV is still encrypted if the server has a key
+        own.setdefault("kv_key_file", server.kv_key_file or server.key_file)
     return replace(server, models=(), **{name: usual[name] for name in dropped} | own)
+
+
+def _check_place(field: str, place: str, server: ServeSettings) -> None:
+    try:
+        check_within(Location.parse(place).base, parse_roots(server.admin_paths))
+    except SetupError as error:
+        raise invalid(field, f"{field} is not valid. {error}") from None
 
 
 def _field(key: str) -> str:

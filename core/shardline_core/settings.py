@@ -149,6 +149,10 @@ class DeploymentSettings(ModelSettings, frozen=True, kw_only=True):
     default_chat_template_kwargs: Annotated[
         dict[str, Any], about("JSON with variables for the chat template, which a request may override.")
     ] = field(default_factory=dict)
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        about("processed_logprobs are those after temperature and the other sampling fields. A request may choose."),
+    ] = "raw_logprobs"
     seed: Annotated[
         int | None, about("Makes the seeds of requests that send none the same from one start to the next.")
     ] = None

@@ -161,7 +161,7 @@ def test_other_settings_and_another_build_get_other_entries(model, cache, monkey
         assert answer(model, cache, **settings) == answer(model, cache, start_cache_gb=0, **settings)
     assert len(entries(cache, "weights")) == len(variants)
     count = len(entries(cache))
-    monkeypatch.setattr(module, "_build", lambda: b"the next release")
+    monkeypatch.setattr(module, "build_digest", lambda: b"the next release")
     answer(model, cache)
     assert len(entries(cache)) == count + 3
 

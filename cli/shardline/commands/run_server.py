@@ -10,6 +10,7 @@ from shardline.inputs.flags import check_key
 from shardline_cluster.connection import connect
 from shardline_cluster.state import ReplicaLimits
 from shardline_core.errors import SetupError
+from shardline_core.kv_store.spec import KvStoreSpec
 from shardline_core.settings import DEFAULT_SERVICE, ServeSettings
 from shardline_router.api_keys.keyring import Keyring
 from shardline_router.hosting import foreground
@@ -33,6 +34,7 @@ def run_server(settings: ServeSettings) -> None:
     Keyring(settings.api_key, settings.api_keys_file)
     for each in settings.deployments:
         RequestDefaults(each)
+        KvStoreSpec.of(each)
         try:
             ReplicaLimits.parse(each.replicas)
         except ValueError as error:

@@ -40,7 +40,7 @@ _SWITCH_RULES = (
         "disable-cascade-attn disable-hybrid-kv-cache-manager enable-flashinfer-autotune fully-sharded-loras "
         "disable-log-stats use-tqdm-on-load disable-fastapi-docs disable-frontend-multiprocessing log-error-stack "
         "enable-mfu-metrics enable-cumem-allocator use-v2-block-manager skip-mm-profiling "
-        "disable-mm-preprocessor-cache",
+        "disable-mm-preprocessor-cache enable-scale-out",
         _ANY,
         _TUNING,
     ),
@@ -88,7 +88,7 @@ _VALUE_RULES = (
     Rule("cpu-offload-gb", r"0(\.0)?", advice="Make the model fit with --quantize or --tp"),
     Rule("pooler-config override-pooler-config", advice="Pooling is read from the model's sentence-transformers files"),
     Rule("max-logprobs", r"1?\d|20", "a request may ask for 20", "A request may ask for at most 20"),
-    Rule("logprobs-mode", "raw_logprobs", advice="Logprobs are always the model's own"),
+    Rule("weight-transfer-config", advice="--trainer-routes serves the routes that trainers call"),
     Rule("response-role", "assistant"),
     Rule("allowed-methods allowed-headers", r'\[\s*"\*"\s*\]', advice="Only --allowed-origins can be set"),
     Rule("ssl-cert-reqs", "0", advice="For client certificates, put a proxy in front"),

@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import secrets
+import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardline_core.errors import SetupError
 from shardline_core.storage.holds import held_file
 from shardline_core.storage.pool import Pool
-from shardline_core.storage.store import MissingError, Stat, WritableStore
+from shardline_core.storage.store import Listed, MissingError, Stat, WritableStore
+
+SPARE_BYTES = 1 << 30  # that a cache leaves free on its disk
 
 
 class DiskStore(WritableStore):
@@ -32,9 +36,9 @@ class DiskStore(WritableStore):
             return sorted(path.name for path in self.folder.iterdir()) if self.folder.is_dir() else []
 
     def _read_start(self, name: str, most: int) -> bytes:
-        self.stat(name)  # opening a pipe would wait for ever
+        size = self.stat(name).size  # opening a pipe would wait for ever
         with self._reading(name), self._path(name).open("rb") as file:
-            return file.read(most)
+            return file.read(most if size >= most else -1)  # a count is allocated in full
 
     def _read_into(self, name: str, offset: int, buffer: memoryview, tag: str) -> None:
         with self._reading(name), self._path(name).open("rb", buffering=0) as file:
@@ -91,6 +95,50 @@ class DiskStore(WritableStore):
         if "/" in name:
             with contextlib.suppress(OSError):  # as on S3, a subfolder goes with its last file
                 path.parent.rmdir()
+
+    def make_private_folder(self) -> bool:
+        with writing(self.describe(), "Choose another folder"):
+            if is_new := not self.folder.is_dir():
+                self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self.folder.mkdir(0o700, exist_ok=True)
+            status = self.folder.lstat()
+            if status.st_uid != os.geteuid():
+                raise SetupError(f"{self.folder} belongs to another user. Choose another folder.")
+            if status.st_mode & 0o077:
+                self.folder.chmod(0o700)
+        return is_new
+
+    def put(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
+        draft = self._own_path(f"{name}.{secrets.token_hex(8)}.tmp")
+        with writing(self.describe(), "Check the folder and its disk"):
+            try:
+                with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                    file.writelines(parts)
+                draft.replace(self.folder / name)
+            except OSError:
+                draft.unlink(missing_ok=True)
+                raise
+
+    def touch(self, name: str, now_ns: int) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._own_path(name), ns=(now_ns, now_ns), follow_symlinks=False)
+
+    def listing(self) -> dict[str, Listed]:
+        found = {}
+        with self._reading(""), os.scandir(self.folder) as entries:
+            for entry in entries:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:  # another process has just removed it
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    found[entry.name] = Listed(status.st_size, status.st_mtime_ns)
+        return found
+
+    def is_nearly_full(self, size: int) -> bool:
+        with self._reading(""):
+            usage = shutil.disk_usage(self.folder)
+        return usage.free - size < min(SPARE_BYTES, usage.total // 20) and usage.total > 0  # some mounts report 0
 
     def _path(self, name: str) -> Path:
         return (self.location.hold and held_file(self.location.hold, name)) or self._own_path(name)

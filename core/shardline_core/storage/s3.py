@@ -9,12 +9,14 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import botocore.loaders
 import botocore.session
+import botocore.utils
 import urllib3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
@@ -26,6 +28,7 @@ from shardline_core.storage.location import Location
 from shardline_core.storage.pool import Pool
 from shardline_core.storage.store import (
     TRANSIENT_STATUSES,
+    Listed,
     MissingError,
     Result,
     Stat,
@@ -125,6 +128,32 @@ class S3Store(WritableStore):
     def delete(self, name: str) -> None:
         self._call(name, "deleted", lambda: self._client.delete_object(**self._object(name)))
 
+    def make_private_folder(self) -> bool:
+        """Does nothing, since the bucket's policy decides who may read it."""
+        return False
+
+    def put(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
+        self.write(name, b"".join(parts))
+
+    def touch(self, name: str, now_ns: int) -> None:
+        """Copies the object onto itself within S3, which is the only way to change its time."""
+        where, replaced = self._object(name), {"MetadataDirective": "REPLACE"}
+        with contextlib.suppress(MissingError):
+            self._call(name, "read", lambda: self._client.copy_object(**where, CopySource=where, **replaced))
+
+    def listing(self) -> dict[str, Listed]:
+        def attempt() -> dict[str, Listed]:
+            paginator = self._client.get_paginator("list_objects_v2")
+            return {
+                each["Key"].removeprefix(self._prefix): Listed(
+                    each["Size"], int(each["LastModified"].timestamp() * 1e9)
+                )
+                for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/")
+                for each in page.get("Contents", ())
+            }
+
+        return self._call("", "listed", attempt)
+
     def _upload(self, name: str, descriptor: int, pool: Pool) -> None:
         size, client = os.fstat(descriptor).st_size, self._client
         if size <= PART_BYTES:
@@ -194,6 +223,7 @@ def _connect(location: Location, access: S3Access) -> Any:
     # The server has chosen the profile or its keys, so this node's AWS_PROFILE does not count.
     session = botocore.session.Session({"profile": (None, None, None, None)}, profile=access.profile)
     session.register_component("data_loader", _api_descriptions())
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
     session.set_config_variable("config_file", access.config_file)
     session.set_config_variable("credentials_file", access.credentials_file)
     if static := access.current_credentials():
@@ -211,6 +241,15 @@ def _connect(location: Location, access: S3Access) -> Any:
     )
     bundle = access.ca_bundle if access.ca_bundle and Path(access.ca_bundle).exists() else None
     return session.create_client("s3", access.region, verify=bundle, endpoint_url=access.endpoint, config=config)
+
+
+def _parse_time(text: str) -> datetime:
+    """Parses a time in a reply. botocore's own parser takes most of the time of a listing."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        parsed: datetime = botocore.utils.parse_timestamp(text)
+        return parsed
 
 
 def _status(error: exceptions.ClientError) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -35,6 +35,11 @@ class Stat(NamedTuple):
     tag: str  # changes when the file does: its time or its ETag. Empty if the server gives neither
     trusted: bool = False  # whether the tag stands for the content, on every node
     arrived_ns: int | None = None  # when a file on this node's disk last changed in any way
+
+
+class Listed(NamedTuple):
+    size: int
+    touched_ns: int  # when it was last written or touched
 
 
 class Stream(Protocol):
@@ -187,6 +192,26 @@ class WritableStore(Store):
 
     @abstractmethod
     def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def make_private_folder(self) -> bool:
+        """Creates a folder that only this user can enter, and returns whether it is new. Refuses another user's."""
+
+    @abstractmethod
+    def put(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
+        """Writes a private file atomically, but not durably. A kill may leave a draft named NAME.HEX.tmp."""
+
+    @abstractmethod
+    def touch(self, name: str, now_ns: int) -> None:
+        """Marks a file as just used, if it is there. S3 goes by its own clock."""
+
+    @abstractmethod
+    def listing(self) -> dict[str, Listed]:
+        """Lists the folder's own regular files."""
+
+    def is_nearly_full(self, size: int) -> bool:
+        """Says whether `size` more bytes would take the room that the disk's other users need."""
+        return False
 
 
 def network_reason(error: BaseException) -> str:
