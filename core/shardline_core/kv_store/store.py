@@ -208,3 +208,9 @@ class KvStore:
             self._index.use(name, len(file), time.time_ns())
             self._index.sound.add(name)
         return data
+
+
+def clear_store(spec: KvStoreSpec) -> None:
+    """Clears a store from a process that does not keep it open."""
+    with KvStore(spec) as store:
+        store.clear()

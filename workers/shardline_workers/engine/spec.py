@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.kv_store.spec import KvStoreSpec
 from shardline_core.window import SNAPSHOT, Window
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.kv_cache.spec import CacheBlocks
@@ -48,6 +49,7 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
     draft: "ReplicaSpec | None" = None  # a draft model's weights and cache
     start_cache: StartCache = StartCache()
     kv_host_gb: float | None = None  # None is a share of the free memory on a GPU, and none on a CPU
+    kv_store: KvStoreSpec | None = None
     # The rest are for a GPU.
     measure_kv: bool = False  # kv_cache_tokens is an estimate, and the cache takes the memory that is found free
     shrink_context: bool = False  # max_model_len is a default, so it shrinks to fit a smaller measured cache
