@@ -99,6 +99,7 @@ class Prefetch(Struct, frozen=True, tag=True):
     keys: list[bytes]  # block hashes and `window_key`s, each prefix's head before its tail
     peer: Address | None = None
     epoch: int = PAUSED
+    background: bool = False  # it gets only the places, KV and time that the other sequences leave
 
 
 class Cancel(Struct, frozen=True, tag=True):

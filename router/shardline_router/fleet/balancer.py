@@ -30,7 +30,9 @@ _TRIVIAL_SHARE = 1 / 8
 _SHORT_BLOCKS = 4
 _SHORT_REGRET = 32
 
-_STATE = np.dtype([("sequences", "i8"), ("prefill_tokens", "i8"), ("last_turn", "i8"), ("stored", "f8")])
+_STATE = np.dtype(
+    [("sequences", "i8"), ("background", "i8"), ("prefill_tokens", "i8"), ("last_turn", "i8"), ("stored", "f8")]
+)
 
 
 class Ticket(Struct, eq=False):
@@ -39,6 +41,7 @@ class Ticket(Struct, eq=False):
     replica: str
     hashes: Sequence[bytes]
     prefill_tokens: int  # expected, and not yet computed
+    background: bool = False  # it gives way on the replica, so it is load only to other background sequences
 
 
 class Balancer:
@@ -93,10 +96,15 @@ class Balancer:
         return count <= self.room(among) or self.places.allows(key, count, self.capacity * len(among))
 
     def place(
-        self, hashes: Sequence[bytes], prompt_tokens: int, count: int = 1, among: Collection[str] | None = None
+        self,
+        hashes: Sequence[bytes],
+        prompt_tokens: int,
+        count: int = 1,
+        among: Collection[str] | None = None,
+        background: bool = False,
     ) -> list[Ticket]:
         """Places `count` sequences of one prompt, together if any replica has room. With none, it overfills one."""
-        slots, sequences = self._among(among), self._state["sequences"]
+        slots, sequences = self._among(among), self._state["background" if background else "sequences"]
         tickets: list[Ticket] = []
         while wanted := count - len(tickets):
             room = self.capacity - sequences[slots]
@@ -106,11 +114,11 @@ class Balancer:
             worth = _unless_trivial(matched, len(hashes))
             if self.window == SNAPSHOT:  # a replica that has a prefix's KV sees where it ends, and snapshots it there
                 worth = (worth + _unless_trivial(self.index.matches(hashes, len(self._state)), len(hashes))) // 2
-            slot = self._choose(fitting, worth[fitting], hashes, prompt_tokens, together)
+            slot = self._choose(fitting, worth[fitting], hashes, prompt_tokens, together, background)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
-            uncached = prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
-            tickets.append(Ticket(self._names[slot], hashes, uncached))
-            tickets += [Ticket(self._names[slot], (), 0) for _ in range(together - 1)]
+            uncached = 0 if background else prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
+            tickets.append(Ticket(self._names[slot], hashes, uncached, background))
+            tickets += [Ticket(self._names[slot], (), 0, background) for _ in range(together - 1)]
             self.index.expect(slot, hashes)
             self._state["last_turn"][slot] = self._turn = self._turn + 1
             self._state["prefill_tokens"][slot] += uncached
@@ -123,15 +131,19 @@ class Balancer:
 
     def release(self, ticket: Ticket) -> None:
         self.prefilled(ticket)
-        self._state["sequences"][slot := self._slots[ticket.replica]] -= 1
+        self._state["background" if ticket.background else "sequences"][slot := self._slots[ticket.replica]] -= 1
         self.index.cease_expecting(slot, ticket.hashes)
 
     def _among(self, names: Collection[str] | None) -> Slots:
         return np.fromiter(self._names if names is None else map(self._slots.__getitem__, names), np.int64)
 
-    def _choose(self, slots: Slots, matched: Slots, hashes: Sequence[bytes], prompt_tokens: int, count: int) -> int:
+    def _choose(
+        self, slots: Slots, matched: Slots, hashes: Sequence[bytes], prompt_tokens: int, count: int, background: bool
+    ) -> int:
         """Picks one of `slots`, which hold `matched` blocks of the prompt. Ties go round robin."""
-        state = self._state[slots]
+        state = self._state[slots]  # a copy
+        if background:
+            state["sequences"] += state["background"]
         if self._routing != "prefix":
             load = state["sequences"] * (self._routing == "least-loaded")
             return int(slots[_least(load, state["last_turn"])])

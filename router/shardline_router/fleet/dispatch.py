@@ -150,7 +150,7 @@ class Dispatcher:
         for request in dict.fromkeys(sequence.request for sequence in sequences if sequence.request not in begun):
             queued[request.trace.key].append(request)
         for requests in queued.values():
-            requests.sort(key=lambda request: request.tokenized.priority)
+            requests.sort(key=lambda request: (request.trace.background, request.tokenized.priority))
             begun.update(requests[: self._balancer.max_running])
         return begun
 
@@ -215,7 +215,8 @@ class Dispatcher:
             tokens = sum(prompts.values()) + sum(len(sequence.generated) for sequence in choices)
             adapter = choices[0].request.adapter  # if every replica lacks it, one of them will say why
             able = adapter and [name for name in among if adapter not in self.lacking.get(name, ())]
-            tickets = self._balancer.place(choices[0].hashes, tokens, len(choices), able or among)
+            background = choices[0].request.trace.background
+            tickets = self._balancer.place(choices[0].hashes, tokens, len(choices), able or among, background)
             for sequence, ticket in zip(choices, tickets, strict=True):
                 self._links[ticket.replica].submit(sequence, ticket)
 

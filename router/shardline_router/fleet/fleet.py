@@ -19,7 +19,7 @@ from shardline_router.fleet.balancer import Balancer
 from shardline_router.fleet.dispatch import Dispatcher, replica_lost
 from shardline_router.fleet.link import Link
 from shardline_router.fleet.request_state import RequestState
-from shardline_router.fleet.shares import Shares
+from shardline_router.fleet.shares import QueuePlaces, Shares
 from shardline_router.metrics.meters import Meters
 from shardline_router.metrics.trace import current_key
 
@@ -53,6 +53,7 @@ class Fleet:
             cache_tokens=state.kv_cache_tokens,
         )
         self.places = self._balancer.places
+        self.background_places = QueuePlaces(state.max_running)  # a queue of their own, so that they crowd nobody out
         self.dispatcher = Dispatcher(self, self._balancer, settings.failover_seconds)
         self.meters = Meters()
         self._failover_seconds = settings.failover_seconds
@@ -170,14 +171,18 @@ class Fleet:
 
     def measure_load(self) -> FleetLoad:
         links = [link for link in self._links.values() if link.epoch != PAUSED]
-        running = sum(link.load.running for link in links)
+        sequences = [round(len(link.sequences) * link.interactive_share) for link in links]
+        running = sum(
+            link.load.running if link.interactive_share == 1 else min(link.load.running, own)
+            for link, own in zip(links, sequences, strict=True)
+        )
         return FleetLoad(
             replicas=len(self.state.replicas),
             serving=len(links),
             running=running,
-            waiting=max(0, sum(len(link.sequences) for link in links) - running),
+            waiting=max(0, sum(sequences) - running),
             queue_seconds=sum(link.queue_seconds for link in links) / max(1, len(links)),
-            kv_use=sum(link.load.kv_use for link in links),
+            kv_use=sum(link.load.kv_use * link.interactive_share for link in links),
             refusals=self.refusals,
         )
 

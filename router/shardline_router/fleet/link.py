@@ -62,9 +62,14 @@ class Link(asyncio.Protocol):
 
     @property
     def queue_seconds(self) -> float:
-        """Gives the longest wait of a sequence that has yet to run."""
-        now = time.monotonic()
-        return now - next((each.queued for each in self.sequences.values() if each.queued), now)
+        """Gives the longest wait of an interactive sequence that has yet to run."""
+        now, sequences = time.monotonic(), self.sequences.values()
+        return now - next((each.queued for each in sequences if each.queued and not each.ticket.background), now)
+
+    @property
+    def interactive_share(self) -> float:
+        """Gives the share of its sequences that are not in the background. Only that part of its load is pressure."""
+        return 1 - sum(each.ticket.background for each in self.sequences.values()) / max(1, len(self.sequences))
 
     @property
     def epochs(self) -> set[int]:
@@ -220,6 +225,7 @@ class Link(asyncio.Protocol):
                 sequence.images,
                 request.tokenized.prediction,
                 sequence.pool,
+                background=request.trace.background,
             )
         )
         if lexicon:

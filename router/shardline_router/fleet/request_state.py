@@ -57,8 +57,10 @@ class Sequence(Struct, eq=False):
         """Adds an output to the sequence and the metrics. A prompt counts once, however often it is computed."""
         trace, account = self.request.trace, self.request.account
         used = account.tokens[trace.model]
+        timed = not trace.background  # its waits are by design, and would set off the alerts on latency
         if not self.started:
-            meter.queue_wait.observe(max(0.0, step_began - self.request.admitted))
+            if timed:
+                meter.queue_wait.observe(max(0.0, step_began - self.request.admitted))
             if not self.sampling.choice:
                 trace.prompt_tokens += len(self.prompt)
                 meter.prompt_tokens += len(self.prompt)
@@ -67,9 +69,9 @@ class Sequence(Struct, eq=False):
                 used.prompt_tokens += len(self.prompt)
                 used.cached_tokens += output.cached_tokens or 0
         if count := len(output.tokens):
-            if self.generated:
+            if self.generated and timed:
                 meter.token_gap.observe(now - self.last_token)
-            elif trace.first_token_seconds is None:
+            elif timed and trace.first_token_seconds is None:
                 trace.first_token_seconds = now - trace.began
                 meter.first_token.observe(trace.first_token_seconds)
             self.last_token = now

@@ -73,7 +73,7 @@ class Meters:
         if trace.replica is None:
             if trace.code in REFUSALS and not trace.route.startswith("/admin/"):
                 self.refusals[trace.code] += 1
-        elif trace.status == 200:
+        elif trace.status == 200 and not trace.background:
             self.replicas[trace.replica].duration.observe(seconds)
         elif trace.status >= 500:
             self.replicas[trace.replica].failures += 1

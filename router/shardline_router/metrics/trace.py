@@ -43,6 +43,7 @@ class Trace(Struct, eq=False):
     first_token_seconds: float | None = None
     failovers: int = 0
     key: str = ""  # the name of the API key that it came with, and never the key
+    background: bool = False  # it takes only the capacity that interactive requests leave
     body_bytes: int = 0  # once decompressed
     ignored: list[str] = field(default_factory=list)  # its fields and schema keywords that had no effect
 
@@ -93,6 +94,10 @@ class Trace(Struct, eq=False):
 def current_key() -> str:
     """Returns the name of the current request's API key, which is empty if it came with none."""
     return trace.key if (trace := current.get()) else ""
+
+
+def in_background() -> bool:
+    return bool((trace := current.get()) and trace.background)
 
 
 def ignore(name: str) -> None:

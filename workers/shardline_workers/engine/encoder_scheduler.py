@@ -23,8 +23,9 @@ class EncoderScheduler(Scheduler):
         """Takes sequences in their turn until the step is full. The last may run past its tokens."""
         chunks: list[Chunk] = []
         tokens = blocks = 0
+        background = not self._shares.keys(False)  # or else it would lengthen the step that a client waits for
         while tokens < self._step_tokens and len(chunks) < self._max_running:
-            if (sequence := self._shares.start_whole()) is None:
+            if (sequence := self._shares.start_whole(background)) is None:
                 break
             length = sequence.computed = sequence.prompt_length
             sequence.blocks = array("i", range(blocks, blocks := blocks + -(-length // BLOCK_TOKENS)))

@@ -207,6 +207,7 @@ class Engine:
                     output.finish = "stop"
                     self._drop(sequence_id)
                 self._outputs.append(output)
+        self._scheduler.expecting = not all(each.background for each in self._compiling.values())
 
     def _refuse(self, sequence_id: int, adapter: str) -> None:
         self._fail(sequence_id, self._unusable.get(adapter, NO_ADAPTER))

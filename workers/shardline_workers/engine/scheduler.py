@@ -48,6 +48,7 @@ class StepPlan:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     requeued: set[Sequence] = field(default_factory=set)
     snapshots: set[bytes] = field(default_factory=set)  # those that its prompts write, and the next step can read
+    background: bool = False  # the interactive sequences have had their turn
 
     @property
     def room(self) -> float:
@@ -84,6 +85,8 @@ class Scheduler:
         self._running = self._shares.running
         self._heavy: RequestShare | None = None  # the request that this step throttles
         self._throttles: dict[RequestShare, Throttle] = {}  # of the last such request
+        self._background_throttle = Throttle()
+        self.expecting = False  # an interactive request is about to be added, so background work must wait
         self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
 
     @classmethod
@@ -154,6 +157,10 @@ class Scheduler:
                 throttle.excuse()
             else:
                 throttle.observe(sum(size for each, start, size in sizes if self._throttled(each, start)), seconds)
+        elif self._shares.keys(True):
+            interactive = [start >= each.prompt_length for each, start, _ in sizes if not each.background]
+            if interactive and all(interactive):
+                self._background_throttle.observe(sum(size for each, _, size in sizes if each.background), seconds)
 
     def schedule(self, proposer: Proposer | None = None) -> list[Chunk]:
         """Picks the next step's chunks. The caller must run them, as their blocks are already in the prefix cache.
@@ -168,21 +175,40 @@ class Scheduler:
            whose next image has no embeddings yet sits the step out.
         4. Before each turn, unless step 1 preempted, waiting sequences are admitted and skip their cached prefix. They
            may take the place or the blocks of a key or request that has more than its share.
-        5. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
+        5. Background sequences have sat out steps 2 to 4, and now go through them with what is left.
+        6. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
 
         This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further.
         """
         step = StepPlan(self._step_tokens, self._logit_rows)
         self._make_room(step)
-        admitting = not step.requeued
+        admitting = all(each.background for each in step.requeued)
+        self._list_running(step)
+        if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
+            step.work = self._prefill_budget.allowance or 1
+        self._throttle(step, streams)
+        self._take_turns(step, admitting)
+        if self._shares.keys(True):
+            self._add_background(step)
+        if proposer and step.decoding and not step.chunks and not self._heavy:
+            self._draft(step, proposer)
+        chunks = [
+            *(self._take(sequence, sequence.pending) for sequence in step.decoding),
+            *step.chunks.values(),
+        ]
+        return [chunk for chunk in chunks if chunk.end > chunk.start]
+
+    def _list_running(self, step: StepPlan) -> None:
         for each in self._running.values():
+            if each.background != step.background:
+                continue
             if each.is_prefilling:
                 step.prefilling += [] if self._awaits_image(each) else [each]
             elif each.pending and not each.awaits_mask:
                 step.decoding.append(each)
-        if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
-            step.work = self._prefill_budget.allowance or 1
-        self._throttle(step, streams)
+
+    def _take_turns(self, step: StepPlan, admitting: bool) -> None:
+        """Admits waiting sequences and gives prompts their chunks, until the step is full."""
         while True:
             while admitting and self._admit(step):
                 pass
@@ -192,13 +218,23 @@ class Scheduler:
             self._prefill(step, ready)
             if step.room <= 0:
                 break
-        if proposer and step.decoding and not step.chunks and not self._heavy:
-            self._draft(step, proposer)
-        chunks = [
-            *(self._take(sequence, sequence.pending) for sequence in step.decoding),
-            *step.chunks.values(),
-        ]
-        return [chunk for chunk in chunks if chunk.end > chunk.start]
+
+    def _add_background(self, step: StepPlan) -> None:
+        """Gives background sequences a step of their own, or a throttled part of one in which clients only stream.
+
+        They have no part in a step before an interactive request's first token, so they delay it only by the step
+        during which it arrives. The prefill budget keeps that one short.
+        """
+        interactive, streams = self._shares.keys(False), len(step.decoding)
+        only_streams = streams and all(each.length > each.prompt_length for each in step.decoding)
+        if self.expecting or (interactive and (step.chunks or step.prefilling or self._heavy or not only_streams)):
+            return
+        if interactive:
+            step.tokens = min(step.tokens, streams + self._background_throttle.allowance)
+        step.background, step.work = True, self._prefill_budget.allowance or 1
+        self._list_running(step)
+        del step.decoding[step.tokens :]
+        self._take_turns(step, admitting=not step.requeued and not any(key.queued for key in interactive))
 
     def _make_room(self, step: StepPlan) -> None:
         """Gives each running sequence a KV slot for its next token."""
@@ -252,7 +288,7 @@ class Scheduler:
 
     def _throttle(self, step: StepPlan, streams: set[tuple[str, int, int]]) -> None:
         """Limits a request that wants over twice the logits of all the others together, while one of those streams."""
-        self._heavy, requests = None, self._shares.requests.values()
+        self._heavy, requests = None, [each for each in self._shares.requests.values() if not each.key.background]
         if not streams or self._prefill_budget.unlimited or not 1 < len(requests) <= self._max_running:
             return
         rows = {each: len(each.running) + len(each.waiting) + each.first.unscored for each in requests}
@@ -278,7 +314,7 @@ class Scheduler:
         skip = self._heavy if not step.throttled_tokens or len(prefilling) < len(step.prefilling) else None
         stuck: RequestShare | None = None  # it has no place yet, and is waiting for blocks to come free
         full = len(self._running) >= self._max_running
-        for request in self._shares.candidates(prefilling, skip, full):
+        for request in self._shares.candidates(prefilling, skip, full, step.background):
             sequence, owing = request.head, self._shares.place_for(request) if full else None
             if sequence in step.requeued or (full and (owing is None or owing in step.chunks)):
                 continue

@@ -22,7 +22,7 @@ class Sequence:
 
     def __init__(self, request: Submit, version: str, short_tokens: int = 0, state: GrammarState | None = None) -> None:
         self.id = request.id
-        self.key, self.priority = request.key, request.priority
+        self.key, self.priority, self.background = request.key, request.priority, request.background
         self.owner = request.key, request.request, request.priority  # names its request
         self.sampling = replace(request.sampling, allowed_tokens=(), bad_words=())  # they are large, and kept below
         self.adapter, self.images = request.adapter, request.images

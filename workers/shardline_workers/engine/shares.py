@@ -2,6 +2,9 @@
 
 A *place* is one of the sequences that a replica runs at once. Keys are equals. Within a key, every request has a claim
 to one place, in order of priority and then of arrival. Further places go to the best priority, and evenly among equals.
+
+*Background* requests, such as a batch job's, are shared out in the same way among themselves. They owe their places and
+their KV to any other request, which is *interactive*.
 """
 
 from collections import OrderedDict, defaultdict
@@ -14,6 +17,7 @@ from shardline_workers.engine.sequence import Sequence
 
 MAX_OVERTAKES = 16  # how many later arrivals may start before the request that has waited longest
 PREFILL_LEAD = 512  # how many tokens shorter prompts may take before their key's oldest prompt gets as many
+_FIRST_TO_YIELD = attrgetter("background", "blocks")
 
 
 def held_blocks(sequences: Iterable[Sequence]) -> int:
@@ -51,9 +55,10 @@ class RequestShare:
 
 
 class KeyShare:
-    """Holds the requests of one API key."""
+    """Holds one API key's interactive requests, or its background ones."""
 
-    def __init__(self, turn: int) -> None:
+    def __init__(self, turn: int, background: bool) -> None:
+        self.background = background
         self.running: dict[Sequence, RequestShare] = {}  # oldest first
         self.queued: set[RequestShare] = set()  # those with a waiting sequence
         self.unplaced: set[RequestShare] = set()  # those of them with no running one
@@ -108,7 +113,7 @@ class FairShares:
         self.sequences: dict[int, Sequence] = {}
         self.running: dict[int, Sequence] = {}  # oldest first
         self.requests: dict[tuple[str, int, int], RequestShare] = {}
-        self._keys: dict[str, KeyShare] = {}
+        self._keys: dict[tuple[str, bool], KeyShare] = {}
         self._stopped: dict[RequestShare, None] = {}  # the requests that have lost their last place, oldest first
         self._ticks = count(1)
         self._clock = 0.0  # the prefill tokens that a key would have had if it had always wanted its share
@@ -116,11 +121,18 @@ class FairShares:
     def request(self, sequence: Sequence) -> RequestShare:
         return self.requests[sequence.owner]
 
+    def keys(self, background: bool) -> list[KeyShare]:
+        return [key for key in self._keys.values() if key.background == background]
+
+    def _yielding(self, request: RequestShare) -> list[KeyShare]:
+        """Returns the keys whose running sequences give way to a request, whatever its share."""
+        return [] if request.key.background else [key for key in self.keys(True) if key.running]
+
     def add(self, sequence: Sequence, prefill: int) -> None:
         """Queues a sequence. One that has failed over from another replica has queued before, so it goes first."""
         tick = next(self._ticks)
         if (request := self.requests.get(sequence.owner)) is None:
-            key = self._keys[sequence.key] = self._keys.get(sequence.key) or KeyShare(tick)
+            key = self._keys.setdefault((sequence.key, sequence.background), KeyShare(tick, sequence.background))
             request = RequestShare(key, sequence, -tick if sequence.generated else tick, prefill)
             self.requests[sequence.owner] = request
         self.sequences[sequence.id] = request.waiting[sequence.id] = sequence
@@ -136,9 +148,9 @@ class FairShares:
         self._stopped.pop(request, None)
         self._file(request)
 
-    def start_whole(self) -> Sequence | None:
+    def start_whole(self, background: bool) -> Sequence | None:
         """Starts an encoder's next sequence, if any waits. Keys take turns by tokens, and so do a key's requests."""
-        if not (keys := [key for key in self._keys.values() if key.queued]):
+        if not (keys := [key for key in self.keys(background) if key.queued]):
             return None
         key = min(keys, key=lambda key: (max(key.prefilled, self._clock), key.turn))
         request = min(key.queued, key=attrgetter("priority", "served", "arrival"))
@@ -167,27 +179,31 @@ class FairShares:
         if not request.running and not request.waiting:
             del self.requests[sequence.owner]
         if not request.key.running and not request.key.queued:
-            del self._keys[sequence.key]
+            del self._keys[sequence.key, sequence.background]
 
-    def candidates(self, prefilling: list[Sequence], skip: RequestShare | None, full: bool) -> Iterator[RequestShare]:
+    def candidates(
+        self, prefilling: list[Sequence], skip: RequestShare | None, full: bool, background: bool
+    ) -> Iterator[RequestShare]:
         """Yields the requests that may start a sequence, beginning with the key that has the fewest places.
 
         A free place is first offered to a request that was preempted, while the cache still has most of its KV. If the
         replica is `full`, only keys that may be owed a place, by another key or by a request of their own, are asked.
         """
-        if not full and (stopped := next(iter(self._stopped), skip)) is not skip and stopped:
+        stopped = next((each for each in self._stopped if each.key.background == background), skip)
+        if not full and stopped and stopped is not skip:
             yield stopped
-        by_key, waiting = self._by_key(prefilling), [key for key in self._keys.values() if key.queued]
-        if full:
-            most = max(len(key.running) for key in self._keys.values())
+        by_key, waiting = self._by_key(prefilling), [key for key in self.keys(background) if key.queued]
+        if full and waiting and (background or not any(key.running for key in self.keys(True))):
+            most = max(len(key.running) for key in self.keys(background))
             waiting = [key for key in waiting if len(key.running) + 1 < most or key.has_spare_places]
         for key in sorted(waiting, key=lambda key: (len(key.running), key.turn)):
             yield from key.candidates(by_key[key], skip)
 
     def place_for(self, request: RequestShare) -> Sequence | None:
         """Returns the sequence that owes `request` its place. Its owner keeps enough, so it never claims it back."""
-        richest = max(self._keys.values(), key=lambda key: len(key.running))
-        if len(richest.running) > len(request.key.running) + 1:
+        yielding = self._yielding(request)
+        richest = max(yielding or self.keys(request.key.background), key=lambda key: len(key.running))
+        if yielding or len(richest.running) > len(request.key.running) + 1:
             return richest.by_claim()[-1]
         rivals = [each for each in set(request.key.running.values()) if len(each.running) > 1]
         rival = max(rivals, key=lambda each: each.claim(len(each.running) - 1), default=None)
@@ -197,7 +213,9 @@ class FairShares:
 
     def blocks_for(self, request: RequestShare, wanted: int) -> Iterator[Sequence]:
         """Yields the sequences that owe `request` their KV: those of owners that keep over twice what it has."""
-        key = max(self._keys.values(), key=attrgetter("blocks"))
+        for key in sorted(self._yielding(request), key=attrgetter("blocks"), reverse=True):
+            yield from reversed(key.by_claim())
+        key = max(self.keys(request.key.background), key=attrgetter("blocks"))
         if key is not request.key:
             yield from _surplus(key.by_claim(), 2 * request.key.blocks + wanted)
         rivals = (each for each in dict.fromkeys(request.key.running.values()) if len(each.running) > 1)
@@ -207,7 +225,7 @@ class FairShares:
 
     def weakest(self) -> Sequence:
         """Returns the sequence to preempt when blocks run out: the weakest claim of the key that holds the most."""
-        return max(self._keys.values(), key=attrgetter("blocks")).by_claim()[-1]
+        return max((key for key in self._keys.values() if key.running), key=_FIRST_TO_YIELD).by_claim()[-1]
 
     def next_prefill(self, prefilling: Collection[Sequence]) -> Sequence:
         """Picks the key that has had the least prefill, and its most urgent and shortest prompt or else its oldest."""
@@ -225,7 +243,7 @@ class FairShares:
     def _by_key(self, sequences: Iterable[Sequence]) -> dict[KeyShare, list[Sequence]]:
         by_key = defaultdict(list)
         for sequence in sequences:
-            by_key[self._keys[sequence.key]].append(sequence)
+            by_key[self._keys[sequence.key, sequence.background]].append(sequence)
         return by_key
 
     def _file(self, request: RequestShare) -> None:
