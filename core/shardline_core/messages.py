@@ -88,6 +88,7 @@ class Submit(Struct, frozen=True, tag=True):
     prediction: list[int] = []  # what the client expects the answer to be. It is only a source of drafts
     pool: Pool | None = None  # for, and only for, a model that embeds or reranks
     peer: Address | None = None  # a replica that may hold more of its KV. If that fails, the KV is recomputed
+    background: bool = False  # it gets only the places, KV and time that the other sequences leave
 
 
 class Prefetch(Struct, frozen=True, tag=True):
@@ -99,7 +100,6 @@ class Prefetch(Struct, frozen=True, tag=True):
     keys: list[bytes]  # block hashes and `window_key`s, each prefix's head before its tail
     peer: Address | None = None
     epoch: int = PAUSED
-    background: bool = False  # it gets only the places, KV and time that the other sequences leave
 
 
 class Cancel(Struct, frozen=True, tag=True):
