@@ -372,6 +372,9 @@ class Backend(Protocol):
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> Cache: ...
 
+    def kv_pages(self, cache: Any) -> list[Tensor]:
+        """Gives writable views of all that a `new_cache` holds, scales included, each as [blocks, kv_heads, ...]."""
+
     def new_latent_cache(self, blocks: int, width: int, dtype: dtype) -> Cache:
         """Allocates pages that hold one vector for each token."""
 

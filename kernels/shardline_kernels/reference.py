@@ -321,6 +321,9 @@ class ReferenceBackend(Backend):
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype, device=self._device)
 
+    def kv_pages(self, cache: Tensor) -> list[Tensor]:
+        return [cache.unflatten(1, (cache.shape[1] // BLOCK_TOKENS, BLOCK_TOKENS)).permute(1, 3, 0, 2, 4)]
+
     def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(blocks * BLOCK_TOKENS, width, dtype=dtype, device=self._device)
 

@@ -32,6 +32,9 @@ class CpuBackend(Backend):
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> layout.PagedCache:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._caches)
 
+    def kv_pages(self, cache: layout.PagedCache) -> list[Tensor]:
+        return [cache.data.transpose(0, 1)]
+
     def new_state(self, slots: int, width: int) -> StateCache:
         return StateCache.allocate(slots, width, self._caches)
 

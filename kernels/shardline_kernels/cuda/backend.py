@@ -55,6 +55,9 @@ class CudaBackend:
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return layout.new_cache(blocks, kv_heads, head_dim, dtype, self._offloader.device.place)
 
+    def kv_pages(self, cache: Tensor) -> list[Tensor]:
+        return [cache]
+
     def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> Tensor:
         return latent_rows.new_cache(blocks, width, dtype, self._offloader.device.place)
 
