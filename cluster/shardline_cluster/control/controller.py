@@ -28,6 +28,7 @@ from shardline_cluster.supervisor import Supervisor
 from shardline_core.admin import commands
 from shardline_core.admin.record import Progress
 from shardline_core.errors import ApiError, SetupError
+from shardline_core.kv_store.store import clear_store
 from shardline_workers.checkpoints.saves.target import (
     ShardRecord,
     abandon_save,
@@ -142,7 +143,10 @@ class Controller:
                 await cancellable(self.tenant.require_replica(draining.seconds))
                 return await self._save(command)
             case commands.FlushCache():
-                return await cancellable(self.supervisor.flush_cache()), {}
+                results = await cancellable(self.supervisor.flush_cache())
+                if store := now.desired.spec.kv_store:  # the ranks clear it too, but there may be none
+                    await cancellable(off_loop(clear_store, store))
+                return results, {}
             case commands.Sleep():
                 keep_weights = bool(now.share.gpu) or not await cancellable(off_loop(self._source_is_readable))
                 async with self.publisher.change():

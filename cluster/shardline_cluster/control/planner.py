@@ -23,6 +23,7 @@ from shardline_cluster.state import ClusterState, EpochSpec, ReplicaLimits
 from shardline_core.admin.commands import AddAdapter, LoadModel, Save
 from shardline_core.cache import StartCache
 from shardline_core.errors import ApiError, SetupError, first_line, quote, without_secrets
+from shardline_core.kv_store.spec import KvStoreSpec
 from shardline_core.served import ALIASES, ServedModel
 from shardline_core.settings import ServeSettings
 from shardline_core.storage.access import copy_limit
@@ -101,6 +102,7 @@ class Planner:
         self._roots = parse_roots(settings.admin_paths)
         self._cache = CalibrationCache(settings.calibration_cache, settings.calibration_cache_gb)
         self._start_cache = StartCache.of(settings)
+        self._kv_store = KvStoreSpec.of(settings)
         self.copy_limit = copy_limit()
         self.server_id = secrets.token_hex(8)  # sets this deployment's holds apart from others' on the same node
         # All replicas share a private Ray's one machine. A cluster may grow for those that are added.
@@ -297,6 +299,7 @@ class Planner:
 
     def _fit(self, settings: ServeSettings, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
         spec = replace(replica_spec(settings, model, share), start_cache=self._start_cache)
+        spec = replace(spec, kv_host_gb=settings.kv_host_gb, kv_store=self._kv_store)
         if self.fair_bytes is not None and not settings.kv_cache_tokens:
             spec = with_fair_cache(spec, self.fair_bytes, settings.max_model_len)
         model = _with_weights(model, scheme=spec.weights.scheme)
