@@ -86,8 +86,8 @@ def test_a_wrong_or_missing_key_is_named(int4, save, key, tmp_path, format):
 
 
 def test_a_newer_format_is_refused_with_both_versions(save):
-    (save / MANIFEST).write_text('{"format_version": 3, "all": "else is new"}')
-    with refused("has format version 3, and this release reads versions 1 to 2. Upgrade"):
+    (save / MANIFEST).write_text('{"format_version": 4, "all": "else is new"}')
+    with refused("has format version 4, and this release reads versions 1 to 3. Upgrade"):
         resolve(save)
 
 

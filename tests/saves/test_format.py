@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import aead
 from safetensors.torch import load_file
 
 from replicas import LocalReplica
@@ -55,6 +55,17 @@ def test_a_version_2_save_still_opens(tmp_path, name):
     assert format_version(shards.save(tmp_path / "again")) == 2
 
 
+@pytest.mark.parametrize("format", ["safetensors", "tensorizer"])
+def test_a_version_3_save_still_opens(old, tmp_path, format):
+    """These hold the weights of the version 1 saves, under the same key, and are never written again."""
+    with tarfile.open(Path(__file__).with_name("version-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    shards = Shards(tmp_path / format, key_file=old / "fixture.key", tp=3)
+    assert shards.checksum == json.loads((old / "expected.json").read_text())["checksum"]
+    again = shards.save(tmp_path / "again", format, old / "fixture.key")
+    assert format_version(tmp_path / format) == format_version(again) == 3
+
+
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2"])
 def test_a_save_of_a_hybrid_still_opens(tmp_path, family):
     """These are never written again. They pin the names of fused tensors' parts, and the logprobs are transformers'."""
@@ -83,11 +94,16 @@ def read_by_the_manual(save, secret):
     assert hmac.digest(derive("manifest"), text.encode(), "sha256").hex() == digest
     assert derive(f"check {manifest['id']}")[:16].hex() == manifest["key_check"]
     for name, file in manifest["files"].items():
+        cipher, files[name] = aead.AESGCM(derive(f"gcm {file['salt']}")), b""
         with (save / name).open("rb") as stream:
-            assert all(hashlib.sha256(stream.read(length)).hexdigest() == sha for length, sha in file["blocks"])
+            for length, check in file["blocks"]:
+                offset, block = stream.tell(), stream.read(length)
+                if offset == 0 and name.endswith(".safetensors"):
+                    assert hashlib.sha256(block).hexdigest() == check
+                else:
+                    block = cipher.decrypt(offset.to_bytes(12, "big"), block + bytes.fromhex(check), None)
+                files[name] += block
             assert not stream.read()
-        cipher = Cipher(algorithms.AES(derive(f"file {file['salt']}")), modes.CTR(bytes(16)))
-        files[name] = cipher.decryptor().update((save / name).read_bytes())
     for name, tensor in manifest["tensors"].items():
         whole = np.zeros((*tensor["shape"], 1)[:2], np.float32)
         for piece in tensor["pieces"]:

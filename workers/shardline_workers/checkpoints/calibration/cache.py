@@ -81,7 +81,7 @@ class CacheEntry:
                 manifest, digest = decode(data, self._key, store.describe(MANIFEST))
                 check_sizes(store, manifest.files)
                 if verify and self.location.is_local:
-                    _check_hashes(store, manifest)
+                    _check_hashes(store, manifest, self._key)
             except SetupError as error:
                 log.warning("The cached calibration is damaged, so it is made again: %s", error)
                 store.delete(MANIFEST)
@@ -98,9 +98,9 @@ class CacheEntry:
             raise SetupError(f"--calibration-cache cannot be used: {error}") from error
 
 
-def _check_hashes(store: Store, manifest: Manifest) -> None:
+def _check_hashes(store: Store, manifest: Manifest, key: Key | None) -> None:
     for name, stored in manifest.files.items():
-        file, offset = VerifiedFile(store, name, stored), 0
+        file, offset = VerifiedFile(store, name, stored, key), 0
         for length, _ in stored.blocks:
             file.read(offset, length)
             offset += length

@@ -1,15 +1,14 @@
 """Defines a save's manifest, and verifies and decrypts the files that it lists. It does not import torch.
 
-A manifest is untrusted input, and whatever `decode` returns is safe to act on. Files are encrypted first, and then
-hashed in blocks. The manifest is authenticated with the key and holds those hashes, so the cipher needs no tag
-(encrypt-then-MAC), and any part of a file can be read alone.
+A manifest is untrusted input, and whatever `decode` returns is safe to act on. A file is a series of blocks, so that
+any part of it can be read alone. The manifest holds each block's hash, or its AES-GCM tag if it is encrypted, and is
+itself authenticated with the key.
 """
 
 import hashlib
 import hmac
 import json
 import re
-import secrets
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import Annotated, Any, Literal
@@ -22,11 +21,12 @@ from numpy.typing import NDArray
 from shardline_core.errors import SetupError
 from shardline_core.storage.keys import Key, KeyNeededError, WrongKeyError
 from shardline_core.storage.store import Store, WritableStore
+from shardline_workers.checkpoints.formats.cipher import TAG_BYTES, FileCipher
 from shardline_workers.checkpoints.formats.grid import is_tiled
 from shardline_workers.checkpoints.schemes import Precision, Scheme
 
 MANIFEST = "shardline-manifest.json"
-FORMAT_VERSION = 2  # the latest; a save is written in the earliest version that can hold it
+FORMAT_VERSION = 3  # the latest; a save is written in the earliest version that can hold it
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_BLOCK_BYTES = 256 << 20
 MAX_SIDE_FILE_BYTES = 128 << 20
@@ -45,19 +45,23 @@ Size = Annotated[int, Meta(ge=0, le=2**50)]
 Index = Annotated[int, Meta(ge=0, le=2**31)]
 FileName = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
 TensorName = Annotated[str, Meta(pattern=r"\A[!-~]{1,256}\Z")]
-Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+HashOrTag = Annotated[str, Meta(pattern=r"\A([0-9a-f]{32}){1,2}\Z")]
 ALIGNMENT = 64
 
 
 class StoredFile(Struct, frozen=True):
-    """Describes a file as consecutive blocks, each with its length and the hash of its stored bytes."""
+    """Describes a file as consecutive blocks, each with its length and the SHA-256 or the AES-GCM tag of its bytes."""
 
-    blocks: tuple[tuple[Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)], Sha256], ...]
+    blocks: tuple[tuple[Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)], HashOrTag], ...]
     salt: Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")] = ""  # makes an encrypted file's key its own
 
     @property
     def size(self) -> int:
         return sum(length for length, _ in self.blocks)
+
+    @property
+    def has_tags(self) -> bool:
+        return any(len(check) == 2 * TAG_BYTES for _, check in self.blocks)
 
 
 class Piece(Struct, frozen=True):
@@ -104,7 +108,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def format_version(self) -> int:
-        """Version 2 adds tables of levels, values of 2 and 3 bits, and act-order at 5 and 6 bits."""
+        """Version 2 adds tables of levels, values of 2 and 3 bits, and act-order at 5 and 6 bits; 3 adds AES-GCM."""
+        if any(file.has_tags for file in self.files.values()):
+            return 3
         for name, tensor in self.tensors.items():
             reordered = tensor.dtype in ("int5", "int6") and f"{name}.{INDEX}" in self.tensors
             if tensor.levels or tensor.dtype in ("int2", "int3") or reordered:
@@ -206,30 +212,14 @@ def _check(manifest: Manifest) -> None:
                 raise ValueError(f"a piece of {name} lies outside {piece.file}")
 
 
-class Cipher:
-    """Applies AES-256-CTR with a key that is derived for one file. The counter is the position in the file."""
-
-    def __init__(self, key: Key, salt: str | None = None) -> None:
-        self.salt = secrets.token_hex(16) if salt is None else salt
-        self._key = key.derive(f"file {self.salt}")
-
-    def apply(self, data: bytes | memoryview, offset: int) -> NDArray[np.uint8]:
-        """Encrypts or decrypts the bytes that lie at `offset`."""
-        from cryptography.hazmat.primitives import ciphers
-
-        counter, skip = divmod(offset, 16)
-        stream = ciphers.Cipher(ciphers.algorithms.AES(self._key), ciphers.modes.CTR(counter.to_bytes(16))).encryptor()
-        stream.update(bytes(skip))
-        out = np.empty(len(data) + 16, np.uint8)
-        return out[: stream.update_into(data, out.data)]
-
-
 class VerifiedFile:
-    """Reads ranges of a save's file, and checks each block's hash before returning any of it."""
+    """Reads ranges of a save's file, and checks each block before returning any of it. Given the key, it decrypts."""
 
-    def __init__(self, store: Store, name: str, stored: StoredFile) -> None:
+    def __init__(self, store: Store, name: str, stored: StoredFile, key: Key | None = None) -> None:
         self.what = store.describe(name)
         self._store, self._name, self._blocks = store, name, stored.blocks
+        self._cipher = FileCipher(key, stored.salt) if key and stored.salt else None  # tensorizer's files have no salt
+        self._has_tags = stored.has_tags
         self._edges = [0, *accumulate(length for length, _ in stored.blocks)]
         self.size = self._edges[-1]
 
@@ -247,20 +237,34 @@ class VerifiedFile:
     def read(self, offset: int, length: int) -> NDArray[np.uint8]:
         cover = self.cover(offset, length)
         lead = offset - cover.start
-        spare = np.empty(len(cover) + ALIGNMENT, np.uint8)
-        buffer = spare[-(spare.ctypes.data + lead) % ALIGNMENT :][: len(cover)]
-        self._store.read_into(self._name, cover.start, buffer.data)
+        stored = _aligned(len(cover), lead)
+        self._store.read_into(self._name, cover.start, stored.data)
+        plain = _aligned(len(cover) + TAG_BYTES, lead) if self._has_tags else stored
         for block in range(self._block_end(cover.start), self._block_end(cover.stop)):
-            start, stop = self._edges[block : block + 2]
-            if sha256(buffer[start - cover.start : stop - cover.start].data) != self._blocks[block][1]:
+            (start, stop), check = self._edges[block : block + 2], self._blocks[block][1]
+            span = slice(start - cover.start, stop - cover.start)
+            if self._cipher and len(check) == 2 * TAG_BYTES:
+                is_whole = self._cipher.open_into(stored[span].data, start, check, plain[span.start :].data)
+            else:
+                is_whole = sha256(stored[span].data) == check
+                if plain is not stored:  # a safetensors header
+                    plain[span] = stored[span]
+            if not is_whole:
                 raise SetupError(
                     f"{self.what} is corrupt: bytes {start:,} to {stop:,} do not match their hash in the manifest. "
                     "Copy it again."
                 )
-        return buffer[lead : lead + length]
+        data = plain[lead : lead + length]
+        return self._cipher.decrypt_ctr(data.data, offset) if self._cipher and not self._has_tags else data
 
     def _block_end(self, position: int) -> int:
         return bisect_left(self._edges, position)
+
+
+def _aligned(size: int, at: int) -> NDArray[np.uint8]:
+    """Allocates bytes, of which the one at `at` is aligned."""
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    return spare[-(spare.ctypes.data + at) % ALIGNMENT :][:size]
 
 
 def sha256(data: bytes | memoryview) -> str:
@@ -274,12 +278,11 @@ def check_sizes(store: Store, files: dict[str, StoredFile]) -> None:
 
 def read_side_file(store: Store, manifest: Manifest, name: str, key: Key | None) -> bytes:
     stored = manifest.files[name := stored_name(manifest.id, name)]
-    data = VerifiedFile(store, name, stored).read(0, stored.size)
-    return (Cipher(key, stored.salt).apply(data.data, 0) if key else data).tobytes()
+    return VerifiedFile(store, name, stored, key).read(0, stored.size).tobytes()
 
 
 def write_side_file(store: WritableStore, name: str, data: bytes, key: Key | None) -> StoredFile:
-    cipher = Cipher(key) if key else None
-    data = cipher.apply(data, 0).tobytes() if cipher else data
+    cipher = FileCipher(key) if key else None
+    data, check = cipher.seal(data, 0) if cipher else (data, sha256(data))
     store.write(name, data)
-    return StoredFile(((len(data), sha256(data)),) if data else (), cipher.salt if cipher else "")
+    return StoredFile(((len(data), check),) if data else (), cipher.salt if cipher else "")

@@ -16,8 +16,9 @@ from shardline_core.errors import SetupError, first_line
 from shardline_core.storage.file import Readable
 from shardline_core.storage.keys import Key
 from shardline_workers.checkpoints.formats.checkpoint import Checkpoint, LazyTensor, Tile, as_rows
+from shardline_workers.checkpoints.formats.cipher import FileCipher
 from shardline_workers.checkpoints.formats.grid import block_rows
-from shardline_workers.checkpoints.formats.manifest import ITEM_BYTES, Cipher, Size
+from shardline_workers.checkpoints.formats.manifest import ITEM_BYTES, Size
 from shardline_workers.checkpoints.refusals import refuse_tensors
 
 FLOAT_CODES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -26,7 +27,6 @@ QUANTIZED_CODES |= {"U8": "uint8", "I16": "int16"}
 WRITTEN_CODES = {f"torch.{name}": code for code, name in (FLOAT_CODES | QUANTIZED_CODES).items()}
 # Older checkpoints store these masks, frequencies and positions, which follow from the config.
 DERIVED = re.compile(r".*(\.(attn|attention)\.(masked_)?bias|\.inv_freq|position_ids)")
-CIPHER_BYTES = 8 << 20  # encrypted at a time
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -100,17 +100,21 @@ class SafetensorsWriter:
 
     def __init__(self, file: IO[bytes], key: Key | None, header_bytes: int) -> None:
         self._file = file
-        self._cipher = Cipher(key) if key else None
+        self._cipher = FileCipher(key) if key else None
         self.salt = self._cipher.salt if self._cipher else ""
+        self.tags: dict[int, str] = {}  # of the encrypted blocks, by offset
         self._header: dict[str, object] = {}
         self._start = file.seek(header_bytes + -header_bytes % 64)
 
-    def add(self, key: str, tensor: Tensor) -> int:
-        """Appends a tensor, and returns the offset of its data."""
+    def add(self, key: str, tensor: Tensor, block_bytes: int = 0) -> int:
+        """Appends a tensor, and returns the offset of its data. With a key, it is encrypted in blocks of that size."""
         offset, data = self._file.tell(), tensor.view(-1).view(torch.uint8).numpy().data
-        for at in range(0, len(data), CIPHER_BYTES):
-            run = data[at : at + CIPHER_BYTES]
-            self._file.write(self._cipher.apply(run, offset + at).data if self._cipher else run)
+        if self._cipher:
+            for at in range(0, len(data), block_bytes):
+                sealed, self.tags[offset + at] = self._cipher.seal(data[at : at + block_bytes], offset + at)
+                self._file.write(sealed)
+        else:
+            self._file.write(data)
         # Ciphertext is labelled U8, so that no other program takes it for weights.
         dtype, shape = ("U8", [len(data)]) if self._cipher else (WRITTEN_CODES[str(tensor.dtype)], list(tensor.shape))
         span = [offset - self._start, offset - self._start + len(data)]

@@ -30,7 +30,6 @@ from shardline_workers.checkpoints.formats.manifest import (
     BITS,
     INDEX,
     PACKED_TYPES,
-    Cipher,
     Manifest,
     Piece,
     StoredTensor,
@@ -59,10 +58,8 @@ class ShardFile:
     """Reads pieces of tensors from one file of a save, verified and decrypted."""
 
     def __init__(self, store: Store, name: str, manifest: Manifest, key: Key | None) -> None:
-        stored = manifest.files[name]
-        self._file = VerifiedFile(store, name, stored)
+        self._file = VerifiedFile(store, name, manifest.files[name], key)
         self._key = key if manifest.format == "tensorizer" else None  # for the library, which decrypts its own format
-        self._cipher = Cipher(key, stored.salt) if key and not self._key else None
         self._tensorizer: TensorizerFile | None = None
         self._opened, self._opening = False, threading.Lock()
 
@@ -81,9 +78,7 @@ class ShardFile:
             if data.nbytes != len(own) * tensor.row_bytes(piece):
                 raise SetupError(f"{self._file.what} is corrupt: {piece.key} is not as its manifest says.")
             return as_rows(data.view(-1).view(torch.uint8).numpy(), tensor.dtype, len(own))[within(rows, own)]
-        offset, length = _extent(tensor, piece, rows)
-        stored = self._file.read(offset, length)
-        return as_rows(self._cipher.apply(stored.data, offset) if self._cipher else stored, tensor.dtype, len(rows))
+        return as_rows(self._file.read(*_extent(tensor, piece, rows)), tensor.dtype, len(rows))
 
     def _open(self) -> None:
         with self._opening:

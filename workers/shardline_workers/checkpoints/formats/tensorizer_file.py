@@ -176,16 +176,15 @@ def _entry(listed: Any) -> IndexEntry:
 class TensorizerWriter:
     """Writes a tensorizer file one tensor at a time, with the same methods as `SafetensorsWriter`."""
 
-    salt = ""  # the library salts its own encryption
-
     def __init__(self, file: IO[bytes], key: Key | None) -> None:
         tensorizer = import_tensorizer(encrypted=key is not None)
         self._file, self._encrypted, self._count = file, key is not None, 0
+        self.salt, self.tags = "", dict[int, str]()  # the library does its own encryption
         self._kind = tensorizer.TensorType.STATE_DICT
         encryption = tensorizer.EncryptionParams(key.secret) if key else None
         self._serializer = tensorizer.TensorSerializer(file, encryption=encryption)
 
-    def add(self, key: str, tensor: Tensor) -> int:
+    def add(self, key: str, tensor: Tensor, block_bytes: int = 0) -> int:
         # The library encrypts in place, and the tensor may be one that is serving.
         self._serializer.write_tensor(self._count, key, self._kind, tensor.clone() if self._encrypted else tensor)
         self._count += 1

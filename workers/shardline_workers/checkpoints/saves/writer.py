@@ -100,7 +100,7 @@ class OpenFile:
 
     name: str
     writer: SafetensorsWriter | TensorizerWriter
-    edges: list[int] = field(default_factory=lambda: [0])  # the offsets at which its hashed blocks begin
+    edges: list[int] = field(default_factory=lambda: [0])  # the offsets at which its blocks begin
     tensors: int = 0
 
 
@@ -144,7 +144,7 @@ class ShardWriter:
         for rows in runs:
             key = held.name if len(runs) == 1 else f"{held.name}@{rows.start}"
             file, run = self._current(), data[within(rows, held.rows)]
-            offset = file.writer.add(key, run if len(held.shape) == 2 else run.view(-1))
+            offset = file.writer.add(key, run if len(held.shape) == 2 else run.view(-1), step * row_bytes)
             end = offset + run.nbytes
             if not file.tensors:  # the file's header is a block of its own; a tensor's goes with its first rows
                 file.edges.append(offset)
@@ -170,10 +170,13 @@ class ShardWriter:
                 yield (file := OpenFile(name, writer))
                 writer.finish()
             edges = [*file.edges[:-1], path.stat().st_size]
-            blocks = tuple(self._pool.map(lambda span: _hash_block(path, *span), pairwise(edges)))
+            blocks = tuple(self._pool.map(lambda span: _block(path, *span, writer.tags), pairwise(edges)))
         self.files[name] = StoredFile(blocks, writer.salt)
 
 
-def _hash_block(path: Path, start: int, stop: int) -> tuple[int, str]:
+def _block(path: Path, start: int, stop: int, tags: dict[int, str]) -> tuple[int, str]:
+    """Returns a block's length, and its tag if it is encrypted, or else its hash."""
+    if start in tags:
+        return stop - start, tags[start]
     with path.open("rb", buffering=0) as file:
         return stop - start, sha256(os.pread(file.fileno(), stop - start, start))
