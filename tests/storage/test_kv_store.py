@@ -40,7 +40,7 @@ def data_of(key, size=SIZE):
 
 def spec_of(place, blocks=1000, key=None):
     """Its limit has room for so many blocks."""
-    spec = KvStoreSpec.of(ServeSettings(kv_store=str(place), kv_store_gb=(blocks + 0.5) * (SIZE + 48) / 0.9375e9))
+    spec = KvStoreSpec.of(ServeSettings(kv_store=str(place), kv_store_gb=(blocks + 0.5) * (SIZE + 48) / 0.9e9))
     return replace(spec, key=key)
 
 
@@ -91,6 +91,7 @@ def test_blocks_are_shared_and_outlive_their_process(place, open_store, key):
     stats = restarted.stats()
     assert (stats.blocks, stats.read_blocks, stats.read_bytes, stats.faults) == (21, 21, 21 * SIZE, NO_FAULTS)
     assert all(put(restarted, keys)) and restarted.stats().written_blocks == 0
+    assert restarted.put(SPACE, b"empty", b"") and list(other.get(SPACE, [b"empty"])) == [b""]
     restarted.clear()
     assert restarted.held(SPACE) == hits(other, keys) == open_store(spec).held(SPACE) == []
     assert all(put(other, keys[:1])) and hits(restarted, keys) == keys[:1]
@@ -177,7 +178,7 @@ def test_s3_evicts_and_remembers_a_use(monkeypatch, open_store):
 
 def test_processes_share_one_limit_and_leave_other_files_alone(tmp_path, open_store):
     spec = spec_of(tmp_path, 150)
-    stores, draw = [open_store(spec) for _ in range(4)], random.Random(0)
+    stores, draw = [open_store(spec) for _ in range(5)], random.Random(0)
     theirs = [tmp_path / "notes.kv", tmp_path / SUBFOLDER / "notes.kv", tmp_path / SUBFOLDER / "v1-old.kv"]
     for file in theirs:
         file.write_text("mine")

@@ -19,7 +19,7 @@ from shardline_core.kv_store.spec import READERS, KvStoreSpec
 from shardline_core.storage.store import WritableStore
 from shardline_core.storage.stores import open_writable
 
-FILL = 15 / 16
+FILL = 0.9
 MAX_FILES = 250_000  # bounds the index and the time of a listing
 DRAFT_SECONDS = 60  # after which a draft is taken for that of a process that was killed
 LISTING_CPU_SHARE = 0.003  # a long listing is repeated less often
@@ -31,7 +31,7 @@ class Pace(NamedTuple):
     touch_seconds: float  # a file that this process has touched so recently is not touched again
 
 
-DISK_PACE, S3_PACE = Pace(1, 1 / 64, 0), Pace(5, 1 / 16, 60)  # S3 charges for each request
+DISK_PACE, S3_PACE = Pace(1, 1 / 40, 0), Pace(5, 1 / 20, 60)  # S3 charges for each request
 
 
 class BoundedFolder:

@@ -102,7 +102,8 @@ class KvStore:
         """
         if self._writes.is_paused:
             return False
-        name, view = self._format.name(space, key), memoryview(data).cast("B")
+        name, view = self._format.name(space, key), memoryview(data)
+        view = view.cast("B") if view.nbytes else memoryview(b"")
         try:
             if name in self._index.sound and self._folder.files.has(name):
                 return True
