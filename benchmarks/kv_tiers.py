@@ -84,7 +84,7 @@ def kv_tiers() -> None:
 @click.option("--tokens", type=click.IntRange(32), default=4096, show_default=True)
 def restart(model: str, serve_args: list[str], store: str | None, tokens: int) -> None:
     """Times a long prompt's first token, cold and as the first request after a restart."""
-    prompt, rows, results = new_text(tokens), [], []
+    prompt, rows, results = new_text(tokens), [], list[tuple[float, Any]]()
     with store_flags(store) as flags:
         for title in ("cold", "after a restart", "and with no page cache"):
             if len(results) == 2:
