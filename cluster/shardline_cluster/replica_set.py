@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count, islice
 
 from shardline_cluster.checks.checker import NodeChecker
@@ -12,11 +12,12 @@ from shardline_cluster.replica.replica import FAULTS, Replica
 from shardline_cluster.replica.rpc import RpcFailed
 from shardline_cluster.revision import ProgressTracker, Revision
 from shardline_cluster.sizing.budget import Footprint
-from shardline_cluster.state import EpochSpec, ReplicaState
+from shardline_cluster.state import EpochSpec, ReplicaState, Role
 from shardline_core.admin.record import Progress
 
 LONGEST_BACKOFF_SECONDS = 60.0  # a replica that lived this long is restarted at once
 HANDOVER_SECONDS = 2.0  # a restart leaves the cores this long to the replicas that recompute its streams
+_INITIALS: dict[Role, str] = {"decode": "r", "prefill": "p"}
 
 
 class ReplicaSet:
@@ -34,7 +35,7 @@ class ReplicaSet:
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
 
     def __iter__(self) -> Iterator["ReplicaMonitor"]:
-        return iter(sorted(self._tasks, key=lambda monitor: (len(monitor.name), monitor.name)))
+        return iter(sorted(self._tasks, key=lambda monitor: (monitor.role, int(monitor.name[1:]))))
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -46,19 +47,28 @@ class ReplicaSet:
     def live(self) -> list[Replica]:
         return [monitor.replica for monitor in self if monitor.replica and not monitor.replica.ranks.failure.done()]
 
-    def add(self, number: int) -> list["ReplicaMonitor"]:
-        """Starts replicas under the lowest names that are free."""
-        taken = {monitor.name for monitor in self._tasks}
-        names = (name for index in count() if (name := f"r{index}") not in taken)
-        monitors = [ReplicaMonitor(name, self) for name in islice(names, number)]
+    def of_role(self, role: Role) -> list["ReplicaMonitor"]:
+        return [monitor for monitor in self if monitor.role == role]
+
+    def grow_to(self, wanted: Mapping[Role, int]) -> list["ReplicaMonitor"]:
+        """Starts the replicas that each role lacks, under the lowest names that are free."""
+        taken, monitors = {monitor.name for monitor in self._tasks}, []
+        for role, number in wanted.items():
+            names = (name for index in count() if (name := f"{_INITIALS[role]}{index}") not in taken)
+            lacking = max(0, number - len(self.of_role(role)))
+            monitors += [ReplicaMonitor(name, role, self) for name in islice(names, lacking)]
         for monitor in monitors:
             self._tasks[monitor] = asyncio.create_task(monitor.run())
             self._tasks[monitor].add_done_callback(self._ended)
         return monitors
 
-    def choose_removals(self, number: int) -> list["ReplicaMonitor"]:
-        """Chooses replicas to remove: first those that do not serve, and then the highest-numbered."""
-        return sorted(self, key=lambda monitor: not monitor.serves)[::-1][:number]
+    def choose_removals(self, wanted: Mapping[Role, int]) -> list["ReplicaMonitor"]:
+        """Chooses each role's surplus replicas: first those that do not serve, and then the highest-numbered."""
+        return [
+            monitor
+            for role, number in wanted.items()
+            for monitor in sorted(self.of_role(role), key=lambda monitor: not monitor.serves)[number:]
+        ]
 
     async def remove(self, monitor: "ReplicaMonitor") -> None:
         task = self._tasks.pop(monitor)
@@ -93,8 +103,8 @@ class ReplicaSet:
 class ReplicaMonitor:
     """Keeps one replica running: it restarts the replica, with backoff, whenever it fails."""
 
-    def __init__(self, name: str, owner: ReplicaSet) -> None:
-        self.name = name
+    def __init__(self, name: str, role: Role, owner: ReplicaSet) -> None:
+        self.name, self.role = name, role
         self._owner = owner
         self._progress = ProgressTracker(owner.revision)
         self._failed = False
@@ -132,6 +142,7 @@ class ReplicaMonitor:
             state="failed" if self._failed else "starting",
             version=self._owner.desired.spec.version,
             tp=self._owner.desired.spec.weights.tp,
+            role=self.role,
             progress=self._progress.current,
             error=self.error,
             restarts=self._restarts,

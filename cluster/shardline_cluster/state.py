@@ -31,23 +31,40 @@ class DrainPolicy(Struct, frozen=True):
 
 MAX_REPLICAS = 4096
 
+# A replica that decodes also reads the prompts that no prefill replica takes.
+Role = Literal["decode", "prefill"]
+
 
 class ReplicaLimits(NamedTuple):
     """Bounds the number of replicas. With `least` 0, the model starts on demand."""
 
     least: int
     most: int
+    prefill: int = 0  # further replicas that only read long prompts. They run whenever any of the others does
 
     @classmethod
-    def parse(cls, text: str | int) -> "ReplicaLimits":
+    def parse(cls, text: str | int, prefill: int = 0) -> "ReplicaLimits":
         """Parses N or MIN:MAX, or raises ValueError."""
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", str(text))
         if not match or not max(1, int(match[1])) <= int(match[2] or match[1]) <= MAX_REPLICAS:
             raise ValueError(f"it must be a number from 1 to {MAX_REPLICAS}, or a range such as 1:4 or 0:1")
-        return cls(int(match[1]), int(match[2] or match[1]))
+        return cls(int(match[1]), int(match[2] or match[1]), prefill)
 
     def clamp(self, count: int) -> int:
         return max(self.least, min(count, self.most))
+
+    def by_role(self, count: int) -> dict[Role, int]:
+        """Says how many replicas of each role run when so many decode."""
+        return {"decode": count, "prefill": count and self.prefill}
+
+    def with_prefill(self, count: int) -> int:
+        """Counts all the replicas that run when so many decode."""
+        return count and count + self.prefill
+
+    @property
+    def largest(self) -> int:
+        """Counts the most replicas that may run at once, of both roles."""
+        return self.with_prefill(self.most)
 
 
 class NodeFault(Struct, frozen=True):
@@ -77,6 +94,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     state: Literal["starting", "ready", "draining", "asleep", "failed"]
     version: str
     tp: int
+    role: Role = "decode"
     backend: str = ""
     kv_cache_tokens: int = 0  # of context
     window_cache_tokens: int = 0  # what its sliding layers hold, if they free the KV behind their window
@@ -87,7 +105,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     error: str | None = None  # why it last failed
     restarts: int = 0
     unusable_adapters: dict[str, str] = {}  # why it could not load them as it started, by id
-    leaving: bool = False  # it is draining to be removed
+    leaving: bool = False  # it is handing its sequences over, to be removed
     retired: tuple[str, ...] = ()  # the versions that it also runs, for the requests that began on them
 
 
@@ -118,6 +136,7 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     lacks: tuple[str, ...] = ()  # what that runner cannot do for this model
     min_replicas: int = 1
     max_replicas: int = 1  # autoscaling is on if this is more
+    prefill_replicas: int = 0  # which those two do not count
     asleep: bool = False
     progress: Progress | None = None  # of the operation under way
     retired: tuple[RetiredState, ...] = ()
@@ -126,7 +145,12 @@ class ClusterState(Struct, frozen=True, kw_only=True):
 
     @property
     def limits(self) -> ReplicaLimits:
-        return ReplicaLimits(self.min_replicas, self.max_replicas)
+        return ReplicaLimits(self.min_replicas, self.max_replicas, self.prefill_replicas)
+
+    @property
+    def decoders(self) -> list[ReplicaState]:
+        """Lists the replicas that --replicas counts."""
+        return [each for each in self.replicas if each.role == "decode"]
 
 
 class OperationFailed(Exception):

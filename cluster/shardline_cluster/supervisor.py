@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Protocol
 
 from shardline_cluster.blocking import uninterrupted
 from shardline_cluster.replica.placement import Commons, ReplicaConfig
@@ -18,6 +19,14 @@ from shardline_workers.rank import rpc
 
 RESTART_SECONDS = 60
 ASLEEP = "The server is asleep. Wake it first."
+LEAST_HANDOVER_SECONDS = 1.0  # even with no time to drain, the router must hear that a replica is leaving
+
+
+class Router(Protocol):
+    """Gives the supervisor what it needs to know from the router."""
+
+    async def await_unused(self, replicas: set[str]) -> None:
+        """Returns once the router has applied the present state, and no sequence runs on or fetches from these."""
 
 
 class Supervisor:
@@ -41,6 +50,11 @@ class Supervisor:
         return list(self._set)
 
     @property
+    def decoders(self) -> int:
+        """Counts the replicas that `limits` bound, which leaves the prefill replicas out."""
+        return len(self._set.of_role("decode"))
+
+    @property
     def desired(self) -> EpochSpec:
         return self._set.desired
 
@@ -50,7 +64,7 @@ class Supervisor:
 
     def start(self, replicas: int, placement_seconds: float | None) -> None:
         """Starts replicas, and does not wait for them. With None, they wait for room for as long as it takes."""
-        for monitor in self._set.add(replicas):
+        for monitor in self._set.grow_to(self.limits.by_role(replicas)):
             monitor.placement_seconds = placement_seconds
         self.revision.advance()
 
@@ -87,6 +101,7 @@ class Supervisor:
             replicas=tuple(replicas),
             min_replicas=self.limits.least,
             max_replicas=self.limits.most,
+            prefill_replicas=self.limits.prefill,
             asleep=self._set.asleep,
             progress=self._progress.current,
             retired=self.retired.describe(),
@@ -134,24 +149,28 @@ class Supervisor:
                     self.retired.add(desired)
                 await uninterrupted(self._release_unused(replica, False))
 
-    async def scale(self, count: int, limits: ReplicaLimits, desired: EpochSpec, seconds: float, wait: bool) -> None:
-        """Adds or removes replicas. `desired` has each rank's new share of the cores.
+    async def scale(
+        self, count: int, limits: ReplicaLimits, desired: EpochSpec, seconds: float, wait: bool, router: Router
+    ) -> None:
+        """Adds or removes replicas, until `count` decode. `desired` has each rank's new share of the cores.
 
-        A replica gets `seconds` to drain or to be placed. Without `wait`, new replicas are left to start when they can.
+        A replica gets `seconds` to hand its sequences over, or to be placed. Without `wait`, new replicas are left to
+        start when they can.
         """
         if self._set.asleep:
             raise OperationFailed(ASLEEP, conflict=True)
-        before, leaving = self._set.desired, self._set.choose_removals(max(0, len(self._set) - count))
+        wanted = limits.by_role(count)
+        before, leaving = self._set.desired, self._set.choose_removals(wanted)
         self._progress.set(Progress("draining") if leaving else None)
         joining: list[ReplicaMonitor] = []
         try:
-            await asyncio.gather(*(self._drain(monitor, seconds) for monitor in leaving))
+            await self._hand_over(leaving, seconds, router)
             await self._set_threads(desired, [monitor for monitor in self._set if monitor not in leaving])
-            joining = self._set.add(max(0, count - len(self._set)))
+            joining = self._set.grow_to(wanted)
             if wait:
                 await self._await_ready(joining, seconds)
         except BaseException:
-            await uninterrupted(self._undo_scaling(leaving, joining, before, seconds))
+            await uninterrupted(self._undo_scaling(leaving, joining, before, seconds, router))
             raise
         finally:
             self._progress.set(None)
@@ -262,22 +281,25 @@ class Supervisor:
         except FAULTS as fault:
             replica.ranks.fail(f"it could not free its spare weights: {fault}")
 
-    async def _drain(self, monitor: ReplicaMonitor, seconds: float) -> None:
-        """Drains a replica that is to be removed. Requests that still run on it after `seconds` will fail over."""
-        monitor.leaving = True
-        if monitor.serves and monitor.replica:
-            with contextlib.suppress(*FAULTS):
-                await monitor.replica.drain(seconds, force=False)
+    async def _hand_over(self, monitors: list[ReplicaMonitor], seconds: float, router: Router) -> None:
+        """Has the router move the sequences off replicas that are to be removed. Any left after `seconds` fail over."""
+        for monitor in monitors:
+            monitor.leaving = True
+        if serving := {monitor.name for monitor in monitors if monitor.serves}:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(router.await_unused(serving), max(seconds, LEAST_HANDOVER_SECONDS))
 
     async def _undo_scaling(
-        self, leaving: list[ReplicaMonitor], joining: list[ReplicaMonitor], before: EpochSpec, seconds: float
+        self,
+        leaving: list[ReplicaMonitor],
+        joining: list[ReplicaMonitor],
+        before: EpochSpec,
+        seconds: float,
+        router: Router,
     ) -> None:
         for monitor in leaving:
             monitor.leaving = False
-            if monitor.replica and monitor.replica.has_served:
-                with contextlib.suppress(*FAULTS):
-                    await monitor.replica.resume()
-        await asyncio.gather(*(self._drain(monitor, seconds) for monitor in joining))
+        await self._hand_over(joining, seconds, router)
         await asyncio.gather(*map(self._set.remove, joining))
         await self._set_threads(before, [monitor for monitor in self._set if monitor.serves])
 

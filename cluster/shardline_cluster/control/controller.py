@@ -76,7 +76,7 @@ class Controller:
         limits, desired = self._state.limits, self._state.plan.desired
         try:
             await self.tenant.claim(desired.spec, limits.least, limits, draining.seconds)
-            await self.supervisor.scale(limits.least, limits, desired, draining.seconds, wait=True)
+            await self.supervisor.scale(limits.least, limits, desired, draining.seconds, True, self.publisher)
         finally:
             self.tenant.release()
         await self._commit()
@@ -155,7 +155,7 @@ class Controller:
                 async with self.publisher.change():
                     return _loaded(await cancellable(self.supervisor.wake(draining)))
             case commands.Scale():
-                return await self._scale(ReplicaLimits.parse(command.replicas), draining)
+                return await self._scale(ReplicaLimits.parse(command.replicas, self._state.limits.prefill), draining)
             case commands.Autoscale():
                 return await self._autoscale(command.replicas, draining)
             case commands.AddAdapter():
@@ -215,7 +215,7 @@ class Controller:
 
     async def _claim(self, spec: ReplicaSpec, draining: DrainPolicy) -> None:
         """Gets room for the replicas to change to `spec`."""
-        await self.tenant.claim(spec, max(len(self.supervisor.monitors), 1), self._state.limits, draining.seconds)
+        await self.tenant.claim(spec, max(self.supervisor.decoders, 1), self._state.limits, draining.seconds)
 
     async def _change(self, plan: DeploymentPlan, draining: DrainPolicy) -> Outcome:
         """Saves `plan` as pending, and has the supervisor roll the replicas to it."""
@@ -292,18 +292,19 @@ class Controller:
 
     async def _scale(self, limits: ReplicaLimits, draining: DrainPolicy) -> Outcome:
         plan = await self.cancellation.run(off_loop(self._planner.scale, self._state.plan, limits))
-        count = limits.clamp(len(self.supervisor.monitors))
+        count = limits.clamp(self.supervisor.decoders)
         await self.cancellation.run(self.tenant.claim(plan.desired.spec, count, limits, draining.seconds))
         if plan.desired.epoch != self._state.plan.desired.epoch:
             await self._change(plan, draining)
-        count = limits.clamp(len(self.supervisor.monitors))
-        await self.cancellation.run(self.supervisor.scale(count, limits, plan.desired, draining.seconds, wait=True))
+        count = limits.clamp(self.supervisor.decoders)
+        scaling = self.supervisor.scale(count, limits, plan.desired, draining.seconds, True, self.publisher)
+        await self.cancellation.run(scaling)
         self._state.plan = plan
         return [], {"replicas": count}
 
     async def _autoscale(self, wanted: int, draining: DrainPolicy) -> Outcome:
         """Moves toward `wanted` replicas, as far as idle models can make room. It neither starts nor stops a model."""
-        limits, desired, now = self._state.limits, self._state.plan.desired, len(self.supervisor.monitors)
+        limits, desired, now = self._state.limits, self._state.plan.desired, self.supervisor.decoders
         count = max(limits.clamp(wanted), 1) if now else 0
         while count > now:
             try:
@@ -311,13 +312,13 @@ class Controller:
                 break
             except (SetupError, OperationFailed):
                 count = (count + now) // 2
-        await self.cancellation.run(self.supervisor.scale(count, limits, desired, draining.seconds, wait=False))
+        await self.cancellation.run(self.supervisor.scale(count, limits, desired, draining.seconds, False, self.publisher))
         return [], {"replicas": count}
 
     async def _commit(self) -> None:
         """Writes the desired state to the ledger, and holds on to its sources."""
         state, cluster = self._state, self.supervisor.describe()
-        state.limits, state.replicas, state.asleep = cluster.limits, len(cluster.replicas), cluster.asleep
+        state.limits, state.replicas, state.asleep = cluster.limits, len(cluster.decoders), cluster.asleep
         await off_loop(self._service.write, "state", self._state)
         await self.keeper.follow()
 

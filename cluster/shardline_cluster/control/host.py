@@ -34,8 +34,8 @@ class Host:
     def fair_bytes(self, deployment_id: str, limits: ReplicaLimits) -> int | None:
         """Returns the memory that each of a deployment's replicas could have if all of the others ran too."""
         others = [each for key, each in self.tenants.items() if key != deployment_id]
-        taken = total(each.replica * each.supervisor.limits.most for each in others)
-        return (self._budget - taken).memory_bytes // limits.most if others else None
+        taken = total(each.replica * each.supervisor.limits.largest for each in others)
+        return (self._budget - taken).memory_bytes // limits.largest if others else None
 
     def check(self, tenant: Tenant, need: Need) -> None:
         """Raises SetupError if some model could never run once this one needs so much. A joined cluster may grow."""
@@ -66,7 +66,8 @@ class Host:
         sizes: dict[bool, list[int]] = {False: [], True: []}  # by whether the model has ranks
         for each in tenants:
             if each.on_demand and (weights := each.supervisor.desired.spec.weights).device == "cpu":
-                sizes[any(monitor.replica for monitor in each.supervisor.monitors)].append(weights.tp)
+                ranks = weights.tp * each.supervisor.limits.with_prefill(1)
+                sizes[any(monitor.replica for monitor in each.supervisor.monitors)].append(ranks)
         spares = count_spares(sizes[False], sizes[True])
         self.commons.spares.keep(spares, may_start=not any(each.on_demand and each.is_starting for each in tenants))
 

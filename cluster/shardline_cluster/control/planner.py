@@ -109,7 +109,7 @@ class Planner:
         self.private = settings.ray_address is None
         sharers = limits.most if self.private else max(limits.least, 1)
         self.fair_bytes: int | None = None  # the memory that other models leave for each replica, if there are any
-        self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device)
+        self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device, limits.prefill)
 
     def first(
         self,
@@ -213,7 +213,7 @@ class Planner:
         if not self.private:
             return now
         weights = now.desired.spec.weights
-        share = share_nodes(self._nodes, limits.most, weights.tp, self.settings.threads, weights.device)
+        share = share_nodes(self._nodes, limits.most, weights.tp, self.settings.threads, weights.device, limits.prefill)
         return self._with_share(now, share)
 
     def _calibrated(
@@ -277,7 +277,7 @@ class Planner:
         """Returns each rank's resources at another TP size."""
         replicas, held, threads = len(cluster.replicas), now.model.weights.tp, self.settings.threads
         if not now.share.gpu and self.private:
-            return share_nodes(self._nodes, cluster.max_replicas, tp, threads)
+            return share_nodes(self._nodes, cluster.limits.largest, tp, threads)
         if not now.share.gpu:
             return reshare(self._first_share, self.settings.tp, tp, threads)
         from shardline_cluster.nodes import free_gpus  # it imports Ray, which the first plan does without

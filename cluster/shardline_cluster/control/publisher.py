@@ -67,6 +67,7 @@ class RouterReport(Struct, frozen=True):
     stranded: frozenset[int] = frozenset()  # epochs that streams wait for, though no replica will return to them
     unlisted_adapters: frozenset[str] = frozenset()  # the ids of removed adapters that still have requests
     epochs: dict[int, int] = {}  # how many open requests each has, if it has any or may still be given one
+    handing_over: frozenset[str] = frozenset()  # the leaving replicas that sequences still run on or fetch from
     demand: Demand = Demand()  # counted after the publication was applied
 
 
@@ -130,6 +131,11 @@ class Publisher:
         while (left := (await self.sync()).demand.open) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
         return left
+
+    async def await_unused(self, replicas: set[str]) -> None:
+        """Waits until the router has moved every sequence, and its blocks, off these leaving replicas."""
+        while (await self.sync()).handing_over & replicas:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
 
     async def drain_adapters(self, seconds: float, force: bool) -> frozenset[str]:
         """Waits for the requests of adapters that are no longer listed, and returns the ids that are still in use."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shardline_cluster.control.planner import DeploymentPlan, OnProgress, Planner, reading_source
 from shardline_cluster.model.calibration_text import CalibrationText, read_calibration_text
 from shardline_cluster.model.resolve import Model, resolve_model
@@ -46,16 +48,17 @@ class FirstStates(NamedTuple):
     def early_ranks(self) -> int:
         """Counts the CPU ranks that a private Ray will start at once, with the spares."""
         sizes = [
-            (planner.first_limits.least, plan.desired.spec.weights.tp)
+            (planner.first_limits, plan.desired.spec.weights.tp)
             for planner, plan in self.plans
             if planner.private and plan.desired.spec.weights.device == "cpu"
         ]
-        return sum(replicas * tp for replicas, tp in sizes) + count_spares([tp for count, tp in sizes if not count])
+        spares = count_spares([limits.with_prefill(1) * tp for limits, tp in sizes if not limits.least])
+        return sum(limits.with_prefill(limits.least) * tp for limits, tp in sizes) + spares
 
 
 def limits_of(settings: ServeSettings) -> ReplicaLimits:
     try:
-        return ReplicaLimits.parse(settings.replicas)
+        return ReplicaLimits.parse(settings.replicas, settings.prefill_replicas)
     except ValueError as error:
         raise SetupError(f"--replicas cannot be {quote(settings.replicas)}: {error}.") from None
 
@@ -76,6 +79,9 @@ def pin_model(settings: ServeSettings) -> PinnedModel:
     model = resolve_model(settings, settings.tokenizer, cache=cache)
     if not model.pooling:  # which takes only those of the shared lengths that suit it
         check_lengths(model.weights, settings.kv_cache_tokens, settings.max_model_len)
+    elif settings.prefill_replicas:
+        log.warning("--prefill-replicas has no effect on %s, which generates nothing", settings.model_name)
+        settings = replace(settings, prefill_replicas=0)
     calibration = read_calibration_text(settings.calibrate, model)
     tokenizer = Tokenizer.load_cached(cache, model.tokenizer_folder, model.end_tokens, template)
     return PinnedModel(model, tokenizer, template, calibration, settings)
@@ -87,11 +93,11 @@ def find_nodes(settings: ServeSettings, pinned: Sequence[PinnedModel]) -> list[N
 
     models = [each.settings for each in pinned]
     if on_gpus := [each for each in models if _rank_resource(each) == "GPU"]:
-        always = sum(limits_of(each).least * each.tp for each in on_gpus)
+        always = sum(_first_ranks(each) for each in on_gpus if limits_of(each).least)
         resource, amount = "GPU", 1
-        count = always + max((each.tp for each in on_gpus if not limits_of(each).least), default=0)
+        count = always + max((_first_ranks(each) for each in on_gpus if not limits_of(each).least), default=0)
     else:  # the models lend each other their cores
-        sizes = [(each.threads, max(limits_of(each).least, 1) * each.tp) for each in models if each.threads]
+        sizes = [(each.threads, _first_ranks(each)) for each in models if each.threads]
         resource, (amount, count) = "CPU", max(sizes, key=lambda size: size[0] * size[1], default=(1, 1))
     if settings.ray_address and settings.wait_for_nodes and not has_room(resource, amount, count):
         log.info("Waiting up to %g s for %d free %s(s)", settings.wait_for_nodes, amount * count, resource)
@@ -123,14 +129,14 @@ def first_states(settings: ServeSettings, pinned: Sequence[PinnedModel], nodes: 
     """Plans every model's first epoch. The memory that their weights leave is split evenly among their replicas."""
     budget, limits = Footprint.of_nodes(nodes), [limits_of(each.settings) for each in pinned]
     fixed = [fixed_bytes(each.model.weights) for each in pinned]
-    left = budget.memory_bytes - sum(size * each.most for size, each in zip(fixed, limits, strict=True))
+    left = budget.memory_bytes - sum(size * each.largest for size, each in zip(fixed, limits, strict=True))
     plans, needs = [], []
     for each, own, size in zip(pinned, limits, fixed, strict=True):
-        fair = size + left // sum(each.most for each in limits) if len(pinned) > 1 else None
+        fair = size + left // sum(each.largest for each in limits) if len(pinned) > 1 else None
         with _naming(each.settings, settings):
             planner, plan = first_plan(each.settings, own, each, nodes, fair)
         plans.append((planner, plan))
-        footprint = Footprint.of_replica(plan.desired.spec) * max(own.least, 1)
+        footprint = Footprint.of_replica(plan.desired.spec) * own.with_prefill(max(own.least, 1))
         needs.append(Need(each.settings.model_name, footprint, not own.least))
     check_fit(needs, budget)
     names = [name for planner, plan in plans for name in (*planner.settings.model_names, *plan.adapters)]
@@ -166,7 +172,8 @@ def plan_added(
     with reading_source(roots):
         if template and "{{" not in template and "{%" not in template:
             check_within(str(Path(template).expanduser().absolute()), roots)
-        return first_plan(settings, limits_of(settings), pin_model(settings), nodes, fair_bytes, on_progress)
+        pinned = pin_model(settings)
+        return first_plan(pinned.settings, limits_of(pinned.settings), pinned, nodes, fair_bytes, on_progress)
 
 
 @contextlib.contextmanager
@@ -186,6 +193,12 @@ def _naming(model: ServeSettings, server: ServeSettings) -> Iterator[None]:
         raise SetupError(f"The model {quote(model.model_name)}: {error}") from error
     finally:
         log.removeFilter(name)
+
+
+def _first_ranks(settings: ServeSettings) -> int:
+    """Counts the ranks with which a model starts."""
+    limits = limits_of(settings)
+    return limits.with_prefill(max(limits.least, 1)) * settings.tp
 
 
 def _rank_resource(settings: ServeSettings) -> str:

@@ -56,14 +56,20 @@ class Tenant:
         return self._counted[1]
 
     @property
+    def _least(self) -> Footprint:
+        """Gives what its replicas take when it runs with the fewest."""
+        limits = self.supervisor.limits
+        return self.replica * limits.with_prefill(max(limits.least, 1))
+
+    @property
     def taken(self) -> Footprint:
         return self.replica * len(self.supervisor.monitors) | self._granted
 
     @property
     def need(self) -> Need:
         if self.on_demand:
-            return Need(self.name, self.replica, True)
-        return Need(self.name, self.replica * self.supervisor.limits.least | self.taken | self._claim, False)
+            return Need(self.name, self._least, True)
+        return Need(self.name, self._least | self.taken | self._claim, False)
 
     @property
     def is_starting(self) -> bool:
@@ -76,14 +82,14 @@ class Tenant:
         self.demand = demand
 
     async def claim(self, spec: ReplicaSpec, replicas: int, limits: ReplicaLimits, seconds: float) -> None:
-        """Gets room for so many replicas of `spec`, until `release`. Other models may have to stop for it.
+        """Gets room for so many decoding replicas of `spec`, until `release`. Other models may have to stop for it.
 
         It raises SetupError if they can never fit, and OperationFailed if no room was made within `seconds`.
         """
         await self.settle()
         one = Footprint.of_replica(spec)
-        self._host.check(self, Need(self.name, one * max(replicas, 1), not limits.least))
-        self._claim = one * replicas
+        self._host.check(self, Need(self.name, one * limits.with_prefill(max(replicas, 1)), not limits.least))
+        self._claim = one * limits.with_prefill(replicas)
         self._host.review()
         if not self._claim.beyond(self.taken):
             return
@@ -129,7 +135,7 @@ class Tenant:
         elif self.on_demand and free and monitors and all(each.failed_starts >= START_ATTEMPTS for each in monitors):
             self._stopping = self._stopping or asyncio.create_task(self._give_up(monitors[0].error or "it died"))
         asked = (self.demand.open or self.demand.waiting) and not (supervisor.asleep or self.publisher.closed)
-        wanted = self._claim | self.replica * bool(asked and self.on_demand and not monitors and not self._stopping)
+        wanted = self._claim | self._least * bool(asked and self.on_demand and not monitors and not self._stopping)
         wanted = wanted.beyond(self.taken)
         self._wanted_since = (self._wanted_since or now) if wanted else None
         if asked and self.on_demand and not monitors and not wanted and not self._stopping:

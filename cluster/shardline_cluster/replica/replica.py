@@ -176,7 +176,7 @@ class Replica:
         if not self.has_served:
             return state
         state = replace(state, kv_cache_tokens=first.kv_cache_tokens, window_cache_tokens=first.window_cache_tokens)
-        return replace(state, progress=None, state="ready" if self.accepting else "draining")
+        return replace(state, progress=None, state="ready" if self.accepting and not base.leaving else "draining")
 
     @property
     def _held(self) -> list[EpochSpec]:

@@ -36,22 +36,27 @@ class Share:
     spans: bool = False  # a replica's cores are on several nodes
 
 
-def share_nodes(nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu") -> Share:
-    """Divides the nodes among the ranks. `device` is cpu, cuda, or auto, which takes GPUs if any node has one."""
+def share_nodes(
+    nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu", prefill: int = 0
+) -> Share:
+    """Divides the nodes among the ranks of `replicas`, and of `prefill` further ones.
+
+    `device` is cpu, cuda, or auto, which takes GPUs if any node has one.
+    """
     on_gpus = device == "cuda" or (device == "auto" and any(node.gpus for node in nodes))
     nodes = [node for node in nodes if node.cores > 0]
     if not nodes:
         raise SetupError(
             "No node of the Ray cluster has a free CPU. Add one, or give the jobs on it fewer (--threads)."
         )
-    return _share_gpus(nodes, replicas, tp, threads) if on_gpus else _share_cores(nodes, replicas, tp, threads)
+    if on_gpus and (free := sum(len(node.gpus) for node in nodes)) < (replicas + prefill) * tp:
+        raise SetupError(_too_few_gpus(free, replicas, prefill, tp))
+    return (_share_gpus if on_gpus else _share_cores)(nodes, replicas + prefill, tp, threads)
 
 
 def _share_gpus(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
     """Sizes every rank for the smallest free GPU, since a rank may land on any of them."""
     gpus, ranks = [gpu for node in nodes for gpu in node.gpus], replicas * tp
-    if len(gpus) < ranks:
-        raise SetupError(_too_few_gpus(len(gpus), replicas, tp))
     hosts = [(node, min(len(node.gpus), ranks)) for node in nodes if node.gpus]
     cores = _reservable(min(node.cores / count for node, count in hosts))
     threads = threads or max(1, min(int(cores), GPU_THREADS))
@@ -66,11 +71,16 @@ def _share_gpus(nodes: list[Node], replicas: int, tp: int, threads: int | None) 
     return Share(min(cores, threads), threads, threads <= cores, memory, gpu)
 
 
-def _too_few_gpus(free: int, replicas: int, tp: int) -> str:
+def _too_few_gpus(free: int, replicas: int, prefill: int, tp: int) -> str:
     if not free:
         return (
             "--device cuda needs a GPU, and none is free. Check that nvidia-smi shows one, that torch is a CUDA build "
             "and that no other job holds it, or use --device cpu."
+        )
+    if prefill:
+        return (
+            f"--replicas {replicas} and --prefill-replicas {prefill} at --tp {tp} need {(replicas + prefill) * tp} "
+            f"GPUs; the cluster has {free} free. Lower one of the three."
         )
     if replicas == 1:
         return f"--tp {tp} needs {tp} GPUs; the cluster has {free} free. Use --tp {free}."

@@ -83,7 +83,8 @@ class StatusRoutes(msgspec.Struct, frozen=True):
 def _model_load(deployment: Deployment) -> ModelLoad:
     fleet, replicas = deployment.fleet, deployment.fleet.state.replicas
     loads, up = [fleet.load(each.id) or Load() for each in replicas], list(map(fleet.is_up, replicas))
-    return ModelLoad(fleet.state, loads, up, deployment.requests.total, fleet.waiting_requests)
+    tiers = [fleet.tiers(each.id) for each in replicas]
+    return ModelLoad(fleet.state, loads, up, tiers, deployment.requests.total, fleet.waiting_requests)
 
 
 def _describe_model(deployment: Deployment) -> dict[str, object]:
@@ -100,6 +101,7 @@ def _describe_model(deployment: Deployment) -> dict[str, object]:
         "open_requests": deployment.requests.total,
         "waiting_requests": fleet.waiting_requests,
         "failovers": fleet.dispatcher.failovers,
+        "handovers": fleet.dispatcher.handovers,
         "refusals": fleet.refusals,
         **asdict(fleet.state),
         "replicas": [_describe_replica(fleet, each) for each in fleet.state.replicas],
@@ -114,4 +116,5 @@ def _describe_replica(fleet: Fleet, replica: ReplicaState) -> dict[str, object]:
     fields = asdict(replica)
     del fields["address"]  # it holds the link's secret
     load = fleet.load(replica.id)
-    return fields | asdict(load or Load()) | {"linked": load is not None}
+    tiers = {tier: asdict(stats) for tier, stats in fleet.tiers(replica.id).items()}
+    return fields | asdict(load or Load()) | {"linked": load is not None, "kv_tiers": tiers}

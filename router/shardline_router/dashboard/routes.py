@@ -117,4 +117,5 @@ def _totals(meter: Meter) -> dict[str, float]:
         "rejected": meter.rejected_drafts,
         "preemptions": meter.preemptions,
         "failovers": meter.failovers,
+        "split_prompts": meter.split_prompts,
     }

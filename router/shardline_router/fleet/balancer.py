@@ -1,11 +1,9 @@
-"""Picks a replica for each prompt, by what the replicas have cached and how busy they are."""
+"""Picks a replica for each prompt, by what each tier of KV holds and how busy the replicas are. It does no I/O."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -13,6 +11,8 @@ from numpy.typing import NDArray
 
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.window import SNAPSHOT, Window, is_window_key, window_key
+from shardline_router.fleet.prefix_index import Depths, PrefixIndex
+from shardline_router.fleet.prices import Prices
 from shardline_router.fleet.shares import QueuePlaces
 
 Routing = Literal["prefix", "least-loaded", "round-robin"]
@@ -29,6 +29,11 @@ _TRIVIAL_SHARE = 1 / 8
 # One this short may be a preamble too, or a conversation's first turn. Only a preamble is followed again and again.
 _SHORT_BLOCKS = 4
 _SHORT_REGRET = 32
+_COPY_COST = 0.25  # beyond its time, a token from a peer or the store takes room in a second cache
+_LEAST_FETCH_BLOCKS = 4  # fewer are not worth a round trip to a peer
+_WARM_SHARE = 0.5  # of a new replica's cache, which the hottest prefixes may fill
+LONG_PROMPT_TOKENS = 256  # with fewer left to compute, a prompt skips the trip to a prefill replica
+_PREFILL_PATIENCE = 4  # and so does one that would take this many times longer there, behind other prompts
 
 _STATE = np.dtype(
     [("sequences", "i8"), ("background", "i8"), ("prefill_tokens", "i8"), ("last_turn", "i8"), ("stored", "f8")]
@@ -42,6 +47,24 @@ class Ticket(Struct, eq=False):
     hashes: Sequence[bytes]
     prefill_tokens: int  # expected, and not yet computed
     background: bool = False  # it gives way on the replica, so it is load only to other background sequences
+    peer: str = ""  # a replica that holds more of the prompt, if any does
+    reused_blocks: int = 0  # the most of the prompt that any tier of any replica holds
+
+
+class Transfer(NamedTuple):
+    """Names blocks for a replica to fetch ahead of need, from a peer, or from the store if `peer` is empty."""
+
+    keys: list[bytes]
+    peer: str
+
+
+class _Reach(NamedTuple):
+    """Says how many of a prompt's blocks each slot could have without computing them."""
+
+    device: Depths  # with what it is about to compute
+    local: Depths  # with its host's too
+    held: Depths  # only what it has now, on either
+    store: int
 
 
 class Balancer:
@@ -50,6 +73,9 @@ class Balancer:
     A cache's *churn* is how many times over it has lately been filled, which prices an eviction there. Following a
     prefix to a cache with more churn than another's adds to the prefix's *regret*. Once the regret exceeds the cost of
     a copy, a popular prefix is copied to a second replica, even with no load.
+
+    A block that a replica could fetch, from its host, the store or a peer, counts as part of a hit: the part of the
+    prefill's time that the fetch saves. So a prompt leaves a busy replica much sooner than if it had to be recomputed.
     """
 
     def __init__(self, routing: Routing, *, max_running: int, max_queue: int, cache_tokens: int) -> None:
@@ -59,6 +85,7 @@ class Balancer:
         self.window: Window | None = None  # with one, replicas report their sliding or recurrent layers' blocks too
         self.capacity = max_running + max_queue  # sequences for each replica
         self.index = PrefixIndex()
+        self.prices = Prices()
         self.places = QueuePlaces(max_running)
         self._slots: dict[str, int] = {}
         self._names: dict[int, str] = {}
@@ -77,8 +104,10 @@ class Balancer:
         """Forgets a replica, whose tickets must have been released."""
         del self._names[slot := self._slots.pop(replica)]
         self.index.clear(slot)
+        if not self._slots:  # nobody would report its evictions, and the next replica lists it anew
+            self.index.store.clear()
 
-    def observe(self, replica: str, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
+    def observe(self, replica: str, stored: Sequence[bytes], evicted: Sequence[bytes]) -> None:
         self.index.observe(slot := self._slots[replica], stored, evicted)
         tokens = (len(stored) - (sum(map(is_window_key, stored)) if self.window else 0)) * BLOCK_TOKENS
         self._state["stored"][slot] += tokens
@@ -86,6 +115,13 @@ class Balancer:
         if (fills := self._undecayed / (self.cache_tokens * len(self._slots))) > 1 / 16:
             self._state["stored"] *= math.exp(-fills)
             self._undecayed = 0
+
+    def observe_host(self, replica: str, stored: Sequence[bytes], evicted: Sequence[bytes]) -> None:
+        self.index.host.update(self._slots[replica], stored, evicted)
+
+    def observe_store(self, stored: Sequence[bytes], evicted: Sequence[bytes]) -> None:
+        self.index.store.update(stored)
+        self.index.store.difference_update(evicted)
 
     def room(self, among: Collection[str] | None = None) -> int:
         """Returns how many more sequences the replicas can take."""
@@ -110,20 +146,57 @@ class Balancer:
             room = self.capacity - sequences[slots]
             together = min(wanted, int(room.max())) if room.max() > 0 else wanted
             fitting = slots[room >= together] if room.max() > 0 else slots
-            matched = self.index.matches(hashes, len(self._state), self.window)
-            worth = _unless_trivial(matched, len(hashes))
+            reach = self._reach(hashes)
+            worth = _unless_trivial(reach.device, len(hashes))
             if self.window == SNAPSHOT:  # a replica that has a prefix's KV sees where it ends, and snapshots it there
                 worth = (worth + _unless_trivial(self.index.matches(hashes, len(self._state)), len(hashes))) // 2
-            slot = self._choose(fitting, worth[fitting], hashes, prompt_tokens, together, background)
+            fetched = np.maximum(_unless_trivial(self._saved(reach, _COPY_COST), len(hashes)) - worth, 0)
+            slot = self._choose(fitting, worth[fitting], fetched[fitting], hashes, prompt_tokens, together, background)
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
-            uncached = 0 if background else prompt_tokens - int(matched[slot]) * BLOCK_TOKENS
-            tickets.append(Ticket(self._names[slot], hashes, uncached, background))
-            tickets += [Ticket(self._names[slot], (), 0, background) for _ in range(together - 1)]
+            uncached = 0 if background else prompt_tokens - int(self._saved(reach, 0)[slot]) * BLOCK_TOKENS
+            peer, reused = self._peer(reach, slot), max(reach.store, int(reach.held.max()))
+            tickets.append(Ticket(self._names[slot], hashes, uncached, background, peer, reused))
+            tickets += [Ticket(self._names[slot], (), 0, background, peer) for _ in range(together - 1)]
             self.index.expect(slot, hashes)
             self._state["last_turn"][slot] = self._turn = self._turn + 1
             self._state["prefill_tokens"][slot] += uncached
             sequences[slot] += together
         return tickets
+
+    def place_prefill(self, ticket: Ticket, prompt_tokens: int, among: Collection[str]) -> Ticket | None:
+        """Picks one of those prefill replicas to read the prompt of a decoder's ticket, if that is worth the trip."""
+        missing = prompt_tokens - ticket.reused_blocks * BLOCK_TOKENS
+        if missing < LONG_PROMPT_TOKENS or not ticket.hashes or ticket.background or not self.room(among):
+            return None
+        [reading], waits = self.place(ticket.hashes, prompt_tokens, 1, among), self._state["prefill_tokens"]
+        at_home = waits[self._slots[ticket.replica]] - ticket.prefill_tokens + missing
+        if waits[self._slots[reading.replica]] > _PREFILL_PATIENCE * at_home:
+            self.release(reading)
+            return None
+        self.prefilled(ticket)
+        return reading
+
+    def made(self, reading: Ticket, start: int, decoder: str) -> tuple[int, list[bytes]]:
+        """Returns how many of a prompt's blocks its reader has by now, and those from `start` on that `decoder` lacks."""
+        hashes, end = reading.hashes, start
+        while end < len(hashes) and self.index.has(self._slots[reading.replica], hashes[end]):
+            end += 1
+        return end, [block for block in hashes[start:end] if not self.index.has(self._slots[decoder], block)]
+
+    def warm_up(self, replica: str, hottest: Iterable[Sequence[bytes]]) -> Iterator[Transfer]:
+        """Yields the fetches that give a new replica the hottest prefixes, as far as some tier still holds them."""
+        slot, room, chosen = self._slots[replica], int(_WARM_SHARE * self.cache_tokens) // BLOCK_TOKENS, set[bytes]()
+        for hashes in hottest:
+            reach = self._reach(hashes := hashes[: room + sum(map(chosen.__contains__, hashes))])
+            peer = self._peer(reach, slot)
+            hashes = hashes[: reach.held[self._slots[peer]] if peer else reach.store]
+            if not (blocks := [each for each in hashes if each not in chosen and not self.index.has(slot, each)]):
+                continue
+            last_window = hashes[self.window.first_block(len(hashes)) :] if self.window else ()
+            yield Transfer([*blocks, *map(window_key, last_window)], peer)
+            chosen.update(blocks)
+            if not (room := room - len(blocks)):
+                return
 
     def prefilled(self, ticket: Ticket) -> None:
         self._state["prefill_tokens"][self._slots[ticket.replica]] -= ticket.prefill_tokens
@@ -137,10 +210,41 @@ class Balancer:
     def _among(self, names: Collection[str] | None) -> Slots:
         return np.fromiter(self._names if names is None else map(self._slots.__getitem__, names), np.int64)
 
+    def _reach(self, hashes: Sequence[bytes]) -> _Reach:
+        index, slots, window = self.index, len(self._state), self.window
+        device = index.matches(hashes, slots, window)
+        local = index.matches(hashes, slots, window, host=True) if index.host.masks else device
+        held = index.held(hashes, slots, window) if local.any() else local
+        return _Reach(device, local, held, index.in_store(hashes, window))
+
+    def _saved(self, reach: _Reach, copy_cost: float) -> Depths:
+        """Gives each slot's hit in blocks of prefill, if it fetches from its host and then from the best other tier."""
+        from_store = np.maximum(reach.store - reach.local, 0) * (self.prices.saving("store") - copy_cost)
+        from_peer = np.maximum(reach.held.max() - reach.local, 0) * (self.prices.saving("peer") - copy_cost)
+        from_host = (reach.local - reach.device) * self.prices.saving("host")
+        saved: Depths = reach.device + (from_host + np.maximum(from_store, from_peer).clip(0)).astype(np.int64)
+        return saved
+
+    def _peer(self, reach: _Reach, slot: int) -> str:
+        """Names the least busy replica that holds the most of a prompt, unless `slot` or a faster store has as much."""
+        most = int(reach.held.max())
+        in_store = reach.store if self.prices.speed("store") > self.prices.speed("peer") else 0
+        if most - max(reach.held[slot], in_store) < _LEAST_FETCH_BLOCKS:
+            return ""
+        holders = np.flatnonzero(reach.held == most)
+        return self._names[int(holders[self._state["sequences"][holders].argmin()])]
+
     def _choose(
-        self, slots: Slots, matched: Slots, hashes: Sequence[bytes], prompt_tokens: int, count: int, background: bool
+        self,
+        slots: Slots,
+        matched: Depths,
+        fetched: Depths,
+        hashes: Sequence[bytes],
+        prompt_tokens: int,
+        count: int,
+        background: bool,
     ) -> int:
-        """Picks one of `slots`, which hold `matched` blocks of the prompt. Ties go round robin."""
+        """Picks one of `slots`, which hold `matched` blocks of the prompt and save `fetched` more. Ties take turns."""
         state = self._state[slots]  # a copy
         if background:
             state["sequences"] += state["background"]
@@ -152,7 +256,7 @@ class Balancer:
         churn = np.minimum(state["stored"] / self.cache_tokens, _MOST_CHURN)
         eviction = uncached * (churn - churn.min())
         wait = (
-            uncached * _UNCACHED_COST
+            (uncached - fetched * BLOCK_TOKENS) * _UNCACHED_COST
             + eviction // _RUNNING_COST * _RUNNING_COST  # so that short prompts still take turns
             + state["prefill_tokens"]
             + state["sequences"] * _RUNNING_COST
@@ -168,83 +272,10 @@ class Balancer:
         return int(slots[chosen])
 
 
-def _unless_trivial(matched: Slots, blocks: int) -> Slots:
+def _unless_trivial(matched: Depths, blocks: int) -> Depths:
     return np.where(matched > max(_TRIVIAL_BLOCKS, blocks * _TRIVIAL_SHARE), matched, 0)
 
 
 def _least(costs: NDArray[np.float64], turns: Slots) -> int:
     equals = np.flatnonzero(costs == costs.min())
     return int(equals[turns[equals].argmin()])
-
-
-class PrefixIndex:
-    """Tracks which replicas hold which KV blocks: those that they reported, and those of prompts sent to them.
-
-    A replica is a slot number, and a set of replicas is an integer with one bit for each.
-    """
-
-    def __init__(self) -> None:
-        self._holders: dict[bytes, int] = {}
-        self._cached: defaultdict[int, set[bytes]] = defaultdict(set)
-        self._expected: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
-        self.regrets: dict[bytes, float] = {}  # the balancer's regret for a block, dropped with the block
-
-    def __len__(self) -> int:
-        return len(self._holders)
-
-    def observe(self, slot: int, stored: Sequence[bytes], evicted: Iterable[bytes]) -> None:
-        cached, expected = self._cached[slot], self._expected[slot]
-        cached.update(stored)
-        self._mark(slot, stored)
-        for block in evicted:
-            cached.discard(block)
-            if block not in expected:
-                self._unmark(slot, block)
-
-    def expect(self, slot: int, hashes: Sequence[bytes]) -> None:
-        self._expected[slot].update(hashes)
-        self._mark(slot, hashes)
-
-    def cease_expecting(self, slot: int, hashes: Iterable[bytes]) -> None:
-        cached, expected = self._cached[slot], self._expected[slot]
-        for block in hashes:
-            if count := expected.pop(block) - 1:
-                expected[block] = count
-            elif block not in cached:
-                self._unmark(slot, block)
-
-    def clear(self, slot: int) -> None:
-        for block in (*self._cached.pop(slot, ()), *self._expected.pop(slot, ())):
-            self._unmark(slot, block)
-
-    def matches(self, hashes: Sequence[bytes], slots: int, window: Window | None = None) -> NDArray[np.int64]:
-        """Returns, for each of the first `slots` slots, how many of the prompt's leading blocks it can reuse."""
-        holding, depths, leavers = (1 << slots) - 1, [], []
-        for depth, block in enumerate((*hashes, b"")):
-            if (still := holding & self._holders.get(block, 0)) != holding:
-                depths.append(depth)
-                leavers.append((holding ^ still).to_bytes(-(-slots // 8), "little"))
-                if not (holding := still):
-                    break
-        rows = np.frombuffer(b"".join(leavers), np.uint8).reshape(len(depths), -1)
-        matched: NDArray[np.int64] = np.array(depths)[np.unpackbits(rows, 1, slots, "little").argmax(0)]
-        if window:
-            for slot in np.flatnonzero(matched).tolist():
-                matched[slot] = window.longest_hit(hashes[: matched[slot]], partial(self._slides, slot))
-        return matched
-
-    def _slides(self, slot: int, block: bytes) -> bool:
-        """Tells whether a replica's sliding or recurrent layers hold a block, or are about to compute it."""
-        return window_key(block) in self._cached[slot] or block in self._expected[slot]
-
-    def _mark(self, slot: int, hashes: Iterable[bytes]) -> None:
-        holders, bit = self._holders, 1 << slot
-        for block in hashes:
-            holders[block] = holders.get(block, 0) | bit
-
-    def _unmark(self, slot: int, block: bytes) -> None:
-        if rest := self._holders.get(block, 0) & ~(1 << slot):
-            self._holders[block] = rest
-        else:
-            self._holders.pop(block, None)
-            self.regrets.pop(block, None)

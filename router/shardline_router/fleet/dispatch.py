@@ -1,11 +1,12 @@
 """Keeps the sequences of each open request running on some replica.
 
 A request's prompt, parameters and tokens so far describe it wholly, so a sequence can move at any moment: when its link
-is lost, when it is suspected of crashing replicas, and when a replica joins.
+is lost, when it is suspected of crashing replicas, and when a replica joins or leaves. Its KV follows it if it can.
 """
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import groupby
@@ -14,9 +15,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from shardline_core.errors import ApiError
-from shardline_core.messages import PAUSED
-from shardline_router.fleet.balancer import Balancer
+from shardline_core.messages import PAUSED, Prefetch
+from shardline_router.fleet.balancer import Balancer, Ticket
+from shardline_router.fleet.hot_prefixes import HotPrefixes
 from shardline_router.fleet.link import Link
+from shardline_router.fleet.prefill import Prefill
 from shardline_router.fleet.request_state import RequestState, Sequence
 from shardline_router.processing.input import TokenizedRequest
 
@@ -28,6 +31,9 @@ logger = logging.getLogger(__name__)
 SUSPECT_CRASHES = 2
 TRIAL_TOKENS = 4  # a suspect must get this far past where it was, which covers the step that crashed
 SETTLE_SECONDS = 1.0  # from a crash to a trial. Replicas that die of one cause are noticed one by one
+# A leaving replica waits this long, plus twice the time that the fetches should take, for the sequences that it has
+# handed over to begin. One that is still queued after that is recomputed.
+FETCH_SECONDS = 2.0
 
 
 class _Trial(Struct):
@@ -57,8 +63,12 @@ class Dispatcher:
         self._settling: asyncio.TimerHandle | None = None
         self.taking: dict[int, list[str]] = {}  # by epoch, the replicas that take new sequences
         self._running: dict[int, list[str]] = {}  # by epoch, those that can go on with its sequences
+        self._reading: dict[int, list[str]] = {}  # by epoch, the prefill replicas that take prompts
+        self._hot = HotPrefixes()
+        self.leaving: frozenset[str] = frozenset()  # the replicas that are being removed
+        self._handed_over: dict[str, tuple[float, int]] = {}  # by such a replica, when and how many tokens
         self.lacking: dict[str, Collection[str]] = {}  # by replica, the adapters that it could not load
-        self.failovers = 0
+        self.failovers = self.handovers = 0
 
     @property
     def requests(self) -> set[RequestState]:
@@ -67,7 +77,25 @@ class Dispatcher:
     def start(self, tokenized: TokenizedRequest) -> RequestState:
         request = RequestState(tokenized, self)
         self._place(request.sequences, self.taking[request.epoch])
+        first = request.sequences[0]
+        self._hot.note(request.epoch, first.hashes, first.ticket.reused_blocks)
         return request
+
+    def set_leaving(self, replicas: frozenset[str]) -> None:
+        """Moves the sequences off the replicas that are now to be removed."""
+        if replicas != self.leaving:
+            self.leaving = replicas
+            self._handed_over = {name: each for name, each in self._handed_over.items() if name in replicas}
+            self._review()
+
+    def handing_over(self) -> frozenset[str]:
+        """Returns the leaving replicas that sequences still run on, or are fetching their KV from."""
+        now, speed = time.monotonic(), self._balancer.prices.speed("peer")
+        patient = {name for name, (at, size) in self._handed_over.items() if now < at + FETCH_SECONDS + 2 * size / speed}
+        links = self._links.values()
+        fetching = (each for link in links for each in link.sequences.values() if each.queued) if patient else ()
+        sources = {each.peer.replica for each in fetching if each.peer} & patient
+        return self.leaving & (sources | {link.replica for link in links if link.sequences or link.prefills})
 
     def end(self, request: RequestState, index: int | None = None) -> None:
         """Frees one of a request's sequences, or all. Every sequence needs it, even one that has finished."""
@@ -96,6 +124,8 @@ class Dispatcher:
         self._review()
         if link.replica in self.taking.get(link.epoch, ()):
             self._share_queues(link)
+        if link.epoch != PAUSED and not link.warmed:
+            self._warm_up(link)
 
     def on_report(self, link: Link) -> None:
         """Advances the trial on this link, if there is one, and ends it once every sequence has passed."""
@@ -109,15 +139,18 @@ class Dispatcher:
             self._recall(sequence)
             self._park(trial.request)
 
-    def on_lost(self, link: Link, sequences: list[Sequence]) -> None:
-        """Parks the requests of a lost link for failover, or fails those that cannot be tried again."""
+    def on_lost(self, link: Link, sequences: list[Sequence], sent: list[Sequence], prefills: list[Prefill]) -> None:
+        """Parks the requests of a lost link for failover, or fails those that cannot be tried again.
+
+        The replica had only been `sent` some of the sequences. Its `prefills` have already gone on at their decoders.
+        """
         if self._links.get(link.replica) is link:
             del self._links[link.replica]
         tried = None
         if self._trial and self._trial.link is link:
             tried, self._trial = self._trial.request, None
         requests = dict.fromkeys(sequence.request for sequence in sequences)
-        present = set() if link.leaving else self._maybe_running(sequences)
+        present = set() if link.leaving else self._maybe_running(sent)
         if requests:
             logger.warning("Replica %s has gone with %d request(s) open", link.replica, len(requests))
         for request in requests:
@@ -127,17 +160,22 @@ class Dispatcher:
             elif not self._failover_seconds:
                 request.fail(replica_lost(f"Replica {link.replica} was lost"))
             else:
-                self.failovers += 1
-                link.meter.failovers += 1
-                request.trace.failovers += 1
-                what = "Failing over from replica %s after %d token(s)"
-                logger.warning(what, link.replica, request.trace.completion_tokens, extra=request.trace.tag)
+                self._count_failover(link, request)
                 self._park(request)
+        for request in dict.fromkeys(prefill.request for prefill in prefills):
+            self._count_failover(link, request)
         if not link.leaving:
             if self._settling:
                 self._settling.cancel()
             self._settling = asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._settle)
         self._review()
+
+    def _count_failover(self, link: Link, request: RequestState) -> None:
+        self.failovers += 1
+        link.meter.failovers += 1
+        request.trace.failovers += 1
+        what = "Failing over from replica %s after %d token(s)"
+        logger.warning(what, link.replica, request.trace.completion_tokens, extra=request.trace.tag)
 
     def _settle(self) -> None:
         self._settling = None
@@ -163,6 +201,9 @@ class Dispatcher:
         for request in list(self.parked):
             if request.crashes < SUSPECT_CRASHES and request.epoch in self._running:
                 self._resume(request, self._running[request.epoch])
+        for link in self._links.values():
+            if (link.leaving or link.role == "prefill") and not (self._trial and self._trial.link is link):
+                self._hand_over(link)
         self._fleet.notify()
 
     def _resume(self, request: RequestState, among: Collection[str]) -> None:
@@ -170,13 +211,39 @@ class Dispatcher:
         self._place([sequence for sequence in request.unfinished.values() if not sequence.link], among)
 
     def _list_takers(self) -> None:
-        taking, running = defaultdict(list), defaultdict(list)
-        for link in self._links.values():
-            if link.epoch != PAUSED and not (self._trial and self._trial.link is link):
-                taking[link.epoch].append(link.replica)
-                for epoch in link.epochs:
-                    running[epoch].append(link.replica)
-        self.taking, self._running = dict(taking), dict(running)
+        """Lists the replicas for each kind of work. A prefill replica decodes only what no other replica can."""
+        on_trial = self._trial.link if self._trial else None
+        links = [each for each in self._links.values() if not (each.epoch == PAUSED or each.leaving or each is on_trial)]
+        taking, running = _by_epoch(link for link in links if link.role == "decode")
+        self._reading, as_last_resort = _by_epoch(link for link in links if link.role == "prefill")
+        self.taking, self._running = taking or self._reading, as_last_resort | running
+
+    def _hand_over(self, link: Link) -> None:
+        """Moves a replica's sequences to others that can run them, which fetch the KV from it. It is no failover."""
+        by_request = defaultdict(list)
+        for sequence in link.sequences.values():
+            by_request[sequence.request].append(sequence)
+        for request, sequences in by_request.items():
+            among = self._able(request, self._running.get(request.epoch, ()))
+            if not among or link.replica in among:
+                continue
+            begun = any(not (each.queued or each.prefill) for each in sequences)
+            for sequence in sequences:
+                self._recall(sequence)
+            self._place(sequences, among, link if begun else None)
+            self.handovers += 1
+            link.meter.handovers += 1
+            if link.leaving:
+                _, size = self._handed_over.get(link.replica, (0, 0))
+                self._handed_over[link.replica] = time.monotonic(), size + _tokens(sequences)
+
+    def _warm_up(self, newcomer: Link) -> None:
+        """Has a replica that joins others fetch the hottest prefixes. A lone one fetches only what requests ask for."""
+        newcomer.warmed = True
+        hottest = self._hot.hottest(newcomer.epoch) if len(self._links) > 1 else ()
+        for keys, peer in self._balancer.warm_up(newcomer.replica, hottest):
+            source = self._links.get(peer)
+            newcomer.send(Prefetch(keys, source.address if source else None, newcomer.epoch))
 
     def _try_alone(self, request: RequestState) -> None:
         link = min((self._links[name] for name in self._running[request.epoch]), key=lambda link: len(link.sequences))
@@ -200,25 +267,50 @@ class Dispatcher:
                 queued = [
                     each
                     for each in link.sequences.values()
-                    if not each.started and each.request.epoch == newcomer.epoch
+                    if not (each.started or each.prefill) and each.request.epoch == newcomer.epoch
                 ]
                 moving = [each for each in queued if each.request.adapter not in lacking][-surplus:]
                 for sequence in moving:
                     self._recall(sequence)
                 self._place(moving, [newcomer.replica])
 
-    def _place(self, sequences: Iterable[Sequence], among: Collection[str]) -> None:
-        """Has the balancer pick one of those replicas for each sequence, and submits the sequence to it."""
+    def _able(self, request: RequestState, among: Collection[str]) -> Collection[str]:
+        """Leaves out the replicas that could not load the request's adapter."""
+        return [name for name in among if request.adapter not in self.lacking.get(name, ())] if request.adapter else among
+
+    def _place(self, sequences: Iterable[Sequence], among: Collection[str], source: Link | None = None) -> None:
+        """Has the balancer pick one of those replicas for each sequence, and submits the sequence to it.
+
+        `source` is the replica that they have just left, which holds more of their KV than the balancer knows.
+        """
         for _, group in groupby(sequences, key=lambda sequence: id(sequence.hashes)):
             choices = list(group)
-            prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in choices}
-            tokens = sum(prompts.values()) + sum(len(sequence.generated) for sequence in choices)
-            adapter = choices[0].request.adapter  # if every replica lacks it, one of them will say why
-            able = adapter and [name for name in among if adapter not in self.lacking.get(name, ())]
-            background = choices[0].request.trace.background
-            tickets = self._balancer.place(choices[0].hashes, tokens, len(choices), able or among, background)
+            request, hashes = choices[0].request, choices[0].hashes
+            able = self._able(request, among) or among  # if every replica lacks its adapter, one of them will say why
+            tickets = self._balancer.place(hashes, _tokens(choices), len(choices), able, request.trace.background)
+            if self._reading and not source:
+                self._split(choices, tickets)
             for sequence, ticket in zip(choices, tickets, strict=True):
+                sequence.peer = source or self._links.get(ticket.peer)
                 self._links[ticket.replica].submit(sequence, ticket)
+
+    def _split(self, choices: list[Sequence], tickets: list[Ticket]) -> None:
+        """Sends a prompt that has yet to run to a prefill replica, if the balancer finds the trip worth it.
+
+        The choices that are to share its first ticket's replica wait for it. A request that was at a crash never goes,
+        so that one which causes crashes cannot take the prefill replicas down too.
+        """
+        first, decoder = choices[0], self._links[tickets[0].replica]
+        request, readers = first.request, self._able(first.request, self._reading.get(first.request.epoch, ()))
+        if decoder.role == "prefill" or request.crashes or first.pool or not readers:
+            return
+        if any(each.started or each.prompt is not first.prompt for each in choices):
+            return
+        if reading := self._balancer.place_prefill(tickets[0], len(first.prompt), readers):
+            waiting = [each for each, ticket in zip(choices, tickets, strict=True) if ticket.replica == decoder.replica]
+            reader = self._links[reading.replica]
+            prefill = Prefill(waiting, reader, reading, decoder, self._balancer)
+            reader.begin_prefill(prefill, self._links.get(reading.peer))
 
     def _recall(self, sequence: Sequence) -> None:
         if sequence.link:
@@ -238,6 +330,22 @@ class Dispatcher:
     def _unpark(self, request: RequestState) -> None:
         if timer := self.parked.pop(request, None):
             timer.cancel()
+
+
+def _by_epoch(links: Iterable[Link]) -> tuple[dict[int, list[str]], dict[int, list[str]]]:
+    """Lists, by epoch, the replicas that take its new sequences, and those that can go on with its old ones."""
+    taking, running = defaultdict(list), defaultdict(list)
+    for link in links:
+        taking[link.epoch].append(link.replica)
+        for epoch in link.epochs:
+            running[epoch].append(link.replica)
+    return dict(taking), dict(running)
+
+
+def _tokens(sequences: list[Sequence]) -> int:
+    """Counts their tokens so far. A prompt that several share counts once."""
+    prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in sequences}
+    return sum(prompts.values()) + sum(len(sequence.generated) for sequence in sequences)
 
 
 def replica_lost(what: str) -> ApiError:

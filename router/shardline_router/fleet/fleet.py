@@ -8,9 +8,9 @@ import time
 from collections import Counter
 
 from shardline_cluster.control.publisher import Publication
-from shardline_cluster.state import ClusterState, ReplicaState
+from shardline_cluster.state import ClusterState, ReplicaState, Role
 from shardline_core.errors import ApiError, invalid, overloaded, quote
-from shardline_core.messages import PAUSED, Load
+from shardline_core.messages import PAUSED, Load, Tier, TierStats
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
 from shardline_core.wire import Address
@@ -75,7 +75,7 @@ class Fleet:
     @property
     def capacity(self) -> int:
         """Gives the most sequences that the replicas can hold, running and queued. With none, it counts one."""
-        return self._balancer.capacity * max(1, len(self.state.replicas))
+        return self._balancer.capacity * max(1, len(self.state.decoders))
 
     @property
     def on_demand(self) -> bool:
@@ -139,16 +139,16 @@ class Fleet:
         self.state = state
         self._balancer.cache_tokens, self._balancer.window = state.kv_cache_tokens, state.window
         self.dispatcher.lacking = {each.id: each.unusable_adapters for each in state.replicas}
-        for each in state.replicas:
-            if each.id in self._links:
-                self._links[each.id].leaving = each.leaving
         wanted = {each.id: each.address for each in state.replicas if each.address}
         for replica, (address, _) in list(self._connectors.items()):
             if wanted.get(replica) != address:
                 self._drop(replica)
-        for replica, address in wanted.items():
-            if replica not in self._connectors:
-                self._connectors[replica] = address, asyncio.create_task(self._keep_linked(replica, address))
+        # Only now, since a replica that has just been removed is no longer listed as leaving.
+        self.dispatcher.set_leaving(frozenset(each.id for each in state.replicas if each.leaving))
+        for each in state.replicas:
+            if each.address and each.id not in self._connectors:
+                task = asyncio.create_task(self._keep_linked(each.id, each.role, each.address))
+                self._connectors[each.id] = each.address, task
         self.notify()
 
     async def close(self, reason: ApiError) -> None:
@@ -166,18 +166,24 @@ class Fleet:
         link = self._links.get(replica)
         return link.load if link and link.is_open else None
 
+    def tiers(self, replica: str) -> dict[Tier, TierStats]:
+        """Returns what a replica last reported of the tiers behind its KV cache, or nothing if it is not linked."""
+        link = self._links.get(replica)
+        return link.cache.tiers if link and link.is_open else {}
+
     def is_up(self, replica: ReplicaState) -> bool:
         return replica.state in ("ready", "draining") and self.load(replica.id) is not None
 
     def measure_load(self) -> FleetLoad:
-        links = [link for link in self._links.values() if link.epoch != PAUSED]
+        """Sums up the load on the replicas that decode. What the prefill replicas cannot take falls to them too."""
+        links = [link for link in self._links.values() if link.epoch != PAUSED and link.role == "decode"]
         sequences = [round(len(link.sequences) * link.interactive_share) for link in links]
         running = sum(
             link.load.running if link.interactive_share == 1 else min(link.load.running, own)
             for link, own in zip(links, sequences, strict=True)
         )
         return FleetLoad(
-            replicas=len(self.state.replicas),
+            replicas=len(self.state.decoders),
             serving=len(links),
             running=running,
             waiting=max(0, sum(sequences) - running),
@@ -228,7 +234,7 @@ class Fleet:
         replicas, listed = self._taking(model.epoch), self._models[model.epoch].adapters.values()
         if model.adapter and not any(each is model for each in listed):
             return False
-        whole = not self.published.changing or len(replicas) == len(self.state.replicas)
+        whole = not self.published.changing or len(replicas) == len(self.state.decoders)
         return bool(replicas) and (whole or sequences <= self._balancer.room(replicas))
 
     def notify(self) -> None:
@@ -302,10 +308,11 @@ class Fleet:
         finally:
             self._waiting.add(key, -1)
 
-    async def _keep_linked(self, replica: str, address: Address) -> None:
+    async def _keep_linked(self, replica: str, role: Role, address: Address) -> None:
         failures, meter = 0, self.meters.replicas[replica]
+        meter.see_restart()
         while True:
-            link = self._links[replica] = Link(replica, address, self._balancer, self.dispatcher, meter)
+            link = self._links[replica] = Link(replica, role, address, self._balancer, self.dispatcher, meter)
             try:
                 async with asyncio.timeout(_CONNECT_SECONDS):
                     await link.connect()

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
+from shardline_cluster.state import Role
 from shardline_core import wire
 from shardline_core.errors import ApiError
-from shardline_core.messages import PAUSED, Cancel, Load, Output, Paused, Report, Submit
+from shardline_core.messages import PAUSED, CacheStats, Cancel, Command, Load, Output, Paused, Report, Submit
 from shardline_router.fleet.balancer import Balancer, Ticket
+from shardline_router.fleet.prefill import Prefill
 from shardline_router.metrics.meters import Meter
 
 if TYPE_CHECKING:
@@ -31,11 +33,10 @@ class Link(asyncio.Protocol):
     """Represents one connection to a replica. The balancer knows the replica for as long as the link is open."""
 
     def __init__(
-        self, replica: str, address: wire.Address, balancer: Balancer, dispatcher: "Dispatcher", meter: Meter
+        self, replica: str, role: Role, address: wire.Address, balancer: Balancer, dispatcher: "Dispatcher", meter: Meter
     ) -> None:
-        self.replica = replica
+        self.replica, self.role, self.address = replica, role, address
         self.meter = meter
-        self._address = address
         self._balancer = balancer
         self._dispatcher = dispatcher
         self._transport: asyncio.Transport | None = None
@@ -46,19 +47,25 @@ class Link(asyncio.Protocol):
         )  # the grammar vocabularies that each epoch's engine has been sent
         self._reported = 0.0  # when the last report came
         self.sequences: dict[int, Sequence] = {}  # by id, the oldest first
+        self.prefills: dict[int, Prefill] = {}  # the prompts that it reads for other replicas, by ids of the same series
         self._unsent: dict[int, dict[int, Sequence]] = {}  # those that wait for a later burst, by request
         self._latest = self._burst = 0  # the last request to be submitted, and the bytes that were sent of it at once
         self._next_burst: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
-        self.load = Load()
+        self.load, self.cache = Load(), CacheStats()
         self.epoch = PAUSED  # what a new sequence must be tokenized for
         self.held: set[int] = set()  # the epochs that it runs, including retired ones
         self.context: int | None = None  # the longest sequence in that epoch, if the replica has its own
-        self.leaving = False  # its replica is being removed, so its end is no crash
+        self.warmed = False  # it has been offered the hottest prefixes
 
     @property
     def is_open(self) -> bool:
         return self._transport is not None
+
+    @property
+    def leaving(self) -> bool:
+        """Says whether its replica is being removed, so that it takes nothing new and its end is no crash."""
+        return self.replica in self._dispatcher.leaving
 
     @property
     def queue_seconds(self) -> float:
@@ -77,16 +84,22 @@ class Link(asyncio.Protocol):
         return set() if self.epoch == PAUSED else {self.epoch, *self.held}
 
     async def connect(self) -> None:
-        await asyncio.get_running_loop().create_connection(lambda: self, self._address.host, self._address.port)
+        await asyncio.get_running_loop().create_connection(lambda: self, self.address.host, self.address.port)
 
     def submit(self, sequence: "Sequence", ticket: Ticket) -> None:
+        """Gives a sequence its place here, and sends it unless it waits for a prefill replica."""
         sequence.id = self._next_id = self._next_id + 1
-        sequence.link, sequence.ticket, sequence.queued = self, ticket, time.monotonic()
+        sequence.link, sequence.ticket, sequence.queued = self, ticket, None
         self.sequences[sequence.id] = sequence
-        request = sequence.request
-        request.trace.replica = self.replica
+        sequence.request.trace.replica = self.replica
         if sequence.index == 0 and not sequence.generated:
-            request.replica = self.replica
+            sequence.request.replica = self.replica
+        if not sequence.prefill:
+            self.start(sequence)
+
+    def start(self, sequence: "Sequence") -> None:
+        """Sends a sequence that has its place here, now or in a later burst."""
+        request, sequence.queued = sequence.request, time.monotonic()
         if request.number != self._latest:
             self._latest, self._burst = request.number, 0
         if self._burst < _BURST_BYTES:
@@ -97,9 +110,27 @@ class Link(asyncio.Protocol):
 
     def recall(self, sequence: "Sequence") -> None:
         """Cancels a sequence on the replica. Any output of it that is still on its way is ignored."""
-        if sequence.id not in self._unsent.get(sequence.request.number, ()):
-            self._send(Cancel(sequence.id))
+        if not sequence.prefill and sequence.id not in self._unsent.get(sequence.request.number, ()):
+            self.send(Cancel(sequence.id))
         self._release(sequence)
+
+    def begin_prefill(self, prefill: Prefill, peer: "Link | None") -> None:
+        prefill.id = self._next_id = self._next_id + 1
+        self.prefills[prefill.id] = prefill
+        self.send(prefill.command(peer))
+
+    def end_prefill(self, prefill: Prefill, cancel: bool) -> None:
+        del self.prefills[prefill.id]
+        self._balancer.release(prefill.ticket)
+        if cancel:
+            self.send(Cancel(prefill.id))
+
+    def send(self, command: Command) -> int:
+        """Returns the command's size in bytes."""
+        data = wire.encode(command)
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(data)
+        return len(data)
 
     def close(self) -> None:
         self.closed.set()
@@ -108,10 +139,14 @@ class Link(asyncio.Protocol):
             return
         transport.abort()
         self.epoch = PAUSED
-        for sequence in (sequences := list(self.sequences.values())):
+        sequences, prefills = list(self.sequences.values()), list(self.prefills.values())
+        sent = [sequence for sequence in sequences if not sequence.prefill]
+        for sequence in sequences:
             self._release(sequence)
+        for prefill in prefills:
+            prefill.end()
         self._balancer.remove(self.replica)
-        self._dispatcher.on_lost(self, sequences)
+        self._dispatcher.on_lost(self, sequences, sent, prefills)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.closed.is_set():
@@ -123,7 +158,7 @@ class Link(asyncio.Protocol):
             connection.setsockopt(socket.IPPROTO_TCP, option, _DEAD_SECONDS // 4)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_SECONDS * 1000)
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.write(self._address.greeting(wire.ROUTER))
+        self._transport.write(self.address.greeting(wire.ROUTER))
         self._balancer.add(self.replica)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -142,12 +177,15 @@ class Link(asyncio.Protocol):
         step_began, self._reported = self._reported, time.monotonic()
         self.load = report.load
         self.meter.see_preemptions(report.load.preemptions)
-        if report.stored or report.evicted:
-            self._balancer.observe(self.replica, report.stored, report.evicted)
+        self._note_tiers(report)
         for output in chain.from_iterable(map(_token_by_token, report.outputs)):
             if sequence := self.sequences.get(output.id):
                 sequence.record(output, self.meter, step_began, self._reported)
                 self._deliver(sequence, output)
+            elif prefill := self.prefills.get(output.id):
+                prefill.receive(output, step_began)
+        for prefill in self.prefills.values() if report.stored else ():
+            prefill.forward_blocks()
         if report.epoch == PAUSED != self.epoch:
             self._dispatcher.before_pause(self)
         if report.epoch is not None:
@@ -157,15 +195,31 @@ class Link(asyncio.Protocol):
         if report.forced or report.held is not None:
             self._fail_dropped(set() if report.forced else self.held)
         if report.epoch == PAUSED:
+            for prefill in {each.prefill: None for each in self.sequences.values() if each.prefill}:
+                prefill.end()  # nothing may be sent after the answer, so this replica reads the rest itself
             while self._unsent:
                 self._send_next()
-            self._send(Paused())
+            self.send(Paused())
         if report.epoch is not None or report.held is not None:
             self._lexicons.clear()
             self._dispatcher.on_epoch(self)
         self._dispatcher.on_report(self)
 
+    def _note_tiers(self, report: Report) -> None:
+        if report.stored or report.evicted:
+            self._balancer.observe(self.replica, report.stored, report.evicted)
+        if report.host_stored or report.host_evicted:
+            self._balancer.observe_host(self.replica, report.host_stored, report.host_evicted)
+        if report.store_stored or report.store_evicted:
+            self._balancer.observe_store(report.store_stored, report.store_evicted)
+        if report.cache:
+            self.cache = report.cache
+            self.meter.see_tiers(report.cache.tiers)
+            self._balancer.prices.observe(report.cache)
+
     def _fail_dropped(self, kept: set[int]) -> None:
+        for prefill in [each for each in self.prefills.values() if each.request.epoch not in kept]:
+            prefill.end()
         message = f"An operator forced a change of replica {self.replica} before the reply was complete."
         for request in {each.request for each in self.sequences.values() if each.request.epoch not in kept}:
             request.fail(ApiError(503, "forced_change", f"{message} Send it again."))
@@ -187,7 +241,9 @@ class Link(asyncio.Protocol):
         del self.sequences[sequence.id]
         self._unsent.get(sequence.request.number, {}).pop(sequence.id, None)
         self._balancer.release(sequence.ticket)
-        sequence.link = None
+        sequence.link = sequence.peer = None
+        if sequence.prefill:
+            sequence.prefill.forget(sequence)
 
     def _schedule_burst(self) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(_BURST_SECONDS, self._send_burst)
@@ -208,7 +264,7 @@ class Link(asyncio.Protocol):
 
     def _send_sequence(self, sequence: "Sequence") -> int:
         request, lexicon = sequence.request, sequence.request.lexicon
-        size = self._send(
+        size = self.send(
             Submit(
                 sequence.id,
                 sequence.prompt,
@@ -225,19 +281,13 @@ class Link(asyncio.Protocol):
                 sequence.images,
                 request.tokenized.prediction,
                 sequence.pool,
+                peer=sequence.peer.address if sequence.peer else None,
                 background=request.trace.background,
             )
         )
         if lexicon:
             self._lexicons.add((request.epoch, lexicon.key))
         return size
-
-    def _send(self, command: Submit | Cancel | Paused) -> int:
-        """Returns the command's size in bytes."""
-        data = wire.encode(command)
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
-        return len(data)
 
 
 def _token_by_token(output: Output) -> Iterator[Output]:

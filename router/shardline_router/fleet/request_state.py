@@ -16,6 +16,7 @@ from shardline_core.messages import Output, Pool, PromptImage, Sampling
 from shardline_router.api_keys.account import Account
 from shardline_router.fleet.balancer import Ticket
 from shardline_router.fleet.link import Link
+from shardline_router.fleet.prefill import Prefill
 from shardline_router.fleet.shares import QueuePlaces
 from shardline_router.limits import MAX_UNREAD_TOKENS
 from shardline_router.metrics.meters import Meter
@@ -52,6 +53,9 @@ class Sequence(Struct, eq=False):
     ticket: Ticket = field(default_factory=lambda: Ticket("", (), 0))
     queued: float | None = None  # when it was sent over that link; None after its first output from there
     last_token: float = 0.0  # when the latest token came
+    peer: Link | None = None  # the replica from which that link's was told to fetch its KV
+    prefill: Prefill | None = None  # while it has a place on that link, and waits for a prefill replica to be sent
+    cached_at_prefill: int | None = None  # how much of its prompt was cached there, once that replica has begun it
 
     def record(self, output: Output, meter: Meter, step_began: float, now: float) -> None:
         """Adds an output to the sequence and the metrics. A prompt counts once, however often it is computed."""
@@ -59,7 +63,9 @@ class Sequence(Struct, eq=False):
         used = account.tokens[trace.model]
         timed = not trace.background  # its waits are by design, and would set off the alerts on latency
         if not self.started:
-            if timed:
+            if self.cached_at_prefill is not None:  # to the decoder, what the prefill replica computed is a hit too
+                output.cached_tokens = min(output.cached_tokens or 0, self.cached_at_prefill)
+            elif timed:
                 meter.queue_wait.observe(max(0.0, step_began - self.request.admitted))
             if not self.sampling.choice:
                 trace.prompt_tokens += len(self.prompt)

@@ -15,8 +15,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from shardline_cluster.state import ClusterState, ReplicaState
-from shardline_core.messages import Load
-from shardline_router.metrics.meters import Histogram, ServerMeters
+from shardline_core.messages import Load, Tier, TierStats
+from shardline_router.metrics.meters import TIER_COUNTS, Histogram, ServerMeters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -36,6 +36,19 @@ _COUNTERS = {
     "preemptions": "Sequences that gave up their KV blocks, to be recomputed.",
     "failovers": "Requests that lost this replica, and were moved or kept waiting for it.",
     "failures": "Requests that were sent to this replica last, and ended with a 5xx error.",
+    "handovers": "Requests that this replica handed to another with their KV, as it does when it is removed.",
+    "split_prompts": "Prompts that this prefill replica read for another replica to decode.",
+}
+# By the field of `TierStats` that holds each.
+_TIER_COUNTERS = {
+    "read_tokens": "Tokens whose KV was fetched from this tier, and so was not computed.",
+    "read_bytes": "Bytes of KV fetched from this tier.",
+    "written_bytes": "Bytes of KV written to this tier. For a peer, those that other replicas fetched from this one.",
+}
+_TIER_GAUGES = {
+    "used_bytes": "The KV that this tier holds. Every replica reports the whole of the shared store.",
+    "capacity_bytes": "The most that this tier may hold.",
+    "tokens_per_second": "The measured speed of a fetch from this tier, or 0 before the first.",
 }
 # By the field of `KeyUsage` that holds each.
 _KEY_COUNTERS = {
@@ -63,8 +76,9 @@ class ModelLoad(NamedTuple):
     """Describes one model at one moment."""
 
     state: ClusterState
-    loads: list[Load]  # one for each replica, as is `up`
+    loads: list[Load]  # one for each replica, as are the next two
     up: list[bool]
+    tiers: list[dict[Tier, TierStats]]
     open_requests: int
     waiting_requests: int
 
@@ -94,6 +108,7 @@ _MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelLoad], float]]] = {
 }
 _REPLICA_GAUGES: dict[str, tuple[str, Callable[[_Replica], float]]] = {
     "replica_up": ("1 while it is ready or draining, and linked.", lambda each: each.up),
+    "replica_prefills": ("1 for a replica of --prefill-replicas.", lambda each: each.state.role == "prefill"),
     "running_sequences": ("Sequences in its batch.", lambda each: each.load.running),
     "waiting_sequences": ("Sequences in its queue.", lambda each: each.load.waiting),
     "kv_cache_usage_ratio": ("The share that sequences hold.", lambda each: each.load.kv_use),
@@ -135,6 +150,11 @@ class Exposition:
             for model, load in models.items()
             for replica in [*(each.id for each in load.state.replicas), *counts[model].replicas]
         }
+        self._tier_counts = [
+            (model, (replica, tier), name, count)
+            for (model, replica), meter in self._meters.items()
+            for (tier, name), count in meter.tiers.items()
+        ]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._collect_models()
@@ -145,6 +165,7 @@ class Exposition:
         yield self._counter("refusals", "Requests that no replica could take.", self._refusals, "reason")
         yield from self._collect_keys()
         yield from self._collect_replicas()
+        yield from self._collect_tiers()
         yield from ProcessCollector(registry=None).collect()
 
     def _collect_models(self) -> Iterator[Metric]:
@@ -193,6 +214,23 @@ class Exposition:
                 buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
                 family.add_metric(self._label_values(model, [replica]), list(buckets), histogram.sum)
             yield family
+
+    def _collect_tiers(self) -> Iterator[Metric]:
+        tiers = [
+            (model, (replica.id, tier), stats)
+            for model, each in self._models.items()
+            for replica, own in zip(each.state.replicas, each.tiers, strict=True)
+            for tier, stats in own.items()
+        ]
+        for field, meaning in _TIER_GAUGES.items():
+            rows: list[Row] = [(model, labels, getattr(stats, field)) for model, labels, stats in tiers]
+            yield self._gauge(f"kv_tier_{field}", meaning, rows, "replica", "tier")
+        for field, meaning in _TIER_COUNTERS.items():
+            rows = [(model, labels, count) for model, labels, name, count in self._tier_counts if name == field]
+            yield self._counter(f"kv_tier_{field}", meaning, rows, "replica", "tier")
+        rows = [(model, (*labels, name), n) for model, labels, name, n in self._tier_counts if name not in TIER_COUNTS]
+        meaning = "Reads and writes of KV that failed. Each costs at most a recomputation."
+        yield self._counter("kv_tier_faults", meaning, rows, "replica", "tier", "kind")
 
     def _counter(self, name: str, meaning: str, rows: Iterable[Row], *labels: str) -> Metric:
         return self._fill(CounterMetricFamily(f"shardline_{name}", meaning, labels=[*self._model_label, *labels]), rows)

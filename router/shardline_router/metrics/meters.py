@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from shardline_core.errors import ApiError
+from shardline_core.messages import Tier, TierStats
 from shardline_router.metrics.trace import Trace, current
 
 WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 320, 640)
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 # These start at 0, or else `rate` would miss the first of each.
 REFUSALS = ("overloaded", "no_replica", "starting", "start_failed", "asleep", "changing", "shutting_down")
+TIER_FAULTS = ("damaged", "full", "slow", "unreachable")
+TIER_COUNTS = ("read_tokens", "read_bytes", "written_bytes")  # the fields of `TierStats` that only grow
 
 
 class Histogram:
@@ -48,7 +51,22 @@ class Meter(Struct):
     preemptions: int = 0
     failovers: int = 0
     failures: int = 0
+    handovers: int = 0
+    split_prompts: int = 0
+    tiers: dict[tuple[Tier, str], int] = {}  # by tier, and by one of TIER_COUNTS or a kind of fault
+    _reported_tiers: dict[tuple[Tier, str], int] = {}
     _reported_preemptions: int = 0
+
+    def see_restart(self) -> None:
+        self._reported_tiers = {}
+
+    def see_tiers(self, tiers: dict[Tier, TierStats]) -> None:
+        """Adds what a replica's counts for its tiers have grown by. One that has fallen has started again."""
+        for tier, stats in tiers.items():
+            counts = {name: getattr(stats, name) for name in TIER_COUNTS} | dict.fromkeys(TIER_FAULTS, 0) | stats.faults
+            for name, count in counts.items():
+                before, self._reported_tiers[tier, name] = self._reported_tiers.get((tier, name), 0), count
+                self.tiers[tier, name] = self.tiers.get((tier, name), 0) + count - (before if count >= before else 0)
 
     def see_preemptions(self, reported: int) -> None:
         """Adds a replica's new preemptions. Its own count starts again at each restart or change."""
