@@ -131,15 +131,15 @@ class Reader:
                     return
 
 
-def outlive(server, harm, streams=4):
-    """Checks that streams which are open during `harm` fail over, and go on as undisturbed ones do."""
+def outlive(server, harm, streams=4, by="failovers"):
+    """Checks that streams which are open during `harm` move, as the count `by` shows, and go on as undisturbed ones do."""
     with ExitStack() as stack:
         readers = [stack.enter_context(Reader(server, seed)) for seed in range(streams)]
         for reader in readers:
             reader.first(4)
-        before = server.status()["failovers"]
+        before = server.status()[by]
         harm()
-        wait_until(lambda: server.status()["failovers"] > before)
+        wait_until(lambda: server.status()[by] > before)
         tokens = min(map(len, readers)) + 40
         disturbed = [reader.first(tokens) for reader in readers]
     for seed, answer in enumerate(disturbed):

@@ -42,17 +42,11 @@ def test_streams_outlive_a_rank_and_its_replica_returns(server, sent, replica, r
     wait_until(lambda: not any(map(alive, ranks)))
 
 
-def test_a_replica_drains_before_it_is_removed_and_past_the_deadline_its_streams_move(server):
+def test_a_replica_that_is_removed_hands_its_streams_over_and_does_not_wait_for_them(server):
     server.admin.reshard(1)
-    leaving = server.ranks(1)
-
-    def remove():
-        scaling = server.admin.scale(1, drain_seconds=2, wait=False)
-        wait_until(lambda: server.status()["replicas"][-1]["state"] == "draining" or replicas(server) == ["r0"])
-        server.admin.wait(scaling.id)
-        assert server.admin.operation(scaling.id).seconds > 2
-
-    outlive(server, remove)
+    leaving, failovers = server.ranks(1), server.status()["failovers"]
+    outlive(server, lambda: server.admin.scale(1, drain_seconds=3600), by="handovers")
+    assert server.status()["failovers"] == failovers
     assert (replicas(server), "raylet" in server.log) == (["r0"], False)
     wait_until(lambda: not any(map(alive, leaving)))
 

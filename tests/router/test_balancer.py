@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_core.hashing import BLOCK_TOKENS, block_hashes
+from shardline_core.messages import CacheStats, TierStats
 from shardline_core.window import SNAPSHOT
-from shardline_router.fleet.balancer import Balancer, PrefixIndex
+from shardline_router.fleet.balancer import Balancer
+from shardline_router.fleet.prefix_index import PrefixIndex
 
 
 def fleet(routing="prefix", replicas=3, max_running=64, max_queue=64, cache_tokens=1 << 20):
@@ -15,6 +17,11 @@ def fleet(routing="prefix", replicas=3, max_running=64, max_queue=64, cache_toke
     for i in range(replicas):
         balancer.add(f"r{i}")
     return balancer
+
+
+def measure(balancer, **speeds):
+    """Tells it each tier's tokens a second, where prefill does 1,000."""
+    balancer.prices.observe(CacheStats({tier: TierStats(tokens_per_second=n) for tier, n in speeds.items()}, 1000))
 
 
 def document(number, blocks=32):
@@ -72,8 +79,9 @@ def test_a_cancelled_prompt_attracts_nothing():
     assert serve(balancer, document(1)) != ticket.replica
 
 
-def test_a_hot_prefix_spreads_only_once_its_replica_is_busy():
+def test_a_hot_prefix_that_is_slow_to_fetch_spreads_only_once_its_replica_is_busy():
     balancer = fleet()
+    measure(balancer, peer=1000)
     home = serve(balancer, document(1))
     chosen = [place(balancer, document(1))[0].replica for _ in range(90)]
     assert set(chosen[:12]) == {home}

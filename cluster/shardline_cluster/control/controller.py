@@ -312,7 +312,9 @@ class Controller:
                 break
             except (SetupError, OperationFailed):
                 count = (count + now) // 2
-        await self.cancellation.run(self.supervisor.scale(count, limits, desired, draining.seconds, False, self.publisher))
+        await self.cancellation.run(
+            self.supervisor.scale(count, limits, desired, draining.seconds, False, self.publisher)
+        )
         return [], {"replicas": count}
 
     async def _commit(self) -> None:

@@ -177,7 +177,7 @@ class Balancer:
         return reading
 
     def made(self, reading: Ticket, start: int, decoder: str) -> tuple[int, list[bytes]]:
-        """Returns how many of a prompt's blocks its reader has by now, and those from `start` on that `decoder` lacks."""
+        """Returns how many of a prompt's blocks its reader now has, and those from `start` on that `decoder` lacks."""
         hashes, end = reading.hashes, start
         while end < len(hashes) and self.index.has(self._slots[reading.replica], hashes[end]):
             end += 1

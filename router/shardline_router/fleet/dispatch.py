@@ -91,7 +91,9 @@ class Dispatcher:
     def handing_over(self) -> frozenset[str]:
         """Returns the leaving replicas that sequences still run on, or are fetching their KV from."""
         now, speed = time.monotonic(), self._balancer.prices.speed("peer")
-        patient = {name for name, (at, size) in self._handed_over.items() if now < at + FETCH_SECONDS + 2 * size / speed}
+        patient = {
+            name for name, (at, size) in self._handed_over.items() if now < at + FETCH_SECONDS + 2 * size / speed
+        }
         links = self._links.values()
         fetching = (each for link in links for each in link.sequences.values() if each.queued) if patient else ()
         sources = {each.peer.replica for each in fetching if each.peer} & patient
@@ -213,7 +215,9 @@ class Dispatcher:
     def _list_takers(self) -> None:
         """Lists the replicas for each kind of work. A prefill replica decodes only what no other replica can."""
         on_trial = self._trial.link if self._trial else None
-        links = [each for each in self._links.values() if not (each.epoch == PAUSED or each.leaving or each is on_trial)]
+        links = [
+            each for each in self._links.values() if not (each.epoch == PAUSED or each.leaving or each is on_trial)
+        ]
         taking, running = _by_epoch(link for link in links if link.role == "decode")
         self._reading, as_last_resort = _by_epoch(link for link in links if link.role == "prefill")
         self.taking, self._running = taking or self._reading, as_last_resort | running
@@ -276,7 +280,9 @@ class Dispatcher:
 
     def _able(self, request: RequestState, among: Collection[str]) -> Collection[str]:
         """Leaves out the replicas that could not load the request's adapter."""
-        return [name for name in among if request.adapter not in self.lacking.get(name, ())] if request.adapter else among
+        return (
+            [name for name in among if request.adapter not in self.lacking.get(name, ())] if request.adapter else among
+        )
 
     def _place(self, sequences: Iterable[Sequence], among: Collection[str], source: Link | None = None) -> None:
         """Has the balancer pick one of those replicas for each sequence, and submits the sequence to it.

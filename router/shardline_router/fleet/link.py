@@ -33,7 +33,13 @@ class Link(asyncio.Protocol):
     """Represents one connection to a replica. The balancer knows the replica for as long as the link is open."""
 
     def __init__(
-        self, replica: str, role: Role, address: wire.Address, balancer: Balancer, dispatcher: "Dispatcher", meter: Meter
+        self,
+        replica: str,
+        role: Role,
+        address: wire.Address,
+        balancer: Balancer,
+        dispatcher: "Dispatcher",
+        meter: Meter,
     ) -> None:
         self.replica, self.role, self.address = replica, role, address
         self.meter = meter
@@ -47,7 +53,9 @@ class Link(asyncio.Protocol):
         )  # the grammar vocabularies that each epoch's engine has been sent
         self._reported = 0.0  # when the last report came
         self.sequences: dict[int, Sequence] = {}  # by id, the oldest first
-        self.prefills: dict[int, Prefill] = {}  # the prompts that it reads for other replicas, by ids of the same series
+        self.prefills: dict[
+            int, Prefill
+        ] = {}  # the prompts that it reads for other replicas, by ids of the same series
         self._unsent: dict[int, dict[int, Sequence]] = {}  # those that wait for a later burst, by request
         self._latest = self._burst = 0  # the last request to be submitted, and the bytes that were sent of it at once
         self._next_burst: asyncio.TimerHandle | None = None

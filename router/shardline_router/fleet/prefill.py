@@ -14,7 +14,7 @@ class Prefill:
     """Follows one prompt on a prefill replica, the *reader*, while its sequences keep their places on the decoder.
 
     To the reader it is a sequence that asks for no token. However it ends, the decoder is then sent the sequences,
-    fetches what it still lacks, and computes what it could not get. So a prefill is only ever a source of cached blocks.
+    fetches what it still lacks, and computes what it could not get. So the reader is only ever a cache.
     """
 
     def __init__(

@@ -93,7 +93,9 @@ class PrefixIndex:
                 del self.regrets[block]
 
 
-def _depths(tiers: list[Holders], coming: Holders, hashes: Sequence[bytes], slots: int, window: Window | None) -> Depths:
+def _depths(
+    tiers: list[Holders], coming: Holders, hashes: Sequence[bytes], slots: int, window: Window | None
+) -> Depths:
     """Counts the prompt's leading blocks that each slot has in any of the tiers. Those `coming` bring their windows."""
     masks: Iterator[int] = repeat(0, len(hashes))
     for tier in tiers:

@@ -67,6 +67,7 @@ export function showFleet(data) {
   const scaling = data.min_replicas < data.max_replicas && `autoscaling ${data.min_replicas} to ${data.max_replicas}`;
   write(byId("counts"), joined(
     scaling, `${data.routing} routing`, counted(data.failovers, "failover"), counted(data.refusals, "refusal"),
+    data.handovers && counted(data.handovers, "handover"),
     ...data.retired.map((old) => `version ${old.version.slice(0, 8)} is finishing ${counted(old.requests, "request")}`),
   ));
 
@@ -126,9 +127,10 @@ function showReplica(element, replica, data) {
   fill(element, {
     id: replica.id,
     speed: number((generates ? speed : inputSpeed)(history.last(RATE_SECONDS, replica.id))),
-    about: joined(replica.backend, `TP ${replica.tp}`, `version ${replica.version.slice(0, 8)}`),
+    about: joined(replica.role === "prefill" && "prefill", replica.backend, `TP ${replica.tp}`, `version ${replica.version.slice(0, 8)}`),
     counts: joined(
       generates && totals.prompt && `${percent(totals.cached / totals.prompt)} cache hits`,
+      replica.role === "prefill" && `${counted(totals.split_prompts ?? 0, "prompt")} read`,
       drafts && `${percent(totals.accepted / drafts)} of drafts accepted`,
       drafts && `${(totals.generated / (totals.generated - totals.accepted)).toFixed(1)} tokens a step`,
       generates && counted(totals.preemptions ?? 0, "preemption"),
@@ -144,6 +146,7 @@ function showReplica(element, replica, data) {
   gauge(element, "waiting", ...of(replica.waiting, data.max_queue));
   element.querySelector('[data-gauge="kv"]').hidden = !generates;
   gauge(element, "kv", replica.kv_use, `${percent(replica.kv_use)} of ${number(replica.kv_cache_tokens)}`);
+  showTiers(element, replica.kv_tiers);
 
   element.querySelector("table").hidden = replica.ranks.length === 0;
   for (const [row, rank] of list(element.querySelector("tbody"), "rank", replica.ranks, (each) => each.rank)) {
@@ -156,6 +159,23 @@ function showReplica(element, replica, data) {
       ? `${bytes(rank.budget.total_bytes)}, with ${bytes(rank.budget.kv_bytes)} for the KV cache`
       : counted(rank.threads, "thread");
   }
+}
+
+const TIERS = { host: "host memory", store: "the store", peer: "peers" };
+
+function showTiers(element, tiers) {
+  for (const name of ["host", "store"]) {
+    const { used_bytes: used, capacity_bytes: most } = tiers[name] ?? {};
+    element.querySelector(`[data-gauge="${name}"]`).hidden = !most;
+    if (most) gauge(element, name, used / most, `${bytes(used)} of ${bytes(most)}`);
+  }
+  const all = Object.entries(tiers);
+  const fetched = all.map(([name, tier]) => tier.read_tokens && `${counted(tier.read_tokens, "token")} from ${TIERS[name]}`);
+  const faults = all.flatMap(([name, tier]) => (
+    Object.entries(tier.faults).map(([kind, count]) => count && `${counted(count, "fault")} in ${TIERS[name]}: ${kind}`)
+  ));
+  const sent = tiers.peer?.written_bytes && `${bytes(tiers.peer.written_bytes)} sent to peers`;
+  fill(element, { transfers: joined(...fetched, sent), "tier-faults": joined(...faults) });
 }
 
 const EVERY_OPERATIONS = ["model", "drain_seconds", "force"];

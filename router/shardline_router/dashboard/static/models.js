@@ -9,7 +9,7 @@ export function forgetModels() {
 /** `chosen` is the model that the rest of the page describes. */
 export function showModels(models, chosen) {
   for (const [row, model] of list(byId("models"), "model-row", models, (each) => each.name)) {
-    const ready = model.replicas.filter((each) => each.state === "ready").length;
+    const ready = model.replicas.filter((each) => each.state === "ready" && each.role === "decode").length;
     const range = model.min_replicas < model.max_replicas ? `:${model.max_replicas}` : "";
     showState(row, model.status);
     fill(row, {
