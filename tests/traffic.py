@@ -132,7 +132,7 @@ class Reader:
 
 
 def outlive(server, harm, streams=4, by="failovers"):
-    """Checks that streams which are open during `harm` move, as the count `by` shows, and go on as undisturbed ones do."""
+    """Checks that streams which are open during `harm` move, by that count, and go on as undisturbed ones do."""
     with ExitStack() as stack:
         readers = [stack.enter_context(Reader(server, seed)) for seed in range(streams)]
         for reader in readers:

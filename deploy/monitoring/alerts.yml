@@ -103,6 +103,14 @@ groups:
           summary: Replica {{ $labels.replica }} preempts {{ $value | humanize }} sequences a second.
           description: It recomputes them later. Lower --max-running, or give it a larger KV cache.
 
+      - alert: ShardlineKvTierFaults
+        expr: sum without (replica) (rate(shardline_kv_tier_faults_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The KV tier "{{ $labels.tier }}" keeps failing as {{ $labels.kind }}.
+          description: Answers are not affected, but prefixes are recomputed. Check the store's disk or the network.
+
       - alert: ShardlineRouterBusy
         expr: rate(process_cpu_seconds_total{job="shardline"}[5m]) > 0.9
         for: 10m

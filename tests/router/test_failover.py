@@ -6,7 +6,7 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from rig import DONE, OPTIONS, answer, ask, join, open_stream, status, status_of
+from rig import DONE, OPTIONS, ScriptedReplica, answer, ask, join, open_stream, status, status_of
 from shardline_cluster.state import RetiredState
 from shardline_core.messages import PAUSED, Cancel, Logprobs, Output, Paused, Submit
 from shardline_router.fleet.dispatch import SETTLE_SECONDS, TRIAL_TOKENS
@@ -226,8 +226,10 @@ def test_a_replica_that_is_removed_has_not_crashed(run, caplog):
     async def scenario(rig):
         _held = await open_stream(rig)
         await crash(rig.replica, 1)
-        rig.publish(replace(rig.replica.state("draining"), leaving=True))
-        await crash(rig.replica, 1)
+        leaving, other = replace(rig.replica.state("draining"), leaving=True), await ScriptedReplica("r1").listen()
+        rig.publish(leaving)
+        rig.publish(other.state())
+        await other.commands.get()
         assert "tried alone" not in caplog.text
 
     run(scenario)

@@ -17,7 +17,7 @@ CACHE = 8192
 )
 def test_prefix_routing_comes_near_one_cache_and_beats_round_robin(replicas, traffic):
     users, simulation = traffic(), Simulation("prefix", replicas, CACHE)
-    prefix, blind = simulation.run(users), Simulation("round-robin", replicas, CACHE).run(users)
+    prefix, blind = simulation.run(users), Simulation("round-robin", replicas, CACHE, peers=False).run(users)
     assert prefix.hit_rate >= 0.95 * one_cache(users, replicas, CACHE).hit_rate
     assert prefix.requests_per_second > 1.3 * blind.requests_per_second
     assert len(simulation.balancer.index) <= replicas * CACHE // 16

@@ -38,7 +38,7 @@ export function gauge(element, name, share, text) {
   const bar = row.querySelector("progress");
   if (share === null) bar.removeAttribute("value");
   else bar.value = share;
-  row.classList.toggle("full", name !== "progress" && share >= 0.9);
+  row.classList.toggle("full", ["running", "waiting", "kv"].includes(name) && share >= 0.9);
   write(row.lastElementChild, text);
 }
 
