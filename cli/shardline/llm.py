@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from shardline.inputs.flags import from_keywords
+from shardline_cluster.control.planner import DeploymentPlan
 from shardline_cluster.control.startup import first_plan, pin_model
 from shardline_cluster.model.specs import local_node
 from shardline_cluster.state import ReplicaLimits
@@ -26,6 +27,7 @@ from shardline_core.errors import ApiError, SetupError, first_line, invalid, quo
 from shardline_core.images import as_seen
 from shardline_core.messages import Cancel, Output, Submit
 from shardline_core.settings import DEFAULT_MODEL, ServeSettings
+from shardline_core.storage.memory_file import MemoryFile
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
@@ -42,8 +44,8 @@ from shardline_router.protocols.openai.translation import to_request
 from shardline_router.protocols.pooling import translation
 from shardline_router.protocols.pooling.schema import EmbeddingBody, RerankBody, ScoreBody
 from shardline_router.protocols.validation import validate
+from shardline_workers.checkpoints.formats.tensor_stream import NamedTensors, stream_pieces
 from shardline_workers.engine.engine import Engine
-from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.rank.local import LocalReplica
 
 if TYPE_CHECKING:
@@ -109,7 +111,8 @@ class LLM:
             raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
         self._defaults = RequestDefaults(given)
         self._images = _image_loader(given.allowed_media_domains) if given.allowed_media_domains else None
-        _, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), [local_node(given.device, given.tp)])
+        nodes = [local_node(given.device, given.tp)]
+        self._planner, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), nodes)
         self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
         self._grammars, self._loop, self._loaded = (
             GrammarChecker(self._lenient),
@@ -120,8 +123,7 @@ class LLM:
         self._thread = ThreadPoolExecutor(1, "shardline")
         torch_threads = torch.get_num_threads()
         try:
-            length = self._call(partial(self._load, plan.desired.spec), meanwhile=lambda: plan.tokenizer.vocabulary)
-            self._model = plan.served.shortened(length)
+            self._call(partial(self._load, plan), meanwhile=lambda: plan.tokenizer.vocabulary)
         except BaseException:
             self.close()  # the traceback keeps this object, and with it the GPUs that a second try needs
             raise
@@ -180,6 +182,26 @@ class LLM:
             x for body, each in zip(bodies, vectors, strict=True) for x in translation.pair_scores(body, each, task)
         ]
 
+    def update_weights(self, named_tensors: NamedTensors) -> str:
+        """Takes a trainer's weights, as `named_parameters()` or `state_dict()` gives them, and returns their version.
+
+        It raises SetupError and changes nothing if a tensor is missing, unknown, of the wrong shape or not finite.
+        """
+        torch_threads = torch.get_num_threads()
+        try:
+            with MemoryFile.create() as memory:
+                for piece in stream_pieces(named_tensors):
+                    memory.write(piece)
+                self._call(partial(self._update, memory))
+        finally:
+            torch.set_num_threads(torch_threads)
+        return self.version
+
+    @property
+    def version(self) -> str:
+        """Gives the weights version, which a server's replies have as `system_fingerprint`."""
+        return self._model.version
+
     def close(self) -> None:
         """Frees the model, once any running call has ended."""
         if self._closed:
@@ -210,20 +232,39 @@ class LLM:
         finally:
             abandoned.set()
 
-    def _load(self, spec: ReplicaSpec, abandoned: threading.Event) -> int:
-        """Starts the replica and its engine, and returns the context length that they have room for."""
-        replica = self._loaded.enter_context(LocalReplica(spec, on_progress=lambda *_: _stop_if(abandoned)))
+    def _load(self, plan: DeploymentPlan, abandoned: threading.Event) -> None:
+        replica = LocalReplica(plan.desired.spec, on_progress=lambda *_: _stop_if(abandoned))
+        self._replica, self._next_id = self._loaded.enter_context(replica), 0
         for why in replica.runners[0].unusable_adapters.values():
             raise SetupError(why)
-        self._engine, self._next_id = Engine(replica.spec, replica), 0
+        self._serve(plan)
+
+    def _serve(self, plan: DeploymentPlan) -> None:
+        """Starts an engine on the weights that the replica runs, with the context length that it has room for."""
+        spec = self._replica.spec
+        self._plan, self._model = plan, plan.served.shortened(spec.max_model_len)
+        self._engine = Engine(spec, self._replica)
         self._engine.set_adapters([adapter.id for adapter in spec.adapters], {})
-        return replica.spec.max_model_len
+
+    def _update(self, memory: MemoryFile, abandoned: threading.Event) -> None:
+        plan = self._planner.carry_adapters(self._plan, self._planner.update(self._plan, memory.path))
+        with self._replica.staging(plan.desired.spec):
+            _stop_if(abandoned)
+            while not self._engine.idle:  # on a GPU, a step may still be in flight
+                self._engine.step()
+            del self._engine  # on a GPU it holds memory that a new KV cache needs
+            try:
+                self._replica.swap()
+                self._plan = plan
+            finally:
+                self._serve(self._plan)
 
     def _unload(self) -> None:
         self._loaded.close()
         if self._images:
             self._images.close()
         vars(self).pop("_engine", None)
+        vars(self).pop("_replica", None)
         self._loop.get_loop().call_soon(self._grammars.close)  # it needs a running loop, which closing gives it
         self._loop.close()
 

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -32,8 +33,9 @@ from shardline_core.storage.location import Location, parse_roots
 from shardline_core.tokenizer.tokenizer import Tokenizer
 from shardline_workers.checkpoints.calibration.cache import CalibrationCache
 from shardline_workers.checkpoints.saves.target import SaveRequest, begin_save
-from shardline_workers.checkpoints.schemes import parse_scheme
-from shardline_workers.checkpoints.sources.pinned import Calibrated, Located
+from shardline_workers.checkpoints.schemes import Scheme, parse_scheme
+from shardline_workers.checkpoints.sources.pinned import Calibrated, Located, Sent
+from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.lora.adapter import MAX_ADAPTERS, Adapter
 
 log = logging.getLogger("shardline")
@@ -178,6 +180,22 @@ class Planner:
                 raise SetupError(str(error).replace(str(folder), name)) from error
             plan = self._refit(_quantized(self._holdable(model), now.model.asked_scheme), tokenizer, now.share)
             return self._calibrated(plan, now.calibration, on_progress)
+
+    def update(self, now: DeploymentPlan, memory: Path, holder: Location | None = None) -> DeploymentPlan:
+        """Plans the same model with a trainer's tensors, which are in `memory`. Other nodes read them from `holder`."""
+        spec, served = now.desired.spec, now.model.weights.source
+        source = Sent.pin(memory, served)
+        location = self._with_hold(source.location, source)
+        remote = holder and replace(holder, base=f"{holder.base}/{location.hold}")
+        source = replace(source, location=location, remote=remote)
+        model = dataclasses.replace(_with_weights(now.model, source=source), quantized=False)
+        if spec.weights.scheme.imported:
+            plan = self._refit(_with_weights(model, scheme=_own_scheme(spec.weights)), now.tokenizer, now.share)
+            return dataclasses.replace(plan, calibration=now.calibration)
+        if (draft := spec.draft) and draft.weights.source == served and not model.draft:  # --speculate self
+            draft = replace(draft, weights=replace(draft.weights, source=source))
+        spec = replace(spec, weights=replace(spec.weights, source=source), draft=draft)
+        return dataclasses.replace(now, model=model, desired=EpochSpec(self._next_epoch(), spec))
 
     def begin_save(self, now: DeploymentPlan, command: Save) -> SaveRequest:
         now.model.weights.architecture.require_native("be saved")
@@ -342,6 +360,14 @@ def _quantized(model: Model, scheme: str) -> Model:
     """Records the operator's choice of scheme, and applies it unless the source is already quantized."""
     parsed, model = parse_scheme(scheme), dataclasses.replace(model, asked_scheme=scheme)
     return model if model.quantized else _with_weights(model, scheme=parsed)
+
+
+def _own_scheme(weights: Weights) -> Scheme:
+    """Gives the nearest scheme that a rank can quantize to, for weights that were calibrated or came quantized."""
+    precision = weights.scheme.layers
+    if precision and precision.floating and weights.device == "cuda":
+        return parse_scheme("fp8")
+    return parse_scheme("int4-32" if precision and precision.bytes_per_weight < 0.75 else "int8")
 
 
 def _uncalibrated(model: Model) -> Model:

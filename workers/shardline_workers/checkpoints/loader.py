@@ -70,7 +70,9 @@ def load_weights(
                 raise CancelledError
             progress.enter("downloading", done, total)
 
-        checkpoint = pool.run(lambda: open_checkpoint(weights.source, layers, cleanup, on_bytes, pool.stop))
+        checkpoint = pool.run(
+            partial(open_checkpoint, weights.source, layers, cleanup, on_bytes, pool.stop, weights.dtype)
+        )
         if checkpoint.scheme not in (None, weights.scheme):
             raise SetupError(
                 f"{checkpoint.what} is already quantized, so it cannot be held as {weights.scheme.name}. "

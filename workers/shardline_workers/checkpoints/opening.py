@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,23 +17,31 @@ from shardline_workers.checkpoints.formats.names import MTP, encoder_name, is_un
 from shardline_workers.checkpoints.formats.pickle_file import pickled_checkpoint
 from shardline_workers.checkpoints.formats.safetensors_file import safetensors_checkpoint
 from shardline_workers.checkpoints.formats.save_file import join_planes, saved_checkpoint
+from shardline_workers.checkpoints.formats.tensor_stream import stream_checkpoint
 from shardline_workers.checkpoints.formats.tensorizer_file import TensorizerFile, tensorized_checkpoint
 from shardline_workers.checkpoints.formats.views import fused_parts, normalize_tensors, unstack_quantized
 from shardline_workers.checkpoints.gguf.tensors import gguf_checkpoint
 from shardline_workers.checkpoints.packed.layouts import Described, join_modules
 from shardline_workers.checkpoints.schemes import Precision, Scheme
 from shardline_workers.checkpoints.sources.hub import OnBytes
-from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Save, Source, Tensorized
+from shardline_workers.checkpoints.sources.pinned import Dummy, Folder, Gguf, HubModel, Save, Sent, Source, Tensorized
+from shardline_workers.checkpoints.tower import tower_tensors
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.layers import HEAD, TABLE, Layers, Linear
 
 DERIVED = "rotary_emb.inv_freq"  # older checkpoints store what the config already says
 WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|\A(module|pretrained_model)\."
+    r"\A((_orig_mod|_fsdp_wrapped_module|module|pretrained_model|base_model\.model)\.)+"
+    r"|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
 )
 # Generating never reads one of these.
 TRAINING_HEAD = re.compile(r"(v_head|value_head|score|classifier|medusa_head|mtp|model\.mtp_layers)\..*")
 
+# transformers holds these as buffers, or not at all, so they are not among a trainer's parameters.
+UNTRAINED = re.compile(r"mtp\..*|.*\.(e_score_correction_bias|layer_scalar)")
+UPDATE = "The update"
+
+Stored = Folder | Gguf | Tensorized | Save | HubModel | Sent
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's shape and permitted dtypes
 
 
@@ -43,11 +51,12 @@ def open_checkpoint(
     cleanup: contextlib.ExitStack,
     on_bytes: OnBytes = lambda *_: None,
     stop: threading.Event | None = None,
+    dtype: str = "float32",
 ) -> Checkpoint:
     """Opens a source with the model's tensor names. It can be read until `cleanup` closes or `stop` is set."""
     if isinstance(source, Dummy):
         return dummy_checkpoint({name: shape for name, (shape, _) in _expected(layers, Scheme("none"), ()).items()})
-    checkpoint = read_index(source, layers.shard.architecture, cleanup, on_bytes, stop)
+    checkpoint = read_index(source, layers.shard.architecture, cleanup, on_bytes, stop, dtype)
     _unwrap(checkpoint, layers.shard.architecture)
     table, head = f"{TABLE}.weight", f"{HEAD}.weight"
     if isinstance(source, Folder | HubModel) and source.packing:
@@ -59,6 +68,8 @@ def open_checkpoint(
     tensors = checkpoint.tensors
     if layers.vocabulary.tied and table not in tensors and head in tensors:  # it may be stored under either name
         tensors[table] = tensors.pop(head)
+    if isinstance(source, Sent):
+        _keep_untrained(checkpoint, layers, partial(open_checkpoint, source.base, layers, cleanup, on_bytes, stop))
     scheme = checkpoint.scheme if checkpoint.scheme and not checkpoint.scheme.imported else Scheme("none")
     _check_tensors(checkpoint, _expected(layers, scheme, tuple(tensors)))
     for linear, precision in _matrices(layers, scheme, tuple(tensors)):
@@ -69,13 +80,19 @@ def open_checkpoint(
 
 
 def read_index(
-    source: Folder | Gguf | Tensorized | Save | HubModel,
+    source: Stored,
     architecture: Architecture,
     cleanup: contextlib.ExitStack,
     on_bytes: OnBytes = lambda *_: None,
     stop: threading.Event | None = None,
+    dtype: str = "float32",
 ) -> Checkpoint:
-    """Opens a source with whatever tensors it has, and refuses it if it has changed since it was pinned."""
+    """Opens a source with whatever tensors it has, and refuses it if it has changed since it was pinned.
+
+    A trainer's values must also be finite in `dtype`.
+    """
+    if isinstance(source, Sent):
+        return stream_checkpoint(UPDATE, source.open(cleanup, stop), dtype)
     if isinstance(source, HubModel):
         paths = source.fetch(on_bytes)
         store = cleanup.enter_context(open_store(Location(str(paths[0].parent), readers=source.readers), stop))
@@ -101,16 +118,14 @@ def read_index(
     return tensorized_checkpoint(what, opened, architecture)
 
 
-def unused_tensors(
-    source: Folder | Gguf | Tensorized | Save | HubModel, architecture: Architecture
-) -> dict[str, LazyTensor]:
+def unused_tensors(source: Stored, architecture: Architecture) -> dict[str, LazyTensor]:
     """Lists the tensors of a source that text never reads. The source is closed again, so only their shapes serve."""
     with contextlib.ExitStack() as cleanup:
         _unwrap(checkpoint := read_index(source, architecture, cleanup), architecture)
     return checkpoint.unused
 
 
-def has_mtp(source: Folder | Gguf | Tensorized | Save | HubModel, architecture: Architecture) -> bool:
+def has_mtp(source: Stored, architecture: Architecture) -> bool:
     """Tells whether a source has tensors for the architecture's MTP head. Of a hub model, an index is enough."""
     listed = source.indexed_tensors() if isinstance(source, HubModel) else None
     names = (mtp_name(WRAPPERS.sub("", each), architecture) for each in listed or unused_tensors(source, architecture))
@@ -140,6 +155,17 @@ def _unwrap(checkpoint: Checkpoint, model: Architecture) -> None:
     checkpoint.tensors = head | {name: tensor for name, tensor in tensors.items() if name not in checkpoint.unused}
     if model.mtp_layers:
         checkpoint.tensors |= {own: each for name, each in checkpoint.unused.items() if (own := mtp_name(name, model))}
+
+
+def _keep_untrained(update: Checkpoint, layers: Layers, open_base: Callable[[], Checkpoint]) -> None:
+    """Completes an update with the loaded model's buffers, MTP head and vision tower, where it has none of its own."""
+    missing = _expected(layers, Scheme("none"), ()).keys() - update.tensors.keys()
+    kept = list(filter(UNTRAINED.fullmatch, missing))
+    lacks_tower = layers.shard.architecture.vision and not tower_tensors(update.unused)
+    if kept or lacks_tower:
+        base = open_base()
+        update.tensors |= {name: base.tensors[name] for name in kept}
+        update.unused = base.unused if lacks_tower else update.unused
 
 
 def _describe(plain: Expected, model: Architecture, stored: str) -> Described | None:

@@ -25,7 +25,7 @@ from shardline_core.storage.pool import Pool
 from shardline_core.storage.stores import open_store
 from shardline_kernels.cpu.layout import Arena
 from shardline_workers.checkpoints.host_memory import note_mapping
-from shardline_workers.checkpoints.sources.pinned import Dummy, Files, Folder, HubModel, Save, Source, Tensorized
+from shardline_workers.checkpoints.sources.pinned import Dummy, Files, Folder, HubModel, Save, Sent, Source, Tensorized
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.layers import Layers
 
@@ -158,8 +158,8 @@ def _checked_index(data: memoryview, name: str, pool: Pool) -> Index:
 
 
 def _file_states(source: Source) -> list[tuple[int, ...]]:
-    """Describes a source's files so that any write to one shows. It lists none that are encrypted or remote."""
-    if isinstance(source, Dummy) or (isinstance(source, Save | Tensorized) and source.key):
+    """Describes a source's files so that any write to one shows. It lists none that are encrypted, remote or sent."""
+    if isinstance(source, Dummy | Sent) or (isinstance(source, Save | Tensorized) and source.key):
         return []
     if isinstance(source, HubModel):
         paths = source.fetch(lambda *_: None)

@@ -46,7 +46,9 @@ def load_model(weights: Weights, model: Any, towers: list[str], sharder: Sharder
         if isinstance(source := weights.source, Dummy):
             checkpoint = _random_checkpoint(model)
         else:
-            checkpoint = pool.run(partial(read_index, source, weights.architecture, cleanup, on_bytes, pool.stop))
+            checkpoint = pool.run(
+                partial(read_index, source, weights.architecture, cleanup, on_bytes, pool.stop, weights.dtype)
+            )
         cleanup.enter_context(_no_progress_bar())
         layers = defaultdict[str, list[str]](list)
         for name in checkpoint.tensors:

@@ -24,7 +24,7 @@ from shardline_kernels.ops import Backend, Batch, Group, Limits, Recording
 from shardline_kernels.reference import ReferenceBackend
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
-from shardline_workers.checkpoints.sources.pinned import Dummy
+from shardline_workers.checkpoints.sources.pinned import Dummy, Sent
 from shardline_workers.engine.draft_shard import DraftShard, WithDraft
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
@@ -32,7 +32,8 @@ from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.lora.slots import AdapterSlots
 from shardline_workers.models.decoder import build_model
-from shardline_workers.models.layers import LayerCache
+from shardline_workers.models.exchange import Exchange, Model
+from shardline_workers.models.layers import LayerCache, Norm
 from shardline_workers.models.sharding import Shard
 from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.tower import CPU, Tower, random_tensors
@@ -72,6 +73,7 @@ class BaseRunner(ABC):
 
     forward: Recording  # runs the model, once started. All ranks pass the same batch; only rank 0 gets logits
     _model_bytes: int
+    _has_started = False  # ever
 
     def __init__(
         self,
@@ -134,6 +136,7 @@ class BaseRunner(ABC):
 
     def start(self) -> None:
         """Allocates the KV cache, records the forward pass and runs a test step. All ranks call it together."""
+        self._has_started = True
         self._limit_torch()
         with self._explaining_memory():
             if self._offloader:
@@ -141,6 +144,18 @@ class BaseRunner(ABC):
             elif self._peers:
                 self._peers.join(torch.device("cpu"))
             self._record(self.spec.blocks, limits_of(self.spec))
+        self.test_step()
+
+    def exchange(self, staged: "BaseRunner") -> bool:
+        """Exchanges weights in place with a staged runner, if it can, and so keeps its KV cache, group and recording.
+
+        All ranks call it together, between two steps and with no sequence running, and all get the same answer.
+        """
+        return False
+
+    def test_step(self) -> None:
+        """Raises SetupError if a step gives logits that are not finite. All ranks call it together."""
+        with self._explaining_memory():
             finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.rank > 0
         if not (self._peers.min_over_ranks(int(finite)) if self._peers else finite):
             advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
@@ -294,6 +309,39 @@ class Runner(BaseRunner):
         with self._explaining_memory():
             self._record_passes(limits_of(self.spec))
 
+    def exchange(self, staged: BaseRunner) -> bool:
+        if not (isinstance(staged, Runner) and self._may_exchange(staged)):
+            return False
+        exchange = Exchange(self._models, staged._models)
+        if not self._on_all_ranks(exchange.fits):
+            return False
+        for vector in exchange.run():
+            if self._offloader:
+                self._offloader.copy_of(vector).copy_(vector)
+        self.spec, staged.spec = _with_weights_of(self.spec, staged.spec), _with_weights_of(staged.spec, self.spec)
+        self.layers.tower, staged.layers.tower = staged.layers.tower, self.layers.tower
+        for encoder in self._encoders:
+            encoder.close()
+        if isinstance(self._tower, Tower):
+            self._tower = "its weights are being replaced"
+            self._open_tower(self._offloader.device.place if self._offloader else CPU)
+        plain = not self.layers.derived and all(isinstance(each, Norm) for each in self.layers.vectors)
+        if not (self._offloader or plain):  # a CPU's recording has copies of some vectors, such as attention's sinks
+            self._record_passes(limits_of(self.spec))
+        self.tune(staged.spec.threads, staged.spec.spin)
+        return True
+
+    def _may_exchange(self, staged: "Runner") -> bool:
+        """Says whether the two differ only in a trainer's update. A CPU may map any other weights read-only."""
+        if staged._has_started or self.spec.adapters or staged.spec.adapters or self._layout != staged._layout:
+            return False
+        sent = [isinstance(each.spec.weights.source, Sent) for each in (self, staged)]
+        return any(sent) if self._offloader else all(sent)
+
+    @property
+    def _models(self) -> list[Model]:
+        return [self._model, self._draft.model] if self._draft else [self._model]
+
     @property
     def _caches(self) -> list[LayerCache]:
         own = self.layers.caches if hasattr(self, "layers") else []
@@ -357,6 +405,7 @@ class Runner(BaseRunner):
 
     def _load(self, on_progress: OnProgress) -> None:
         spec, weights = self.spec, self.spec.weights
+        self._layout = _layout(spec)
         self._model = build_model(Shard(weights.architecture, self.rank, weights.tp), self.group, spec.max_model_len)
         self.layers = self._model.layers
         self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))
@@ -377,3 +426,13 @@ class Runner(BaseRunner):
             except SetupError as error:  # the model and the other adapters can still serve
                 self.adapters.unusable[adapter.id] = str(error)
         self.adapters.fill(spec.adapters)
+
+
+def _layout(spec: ReplicaSpec) -> ReplicaSpec:
+    """Returns what is left of a spec without its sources, adapters and threads."""
+    weights, draft = replace(spec.weights, source=Dummy()), spec.draft and _layout(spec.draft)
+    return replace(spec, weights=weights, draft=draft, adapters=(), threads=1, spin=False)
+
+
+def _with_weights_of(spec: ReplicaSpec, other: ReplicaSpec) -> ReplicaSpec:
+    return replace(spec, weights=other.weights, draft=spec.draft and other.draft)

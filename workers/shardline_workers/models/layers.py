@@ -168,7 +168,7 @@ class Layers:
 
     def share_weights(self, loaded: "Layers") -> None:
         """Takes the weights of another copy of the same model."""
-        for own, other in zip(self._matrices, loaded._matrices, strict=True):
+        for own, other in zip(self.matrices, loaded.matrices, strict=True):
             own.matrix = other.matrix
         for vector, other_vector in zip(self.vectors, loaded.vectors, strict=True):
             vector.weight = other_vector.weight
@@ -235,5 +235,5 @@ class Layers:
         return x
 
     @property
-    def _matrices(self) -> list[Linear | Derived]:
+    def matrices(self) -> list[Linear | Derived]:
         return [*self.linears, *self.derived, self.vocabulary.table, self.vocabulary.head]

@@ -4,31 +4,32 @@ import contextlib
 import signal
 import subprocess
 import sys
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection, Pipe, wait
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from typing import Self, TypeVar
 
 from torch import Tensor
 
 from shardline_core.errors import SetupError
-from shardline_kernels.gpu import local_gpu_ids, select_gpu
-from shardline_kernels.ops import Batch, Group
+from shardline_kernels.ops import Batch
 from shardline_kernels.sampling import Sampler
+from shardline_workers.checkpoints.host_memory import trim_heap
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.rank.links import spin_until_readable
-from shardline_workers.rank.rendezvous import Rendezvous, open_group
-from shardline_workers.rank.runners import runner_class
+from shardline_workers.rank.local_shard import HOST, LocalShard
+from shardline_workers.rank.rendezvous import Rendezvous
+from shardline_workers.rank.shards import aborting_on_failure
 from shardline_workers.vision.encoder import ImageEncoder
 
 T = TypeVar("T")
 
-HOST = "127.0.0.1"
+CALL = b""  # in place of a batch, it tells a follower that a method of its shard comes next
 RANK_ENDED = "A rank ended while the model was running. It may have run out of memory."
 
 
@@ -42,7 +43,9 @@ class LocalReplica:
         tp = spec.weights.tp
         in_process = 1 if processes or spec.weights.device == "cuda" else tp
         with contextlib.ExitStack() as stack:
-            uri = stack.enter_context(contextlib.closing(Rendezvous(spec, HOST))).uri
+            self._rendezvous = rendezvous = [Rendezvous(spec, HOST)]  # the running group's, then a staged one's
+            stack.callback(lambda: rendezvous[0].close())
+            uri = rendezvous[0].uri
             self._threads = ThreadPoolExecutor(tp)
             stack.callback(self._threads.shutdown, wait=False)  # garbage collection may call it on one of them
             self.followers = [
@@ -50,15 +53,24 @@ class LocalReplica:
                 for rank in range(in_process, tp)
             ]
             lifelines = [follower.lifeline for follower in self.followers]
-            self.runners = [
-                stack.enter_context(contextlib.closing(_load(spec, rank, uri, lifelines, on_progress)))
+            self._shards = [
+                stack.enter_context(contextlib.closing(LocalShard(spec, rank, uri, lifelines, on_progress)))
                 for rank in range(in_process)
             ]
             self.weight_bytes = sum(runner.weight_bytes for runner in self.runners)
             self.weight_bytes += sum(follower.receive() for follower in self.followers)
             self._on_every_rank(BaseRunner.start)
             self.close = weakref.finalize(self, stack.pop_all().close)
-        self.spec = self.runners[0].spec  # with the sizes that a GPU has measured
+
+    @property
+    def runners(self) -> list[BaseRunner]:
+        """Lists the runners of this process's ranks."""
+        return [shard.runner for shard in self._shards]
+
+    @property
+    def spec(self) -> ReplicaSpec:
+        """Gives the spec, with the sizes that a GPU has measured."""
+        return self._shards[0].runner.spec
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +93,44 @@ class LocalReplica:
             with contextlib.suppress(ConnectionError):  # the pass itself fails if a rank has ended
                 follower.pipe.send_bytes(data)
         return self._on_every_rank(lambda runner: runner.forward(batch))
+
+    @contextlib.contextmanager
+    def staging(self, spec: ReplicaSpec) -> Iterator[None]:
+        """Loads other weights at the same TP size, for `swap`. When the block ends, those that do not run are freed."""
+        group = self.runners[0].group
+        self._rendezvous.append(staged := Rendezvous(spec, HOST))
+        try:
+            self._call_shards(partial(LocalShard.stage, spec=spec, uri=staged.uri))
+            yield
+        finally:
+            self._call_shards(LocalShard.discard)
+            self._rendezvous.pop(1 if self.runners[0].group is group else 0).close()
+            trim_heap()
+
+    def swap(self) -> None:
+        """Runs the staged weights, or else raises and runs the old ones. Either way it needs a new engine."""
+        try:
+            self._call_shards(LocalShard.swap)
+        except SetupError:
+            self._call_shards(LocalShard.swap)
+            raise
+
+    def _call_shards(self, method: Callable[[LocalShard], None]) -> None:
+        """Calls `method` on every rank at once, waits for all of them, and raises the fault that came first."""
+        for follower in self.followers:
+            with contextlib.suppress(ConnectionError):  # `receive` reports it
+                follower.pipe.send_bytes(CALL)
+                follower.pipe.send(method)
+        waits: list[Callable[[], object]] = [partial(method, self._shards[0])]
+        waits += [self._threads.submit(method, shard).result for shard in self._shards[1:]]
+        faults: list[Exception] = []
+        for each in [*waits, *(follower.receive for follower in self.followers)]:
+            try:
+                each()
+            except Exception as fault:
+                faults.append(fault)
+        if faults:
+            raise min(faults, key=lambda fault: isinstance(fault, ConnectionError))
 
     def _on_every_rank(self, work: Callable[[BaseRunner], T]) -> T:
         """Calls `work` on this process's ranks at once. Returns rank 0's result, or raises the first rank's fault."""
@@ -113,12 +163,12 @@ class FollowerProcess:
         self.pipe.send((spec, rank, uri))
 
     def receive(self) -> int:
-        """Waits for the size of the rank's weights, or raises its error."""
+        """Waits for the size of the rank's weights or for the end of a call, or raises its error."""
         try:
-            message: int | SetupError = self.pipe.recv()
+            message: int | Exception = self.pipe.recv()
         except (EOFError, ConnectionError):
             raise SetupError(RANK_ENDED) from None
-        if isinstance(message, SetupError):
+        if isinstance(message, Exception):
             raise message
         return message
 
@@ -128,27 +178,10 @@ class FollowerProcess:
         self.pipe.close()
 
 
-def _load(spec: ReplicaSpec, rank: int, uri: str, lifelines: list[Connection], on_progress: OnProgress) -> BaseRunner:
-    if spec.weights.device == "cuda":
-        select_gpu(local_gpu_ids()[rank])
-    if (group := open_group(spec, rank, uri, HOST)) and lifelines:
-        threading.Thread(target=_abort_when_one_ends, args=[lifelines, group], daemon=True).start()
-    return runner_class(spec)(spec, group, on_progress)
-
-
-def _abort_when_one_ends(lifelines: list[Connection], group: Group) -> None:
-    wait(lifelines)
-    group.abort()
-
-
 def _abort_on_failure(work: Callable[[BaseRunner], T], runner: BaseRunner) -> T:
     """Calls `work`. If it fails, the other ranks must not wait for this one."""
-    try:
+    with aborting_on_failure(runner):
         return work(runner)
-    except BaseException:
-        if runner.group:
-            runner.group.abort()
-        raise
 
 
 def _follow(leader: Connection, lifeline: Connection) -> None:
@@ -156,16 +189,23 @@ def _follow(leader: Connection, lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends it
     spec, rank, uri = leader.recv()
     try:
-        runner = _load(spec, rank, uri, [lifeline], lambda *_: None)
-        leader.send(runner.weight_bytes)
-        runner.start()
+        shard = LocalShard(spec, rank, uri, [lifeline], lambda *_: None)
+        leader.send(shard.runner.weight_bytes)
+        shard.runner.start()
     except SetupError as error:
         leader.send(error)
         return
     while True:
         if spec.spin:
             spin_until_readable(leader.fileno())
-        runner.forward(Batch.from_bytes(leader.recv_bytes()))
+        if (data := leader.recv_bytes()) != CALL:
+            shard.runner.forward(Batch.from_bytes(data))
+            continue
+        try:
+            leader.recv()(shard)
+            leader.send(0)
+        except (SetupError, ConnectionError) as error:
+            leader.send(error)
 
 
 if __name__ == "__main__":

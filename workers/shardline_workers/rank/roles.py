@@ -262,7 +262,7 @@ class Leader(Rank):
             case rpc.Discard(keep):
                 self._endpoint.keep(keep)
                 self._shards.discard(keep)
-                for unused in self._rendezvous.keys() - keep:
+                for unused in self._rendezvous.keys() - keep - self._shards.group_epochs:
                     self._rendezvous.pop(unused).close()
                 return self._shards.status()
             case rpc.HoldAdapters(_, unusable):

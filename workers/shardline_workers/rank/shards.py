@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from weakref import WeakKeyDictionary
 
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
@@ -48,6 +49,7 @@ class Shards:
         self._lock = threading.Lock()
         self._numa = NumaBinding()
         self._held: dict[int, BaseRunner] = {}
+        self._staged_as = WeakKeyDictionary[BaseRunner, int]()  # the epoch of each one's TP group
         self._starting: set[BaseRunner] = set()
         self.running: dict[int, BaseRunner] = {}  # those that have been started, and so have a KV cache
         self.current: BaseRunner | None = None
@@ -55,6 +57,11 @@ class Shards:
     @property
     def ranks_in_use(self) -> int:
         return max((runner.spec.weights.tp for runner in list(self.running.values())), default=0)
+
+    @property
+    def group_epochs(self) -> set[int]:
+        """Lists the epochs whose rendezvous is in use. A shard that takes new weights in place keeps its group."""
+        return {self._staged_as[runner] for runner in list(self._held.values())}
 
     @property
     def _threads(self) -> int:
@@ -93,26 +100,42 @@ class Shards:
             if job.aborted.is_set():
                 runner.close()
                 raise CancelledError
-            self._held[order.epoch] = runner
+            self._held[order.epoch], self._staged_as[runner] = runner, order.epoch
         trim_heap()
         return Staged(self.status(), read, seconds, peak.bytes, peak.bytes - peak.before, runner.unusable_adapters)
 
     def swap(self, epoch: int | None, overlap: bool = False) -> None:
         """Makes a shard current, even if it raises. Without `overlap`, the others first give up their devices."""
+        if epoch is not None and not overlap and self._exchange(epoch):
+            self.require_current().test_step()
+            return
         self.current = None if epoch is None else self._held.get(epoch)
-        with _aborting_on_failure(self.current):
+        with aborting_on_failure(self.current):
             for other in () if overlap else set(self.running) - {epoch}:
                 self.running.pop(other).stop()
             if epoch is not None and self.current and epoch not in self.running:
                 self.running[epoch] = self.current
                 self.current.start()
 
+    def _exchange(self, epoch: int) -> bool:
+        """Has the one running shard take a staged epoch's weights in place, and give it its own, if it can."""
+        if len(self.running) != 1 or epoch not in self._held:
+            return False
+        [(before, runner)], staged = self.running.items(), self._held[epoch]
+        with aborting_on_failure(runner):
+            if not runner.exchange(staged):
+                return False
+        with self._lock:
+            self._held |= {epoch: runner, before: staged}
+            self.running, self.current = {epoch: runner}, runner
+        return True
+
     def start(self, epoch: int) -> None:
         """Starts a shard ahead of its swap. Its first step faults in a page for each KV head, which is slow."""
         with self._lock:
             self._starting.add(runner := self._held[epoch])
         try:
-            with _aborting_on_failure(runner):
+            with aborting_on_failure(runner):
                 runner.start()
             with self._lock:
                 if self._held.get(epoch) is runner:
@@ -167,7 +190,7 @@ class Shards:
 
 
 @contextlib.contextmanager
-def _aborting_on_failure(runner: BaseRunner | None) -> Iterator[None]:
+def aborting_on_failure(runner: BaseRunner | None) -> Iterator[None]:
     """Keeps the other ranks from waiting for a shard that could not start."""
     try:
         yield

@@ -1,7 +1,10 @@
 """Defines the sources of weights, each pinned so that it cannot change unnoticed. It does not import torch."""
 
+import contextlib
 import json
 import re
+import secrets
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from shardline_core.errors import SetupError
+from shardline_core.storage.file import PlainFile
 from shardline_core.storage.keys import Key
 from shardline_core.storage.location import Location
 from shardline_core.storage.stamps import Stamps
@@ -199,16 +203,62 @@ class Dummy(Pinned, frozen=True):
         return "random weights"
 
 
+class Sent(Files, frozen=True):
+    """Pins the tensors that a trainer sent, which stay in shared memory on the node that received them."""
+
+    id: str
+    base: "Source"  # the model that was last loaded. It has the tensors that a trainer does not hold as parameters
+    remote: Location | None = None  # where other nodes read them
+
+    @classmethod
+    def pin(cls, memory: Path, base: "Source") -> "Sent":
+        """Pins a `MemoryFile` by its path."""
+        location = Location(str(memory.parent))
+        with open_store(location) as store:
+            stamps = Stamps.take(store, [memory.name])
+        base = base.original if isinstance(base, Calibrated) else base
+        return cls(location, stamps, secrets.token_hex(16), base.base if isinstance(base, Sent) else base)
+
+    @property
+    def identity(self) -> object:
+        return self.id
+
+    @property
+    def concurrency(self) -> int:
+        return self.remote.readers if self.remote else 1
+
+    def describe(self) -> str:
+        return f"update {self.id[:8]} of {self.base.describe()}"
+
+    def check_unchanged(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self.open(cleanup)
+
+    def open(self, cleanup: contextlib.ExitStack, stop: threading.Event | None = None) -> PlainFile:
+        """Opens the memory itself if it is on this node, and otherwise its holder's stream."""
+        name, cause = self.stamps.files[0].name, "the process that held it has ended."
+        with contextlib.suppress(SetupError):
+            store = cleanup.enter_context(open_store(self.location, stop))
+            return PlainFile(store, name, self.stamps.check(store)[name])
+        if self.remote:
+            try:
+                store = cleanup.enter_context(open_store(self.remote, stop))
+                return PlainFile(store, name, store.stat(name))
+            except SetupError as error:
+                cause = str(error)
+        raise SetupError(f"The {self.describe()} cannot be read: {cause} Send the weights again, or load a source.")
+
+
 class Calibrated(Save, frozen=True):
     """Pins the cached save that holds the result of calibrating another source."""
 
-    original: Folder | Gguf | Tensorized | Save | HubModel | Dummy
+    original: Folder | Gguf | Tensorized | Save | HubModel | Dummy | Sent
 
     def describe(self) -> str:
         return self.original.describe()
 
 
-Source = Folder | Gguf | Tensorized | Save | Calibrated | HubModel | Dummy
+Source = Folder | Gguf | Tensorized | Save | Calibrated | HubModel | Dummy | Sent
 
 
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
