@@ -49,6 +49,7 @@ class Draining(TypedDict, total=False):
 
 class Change(Draining, total=False):
     model: str | None  # the name or an alias of the model to change
+    in_flight: Literal["finish", "continue"] | None  # whether open requests end on the old weights, or go on under new
 
 
 class Client:
@@ -163,6 +164,13 @@ class Client:
 
     def wake(self, *, model: str | None = None, wait: bool = True) -> Operation:
         return self._start("wake", wait, model=model)
+
+    def pause(self, *, model: str | None = None, wait: bool = True) -> Operation:
+        """Stops generating until `resume`. Open requests are kept, and new ones wait."""
+        return self._start("pause", wait, model=model)
+
+    def resume(self, *, model: str | None = None, wait: bool = True) -> Operation:
+        return self._start("resume", wait, model=model)
 
     def flush_cache(self, *, model: str | None = None, wait: bool = True) -> Operation:
         return self._start("flush-cache", wait, model=model)

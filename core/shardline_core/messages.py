@@ -46,6 +46,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
     chosen: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
+    rank: int = 0  # of the chosen token, from 1. It is 0 if no `top` was asked for
 
 
 class PromptImage(Struct, frozen=True):

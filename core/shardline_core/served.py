@@ -66,6 +66,18 @@ class ServedModel(Struct, frozen=True, kw_only=True):
             raise ApiError(404, "model_not_found", message, "model")
         return self.adapters[name]
 
+    def successor(self, later: "ServedModel") -> "ServedModel | None":
+        """Returns what can go on with this model's replies in a later epoch: the same tokens must mean the same."""
+        view = next((each for each in (later, *later.adapters.values()) if each.adapter == self.adapter), None)
+        if (
+            view is None
+            or self.pooling
+            or view.pooling
+            or (view.vocab_size, view.images) != (self.vocab_size, self.images)
+        ):
+            return None
+        return view if view.tokenizer is self.tokenizer or view.lexicon.key == self.lexicon.key else None
+
     def shortened(self, context: int) -> "ServedModel":
         adapters = {name: adapter.shortened(context) for name, adapter in self.adapters.items()}
         return replace(self, max_model_len=context, adapters=adapters)

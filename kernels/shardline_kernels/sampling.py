@@ -36,6 +36,11 @@ class SampleSpec(NamedTuple):
     min_p: float
     key: int
 
+    @property
+    def cuts(self) -> bool:
+        """Says whether a draw may leave some tokens out."""
+        return bool(self.temperature and (self.top_k or self.top_p < 1 or self.min_p))
+
 
 class Penalties(NamedTuple):
     """A sequence's penalties and the tokens that they count. Only `repetition` counts the prompt, as in vLLM."""
@@ -63,11 +68,17 @@ class Choice(NamedTuple):
 
 
 class Query(NamedTuple):
-    """Asks for the model's own logprobs in a row: that of a token, and those of the `top` likeliest."""
+    """Asks for the logprobs in a row: that of a token, and those of the `top` likeliest.
+
+    They are the model's own, unless `processed`. The token is then a placeholder, and they are those of the
+    distribution that its choice drew from, whose likeliest never include a token that could not be drawn. A greedy
+    choice has no such distribution, so it gives its adjusted row at temperature 1, with nothing dropped.
+    """
 
     row: int
     token: int  # may be a placeholder for one of this step's choices
     top: int
+    processed: bool = False
 
 
 class Scores(NamedTuple):
@@ -75,6 +86,7 @@ class Scores(NamedTuple):
 
     chosen: float
     top: list[tuple[int, float]]  # likeliest first, and then by token
+    rank: int = 0  # one more than the tokens that are likelier than the chosen one; 0 if the query's `top` is 0
 
 
 class Sampled(NamedTuple):
@@ -127,8 +139,10 @@ class HostSampler:
                 _adjust(row, choice)
             tokens = self._kernels.sample(torch.from_numpy(adjusted), [choice.spec for choice in choices])
         scores = [
-            _score(rows[row], log_sums[row], token if token >= 0 else tokens[placeholder(token)], top)
-            for row, token, top in queries
+            _score_draw(adjusted[index := placeholder(token)], choices[index].spec, tokens[index], top)
+            if processed
+            else _score(rows[row], log_sums[row], token if token >= 0 else tokens[placeholder(token)], top)
+            for row, token, top, processed in queries
         ]
         return lambda: Sampled(finite, tokens, scores)
 
@@ -159,7 +173,22 @@ def _adjust(row: Row, choice: Choice) -> None:
         np.minimum(row, _CEILINGS.take(choice.allowed.view(np.uint8), axis=0).ravel()[: len(row)], out=row)
 
 
-def _score(row: Row, log_sum: float, token: int, count: int) -> Scores:
+def _score_draw(row: Row, spec: SampleSpec, token: int, count: int) -> Scores:
+    """Scores a token in the distribution that `spec` makes of an adjusted row, in float64."""
+    if token < 0:
+        return Scores(math.nan, [])
+    scaled = (row.astype(np.float64) - row.max()) / (spec.temperature or 1)
+    if spec.cuts:
+        ordered = np.sort(scaled[scaled >= math.log(spec.min_p)] if spec.min_p else scaled)[::-1]
+        ordered = ordered[ordered >= ordered[min(spec.top_k, len(ordered)) - 1]]  # with a top_k of 0, the last
+        mass = np.exp(ordered).cumsum()
+        least = ordered[mass.searchsorted(spec.top_p * mass[-1]) if spec.top_p < 1 else -1]
+        scaled[scaled < min(least, scaled[token])] = -math.inf  # the kernel rounds otherwise, and did keep the token
+    scores = _score(scaled, math.log(np.exp(scaled).sum()), token, count)
+    return scores._replace(top=[each for each in scores.top if each[1] > -math.inf])
+
+
+def _score(row: NDArray[np.floating], log_sum: float, token: int, count: int) -> Scores:
     likeliest = torch.from_numpy(row).topk(min(count, len(row))).indices.tolist() if count else []
     top = [(other, float(row[other]) - log_sum) for other in sorted(likeliest, key=lambda other: (-row[other], other))]
-    return Scores(float(row[token]) - log_sum, top)
+    return Scores(float(row[token]) - log_sum, top, count and 1 + int(np.count_nonzero(row > row[token])))

@@ -18,6 +18,7 @@ from shardline_core.settings import ServeSettings
 from shardline_router.admin.autoscaling import autoscale, report_demand
 from shardline_router.admin.routes import AdminRoutes
 from shardline_router.admin.status import StatusRoutes
+from shardline_router.admin.trainer import TrainerRoutes
 from shardline_router.connections import Connection, IdleConnections, note_requests
 from shardline_router.dashboard.routes import DashboardRoutes
 from shardline_router.deployments import Deployment
@@ -32,7 +33,7 @@ from shardline_router.protocols.middleware import require_keys, shape_errors, tr
 from shardline_router.protocols.openai.routes import OpenAIRoutes
 from shardline_router.protocols.pooling.routes import PoolingRoutes
 from shardline_router.protocols.responses.routes import ResponsesRoutes
-from shardline_router.tls import load_tls
+from shardline_router.tls import Tls, load_tls
 
 if TYPE_CHECKING:
     from shardline_cluster.control.actor import ControllerActor
@@ -76,7 +77,8 @@ class Router:
         trace_requests(self._app, frontend.meters)  # after the others, so that it sees what they refuse
         self._app.middlewares.insert(0, note_requests)
         self._grpc: GrpcServer | None = None
-        self._runner: web.AppRunner | None = None
+        self._trainer = TrainerRoutes(frontend, self._admin)
+        self._runners: list[web.AppRunner] = []
         self._listeners: list[asyncio.Server] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._autoscalers: dict[Deployment, asyncio.Task[None]] = {}
@@ -98,7 +100,12 @@ class Router:
         message = f"An operator removed the model {quote(deployment.name)} before the reply was complete."
         await deployment.fleet.close(ApiError(503, "forced_change", message))
 
-    async def start(self, sockets: list[socket.socket], grpc_sockets: Sequence[socket.socket] = ()) -> None:
+    async def start(
+        self,
+        sockets: list[socket.socket],
+        grpc_sockets: Sequence[socket.socket] = (),
+        trainer_sockets: Sequence[socket.socket] = (),
+    ) -> None:
         """Serves on sockets that are already listening. Add the first models before it."""
         tls = load_tls(self._settings)
         if grpc_sockets:
@@ -106,15 +113,22 @@ class Router:
             await self._grpc.start(grpc_sockets, tls)
         logger.addFilter(_is_not_malformed_http)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
-        await self._runner.setup()
         self._tasks = [
             asyncio.create_task(report_demand(self.deployments, self._controller)),
             asyncio.create_task(self._frontend.keyring.follow_file()),
         ]
-        assert self._runner.server
+        await self._listen(self._app, sockets, tls)
+        if trainer_sockets:
+            await self._listen(self._trainer.application(), trainer_sockets, tls)
+
+    async def _listen(self, app: web.Application, sockets: Sequence[socket.socket], tls: Tls | None) -> None:
+        self._runners.append(
+            runner := web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
+        )
+        await runner.setup()
+        assert runner.server
         options = {"auto_decompress": False, "access_log": None, "logger": logger, "read_bufsize": _READ_BYTES}
-        connect = partial(Connection, self._runner.server, IdleConnections(), **options)
+        connect = partial(Connection, runner.server, IdleConnections(), **options)
         secure: dict[str, Any] = {"ssl": tls.context, "ssl_handshake_timeout": HEADER_SECONDS} if tls else {}
         for listener in sockets:
             # Its connections inherit this, so the kernel ends one whose client has stopped reading.
@@ -140,7 +154,7 @@ class Router:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def _has_requests_to_finish(self) -> bool:
-        down = [each for each in self.deployments.all if not each.fleet.healthy]
+        down = [each for each in self.deployments.all if not each.fleet.healthy or each.fleet.published.paused]
         stuck = sum(each.requests.total for each in down)
         return len(down) < len(self.deployments.all) and self._frontend.limiter.open_requests > stuck
 
@@ -152,9 +166,9 @@ class Router:
         self._admin.close()
         for listener in self._listeners:
             listener.close()
-        closing = [self._runner.cleanup()] if self._runner else []
+        closing = [runner.cleanup() for runner in self._runners]
         closing += [self._grpc.close(_SHUTDOWN_SECONDS)] if self._grpc else []
-        self._runner = self._grpc = None
+        self._runners, self._grpc = [], None
         await asyncio.gather(*closing)
         self._responses.close()
         self._frontend.close()

@@ -32,6 +32,14 @@ DRAIN_FLAGS = (
     click.option("--force", is_flag=True, help="Past --drain-seconds, end the requests instead."),
     click.option("--timeout-seconds", type=float, help="Cancel the operation if it runs longer than this."),
 )
+CHANGE_FLAGS = (
+    *DRAIN_FLAGS,
+    click.option(
+        "--in-flight",
+        type=click.Choice(["finish", "continue"], False),
+        help="Whether open requests finish on the old weights, as by default, or continue under the new ones.",
+    ),
+)
 ADAPTER_DRAIN_FLAGS = (
     drain_seconds_flag(help="How long to wait for the old adapter's requests. Past that, a later change frees it."),
     *DRAIN_FLAGS[1:],
@@ -175,7 +183,7 @@ def remove_model(client: Client, name: str | None, model: str | None, **paramete
     click.option("--hf-overrides", type=JsonObject(), help="JSON that replaces values of the config."),
     click.option("--load-format", help="auto, safetensors, tensorizer or dummy."),
     click.option("--readers", type=int, help="Reads that a rank runs at once."),
-    *DRAIN_FLAGS,
+    *CHANGE_FLAGS,
 )
 def load(client: Client, source: str, **parameters: Any) -> Operation:
     """Serve other weights, or another model: a hub id, a folder, a file or a URI."""
@@ -186,7 +194,7 @@ def load(client: Client, source: str, **parameters: Any) -> Operation:
 @operation(
     click.argument("scheme"),
     click.option("--calibrate", help="Fit four-bit weights to text: auto, or a text or JSONL file of the server's."),
-    *DRAIN_FLAGS,
+    *CHANGE_FLAGS,
 )
 def quantize(client: Client, scheme: str, calibrate: str | None, **parameters: Any) -> Operation:
     """Quantize the source's weights anew: none, int8, int4-32, int4-64, int4-128, fp8 or auto."""
@@ -194,7 +202,7 @@ def quantize(client: Client, scheme: str, calibrate: str | None, **parameters: A
     return client.quantize(scheme, calibrate=text, **parameters, wait=False)
 
 
-@operation(click.argument("tp", type=int), *DRAIN_FLAGS)
+@operation(click.argument("tp", type=int), *CHANGE_FLAGS)
 def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
     """Change the number of ranks in each replica."""
     return client.reshard(tp, **parameters, wait=False)
@@ -211,7 +219,7 @@ def scale(client: Client, replicas: str, **parameters: Any) -> Operation:
     return client.scale(replicas, **parameters, wait=False)
 
 
-@operation(*DRAIN_FLAGS)
+@operation(*CHANGE_FLAGS)
 def rollback(client: Client, **parameters: Any) -> Operation:
     """Go back to the state before the last load, quantize, reshard or rollback.
 
@@ -264,6 +272,18 @@ def sleep(client: Client, **parameters: Any) -> Operation:
 def wake(client: Client, model: str | None) -> Operation:
     """Serve again after `sleep`."""
     return client.wake(model=model, wait=False)
+
+
+@operation()
+def pause(client: Client, model: str | None) -> Operation:
+    """Stop generating. Open requests are kept, and new ones wait."""
+    return client.pause(model=model, wait=False)
+
+
+@operation()
+def resume(client: Client, model: str | None) -> Operation:
+    """Go on generating after `pause`."""
+    return client.resume(model=model, wait=False)
 
 
 @operation()

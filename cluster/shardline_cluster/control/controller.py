@@ -12,6 +12,7 @@ from shardline_cluster.blocking import off_loop
 from shardline_cluster.control.cancellation import Cancellation
 from shardline_cluster.control.desired import DesiredState, Outcome
 from shardline_cluster.control.host import Host
+from shardline_cluster.control.in_flight import carrying_requests
 from shardline_cluster.control.keeper import SourceKeeper
 from shardline_cluster.control.planner import DeploymentPlan, OnProgress
 from shardline_cluster.control.publisher import Listing, Publisher
@@ -59,6 +60,7 @@ class Controller:
         self.publisher = Publisher(self.supervisor)
         self.retirement = Retirement(self.supervisor, self.publisher, service)
         self.publisher.has_served, self.publisher.changing = has_served, bool(state.pending)
+        self.publisher.paused = state.paused
         self.publisher.list_models(*(plan.served for plan in (state.plan, state.pending) if plan))
         self.tenant = host.tenants[listing.id] = Tenant(listing, self.publisher, host)
 
@@ -139,6 +141,9 @@ class Controller:
         match command:
             case commands.TakeOver():
                 return [], {}
+            case commands.Pause() | commands.Resume():
+                self.publisher.paused = self._state.paused = isinstance(command, commands.Pause)
+                return [], {}
             case commands.Save():
                 await cancellable(self.tenant.require_replica(draining.seconds))
                 return await self._save(command)
@@ -179,7 +184,8 @@ class Controller:
         with self._showing_progress() as on_progress:
             plan = await cancellable(off_loop(self._make_plan, command, cluster, on_progress))
         plan = await cancellable(off_loop(self._planner.carry_adapters, now, plan))
-        outcome = await self._change(plan, draining)
+        async with carrying_requests(self.publisher, now, plan, command):
+            outcome = await self._change(plan, draining)
         self._state.previous = now
         return outcome
 
@@ -267,7 +273,8 @@ class Controller:
         outcome: Outcome = [], {"adapter": new[0].id} if new else {}
         await self._list_adapters(plan, (self.operation_id, outcome))
         try:
-            used = await self.cancellation.run(self.publisher.drain_adapters(draining.seconds, force=False))
+            seconds = 0 if self.publisher.paused else draining.seconds  # no request would end, and a resume would wait
+            used = await self.cancellation.run(self.publisher.drain_adapters(seconds, force=False))
         except ApiError:  # it was cancelled. The ranks still hold the earlier adapters, so only the names go back
             await self._list_adapters(plan.with_adapters(before.adapters, plan.desired.spec.adapters), None)
             await self._free_adapters(await self.publisher.drain_adapters(0, force=False))

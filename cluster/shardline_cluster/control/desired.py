@@ -37,6 +37,7 @@ class DesiredState:
     limits: ReplicaLimits
     replicas: int
     asleep: bool = False
+    paused: bool = False
     previous: DeploymentPlan | None = None  # the plan that a rollback returns to
     pending: DeploymentPlan | None = None  # the target of a change in progress; streams may have begun on it
     saving: SaveRequest | None = None  # a save in progress, whose files a restarted controller removes

@@ -54,6 +54,8 @@ class Publication(Struct, frozen=True, kw_only=True):
     busy: bool = False  # an operation is running or queued
     operation: str = ""  # the one that is running, as "quantize (op-1234abcd)"
     changing: bool = False  # replicas are draining in turn, so a request waits for room instead of being refused
+    paused: bool = False  # the router keeps every request, and gives the replicas none
+    continue_on: int = 0  # an epoch that a change is going to. Open requests hold up no drain, and move once it serves
     evicting: bool = False  # the requests of adapters that are no longer listed must end now
     held: bool = False  # its replicas are about to stop, so new requests wait in the router and reach none of them
     closed: bool = False  # it is being removed, so it is not listed and new and waiting requests get a 404
@@ -78,7 +80,8 @@ class Publisher:
         self.supervisor, self.revision = supervisor, supervisor.revision
         self._report = RouterReport()
         self.has_served = self.busy = self.changing = self._evicting = False
-        self.held = self.closed = False
+        self.held = self.closed = self.paused = False
+        self.continue_on = 0
         self.operation = self.start_error = ""
         self._models: tuple[ServedModel, ...] = ()
         self._models_revision = 0
@@ -97,6 +100,8 @@ class Publisher:
             busy=self.busy,
             operation=self.operation,
             changing=self.changing,
+            paused=self.paused,
+            continue_on=self.continue_on,
             evicting=self._evicting,
             held=self.held,
             closed=self.closed,

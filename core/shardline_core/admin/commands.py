@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct, field
 
 from shardline_core.body import Shape
+from shardline_core.errors import invalid
 
 DRAIN_SECONDS = 120.0
 
@@ -16,21 +17,31 @@ class Command(Shape, frozen=True, kw_only=True):
     """Serves as the base of the admin commands.
 
     Open requests get `drain_seconds` to end, and `force` then cuts them off. An operation that has run for
-    `timeout_seconds` is cancelled.
+    `timeout_seconds` is cancelled. With `in_flight` set to continue, open requests go on under the new weights.
     """
 
     route: ClassVar[str]
+    changes_weights: ClassVar[bool] = False
 
     model: Name | None = None  # the name or an alias of the model that it is for; the first model by default
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = DRAIN_SECONDS
     force: bool = False
     timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] | None = None
+    in_flight: Literal["finish", "continue"] | None = None  # finish by default
+
+    @classmethod
+    def check_fields(cls, fields: dict[str, Any]) -> None:
+        if fields.get("in_flight") == "continue" and not cls.changes_weights:
+            raise invalid(
+                "in_flight", f"in_flight can be continue only in a change of the weights, not in {cls.route}."
+            )
 
 
 class LoadModel(Command, frozen=True, kw_only=True):
     """Loads other weights while serving."""
 
     route = "load"
+    changes_weights = True
 
     source: Name
     key_file: Name | None = None
@@ -46,6 +57,7 @@ class Quantize(Command, frozen=True, kw_only=True):
     """Quantizes the served weights."""
 
     route = "quantize"
+    changes_weights = True
 
     scheme: Annotated[str, Meta(max_length=32)]
     calibrate: Name | None = None  # auto, or a text or JSONL file
@@ -55,6 +67,7 @@ class Reshard(Command, frozen=True, kw_only=True):
     """Changes the tensor-parallel size."""
 
     route = "reshard"
+    changes_weights = True
 
     tp: Annotated[int, Meta(ge=1, le=4096)]
 
@@ -88,6 +101,7 @@ class Rollback(Command, frozen=True, kw_only=True):
     """Returns to the previous weights. With `force`, it soon cancels what is ahead of it, apart from a save."""
 
     route = "rollback"
+    changes_weights = True
 
 
 class Save(Command, frozen=True, kw_only=True):
@@ -150,6 +164,18 @@ class Wake(Command, frozen=True, kw_only=True):
     route = "wake"
 
 
+class Pause(Command, frozen=True, kw_only=True):
+    """Stops generating until the next resume. Open requests are kept, and new ones wait."""
+
+    route = "pause"
+
+
+class Resume(Command, frozen=True, kw_only=True):
+    """Goes on generating after a pause."""
+
+    route = "resume"
+
+
 class FlushCache(Command, frozen=True, kw_only=True):
     """Empties every replica's prefix cache."""
 
@@ -180,5 +206,19 @@ class Submission(Struct, frozen=True):
         return {"request_id": self.request_id}
 
 
-COMMANDS = (LoadModel, Quantize, Reshard, Scale, Rollback, Save, AddAdapter, Sleep, Wake, FlushCache, Rpc)
+COMMANDS = (
+    LoadModel,
+    Quantize,
+    Reshard,
+    Scale,
+    Rollback,
+    Save,
+    AddAdapter,
+    Sleep,
+    Wake,
+    Pause,
+    Resume,
+    FlushCache,
+    Rpc,
+)
 RPC_METHODS = ("checksum", "memory")

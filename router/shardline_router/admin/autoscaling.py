@@ -31,6 +31,8 @@ async def autoscale(deployment: Deployment, controller: "ControllerActor") -> No
         state = fleet.state
         if state.min_replicas == state.max_replicas or state.asleep or fleet.published.busy or fleet.needs_start:
             continue
+        if fleet.published.paused:  # its replicas are idle whatever the load
+            continue
         load = fleet.measure_load()
         wanted = state.limits.clamp(autoscaler.decide(time.monotonic(), load))
         if wanted != load.replicas:

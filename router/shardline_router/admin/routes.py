@@ -79,6 +79,14 @@ class AdminRoutes:
             trace.code = operation.error.code
         return json_response(operation, status)
 
+    async def perform(self, command: Command, user: str, request: web.Request) -> Operation:
+        """Runs a command for another route, and returns once it is done. Raises ApiError if it fails."""
+        submission = Submission(command, user, request.remote, trace.id if (trace := current.get()) else "")
+        operation, status = await self._until_ended(await self._controller.submit.remote(submission))
+        if operation.error:
+            raise ApiError(status, operation.error.code, operation.error.message)
+        return operation
+
     def _add_model(self, fields: dict[str, Any]) -> Command:
         """Gathers the settings that stand beside `name` and `source`, and checks them before anything is queued."""
         timing: dict[str, Any] = {key: fields.pop(key) for key in _TIMING if key in fields}

@@ -95,6 +95,7 @@ def _describe_model(deployment: Deployment) -> dict[str, object]:
         "aliases": settings.model_names[1:],
         "task": fleet.model.task,
         "status": deployment.status,
+        "paused": fleet.published.paused,
         "error": deployment.error,
         "routing": settings.routing,
         "max_queue": settings.max_queue,

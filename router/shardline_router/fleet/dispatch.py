@@ -1,7 +1,8 @@
 """Keeps the sequences of each open request running on some replica.
 
 A request's prompt, parameters and tokens so far describe it wholly, so a sequence can move at any moment: when its link
-is lost, when it is suspected of crashing replicas, and when a replica joins or leaves. Its KV follows it if it can.
+is lost, when it is suspected of crashing replicas, and when a replica joins or leaves. Its KV follows it if it can. It
+moves in the same way to other weights. A pause takes it off its link, and after a resume it finds its blocks cached.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from msgspec import Struct
 
 from shardline_core.errors import ApiError
 from shardline_core.messages import PAUSED, Prefetch
+from shardline_core.served import ServedModel
 from shardline_router.fleet.balancer import Balancer, Ticket
 from shardline_router.fleet.hot_prefixes import HotPrefixes
 from shardline_router.fleet.link import Link
@@ -69,6 +71,7 @@ class Dispatcher:
         self._handed_over: dict[str, tuple[float, int]] = {}  # by such a replica, when and how many tokens
         self.lacking: dict[str, Collection[str]] = {}  # by replica, the adapters that it could not load
         self.failovers = self.handovers = 0
+        self._paused = False
 
     @property
     def requests(self) -> set[RequestState]:
@@ -113,9 +116,37 @@ class Dispatcher:
             if self._trial and self._trial.request is request:
                 asyncio.get_running_loop().call_soon(self.on_report, self._trial.link)
 
+    def set_paused(self, paused: bool) -> None:
+        """Parks every request until the operator resumes, or sends them all back to the replicas."""
+        if paused != self._paused:
+            self._paused, self._trial = paused, None
+            for request in sorted(self.requests, key=lambda request: request.number):
+                self._unpark(request)  # so that the time for which it may be parked begins again
+                self._withdraw(request.unfinished.values())
+            self._review()
+
+    def continue_on(self, model: ServedModel) -> None:
+        """Moves the requests of other epochs to this model, whose replicas compute their KV again."""
+        for request in sorted(self.requests, key=lambda request: request.number):
+            if (
+                request.epoch != model.epoch
+                and (view := request.tokenized.model.successor(model))
+                and request.fits(view)
+            ):
+                self._withdraw(request.unfinished.values())
+                request.switch(view)
+                self._trial = None
+        self._review()
+
     def before_pause(self, link: Link) -> None:
-        """Gives an epoch's last link all that is parked for the epoch, since it may never be served again."""
-        if not set(self.taking.get(link.epoch, ())) - {link.replica}:
+        """Prepares for a link to drain. If its sequences are to continue under new weights, it need not finish them.
+
+        Otherwise an epoch's last link gets all that is parked for the epoch, since it may never be served again.
+        """
+        if self._fleet.published.continue_on:
+            self._trial = None
+            self._withdraw(link.sequences.values())
+        elif not self._paused and not set(self.taking.get(link.epoch, ())) - {link.replica}:
             if self._trial and self._trial.link is link:
                 self._trial = None
             for request in [request for request in self.parked if request.epoch == link.epoch]:
@@ -197,6 +228,11 @@ class Dispatcher:
     def _review(self) -> None:
         """Works out which replicas take which epoch, and finds a place for whatever is parked."""
         self._list_takers()
+        if not self._paused:
+            self._place_parked()
+        self._fleet.notify()
+
+    def _place_parked(self) -> None:
         suspects = (each for each in self.parked if each.crashes >= SUSPECT_CRASHES and each.epoch in self._running)
         if self._trial is None and self._settling is None and (suspect := next(suspects, None)):
             self._try_alone(suspect)
@@ -206,7 +242,6 @@ class Dispatcher:
         for link in self._links.values():
             if (link.leaving or link.role == "prefill") and not (self._trial and self._trial.link is link):
                 self._hand_over(link)
-        self._fleet.notify()
 
     def _resume(self, request: RequestState, among: Collection[str]) -> None:
         self._unpark(request)
@@ -253,9 +288,7 @@ class Dispatcher:
         link = min((self._links[name] for name in self._running[request.epoch]), key=lambda link: len(link.sequences))
         what = "A request that was present at two crashes is tried alone on replica %s"
         logger.warning(what, link.replica, extra=request.trace.tag)
-        for sequence in [*link.sequences.values(), *request.unfinished.values()]:
-            self._recall(sequence)
-            self._park(sequence.request)
+        self._withdraw([*link.sequences.values(), *request.unfinished.values()])
         self._resume(request, [link.replica])
         goals = {index: len(each.generated) + TRIAL_TOKENS for index, each in request.unfinished.items()}
         self._trial = _Trial(request, link, goals)
@@ -322,13 +355,20 @@ class Dispatcher:
         if sequence.link:
             sequence.link.recall(sequence)
 
+    def _withdraw(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in list(sequences):
+            self._recall(sequence)
+            self._park(sequence.request)
+
     def _park(self, request: RequestState) -> None:
         if request not in self.parked:
             self.parked[request] = asyncio.get_running_loop().call_later(self._failover_seconds, self._give_up, request)
 
     def _give_up(self, request: RequestState) -> None:
-        if any(request.epoch in link.epochs for link in self._links.values()):  # it is only waiting for trials to end
-            self.parked[request] = asyncio.get_running_loop().call_later(self._failover_seconds, self._give_up, request)
+        kept = self._paused or self._fleet.published.continue_on
+        if kept or any(request.epoch in link.epochs for link in self._links.values()):  # or it waits for trials to end
+            seconds = max(self._failover_seconds, SETTLE_SECONDS) if kept else self._failover_seconds
+            self.parked[request] = asyncio.get_running_loop().call_later(seconds, self._give_up, request)
         else:
             what = f"Its replica was lost, and no other took the request within {self._failover_seconds:g} s"
             request.fail(replica_lost(what))

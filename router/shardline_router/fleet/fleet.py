@@ -103,7 +103,7 @@ class Fleet:
 
     @property
     def waiting_requests(self) -> int:
-        """Counts the requests that wait in the router, for a change to end or for a replica to start."""
+        """Counts the requests that wait in the router, for a change or a pause to end or for a replica to start."""
         return self._waiting.total + len(self.dispatcher.parked)
 
     def follow(self, published: Publication) -> None:
@@ -113,6 +113,9 @@ class Fleet:
         if published.start_error:
             self.start_error, self._distrusted_until = published.start_error, time.monotonic() + _DISTRUST_SECONDS
         self.update(published.state)
+        self.dispatcher.set_paused(published.paused)
+        if published.continue_on == self.state.epoch:
+            self.dispatcher.continue_on(self.model)
         for request in () if published.changing else self.stranded():
             request.fail(replica_lost("Its replica was lost, and no other serves those weights now"))
         message = "An operator forced the removal of its adapter before the reply was complete."
@@ -121,7 +124,8 @@ class Fleet:
 
     def stranded(self) -> list[RequestState]:
         """Returns the requests that wait for an epoch which no replica will return to by itself."""
-        kept = () if self.state.asleep else {self.state.epoch, *(each.epoch for each in self.state.retired)}
+        asleep = self.state.asleep and not self.published.paused  # paused requests outlast a sleep
+        kept = () if asleep else {self.state.epoch, *(each.epoch for each in self.state.retired)}
         return [request for request in self.dispatcher.parked if request.epoch not in kept]
 
     def open_epochs(self) -> dict[int, int]:
@@ -209,6 +213,10 @@ class Fleet:
                 await self._wait_for_start(start_deadline - time.monotonic())
                 deadline, held = time.monotonic() + self._failover_seconds, None
                 continue
+            if self.published.paused:
+                await self._wait(None)
+                deadline, held = time.monotonic() + self._failover_seconds, None
+                continue
             taking = {epoch: replicas for epoch in self._models if (replicas := self._taking(epoch))}
             # The emptiest replicas decide, so that the load stays even while the fleet is partly changed.
             for epoch in sorted(taking, key=self._emptiness, reverse=True) if len(taking) > 1 else taking:
@@ -229,7 +237,7 @@ class Fleet:
 
     def takes(self, model: ServedModel, sequences: int) -> bool:
         """Tells whether a request for this model can go to `admit` now, or must wait for a change to go on."""
-        if self.needs_start or model.epoch not in self._models:  # its weights may be freed at any moment
+        if self.needs_start or self.published.paused or model.epoch not in self._models:  # it may be freed any moment
             return False
         replicas, listed = self._taking(model.epoch), self._models[model.epoch].adapters.values()
         if model.adapter and not any(each is model for each in listed):
@@ -299,7 +307,7 @@ class Fleet:
 
     async def _wait(self, seconds: float | None) -> None:
         if not self._waiting.allows(key := current_key(), 1, self.capacity):
-            raise overloaded(f"{self.capacity} requests wait for a change to end, or for a replica to start")
+            raise overloaded(f"{self.capacity} requests wait for a change or a pause to end, or for a replica to start")
         self._waiting.add(key, 1)
         try:
             with contextlib.suppress(TimeoutError):

@@ -4,15 +4,17 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shardline_core.errors import ApiError
 from shardline_core.hashing import block_hashes, root_hash
 from shardline_core.messages import Output, Pool, PromptImage, Sampling
+from shardline_core.served import ServedModel
 from shardline_router.api_keys.account import Account
 from shardline_router.fleet.balancer import Ticket
 from shardline_router.fleet.link import Link
@@ -109,15 +111,7 @@ class RequestState:
         self.replica = ""  # the one that began its first choice
         self.sequences: list[Sequence] = []
         self.outputs: list[OutputProcessor] = []  # one for each sequence; they outlive the `with` block
-        group = max(-(-len(tokenized.prompts) // _PLACEMENTS), _POOLED_GROUP if model.pooling else 1)
-        routed = _ROUTED_TOKENS // len(tokenized.prompts)
-        for number, prompt in enumerate(tokenized.prompts):
-            if not number % group:
-                long = 0 < model.short_tokens < len(prompt.tokens)
-                root = root_hash(model.version, tokenized.cache_salt, self.adapter, long)
-                # A prompt that is scored is computed whole, so no replica's cache is better than another's.
-                tokens = [] if prompt.sampling.score_prompt else prompt.tokens[:routed]
-                hashes = block_hashes(root, tokens, prompt.images)
+        for prompt, hashes in zip(tokenized.prompts, self._routing_hashes(model), strict=True):
             for choice in range(tokenized.choices):
                 index, sampling = len(self.sequences), tokenized.sampling(prompt, choice)
                 self.sequences.append(
@@ -132,6 +126,34 @@ class RequestState:
         self._early: dict[int, list[Delta]] = defaultdict(list)  # by prompt, those that wait for its logprobs
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
+
+    def _routing_hashes(self, model: ServedModel) -> Iterator[list[bytes]]:
+        """Yields the block hashes by which each prompt is placed. The prompts of a group share one list."""
+        prompts = self.tokenized.prompts
+        group = max(-(-len(prompts) // _PLACEMENTS), _POOLED_GROUP if model.pooling else 1)
+        for number, prompt in enumerate(prompts):
+            if not number % group:
+                long = 0 < model.short_tokens < len(prompt.tokens)
+                root = root_hash(model.version, self.tokenized.cache_salt, self.adapter, long)
+                # A prompt that is scored is computed whole, so no replica's cache is better than another's.
+                tokens = [] if prompt.sampling.score_prompt else prompt.tokens[: _ROUTED_TOKENS // len(prompts)]
+                hashes = block_hashes(root, tokens, prompt.images)
+            yield hashes
+
+    def fits(self, model: ServedModel) -> bool:
+        """Says whether that model's context has room for every unfinished sequence to go on."""
+        return all(len(each.prompt) + len(each.generated) < model.max_model_len for each in self.unfinished.values())
+
+    def switch(self, model: ServedModel) -> None:
+        """Binds it to other weights, which make its tokens from here on. None of its sequences may be on a link."""
+        self.epoch, hashes = model.epoch, list(self._routing_hashes(model))
+        for index, each in self.unfinished.items():
+            most = min(each.sampling.max_tokens, model.max_model_len - len(each.prompt))
+            each.sampling, each.hashes = (
+                replace(each.sampling, max_tokens=most),
+                hashes[index // self.tokenized.choices],
+            )
+            self.outputs[index].switch(model.version)
 
     def charge_to(self, account: Account, places: QueuePlaces) -> None:
         """Charges its key for its prompts and its queue places. Call it before any output can come."""

@@ -131,10 +131,12 @@ def _start(
 def _choose_ports(settings: ServeSettings, old: Launch | None) -> tuple[int, int | None]:
     """Returns the HTTP and gRPC ports. Raises SetupError unless each is free, or is the service's own."""
     held = {old.port, old.grpc_port} - {None} if old else set()
+    held |= {old.settings["trainer_port"]} - {0} if old and old.settings.get("trainer_routes") else set()
     port, grpc_port = settings.port, settings.grpc_port
     if old:
         port, grpc_port = port or old.port, (old.grpc_port or 0) if grpc_port == 0 else grpc_port
     free = replace(settings, port=0 if port in held else port, grpc_port=None if grpc_port in held else grpc_port)
+    free = replace(free, trainer_port=0 if free.trainer_port in held else free.trainer_port)
     with contextlib.closing(listen_for(free)) as sockets:
         return port or sockets.port, sockets.grpc[0].getsockname()[1] if sockets.grpc else grpc_port
 

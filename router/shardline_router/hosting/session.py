@@ -17,7 +17,7 @@ from shardline_core.errors import ApiError, SetupError
 from shardline_core.settings import ServeSettings
 from shardline_router.deployments import Deployment
 from shardline_router.hosting.replica_log import ProgressBars, ReplicaLog, SharedBars
-from shardline_router.hosting.sockets import Sockets, url_of
+from shardline_router.hosting.sockets import Sockets, is_loopback, url_of
 from shardline_router.metrics.trace import followed_model
 from shardline_router.processing.tools.round_trip import check_tool_calls
 from shardline_router.server import Router
@@ -66,7 +66,7 @@ class Session:
             for each in self.deployments if catalog.has_served else ():
                 with contextlib.suppress(ApiError):  # it has just been removed
                     await self._controller.submit.remote(Submission(TakeOver(model=each.name), "router"))
-            await router.start(sockets.http, sockets.grpc)
+            await router.start(sockets.http, sockets.grpc, sockets.trainer)
             await _until_one_ends(self._follow(catalog, bars), self._drain(), self._announce(sockets))
         finally:
             await uninterrupted(router.close())
@@ -135,6 +135,11 @@ class Session:
         await self._controller.note_serving.remote()
         gc.freeze()  # so that a collection does not walk every imported library between two tokens
         url = url_of(sockets.http[0].getsockname()[0], sockets.port, bool(self._settings.ssl_certfile))
+        if sockets.trainer:
+            host, port = sockets.trainer[0].getsockname()[:2]
+            log.info("The trainer routes are at %s", url_of(host, port, bool(self._settings.ssl_certfile)))
+            if not is_loopback(sockets.trainer):
+                log.warning("They take no key, so any machine that can reach that port can replace the weights")
         log.info("The dashboard is at %s/dashboard", url)
         log.info("Serving %s at %s", ", ".join(each.name for each in self.deployments), url)
         self.serving = True

@@ -14,34 +14,39 @@ BACKLOG = 4096
 
 
 class Sockets(NamedTuple):
-    """Holds the listening sockets for HTTP and gRPC."""
+    """Holds the listening sockets for HTTP, gRPC and the trainer routes."""
 
     http: list[socket.socket]
     grpc: list[socket.socket]
+    trainer: list[socket.socket]
 
     @property
     def port(self) -> int:
         return int(self.http[0].getsockname()[1])
 
     def close(self) -> None:
-        for each in (*self.http, *self.grpc):
+        for each in (*self.http, *self.grpc, *self.trainer):
             each.close()
 
 
 def listen_for(settings: ServeSettings) -> Sockets:
     host, loopback_only = settings.host, not (settings.api_key or settings.api_keys_file or settings.allow_anonymous)
     http = listen(host, settings.port, loopback_only)
-    return Sockets(
-        http, [] if settings.grpc_port is None else listen(host, settings.grpc_port, loopback_only, "--grpc-port")
-    )
+    grpc = [] if settings.grpc_port is None else listen(host, settings.grpc_port, loopback_only, "--grpc-port")
+    if not settings.trainer_routes:
+        return Sockets(http, grpc, [])
+    trainer = listen(settings.trainer_host, settings.trainer_port, False, "--trainer-port", "--trainer-host")
+    return Sockets(http, grpc, trainer)
 
 
-def listen(host: str, port: int, loopback_only: bool, flag: str = "--port") -> list[socket.socket]:
+def listen(
+    host: str, port: int, loopback_only: bool, flag: str = "--port", host_flag: str = "--host"
+) -> list[socket.socket]:
     """Returns a listening socket for each address of `host`, all on one port."""
     try:
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
-        raise SetupError(f"--host {host} is not an address or a known name.") from error
+        raise SetupError(f"{host_flag} {host} is not an address or a known name.") from error
     addresses = dict.fromkeys((family, str(address[0])) for family, _, _, _, address in found)
     if loopback_only and not all(ipaddress.ip_address(address).is_loopback for _, address in addresses):
         raise SetupError(
@@ -63,6 +68,10 @@ def listen(host: str, port: int, loopback_only: bool, flag: str = "--port") -> l
     if not sockets:
         raise SetupError(f"Cannot listen on {host}, port {port}: {reason}.")
     return sockets
+
+
+def is_loopback(sockets: list[socket.socket]) -> bool:
+    return all(ipaddress.ip_address(each.getsockname()[0]).is_loopback for each in sockets)
 
 
 def url_of(host: str, port: int, tls: bool) -> str:

@@ -22,7 +22,7 @@ _USUAL = Sampling(max_tokens=0)
 
 
 class RequestDefaults:
-    """Applies --generation-config, --override-generation-config, --default-chat-template-kwargs and --seed."""
+    """Applies the settings that give defaults: for sampling, the chat template's variables, logprobs and seeds."""
 
     def __init__(self, settings: ServeSettings) -> None:
         self._settings = settings
@@ -36,10 +36,12 @@ class RequestDefaults:
         defaults: dict[str, Any] = self._sampling(model)
         prompts = (self.conversation(each) if isinstance(each, Conversation) else each for each in request.prompts)
         seed = None if request.seed == -1 and not self._settings.strict_requests else request.seed
+        unset = {name: defaults[name] for name in request.unset if name in defaults}
+        processed = (request.logprobs_mode or self._settings.logprobs_mode) == "processed_logprobs"
         return replace(
             request,
             prompts=tuple(prompts),
-            sampling=replace(request.sampling, **{name: defaults[name] for name in request.unset if name in defaults}),
+            sampling=replace(request.sampling, processed_logprobs=processed, **unset),
             seed=self._seeds.getrandbits(64) if self._seeds and seed is None else seed,
         )
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Literal
 
 import msgspec
@@ -28,6 +28,7 @@ class Delta(Struct):
     calls: list[CallPart] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # those generated since the last delta
     stop: str | None = None  # the stop string that ended the choice
+    version: str = ""  # of the weights that made its last token, once the request has moved from those it began on
 
     @classmethod
     def joined(cls, deltas: "list[Delta]") -> "Delta":
@@ -44,7 +45,16 @@ class Delta(Struct):
             [replace(parts[0], arguments="".join(part.arguments for part in parts)) for parts in calls],
             list(chain.from_iterable(delta.tokens for delta in deltas)),
             deltas[-1].stop,
+            deltas[-1].version,
         )
+
+
+class VersionSpan(Struct, frozen=True):
+    """Says that one weights version made a choice's tokens from `start` up to, but not including, `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 class OutputProcessor:
@@ -63,6 +73,7 @@ class OutputProcessor:
         self._start = len(self._echo)
         self.tokens: list[int] = []
         self._sent_tokens = 0
+        self._switches: list[tuple[int, str]] = []  # how many tokens were out when each later version took over
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.accepted_drafts = self.rejected_drafts = 0
@@ -109,8 +120,21 @@ class OutputProcessor:
         if not (delta.text or delta.scored or delta.finish or delta.reasoning or delta.calls):
             return None
         delta.tokens, self._sent_tokens = self.tokens[self._sent_tokens :], len(self.tokens)
-        delta.stop = self._stops.matched
+        delta.stop, delta.version = self._stops.matched, self._switches[-1][1] if self._switches else ""
         return delta
+
+    def switch(self, version: str) -> None:
+        """Records that another weights version makes the tokens from here on."""
+        self._switches.append((len(self.tokens), version))
+
+    def versions(self, first: str) -> list[VersionSpan]:
+        """Lists the versions that made the tokens so far, given the one that the request began with."""
+        spans: list[VersionSpan] = []
+        for (start, version), (end, _) in pairwise([(0, first), *self._switches, (len(self.tokens), "")]):
+            if end > start:
+                start = spans.pop().start if spans and spans[-1].version == version else start
+                spans.append(VersionSpan(version, start, end))
+        return spans
 
     @cached_property
     def _parser(self) -> ReplyParser | None:

@@ -52,6 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
     default_max_tokens: int | None = None  # gives way to the context; None is all that the context leaves
     sampling: Sampling  # InputProcessor fills in its max_tokens, seed and bad_words from the fields here
     unset: frozenset[str] = frozenset()  # the fields of `sampling` for which the server may have other defaults
+    logprobs_mode: str | None = None  # by default the server's. RequestDefaults applies it to `sampling`
     seed: int | None = None
     stop: tuple[str, ...] = ()
     bad_words: tuple[str, ...] = ()  # none is empty

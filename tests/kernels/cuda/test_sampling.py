@@ -64,8 +64,22 @@ def test_logprobs_match_for_given_and_drawn_tokens(sample):
         ours, theirs = sample(logits, choices, queries)(), HOST(logits, choices, queries)()
         assert ours.tokens == [12]
         for a, b in zip(ours.scores, theirs.scores, strict=True):
-            assert [token for token, _ in a.top] == [token for token, _ in b.top]
+            assert ([token for token, _ in a.top], a.rank) == ([token for token, _ in b.top], b.rank)
             assert [a.chosen, *dict(a.top).values()] == pytest.approx([b.chosen, *dict(b.top).values()], abs=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 128_256 if ON_GPU else 301])
+def test_processed_logprobs_match_the_host(sample, width):
+    keys, logits = Random(width), (random(7, width) * 12).round() / 4  # with ties
+    usual = [each for each in SETTINGS if not 0 < each[0] < 1e-5]  # the router makes the others greedy
+    choices = [Choice(keys.randrange(7), SampleSpec(*each, keys.getrandbits(64))) for each in usual * 3]
+    changed = [each._replace(bias=[(0, 3.0)], banned=range(3, width)) for each in choices[:6]]
+    for some in (choices + changed, [plain(5, 0.7), plain(2, 1.3)]):  # the second copies no row, and sorts none
+        queries = [Query(each.row, placeholder(i), 4, i % 7 != 3) for i, each in enumerate(some)]
+        ours, theirs = sample(logits, some, queries)(), HOST(logits, some, queries)()
+        assert (ours.tokens, ours.finite) == (theirs.tokens, theirs.finite)
+        for a, b in zip(ours.scores, theirs.scores, strict=True):  # topk breaks ties in its own way
+            assert [a.chosen, *dict(a.top).values()] == pytest.approx([b.chosen, *dict(b.top).values()], abs=2e-5)
 
 
 def test_bias_penalties_and_bans_count_a_token_that_the_host_has_not_seen(sample):
@@ -106,7 +120,7 @@ def test_only_a_broken_row_has_no_token(sample, temperature):
     logits = torch.full((5, 37), -math.inf)
     logits[0, 36], logits[1, [0, 20]], logits[2, 5], logits[4] = 1, torch.tensor([1, math.nan]), math.inf, 0
     choices = [*(plain(row, temperature) for row in range(4)), plain(4, temperature)._replace(banned=range(37))]
-    sampled = sample(logits, choices, [Query(1, placeholder(1), 2)])()
+    sampled = sample(logits, choices, [Query(1, placeholder(1), 2), Query(4, placeholder(4), 2, True)])()
     assert (sampled.tokens, sampled.finite) == ([36, -1, -1, -1, -1], [False] * 4 + [True])
 
 

@@ -43,11 +43,11 @@ class SampledStep:
             if draws and sequence.awaits_mask:
                 draws = 0
                 sequence.rewind()
-            own = range(len(choices), len(choices) + draws)
+            own, processed = range(len(choices), len(choices) + draws), sequence.sampling.processed_logprobs
             self._indexes.append(ResultIndex(slice(first_row, end_row), slice(first_query, len(queries)), own))
             for back in range(draws - 1, -1, -1):
                 if top is not None:
-                    queries.append(Query(end_row - 1 - back, placeholder(len(choices)), top))
+                    queries.append(Query(end_row - 1 - back, placeholder(len(choices)), top, processed))
                 choices.append(choose(sequence, end - back, end_row - 1 - back, logits.shape[1]))
             if draws == 1:
                 sequence.placeholders.append(placeholder(own.start))

@@ -70,10 +70,11 @@ class _Columns(Struct, frozen=True):
         return top
 
     def ranked(self, scored: ScoredToken) -> dict[int, Json] | None:
-        """Lists the prompt's token and then the likeliest, by id. A token that is not among those has no rank."""
+        """Lists the prompt's token and then the likeliest, by id. It has no rank unless some were asked for."""
         if scored.logprobs is None:
             return None
-        ranks = {token: rank for rank, (token, _) in enumerate(scored.logprobs.top, 1)}
+        ranks = {scored.token: scored.logprobs.rank or None}
+        ranks |= {token: rank for rank, (token, _) in enumerate(scored.logprobs.top, 1)}
         return {
             token: {"logprob": finite(logprob), "rank": ranks.get(token), "decoded_token": self.label(token)}
             for token, logprob in ((scored.token, scored.logprobs.chosen), *scored.logprobs.top[: self.prompt_top])

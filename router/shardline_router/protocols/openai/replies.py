@@ -48,6 +48,7 @@ class OpenAIReply(Reply):
         super().__init__(state)
         model, top = state.tokenized.model, body.top_tokens
         self.streams, self._options, self._returns_ids = body.stream, body.stream_options, body.return_token_ids
+        self._first_version, self._returns_versions = model.version, body.return_weight_versions
         self.names_replica = False  # whether a comment before each batch of events names the replica that made it
         self._scores_reply, self._scores_prompt = top is not None, body.prompt_logprobs is not None
         self._logprobs = LogprobsWriter(
@@ -74,7 +75,12 @@ class OpenAIReply(Reply):
 
     def _choice(self, delta: Delta, first: bool) -> Json:
         """Writes a whole choice, or its next part."""
-        choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish}
+        choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish}
+        if delta.finish and (self._returns_versions or delta.version):
+            spans = self.state.outputs[delta.index].versions(self._first_version)
+            # Without them, system_fingerprint would claim tokens that other weights made.
+            if self._returns_versions or any(span.version != self._first_version for span in spans):
+                choice["weight_versions"] = spans
         return choice | {"token_ids": delta.tokens} if self._returns_ids else choice
 
     def _chunks(self, delta: Delta, first: bool) -> list[Envelope]:
@@ -88,6 +94,7 @@ class OpenAIReply(Reply):
         for delta in batch:
             first = delta.index not in self._begun
             self._begun.add(delta.index)
+            self._envelope.system_fingerprint = delta.version or self._envelope.system_fingerprint
             for chunk in self._chunks(delta, first):
                 yield from event_pieces(chunk)
 

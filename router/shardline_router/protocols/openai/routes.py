@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from shardline_core.errors import invalid
 from shardline_core.tokenizer.conversation import Conversation
@@ -16,6 +17,7 @@ from shardline_router.processing.request import Request
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.openai.replies import ChatReply, CompletionReply, OpenAIReply
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from shardline_router.protocols.openai.tokens import TokensBody, TokensReply, as_completion
 from shardline_router.protocols.openai.translation import conversation, to_request
 from shardline_router.protocols.pieces import LazyArray, in_runs
 from shardline_router.protocols.replies import json_response, send_json
@@ -23,21 +25,24 @@ from shardline_router.protocols.validation import Json, validate
 
 DASHBOARD_CHAT = "/admin/chat"  # the dashboard has only the admin key
 _RUN_TOKENS = 1024
-GenerationShape = type[CompletionBody | ChatBody]
+GenerationShape = type[CompletionBody | ChatBody | TokensBody]
 
 
 class OpenAIRoutes:
     """Serves completions, chat completions, the list of models, and vLLM's tokenizer routes."""
 
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, frontend: Frontend, for_trainers: bool = False) -> None:
+        """Trainers also get /inference/v1/generate, and by default the logprobs that each token was drawn with."""
+        self._frontend, self._for_trainers = frontend, for_trainers
         self._created = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/completions", partial(self._generate, CompletionBody)),
             web.post("/v1/chat/completions", partial(self._generate, ChatBody)),
-            web.post(DASHBOARD_CHAT, partial(self._generate, ChatBody)),
+            web.post("/inference/v1/generate", partial(self._generate, TokensBody))
+            if self._for_trainers
+            else web.post(DASHBOARD_CHAT, partial(self._generate, ChatBody)),
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._list_models),
@@ -63,12 +68,18 @@ class OpenAIRoutes:
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, shape)
             name = frontend.resolve(body.model)
             state = await frontend.submit(asked, name, len(data))
-            return ChatReply(state, body, name) if isinstance(body, ChatBody) else CompletionReply(state, body, name)
+            if isinstance(body, ChatBody):
+                return ChatReply(state, body, name)
+            return (TokensReply if shape is TokensBody else CompletionReply)(state, body, name)
 
     def _translate(self, data: bytes, shape: GenerationShape) -> tuple[CompletionBody | ChatBody, Request]:
-        body = validate(parse_object(data), shape, self._frontend.lenient)
+        fields, lenient = parse_object(data), self._frontend.lenient
+        body = as_completion(fields, lenient) if issubclass(shape, TokensBody) else validate(fields, shape, lenient)
         self._frontend.resolve(body.model)
-        return body, to_request(body, self._frontend.lenient)
+        if self._for_trainers:
+            body = replace(body, logprobs_mode=body.logprobs_mode or "processed_logprobs")
+        request = to_request(body, lenient)
+        return body, replace(request, prompt_param="token_ids") if shape is TokensBody else request
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         frontend = self._frontend
@@ -120,7 +131,8 @@ class OpenAIRoutes:
     def _describe_model(self, name: str) -> Json:
         deployment = self._frontend.deployments.find(name)
         context = deployment.fleet.state.max_model_len
-        return {
+        root = {"root": deployment.settings.public_model} if self._for_trainers else {}  # prime-rl looks for its model
+        return root | {
             "id": name,
             "object": "model",
             "created": self._created,

@@ -208,7 +208,6 @@ class GenerationBody(Body, Tuning, frozen=True, kw_only=True):
         watermarking=(False,),
         return_prompt_text=(False,),
         return_token_offsets=(False,),
-        return_weight_versions=(False,),
         return_hidden_states=(False,),
         lora_path=(),
         # llama.cpp's, and those of the front ends that are made for it
@@ -261,6 +260,11 @@ class GenerationBody(Body, Tuning, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=-1)] | None, about("Keep only this many of the last; -1 is as many as fit.")
     ] = None
     prompt_logprobs: Annotated[TopLogprobs | None, about("Score the prompt, with this many top tokens.")] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"] | None,
+        about("processed_logprobs are those that a token was drawn with, after temperature and every other field."),
+    ] = None
+    return_weight_versions: Annotated[bool, about("Say in each choice which weights made which tokens.")] = False
     return_token_ids: Annotated[bool, about("Add token_ids and prompt_token_ids to the reply.")] = False
     return_tokens_as_token_ids: Annotated[bool, about("In logprobs, name a token like token_id:123.")] = False
     stream: Annotated[bool, about("Answer with server-sent events.")] = False

@@ -79,6 +79,7 @@ def _request(body: CompletionBody | ChatBody, prompts: tuple[Prompt, ...], lenie
             else max(body.top_tokens or 0, body.prompt_logprobs),
             score_prompt=body.prompt_logprobs is not None,
         ),
+        logprobs_mode=body.logprobs_mode,
         seed=body.seed,
         stop=tuple(text for text in stop if text),
         bad_words=tuple(word for word in body.bad_words if word),

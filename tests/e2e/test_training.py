@@ -1,0 +1,147 @@
+"""A trainer's use of a real server: pauses, changes under open requests, and the routes that trainers call on vLLM."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, islice
+
+import pytest
+import requests
+import torch
+from transformers import AutoModelForCausalLM
+
+from serving import Server, wait_until
+from shardline import OperationError
+from traffic import short_of_memory
+
+PROMPT = list(range(300, 340))
+
+
+@pytest.fixture(scope="module")
+def server(long_model):
+    flags = ["--dtype", "float32", "--trainer-routes", "--trainer-port", 0]
+    with Server(long_model, *flags, api_key="an-api-key") as running:
+        running.trainer_url = running.wait_for_log(r"trainer routes are at (\S+)")[1]
+        yield running
+
+
+@pytest.fixture(scope="module")
+def models(long_model, tmp_path_factory):
+    """The served model, and one that has been trained and written to a folder."""
+    first, second = (AutoModelForCausalLM.from_pretrained(long_model, dtype=torch.float32) for _ in range(2))
+    torch.manual_seed(1)
+    for weight in second.requires_grad_(False).parameters():
+        weight += torch.randn_like(weight) * weight.std() / 4
+    second.save_pretrained(folder := tmp_path_factory.mktemp("trained"))
+    second.folder = folder
+    return first.requires_grad_(False), second
+
+
+def expected(model, prompt, tokens, temperature=1.0):
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def post(server, path, status=200, **body):
+    response = requests.post(server.trainer_url + path, json=body)
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def complete(server, **fields):
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    return server.client.completions.create(
+        model=server.model, prompt=PROMPT, seed=1, logprobs=0, extra_body=extra, **fields
+    )
+
+
+def drawn(stream):
+    """Yields each token with its logprob, and the version that its chunk names."""
+    for chunk in stream:
+        [choice] = chunk.choices
+        for token, logprob in zip(choice.token_ids, choice.logprobs.token_logprobs, strict=True):
+            yield token, logprob, chunk.system_fingerprint
+
+
+def generated(server):
+    return server.status()["keys"][0]["generated_tokens"]
+
+
+def test_a_pause_stops_every_request_through_a_sleep_and_changes_no_answer(server):
+    with complete(server, max_tokens=100_000, stream=True) as stream, ThreadPoolExecutor() as pool:
+        assert server.admin.pause().kind == "pause"
+        wait_until(lambda: not server.status()["replicas"][0]["running"])
+        count = generated(server)
+        server.admin.sleep()
+        server.admin.wake()
+        later = pool.submit(complete, server, max_tokens=count + 20)
+        wait_until(lambda: server.status()["waiting_requests"] == 2)
+        assert server.status()["paused"] and generated(server) == count
+        server.admin.resume()
+        paused = [logprob for _, logprob, _ in islice(drawn(stream), count + 20)]
+    assert paused == later.result().choices[0].logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("drains", [False, True])
+def test_an_open_request_continues_under_new_weights_and_after_a_rollback(server, models, drains):
+    with short_of_memory(server) if drains else contextlib.nullcontext():
+        before = generated(server)
+        with complete(server, max_tokens=100_000, stream=True) as stream:
+            server.admin.pause()
+            if drains:
+                with pytest.raises(OperationError, match="paused with 1 open request"):
+                    server.admin.load(models[1].folder)
+            change = server.admin.load(models[1].folder, in_flight="continue")
+            server.admin.resume()
+            tokens, count = drawn(stream), generated(server) - before
+            seen = list(islice(tokens, count + 10))
+            server.admin.rollback(in_flight="continue")
+            assert next(each for each in tokens if each[2] == change.previous_version)
+            assert not server.status()["retired"]
+    assert [version for version, _ in groupby(each[2] for each in seen)] == [change.previous_version, change.version]
+    old, new = (expected(model, PROMPT, [each[0] for each in seen]) for model in models)
+    wanted = [new[i] if each[2] == change.version else old[i] for i, each in enumerate(seen)]
+    assert [each[1] for each in seen] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_prime_rls_calls_generate_score_and_load_a_folder(server, models):
+    def check(model):
+        sampling = {"temperature": 0.7, "max_tokens": 6, "logprobs": 1, "prompt_logprobs": 1, "ignore_eos": True}
+        reply = post(server, "/inference/v1/generate", token_ids=PROMPT, sampling_params=sampling, cache_salt="1")
+        [choice], version = reply["choices"], server.status()["version"]
+        tokens, entries = choice["token_ids"], choice["logprobs"]["content"]
+        assert [(each["token_id"], each["token"]) for each in entries] == [(id, f"token_id:{id}") for id in tokens]
+        assert [each["logprob"] for each in entries] == pytest.approx(expected(model, PROMPT, tokens, 0.7), abs=1e-4)
+        scores = [each[str(id)]["logprob"] for id, each in zip(PROMPT[1:], reply["prompt_logprobs"][1:], strict=True)]
+        assert scores == pytest.approx(expected(model, PROMPT[:1], PROMPT[1:]), abs=1e-4)
+        assert choice["weight_versions"] == [{"version": version, "start": 0, "end": 6}]
+
+    check(models[0])
+    post(server, "/pause?mode=keep&clear_cache=false")
+    assert requests.get(f"{server.trainer_url}/is_paused").json() == {"is_paused": True}
+    assert "absent" in post(server, "/update_weights", 400, weight_dir="/absent")["error"]["message"]
+    post(server, "/update_weights", weight_dir=str(models[1].folder), weight_version=1)
+    post(server, "/resume")
+    check(models[1])
+    assert server.admin.operations()[-1].user == "trainer"
+    server.admin.rollback()
+
+
+def test_the_trainer_routes_are_on_their_own_port_only_and_refuse_what_they_cannot_do(server):
+    key = {"Authorization": f"Bearer {server.api_key}"}
+    assert "--trainer-routes" in requests.post(f"{server.url}/update_weights", headers=key).text
+    assert requests.post(f"{server.url}/pause", headers=key).status_code == 404
+    assert server.trainer_url.startswith("http://127.0.0.1:")
+    for path in ("/admin/sleep", "/admin/chat", "/v1/responses"):
+        post(server, path, 404)
+    assert requests.post(f"{server.trainer_url}/pause", headers={"Origin": "http://127.0.0.1"}).status_code == 403
+    assert "pickles" in post(server, "/init_broadcaster", 400)["error"]["message"]
+    for path, body, param in (
+        ("/pause?mode=abort", {}, "mode"),
+        ("/update_weights", {"weight_dir": None}, "weight_dir"),
+        ("/load_lora_adapter", {"lora_name": "a"}, "lora_path"),
+        ("/inference/v1/generate", {"token_ids": [1 << 30]}, "token_ids"),
+        ("/inference/v1/generate", {"token_ids": [1], "features": {"kwargs_data": {}}}, "features"),
+        ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {"temperature": -1}}, "temperature"),
+    ):
+        assert post(server, path, 400, **body)["error"]["param"] == param
+    assert not server.status()["paused"]
