@@ -27,7 +27,7 @@ DONE = [], {}  # the outcome of an operation with no results and no summary
 
 class ScriptedReplica:
     def __init__(self, name):
-        self.name = name
+        self.name, self.role = name, "prefill" if name.startswith("p") else "decode"
         self.commands = asyncio.Queue()
         self.epoch = 1  # which a new link is told
 
@@ -39,12 +39,15 @@ class ScriptedReplica:
         self.address = wire.Address(*self.server.sockets[0].getsockname(), os.urandom(wire.SECRET_BYTES))
         return self
 
-    def state(self, state="ready"):
+    def state(self, state="ready", **fields):
         address = self.address if state in ("ready", "draining", "asleep") else None
-        return ReplicaState(id=self.name, state=state, version="v1", tp=1, address=address)
+        return ReplicaState(id=self.name, state=state, version="v1", tp=1, role=self.role, address=address, **fields)
 
     def announce(self, epoch, **fields):
         self.writer.write(wire.encode(Report(Load(), epoch=epoch, **fields)))
+
+    def report(self, *outputs, **fields):
+        self.writer.write(wire.encode(Report(Load(), list(outputs), **fields)))
 
     def send(self, *outputs, **load):
         self.writer.write(wire.encode(Report(Load(**load), list(outputs))))
@@ -212,11 +215,11 @@ async def status(rig):
         return await response.json()
 
 
-async def join(rig, name="r1"):
-    """Another replica, once it takes sequences."""
+async def join(rig, name="r1", *others):
+    """Another replica, once it takes sequences. It prefills if its name begins with p. `others` have joined before."""
     replica = await ScriptedReplica(name).listen()
-    rig.publish(rig.replica.state(), replica.state())
-    while not (await status(rig))["replicas"][1]["linked"] or not hasattr(replica, "writer"):
+    rig.publish(rig.replica.state(), *(each.state() for each in others), replica.state())
+    while not (await status(rig))["replicas"][-1]["linked"] or not hasattr(replica, "writer"):
         pass
     await status(rig)  # its first report has been sent, and is read before this is answered
     return replica

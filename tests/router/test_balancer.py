@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from shardline_core.hashing import BLOCK_TOKENS, block_hashes
 from shardline_core.messages import CacheStats, TierStats
-from shardline_core.window import SNAPSHOT
-from shardline_router.fleet.balancer import Balancer
+from shardline_core.window import SNAPSHOT, Window, window_key
+from shardline_router.fleet.balancer import LONG_PROMPT_TOKENS, Balancer
+from shardline_router.fleet.hot_prefixes import HotPrefixes
 from shardline_router.fleet.prefix_index import PrefixIndex
 
 
@@ -220,3 +221,140 @@ def test_the_index_is_exact_and_holds_only_what_the_replicas_do(steps):
         held = [own.union(*prompts) for own, prompts in zip(cached, expected, strict=True)]
         assert index.matches(blocks, 11).tolist() == [len(list(takewhile(own.__contains__, blocks))) for own in held]
         assert len(index) == len(set().union(*held))
+
+
+def test_a_prompt_leaves_a_busy_replica_with_its_prefix_if_the_fetch_is_quick():
+    balancer = fleet()
+    measure(balancer, peer=50_000)
+    home = serve(balancer, document(1))
+    tickets = [place(balancer, document(1))[0] for _ in range(12)]
+    assert [(each.replica, each.peer) for each in tickets[:3]] == [(home, "")] * 3
+    away = next(each for each in tickets if each.replica != home)
+    assert (away.peer, away.prefill_tokens) == (home, BLOCK_TOKENS)
+
+
+def test_a_replica_that_has_yet_to_compute_a_prefix_is_no_peer():
+    balancer = fleet("round-robin")
+    assert [place(balancer, document(1))[0].peer for _ in range(3)] == [""] * 3
+
+
+@pytest.mark.parametrize(("host", "expected"), [(100_000, "r1"), (1500, "r2")])
+def test_a_host_tier_counts_for_as_much_as_its_measured_speed_saves(host, expected):
+    balancer, blocks = fleet(), hashes(document(1))
+    measure(balancer, host=host, peer=1)
+    balancer.observe("r1", blocks[:4], [])
+    balancer.observe_host("r1", blocks[4:], [])
+    balancer.observe("r2", blocks[:24], [])
+    assert serve(balancer, document(1)) == expected
+
+
+@pytest.mark.parametrize(("store", "peer"), [(5000, "r2"), (90_000, "")])
+def test_a_peer_is_named_unless_a_faster_store_has_as_much(store, peer):
+    balancer, blocks = fleet(), hashes(document(1))
+    measure(balancer, peer=50_000, store=store)
+    balancer.observe("r2", blocks, [])
+    balancer.observe_store(blocks, [])
+    assert balancer.place(blocks, len(document(1)), among=["r0"])[0].peer == peer
+
+
+def test_the_store_is_forgotten_as_it_evicts_and_with_the_last_replica():
+    balancer, blocks = fleet(replicas=1), hashes(document(1))
+    balancer.observe_store(blocks, [])
+    balancer.observe_store([], [blocks[20]])
+    assert balancer.index.in_store(blocks) == 20
+    balancer.remove("r0")
+    assert balancer.index.in_store(blocks) == 0
+
+
+def split(balancer, prompt):
+    """The ticket on the prefill replica r2, if the prompt goes there."""
+    [ticket] = balancer.place(hashes(prompt), len(prompt), among=["r0", "r1"])
+    return balancer.place_prefill(ticket, len(prompt), ["r2"])
+
+
+def test_only_what_no_tier_holds_makes_a_prompt_long():
+    balancer = fleet()
+    assert not split(balancer, [1] * (LONG_PROMPT_TOKENS - 1))
+    assert split(balancer, [2] * LONG_PROMPT_TOKENS)
+    assert split(balancer, [2] * LONG_PROMPT_TOKENS)  # its decoder only expects the first
+    balancer.observe_store(hashes(document(3)), [])
+    assert not split(balancer, document(3) + [4] * 100)
+
+
+def test_long_prompts_fall_to_the_decoders_once_the_prefill_replicas_are_far_behind():
+    balancer = fleet()
+    assert [bool(split(balancer, document(number))) for number in range(6)] == [True] * 4 + [False] * 2
+
+
+def test_a_warm_up_brings_the_last_window_and_stops_where_a_sequence_could_go_on():
+    balancer, blocks = fleet(), hashes(document(1))
+    balancer.window = Window(2 * BLOCK_TOKENS)
+    balancer.observe("r0", [*blocks, *map(window_key, blocks[18:20])], [])
+    assert list(balancer.warm_up("r1", [blocks])) == [([*blocks[:20], *map(window_key, blocks[18:20])], "r0")]
+
+
+SPANS = st.lists(
+    st.tuples(st.sampled_from(["device", "host", "store"]), st.integers(0, 2), st.integers(0, 3), st.integers(0, 24))
+)
+
+
+def holding(spans, **options):
+    """A fleet whose tiers hold those starts of four documents, with what each replica and the store hold."""
+    balancer, held = fleet(**options), {name: set() for name in ("r0", "r1", "r2", "")}
+    for tier, replica, number, depth in spans:
+        blocks, name = hashes(branch(number))[:depth], f"r{replica}"
+        if tier == "store":
+            balancer.observe_store(blocks, [])
+        else:
+            (balancer.observe if tier == "device" else balancer.observe_host)(name, blocks, [])
+        held["" if tier == "store" else name].update(blocks)
+    return balancer, held
+
+
+def branch(number):
+    return document(9, 8) + document(number, 16)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(SPANS, st.integers(1, 10**6), st.integers(1, 10**6), st.lists(st.integers(0, 3), max_size=8))
+def test_a_peer_holds_the_most_of_the_prompt_and_no_fetch_is_priced_above_a_prefill(spans, peer, store, numbers):
+    balancer, held = holding(spans)
+    measure(balancer, peer=peer, store=store)
+    for number in numbers:
+        [ticket] = place(balancer, branch(number))
+        depths = {name: len(own.intersection(ticket.hashes)) for name, own in held.items()}
+        assert ticket.reused_blocks == max(depths.values())
+        assert 0 <= ticket.prefill_tokens <= len(branch(number))
+        if ticket.peer:
+            assert depths[ticket.replica] < depths[ticket.peer] == max(depths[f"r{each}"] for each in range(3))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(SPANS, st.permutations(range(4)), st.integers(2, 200))
+def test_a_warm_up_fetches_each_block_once_from_a_holder_after_its_parent_within_half_the_cache(spans, order, size):
+    balancer, held = holding(spans, cache_tokens=size * BLOCK_TOKENS)
+    balancer.add("new")
+    hottest, fetched = [hashes(branch(number)) for number in order], []
+    for keys, peer in balancer.warm_up("new", hottest):
+        assert held[peer].issuperset(keys)
+        fetched += keys
+    assert len(set(fetched)) == len(fetched) <= size // 2
+    for blocks in hottest:
+        own = [block for block in fetched if block in blocks]
+        assert own == blocks[: len(own)]
+    if len(held[""].intersection(hottest[0])) == len(hottest[0]) <= size // 2 and not any(
+        held[f"r{n}"] for n in range(3)
+    ):
+        assert fetched[: len(hottest[0])] == hottest[0]
+
+
+def test_the_hottest_prefix_is_the_one_most_reused_of_late_and_a_flood_of_others_keeps_it():
+    hot, (old, often, once) = HotPrefixes(), (hashes(document(number, 4)) for number in range(3))
+    for _ in range(8):
+        hot.note(1, old, 4)
+    for number in range(4000):
+        hot.note(1, hashes(document(10 + number, 1)), 0)
+    for blocks in often, often, once:
+        hot.note(1, blocks, 3)
+    assert list(hot.hottest(1))[:3] == [often[:3], once[:3], old]
+    assert (len(hot) <= 256, list(hot.hottest(2))) == (True, [])

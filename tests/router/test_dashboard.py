@@ -12,7 +12,7 @@ from rig import DONE, OPTIONS, answer, ask, join, open_stream, status, status_of
 from shardline_cluster.state import NodeFault, OperationFailed, RankState
 from shardline_core.admin.record import Progress
 from shardline_core.errors import SetupError
-from shardline_core.messages import Cancel, Output
+from shardline_core.messages import CacheStats, Cancel, Output, TierStats
 from shardline_core.served import Pooling
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
@@ -112,6 +112,18 @@ def test_replicas_ranks_and_operations_are_shown_live_and_as_text(browse):
         assert await tab.text("[data-key=r1]") == ""
         await rig.router.close()
         await tab.shows("#health", "No answer since")
+
+    browse(scenario)
+
+
+def test_a_replicas_role_tiers_transfers_and_faults_are_shown(browse):
+    async def scenario(rig, tab):
+        reader = await join(rig, "p0")
+        store = TierStats(used_bytes=4 * 10**9, capacity_bytes=16 * 10**9, read_tokens=4096, faults={"full": 2})
+        reader.report(cache=CacheStats({"store": store, "peer": TierStats(written_bytes=170_000_000)}))
+        tiers = ["KV store 4 GB of 16 GB", "4,096 tokens from the store", "170 MB sent", "2 faults in the store: full"]
+        assert "Host KV" not in await tab.shows("[data-key=p0]", "prefill", "0 prompts read", *tiers)
+        assert "store" not in await tab.text("[data-key=r0]")
 
     browse(scenario)
 

@@ -226,7 +226,7 @@ def test_a_replica_that_is_removed_has_not_crashed(run, caplog):
     async def scenario(rig):
         _held = await open_stream(rig)
         await crash(rig.replica, 1)
-        leaving, other = replace(rig.replica.state("draining"), leaving=True), await ScriptedReplica("r1").listen()
+        leaving, other = rig.replica.state("draining", leaving=True), await ScriptedReplica("r1").listen()
         rig.publish(leaving)
         rig.publish(other.state())
         await other.commands.get()

@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc.aio import InferenceServerClient
 
 from programs import installed
-from rig import OPTIONS, answer, ask, join, open_stream, status, status_of
-from shardline_core.messages import Output
+from rig import OPTIONS, ScriptedReplica, answer, ask, join, open_stream, status, status_of
+from shardline_core.messages import CacheStats, Output, TierStats
 from shardline_router.fleet import link, request_state
 from shardline_router.logs import JsonLines, TextLines
 from shardline_router.metrics import meters, trace
@@ -270,3 +270,29 @@ def test_a_log_that_nobody_reads_stops_nothing_and_says_what_it_dropped():
     assert "a library's" in warning["message"]
     assert notice["message"].startswith(f"{5000 - len(kept)} line(s) were dropped")
     assert (last["level"], last["message"]) == ("critical", "the end")
+
+
+def test_a_tiers_counts_add_up_across_restarts_and_its_gauges_are_the_latest(run):
+    async def scenario(rig):
+        def stats(tokens, **faults):
+            return CacheStats(
+                {"store": TierStats(used_bytes=tokens, capacity_bytes=99, read_tokens=tokens, faults=faults)}
+            )
+
+        rig.replica.report(cache=stats(16))
+        rig.replica.report(cache=stats(48, damaged=2))
+        await status(rig)
+        restarted = await ScriptedReplica("r0").listen()
+        rig.publish(restarted.state())
+        while not hasattr(restarted, "writer"):
+            await status(rig)
+        restarted.report(cache=stats(64, damaged=3))
+        seen = await scrape(rig)
+        assert (seen["kv_tier_read_tokens_total", "r0", "store"], seen["kv_tier_used_bytes", "r0", "store"]) == (
+            112,
+            64,
+        )
+        assert [seen["kv_tier_faults_total", kind, "r0", "store"] for kind in ("damaged", "full")] == [5, 0]
+        assert (await status(rig))["replicas"][0]["kv_tiers"]["store"]["faults"] == {"damaged": 3}
+
+    run(scenario)
