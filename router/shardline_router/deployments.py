@@ -76,7 +76,7 @@ class Deployment:
             stranded=frozenset(request.epoch for request in self.fleet.stranded()),
             unlisted_adapters=frozenset(request.adapter for request in self.fleet.on_unlisted_adapters()),
             epochs=self.fleet.open_epochs(),
-            handing_over=self.fleet.dispatcher.handing_over(),
+            handing_over=self.fleet.dispatcher.handovers.unfinished(),
             demand=self.demand,
         )
 

@@ -7,7 +7,7 @@ import pytest
 from rig import answer, join, open_stream, status
 from shardline_core.hashing import block_hashes, root_hash
 from shardline_core.messages import PAUSED, Cancel, Output, Paused, Prefetch
-from shardline_router.fleet import dispatch
+from shardline_router.fleet import handovers
 
 THE, CAT = 260, 2644
 LONG = list(range(1000, 1520))
@@ -33,7 +33,7 @@ async def counts(rig):
 
 
 def test_a_leaving_replica_hands_a_stream_over_and_stays_until_the_kv_has_been_fetched(run, monkeypatch):
-    monkeypatch.setattr(dispatch, "FETCH_SECONDS", 60)
+    monkeypatch.setattr(handovers, "FETCH_SECONDS", 60)
 
     async def scenario(rig):
         stream, first = await open_stream(rig, seed=5)
@@ -52,7 +52,7 @@ def test_a_leaving_replica_hands_a_stream_over_and_stays_until_the_kv_has_been_f
 
 
 def test_a_leaving_replica_keeps_a_stream_that_no_other_can_take_and_does_not_wait_out_a_queue(run, monkeypatch):
-    monkeypatch.setattr(dispatch, "FETCH_SECONDS", 0)
+    monkeypatch.setattr(handovers, "FETCH_SECONDS", 0)
 
     async def scenario(rig):
         _held = await open_stream(rig)

@@ -102,7 +102,7 @@ def _describe_model(deployment: Deployment) -> dict[str, object]:
         "open_requests": deployment.requests.total,
         "waiting_requests": fleet.waiting_requests,
         "failovers": fleet.dispatcher.failovers,
-        "handovers": fleet.dispatcher.handovers,
+        "handovers": fleet.dispatcher.handovers.requests,
         "refusals": fleet.refusals,
         **asdict(fleet.state),
         "replicas": [_describe_replica(fleet, each) for each in fleet.state.replicas],

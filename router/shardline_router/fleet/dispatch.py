@@ -7,20 +7,19 @@ moves in the same way to other weights. A pause takes it off its link, and after
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from shardline_core.errors import ApiError
-from shardline_core.messages import PAUSED, Prefetch
+from shardline_core.messages import PAUSED
 from shardline_core.served import ServedModel
-from shardline_router.fleet.balancer import Balancer, Ticket
-from shardline_router.fleet.hot_prefixes import HotPrefixes
+from shardline_router.fleet.balancer import Balancer
+from shardline_router.fleet.handovers import Handovers
 from shardline_router.fleet.link import Link
+from shardline_router.fleet.placer import Placer
 from shardline_router.fleet.prefill import Prefill
 from shardline_router.fleet.request_state import RequestState, Sequence
 from shardline_router.processing.input import TokenizedRequest
@@ -33,9 +32,6 @@ logger = logging.getLogger(__name__)
 SUSPECT_CRASHES = 2
 TRIAL_TOKENS = 4  # a suspect must get this far past where it was, which covers the step that crashed
 SETTLE_SECONDS = 1.0  # from a crash to a trial. Replicas that die of one cause are noticed one by one
-# A leaving replica waits this long, plus twice the time that the fetches should take, for the sequences that it has
-# handed over to begin. One that is still queued after that is recomputed.
-FETCH_SECONDS = 2.0
 
 
 class _Trial(Struct):
@@ -50,7 +46,7 @@ class _Trial(Struct):
 
 
 class Dispatcher:
-    """Places sequences on links, and fails them over.
+    """Says which links may take which sequences, and fails them over.
 
     A sequence that is on no link is *parked*. It fails once no link has served its epoch for `failover_seconds`.
     """
@@ -65,12 +61,9 @@ class Dispatcher:
         self._settling: asyncio.TimerHandle | None = None
         self.taking: dict[int, list[str]] = {}  # by epoch, the replicas that take new sequences
         self._running: dict[int, list[str]] = {}  # by epoch, those that can go on with its sequences
-        self._reading: dict[int, list[str]] = {}  # by epoch, the prefill replicas that take prompts
-        self._hot = HotPrefixes()
-        self.leaving: frozenset[str] = frozenset()  # the replicas that are being removed
-        self._handed_over: dict[str, tuple[float, int]] = {}  # by such a replica, when and how many tokens
-        self.lacking: dict[str, Collection[str]] = {}  # by replica, the adapters that it could not load
-        self.failovers = self.handovers = 0
+        self.placer = Placer(balancer, self._links)
+        self.handovers = Handovers(self.placer, balancer.prices, self._links)
+        self.failovers = 0
         self._paused = False
 
     @property
@@ -79,28 +72,14 @@ class Dispatcher:
 
     def start(self, tokenized: TokenizedRequest) -> RequestState:
         request = RequestState(tokenized, self)
-        self._place(request.sequences, self.taking[request.epoch])
-        first = request.sequences[0]
-        self._hot.note(request.epoch, first.hashes, first.ticket.reused_blocks)
+        self.placer.place_new(request, self.taking[request.epoch])
         return request
 
     def set_leaving(self, replicas: frozenset[str]) -> None:
         """Moves the sequences off the replicas that are now to be removed."""
-        if replicas != self.leaving:
-            self.leaving = replicas
-            self._handed_over = {name: each for name, each in self._handed_over.items() if name in replicas}
+        if replicas != self.handovers.leaving:
+            self.handovers.set_leaving(replicas)
             self._review()
-
-    def handing_over(self) -> frozenset[str]:
-        """Returns the leaving replicas that sequences still run on, or are fetching their KV from."""
-        now, speed = time.monotonic(), self._balancer.prices.speed("peer")
-        patient = {
-            name for name, (at, size) in self._handed_over.items() if now < at + FETCH_SECONDS + 2 * size / speed
-        }
-        links = self._links.values()
-        fetching = (each for link in links for each in link.sequences.values() if each.queued) if patient else ()
-        sources = {each.peer.replica for each in fetching if each.peer} & patient
-        return self.leaving & (sources | {link.replica for link in links if link.sequences or link.prefills})
 
     def end(self, request: RequestState, index: int | None = None) -> None:
         """Frees one of a request's sequences, or all. Every sequence needs it, even one that has finished."""
@@ -156,9 +135,9 @@ class Dispatcher:
         self._links[link.replica] = link
         self._review()
         if link.replica in self.taking.get(link.epoch, ()):
-            self._share_queues(link)
+            self.placer.share_queues(link, self.taking[link.epoch])
         if link.epoch != PAUSED and not link.warmed:
-            self._warm_up(link)
+            self.placer.warm_up(link)
 
     def on_report(self, link: Link) -> None:
         """Advances the trial on this link, if there is one, and ends it once every sequence has passed."""
@@ -241,11 +220,11 @@ class Dispatcher:
                 self._resume(request, self._running[request.epoch])
         for link in self._links.values():
             if (link.leaving or link.role == "prefill") and not (self._trial and self._trial.link is link):
-                self._hand_over(link)
+                self.handovers.empty(link, self._running)
 
     def _resume(self, request: RequestState, among: Collection[str]) -> None:
         self._unpark(request)
-        self._place([sequence for sequence in request.unfinished.values() if not sequence.link], among)
+        self.placer.place([sequence for sequence in request.unfinished.values() if not sequence.link], among)
 
     def _list_takers(self) -> None:
         """Lists the replicas for each kind of work. A prefill replica decodes only what no other replica can."""
@@ -254,35 +233,8 @@ class Dispatcher:
             each for each in self._links.values() if not (each.epoch == PAUSED or each.leaving or each is on_trial)
         ]
         taking, running = _by_epoch(link for link in links if link.role == "decode")
-        self._reading, as_last_resort = _by_epoch(link for link in links if link.role == "prefill")
-        self.taking, self._running = taking or self._reading, as_last_resort | running
-
-    def _hand_over(self, link: Link) -> None:
-        """Moves a replica's sequences to others that can run them, which fetch the KV from it. It is no failover."""
-        by_request = defaultdict(list)
-        for sequence in link.sequences.values():
-            by_request[sequence.request].append(sequence)
-        for request, sequences in by_request.items():
-            among = self._able(request, self._running.get(request.epoch, ()))
-            if not among or link.replica in among:
-                continue
-            begun = any(not (each.queued or each.prefill) for each in sequences)
-            for sequence in sequences:
-                self._recall(sequence)
-            self._place(sequences, among, link if begun else None)
-            self.handovers += 1
-            link.meter.handovers += 1
-            if link.leaving:
-                _, size = self._handed_over.get(link.replica, (0, 0))
-                self._handed_over[link.replica] = time.monotonic(), size + _tokens(sequences)
-
-    def _warm_up(self, newcomer: Link) -> None:
-        """Has a replica that joins others fetch the hottest prefixes. A lone one fetches only what requests ask for."""
-        newcomer.warmed = True
-        hottest = self._hot.hottest(newcomer.epoch) if len(self._links) > 1 else ()
-        for keys, peer in self._balancer.warm_up(newcomer.replica, hottest):
-            source = self._links.get(peer)
-            newcomer.send(Prefetch(keys, source.address if source else None, newcomer.epoch))
+        self.placer.readers, as_last_resort = _by_epoch(link for link in links if link.role == "prefill")
+        self.taking, self._running = taking or self.placer.readers, as_last_resort | running
 
     def _try_alone(self, request: RequestState) -> None:
         link = min((self._links[name] for name in self._running[request.epoch]), key=lambda link: len(link.sequences))
@@ -293,63 +245,6 @@ class Dispatcher:
         goals = {index: len(each.generated) + TRIAL_TOKENS for index, each in request.unfinished.items()}
         self._trial = _Trial(request, link, goals)
         self._list_takers()
-
-    def _share_queues(self, newcomer: Link) -> None:
-        """Moves a share of the sequences that wait elsewhere to a replica that has just joined."""
-        links = [self._links[name] for name in self.taking[newcomer.epoch]]
-        share = -(-sum(len(link.sequences) for link in links) // len(links))
-        for link in links:
-            if (surplus := min(len(link.sequences) - share, link.load.waiting, share - len(newcomer.sequences))) > 0:
-                lacking = self.lacking.get(newcomer.replica, ())
-                queued = [
-                    each
-                    for each in link.sequences.values()
-                    if not (each.started or each.prefill) and each.request.epoch == newcomer.epoch
-                ]
-                moving = [each for each in queued if each.request.adapter not in lacking][-surplus:]
-                for sequence in moving:
-                    self._recall(sequence)
-                self._place(moving, [newcomer.replica])
-
-    def _able(self, request: RequestState, among: Collection[str]) -> Collection[str]:
-        """Leaves out the replicas that could not load the request's adapter."""
-        return (
-            [name for name in among if request.adapter not in self.lacking.get(name, ())] if request.adapter else among
-        )
-
-    def _place(self, sequences: Iterable[Sequence], among: Collection[str], source: Link | None = None) -> None:
-        """Has the balancer pick one of those replicas for each sequence, and submits the sequence to it.
-
-        `source` is the replica that they have just left, which holds more of their KV than the balancer knows.
-        """
-        for _, group in groupby(sequences, key=lambda sequence: id(sequence.hashes)):
-            choices = list(group)
-            request, hashes = choices[0].request, choices[0].hashes
-            able = self._able(request, among) or among  # if every replica lacks its adapter, one of them will say why
-            tickets = self._balancer.place(hashes, _tokens(choices), len(choices), able, request.trace.background)
-            if self._reading and not source:
-                self._split(choices, tickets)
-            for sequence, ticket in zip(choices, tickets, strict=True):
-                sequence.peer = source or self._links.get(ticket.peer)
-                self._links[ticket.replica].submit(sequence, ticket)
-
-    def _split(self, choices: list[Sequence], tickets: list[Ticket]) -> None:
-        """Sends a prompt that has yet to run to a prefill replica, if the balancer finds the trip worth it.
-
-        The choices that are to share its first ticket's replica wait for it. A request that was at a crash never goes,
-        so that one which causes crashes cannot take the prefill replicas down too.
-        """
-        first, decoder = choices[0], self._links[tickets[0].replica]
-        request, readers = first.request, self._able(first.request, self._reading.get(first.request.epoch, ()))
-        if decoder.role == "prefill" or request.crashes or first.pool or not readers:
-            return
-        if any(each.started or each.prompt is not first.prompt for each in choices):
-            return
-        if reading := self._balancer.place_prefill(tickets[0], len(first.prompt), readers):
-            waiting = [each for each, ticket in zip(choices, tickets, strict=True) if ticket.replica == decoder.replica]
-            reader = self._links[reading.replica]
-            prefill = Prefill(waiting, reader, reading, decoder, self._balancer)
-            reader.begin_prefill(prefill, self._links.get(reading.peer))
 
     def _recall(self, sequence: Sequence) -> None:
         if sequence.link:
@@ -386,12 +281,6 @@ def _by_epoch(links: Iterable[Link]) -> tuple[dict[int, list[str]], dict[int, li
         for epoch in link.epochs:
             running[epoch].append(link.replica)
     return dict(taking), dict(running)
-
-
-def _tokens(sequences: list[Sequence]) -> int:
-    """Counts their tokens so far. A prompt that several share counts once."""
-    prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in sequences}
-    return sum(prompts.values()) + sum(len(sequence.generated) for sequence in sequences)
 
 
 def replica_lost(what: str) -> ApiError:

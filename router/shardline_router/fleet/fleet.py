@@ -142,7 +142,7 @@ class Fleet:
             return
         self.state = state
         self._balancer.cache_tokens, self._balancer.window = state.kv_cache_tokens, state.window
-        self.dispatcher.lacking = {each.id: each.unusable_adapters for each in state.replicas}
+        self.dispatcher.placer.lacking = {each.id: each.unusable_adapters for each in state.replicas}
         wanted = {each.id: each.address for each in state.replicas if each.address}
         for replica, (address, _) in list(self._connectors.items()):
             if wanted.get(replica) != address:

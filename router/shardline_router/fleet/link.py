@@ -73,7 +73,7 @@ class Link(asyncio.Protocol):
     @property
     def leaving(self) -> bool:
         """Says whether its replica is being removed, so that it takes nothing new and its end is no crash."""
-        return self.replica in self._dispatcher.leaving
+        return self.replica in self._dispatcher.handovers.leaving
 
     @property
     def queue_seconds(self) -> float:

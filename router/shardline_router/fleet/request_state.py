@@ -96,6 +96,12 @@ class Sequence(Struct, eq=False):
         self.started, self.queued = True, None
 
 
+def count_tokens(sequences: list[Sequence]) -> int:
+    """Counts their tokens so far. A prompt that several share counts once."""
+    prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in sequences}
+    return sum(prompts.values()) + sum(len(sequence.generated) for sequence in sequences)
+
+
 class RequestState:
     """Collects the output of one running request. Leaving its `with` block frees whatever still runs."""
 
