@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from shardline.batch.command import batch
 from shardline.bench.command import bench
 from shardline.client import ClientError
 from shardline.commands.admin import admin
@@ -29,7 +30,7 @@ def shardline() -> None:
     """An LLM inference cluster."""
 
 
-for command in (admin, bench, chat, convert, evaluate, plan, serve, service):
+for command in (admin, batch, bench, chat, convert, evaluate, plan, serve, service):
     shardline.add_command(command)
 
 

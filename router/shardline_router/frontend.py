@@ -26,7 +26,7 @@ from shardline_router.limits import (
     SPARE_REQUESTS,
 )
 from shardline_router.metrics.meters import ServerMeters
-from shardline_router.metrics.trace import current, current_key
+from shardline_router.metrics.trace import current, current_key, in_background
 from shardline_router.pacing import with_rests
 from shardline_router.processing.input import InputProcessor, TokenizedRequest
 from shardline_router.processing.pooling import PoolingProcessor
@@ -101,12 +101,15 @@ class Frontend:
                     small = len(request.prompts) <= _INLINE_TEXTS and request.characters <= INLINE_TEXT_BYTES
                     tokenized = await self.run(small, PoolingProcessor(model, request).process)
                     sequences = min(tokenized.places, fleet.capacity)  # an empty queue takes any request
-        account.check_start(sequences, self.sequences_of(key), time.monotonic())
+        background = in_background()
+        account.check_start(sequences, self.sequences_of(key, background), time.monotonic(), background)
         fleet.admit(tokenized.model, sequences)
+        if background and not fleet.background_places.allows(key, sequences, max(sequences, fleet.capacity)):
+            raise overloaded(f"its replicas hold {fleet.capacity} background sequences")
         tokenized.cache_salt = self.keyring.cache_salt(key, tokenized.cache_salt)
         tokenized.priority = account.priority(tokenized.priority)
         state = fleet.dispatcher.start(tokenized)
-        state.charge_to(account, fleet.places)
+        state.charge_to(account, fleet.background_places if background else fleet.places)
         return state
 
     async def _tokenize(
@@ -129,9 +132,11 @@ class Frontend:
         """Returns the model or the adapter that has this name, without starting it. Raises a 404."""
         return self.deployments.for_request(name).pick(name)
 
-    def sequences_of(self, key: str) -> int:
+    def sequences_of(self, key: str, with_background: bool = True) -> int:
         """Counts an API key's sequences in every model."""
-        return sum(each.fleet.places.sequences.held[key] for each in self.deployments.all)
+        fleets = [each.fleet for each in self.deployments.all]
+        background = sum(each.background_places.sequences.held[key] for each in fleets) if with_background else 0
+        return background + sum(each.places.sequences.held[key] for each in fleets)
 
     def check_room(self) -> None:
         """Refuses a request before its body is read, if it can only be for one model and that one has no room."""
@@ -167,7 +172,8 @@ class Frontend:
     @property
     def _cores_wanted(self) -> bool:
         """Says whether ranks are working on CPUs, where a busy thread of the router's slows every stream."""
-        busy = (each.fleet.state for each in self.deployments.all if each.fleet.places.sequences.total)
+        fleets = (each.fleet for each in self.deployments.all)
+        busy = (each.state for each in fleets if each.places.sequences.total or each.background_places.sequences.total)
         return any(replica.ranks[0].device == "cpu" for state in busy for replica in state.replicas if replica.ranks)
 
     def close(self) -> None:
@@ -185,12 +191,14 @@ class AdmissionLimiter:
     """Counts a request as open from its headers until its reply has been sent, however slowly its client reads.
 
     The server's limit is the sum of its models' limits, so a model that has reached its own leaves the others theirs.
+    Background requests are counted apart, so that none of them is ever the reason for refusing an interactive one.
     """
 
     def __init__(self, deployments: Deployments, keyring: Keyring) -> None:
         self._deployments, self._keyring = deployments, keyring
         self.closed = False  # it refuses new requests
         self.requests = Shares()
+        self._interactive, self._background = Shares(), Shares()  # the same requests, by their class
         self.body_bytes = Shares()
 
     @property
@@ -205,14 +213,19 @@ class AdmissionLimiter:
     def admit(self) -> Iterator[None]:
         """Counts one open request for the length of the block, or raises ApiError if its key may not have another."""
         self.check_open()
-        if not self.requests.allows(key := current_key(), 1, limit := sum(map(_request_limit, self._deployments.all))):
+        key, background = current_key(), in_background()
+        limit = sum(map(_request_limit, self._deployments.all)) // (2 if background else 1)
+        shares, held = (self._background, self.requests) if background else (self._interactive, self._interactive)
+        if not shares.allows(key, 1, limit):
             raise overloaded(f"{limit} requests are open")
-        self._keyring.accounts[key].open_request(self.requests.held[key], time.monotonic())
-        self.requests.add(key, 1)
+        self._keyring.accounts[key].open_request(held.held[key], time.monotonic(), background)
+        for each in shares, self.requests:
+            each.add(key, 1)
         try:
             yield
         finally:
-            self.requests.add(key, -1)
+            for each in shares, self.requests:
+                each.add(key, -1)
 
     @contextlib.contextmanager
     def hold_body(self, deployment: Deployment, size: int) -> Iterator[None]:

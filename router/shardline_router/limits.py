@@ -60,3 +60,11 @@ MAX_UNREAD_TOKENS = 1 << 16  # how far a stream's client may fall behind
 UNREAD_SECONDS = 300  # how long a client may read nothing of what is sent to it
 
 MAX_ADMIN_BODY_BYTES = 64 << 10
+
+MAX_FILE_BYTES = 1 << 30  # of one upload to /v1/files
+MAX_STORED_FILE_BYTES = 16 << 30  # of uploads and results. Keys share it as they share the other limits
+MAX_FILES = 10_000  # for each key, as are the next two
+MAX_BATCHES = 10_000
+MAX_OPEN_BATCHES = 1000
+MAX_BATCH_LINES = 1_000_000  # of a file in /v1/batches
+MAX_CUSTOM_ID_CHARACTERS = 1024

@@ -27,6 +27,7 @@ from shardline_router.limits import HEADER_SECONDS, UNREAD_SECONDS
 from shardline_router.logs import TextLines
 from shardline_router.protocols import openapi
 from shardline_router.protocols.anthropic.routes import AnthropicRoutes
+from shardline_router.protocols.batches.routes import BatchRoutes
 from shardline_router.protocols.cors import allow_origins, parse_origins
 from shardline_router.protocols.kserve.http import TritonRoutes
 from shardline_router.protocols.middleware import require_keys, shape_errors, trace_requests
@@ -61,9 +62,11 @@ class Router:
         self._app = web.Application(middlewares=[shape_errors, require_keys(frontend.keyring, settings.admin_key)])
         status, self._admin = StatusRoutes(frontend), AdminRoutes(settings, self.deployments, controller)
         self._responses = ResponsesRoutes(frontend, settings)
+        self._batches = BatchRoutes(frontend, self._responses, settings)
         for group in (
             OpenAIRoutes(frontend),
             self._responses,
+            self._batches,
             AnthropicRoutes(frontend),
             PoolingRoutes(frontend),
             status,
@@ -117,6 +120,7 @@ class Router:
             asyncio.create_task(report_demand(self.deployments, self._controller)),
             asyncio.create_task(self._frontend.keyring.follow_file()),
         ]
+        self._batches.jobs.start()
         await self._listen(self._app, sockets, tls)
         if trainer_sockets:
             await self._listen(self._trainer.application(), trainer_sockets, tls)
@@ -146,6 +150,7 @@ class Router:
         """Refuses new requests, and waits that long for the open ones to end, or until no replica is left for them."""
         limiter, deadline = self._frontend.limiter, time.monotonic() + seconds
         limiter.closed = True
+        await self._batches.jobs.stop()  # the next router goes on with them
         if count := limiter.open_requests:
             logger.info("Waiting up to %g s for %d open request(s). Signal again to end them", seconds, count)
         else:
@@ -162,6 +167,7 @@ class Router:
         """Ends open requests with an error and stops listening, within about a second."""
         for task in [*self._tasks, *self._autoscalers.values()]:
             task.cancel()
+        await self._batches.jobs.stop()
         await asyncio.gather(*(each.fleet.close(shutting_down()) for each in self.deployments.all))
         self._admin.close()
         for listener in self._listeners:
@@ -171,6 +177,7 @@ class Router:
         self._runners, self._grpc = [], None
         await asyncio.gather(*closing)
         self._responses.close()
+        self._batches.close()
         self._frontend.close()
 
 

@@ -8,6 +8,8 @@ from msgspec import Struct
 from shardline_core.errors import ApiError, invalid
 from shardline_router.api_keys.file import ApiKey
 
+BACKGROUND_SHARE = 0.5  # of a minute's allowance. The rest is left to the key's interactive requests
+
 
 class RateLimited(ApiError):
     """Reports that a key has reached a limit of its own, and in how many seconds it may try again."""
@@ -34,10 +36,13 @@ class LeakyBucket:
             self._level = max(0.0, self._level - (now - self._updated) * per_minute / 60) + amount
             self._updated = now
 
-    def wait(self, per_minute: int | None, now: float) -> float:
+    def wait(self, per_minute: int | None, now: float, background: bool) -> float:
         """Returns the seconds until there is room for one more."""
         self.add(0, per_minute, now)
-        return max(0.0, (self._level + 1 - per_minute) * 60 / per_minute) if per_minute else 0.0
+        if not per_minute:
+            return 0.0
+        room = max(1, per_minute * BACKGROUND_SHARE) if background else per_minute
+        return max(0.0, (self._level + 1 - room) * 60 / per_minute)
 
 
 class TokenCounts(Struct):
@@ -60,14 +65,14 @@ class Account:
         self.tokens = defaultdict[str, TokenCounts](TokenCounts)  # by model
         self._requests, self._tokens = LeakyBucket(), LeakyBucket()
 
-    def open_request(self, already_open: int, now: float) -> None:
+    def open_request(self, already_open: int, now: float, background: bool = False) -> None:
         """Charges for one request, or raises RateLimited and charges nothing."""
-        self._check_rates(self._requests.wait(self.key.requests_per_minute, now), now)
+        self._check_rates(self._requests.wait(self.key.requests_per_minute, now, background), now, background)
         if (limit := self.key.max_open_requests) and already_open >= limit:
             raise RateLimited(self.key, f"{limit} open request(s)")
         self._requests.add(1, self.key.requests_per_minute, now)
 
-    def check_start(self, sequences: int, held: int, now: float) -> None:
+    def check_start(self, sequences: int, held: int, now: float, background: bool = False) -> None:
         """Raises ApiError unless the key may start that many sequences beside those that it holds."""
         key = self.key
         if key.max_sequences and sequences > key.max_sequences:
@@ -76,7 +81,7 @@ class Account:
                 f"The request needs {sequences} sequences (prompts times n); this API key may hold "
                 f"{key.max_sequences}. Split the request.",
             )
-        self._check_rates(0, now)
+        self._check_rates(0, now, background)
         if key.max_sequences and held + sequences > key.max_sequences:
             raise RateLimited(key, f"{key.max_sequences} sequence(s) at once")
 
@@ -87,10 +92,10 @@ class Account:
     def charge(self, tokens: int, now: float) -> None:
         self._tokens.add(tokens, self.key.tokens_per_minute, now)
 
-    def _check_rates(self, request_wait: float, now: float) -> None:
+    def _check_rates(self, request_wait: float, now: float, background: bool) -> None:
         """Raises RateLimited for the rate that needs the longer wait."""
         key = self.key
-        if (token_wait := self._tokens.wait(key.tokens_per_minute, now)) > request_wait:
+        if (token_wait := self._tokens.wait(key.tokens_per_minute, now, background)) > request_wait:
             raise RateLimited(key, f"{key.tokens_per_minute} tokens per minute", token_wait)
         if request_wait:
             raise RateLimited(key, f"{key.requests_per_minute} request(s) per minute", request_wait)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from hashlib import sha256
+from functools import cached_property
+from hashlib import pbkdf2_hmac, sha256
 from pathlib import Path
 
 from shardline_core.errors import ApiError, SetupError
@@ -41,6 +42,19 @@ class Keyring:
             if name := self._names.get(_digest(each)):
                 return name
         raise ApiError(401, "invalid_api_key", f"The key that was sent is not the {self._what}.")
+
+    def has(self, name: str) -> bool:
+        """Says whether a request could come with that name now."""
+        return name in self._names.values() if self._key is not None or self._path else not name
+
+    def owner(self, name: str) -> str:
+        """Names a key in stored data. Every server's --api-key has the same name, so a hash is added."""
+        return f"{name}:{self._key_hash}" if name == DEFAULT_KEY else name
+
+    @cached_property
+    def _key_hash(self) -> str:
+        secret = (self._key or "").encode(errors="surrogatepass")
+        return pbkdf2_hmac("sha256", secret, b"shardline responses", 10_000, 16).hex()
 
     def cache_salt(self, name: str, asked: str) -> str:
         """Confines a client's salt to its key's prefix cache. No cache's name has a line break, so none can collide."""

@@ -89,10 +89,13 @@ class BlockReply(Reply):
         with self.state:
             if self._streams:
                 return await self.stream(request)
-            async for batch in self.state.batches():
-                for delta in batch:
-                    self._read(delta)
-            return await self.send_json(request, await self.on_end())
+            return await self.send_json(request, await self.whole())
+
+    async def whole(self) -> Json:
+        async for batch in self.state.batches():
+            for delta in batch:
+                self._read(delta)
+        return await self.on_end()
 
     async def events(self) -> AsyncIterator[bytes]:
         async for batch in self.state.batches():

@@ -20,7 +20,7 @@ _CHUNKED_REST_SECONDS = 0.004
 async def read_body(request: web.Request, held: HeldBody | None = None, limit: int = MAX_BODY_BYTES) -> bytes:
     """Returns the body, decompressed. The size limit holds both before and after decompression."""
     if (request.content_length or 0) > limit:
-        raise _too_large(f"has {request.content_length} bytes", limit)
+        raise too_large(f"has {request.content_length} bytes", limit)
     body = BytesIO()  # unlike a bytearray, it becomes bytes without a copy
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -70,10 +70,10 @@ async def _decompress(body: bytes, encoding: str, held: HeldBody | None, limit: 
 def _append(body: BytesIO, piece: bytes, held: HeldBody | None, limit: int, when: str) -> None:
     body.write(piece)
     if body.tell() > limit:
-        raise _too_large(f"has at least {body.tell()} bytes{when}", limit)
+        raise too_large(f"has at least {body.tell()} bytes{when}", limit)
     if held:
         held.grow(body.tell())
 
 
-def _too_large(size: str, limit: int) -> ApiError:
+def too_large(size: str, limit: int) -> ApiError:
     return ApiError(413, "body_too_large", f"The request's body {size}; the limit is {limit} bytes.")

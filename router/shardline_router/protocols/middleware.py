@@ -16,6 +16,7 @@ from shardline_router.protocols.other_servers import route_advice
 from shardline_router.protocols.replies import as_api_error, json_response
 from shardline_router.protocols.validation import Json
 
+BACKGROUND_HEADER = "X-Shardline-Background"
 _READS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -27,6 +28,7 @@ def trace_requests(app: web.Application, meters: ServerMeters) -> None:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "other"
         with meters.tracing(route, request.headers.get(REQUEST_ID_HEADER), request.method in _READS) as trace:
+            trace.background = request.headers.get(BACKGROUND_HEADER, "").lower() in ("true", "1")
             response = await handler(request)
             if response.status != 200:
                 trace.status = response.status

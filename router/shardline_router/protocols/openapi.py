@@ -17,6 +17,8 @@ from shardline_core.admin.commands import COMMANDS, AddModel
 from shardline_core.admin.record import Failure, Operation
 from shardline_core.served import ALIASES
 from shardline_router.protocols.anthropic.schema import CountTokensBody, MessagesBody
+from shardline_router.protocols.batches.routes import MAX_BATCHES_PAGE, MAX_FILES_PAGE
+from shardline_router.protocols.batches.schema import Batch, BatchBody, File
 from shardline_router.protocols.keys import key_for
 from shardline_router.protocols.kserve.http import GenerateBody, InferBody
 from shardline_router.protocols.kserve.model import VERSION
@@ -35,10 +37,10 @@ _ABOUT = "OpenAI's, Anthropic's and Triton's APIs, and the admin routes. A null 
 _PATH_EXAMPLES = {"name": ALIASES[0], "version": VERSION}
 _RELEASED_NAMES = {"LoadModel": "Load", "Progress": "Stage"}  # generated clients know these components by them
 _WAIT = {"name": "wait", "in": "query", "description": "Answer once it has ended.", "schema": {"type": "boolean"}}
-_PAGING = {
-    "limit": {"type": "integer", "minimum": 1, "maximum": MAX_PAGE},
-    "order": {"enum": ["asc", "desc"]},
-    "after": {"type": "string"},
+_UPLOAD = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
 }
 
 
@@ -80,6 +82,7 @@ class Route(Struct, frozen=True):
     reply: Any = Json
     media: tuple[str, ...] = (_JSON,)
     query: Json = {}  # each parameter's schema
+    form: Json | None = None  # the schema of a multipart body
 
 
 def routes() -> list[web.RouteDef]:
@@ -87,6 +90,11 @@ def routes() -> list[web.RouteDef]:
         return web.Response(body=_document(), content_type=_JSON)
 
     return [web.get("/openapi.json", get)]
+
+
+def _paging(most: int) -> Json:
+    limit = {"type": "integer", "minimum": 1, "maximum": most}
+    return {"limit": limit, "order": {"enum": ["asc", "desc"]}, "after": {"type": "string"}}
 
 
 def _described() -> Iterator[Route]:
@@ -99,7 +107,8 @@ def _described() -> Iterator[Route]:
     yield Route("POST /v1/responses/input_tokens", "The number of tokens in the input", ResponsesBody, asked)
     yield Route("GET /v1/responses/{id}", "A stored response")
     yield Route("DELETE /v1/responses/{id}", "Delete a stored response")
-    yield Route("GET /v1/responses/{id}/input_items", "The items that a stored response followed", query=_PAGING)
+    paging = _paging(MAX_PAGE)
+    yield Route("GET /v1/responses/{id}/input_items", "The items that a stored response followed", query=paging)
     yield Route("POST /v1/messages", "The assistant's next message, for Anthropic", MessagesBody, chat, media=both)
     turns = {"messages": chat["messages"]}
     yield Route("POST /v1/messages/count_tokens", "The number of tokens in the messages", CountTokensBody, turns)
@@ -108,6 +117,16 @@ def _described() -> Iterator[Route]:
         yield Route(f"POST {path}", "Documents by relevance", RerankBody, {"query": "Hello", "documents": ["Hi"]})
     for path in SCORE_PATHS:
         yield Route(f"POST {path}", "A score for each pair of texts", ScoreBody, {"text_1": "Hello", "text_2": ["Hi"]})
+    yield Route("POST /v1/files", "Upload a batch's lines", reply=File, form=_UPLOAD)
+    yield Route("GET /v1/files", "The key's files", query=_paging(MAX_FILES_PAGE) | {"purpose": {"type": "string"}})
+    yield Route("GET /v1/files/{id}", "One file", reply=File)
+    yield Route("GET /v1/files/{id}/content", "A file's bytes", media=("application/octet-stream",))
+    yield Route("DELETE /v1/files/{id}", "Delete a file")
+    job = {"input_file_id": "file-0", "endpoint": "/v1/chat/completions", "completion_window": "24h"}
+    yield Route("POST /v1/batches", "Run a file's lines in the background", BatchBody, job, Batch)
+    yield Route("GET /v1/batches", "The key's batches", query=_paging(MAX_BATCHES_PAGE))
+    yield Route("GET /v1/batches/{id}", "One batch", reply=Batch)
+    yield Route("POST /v1/batches/{id}/cancel", "End a batch, and keep its results so far", reply=Batch)
     yield Route("GET /v1/models", "The served models and their adapters")
     yield Route("GET /v1/models/{id}", "One model or adapter")
     yield Route("POST /tokenize", "The tokens of a prompt or of messages", TokenizeBody, {"prompt": "Hello"})
@@ -201,6 +220,8 @@ def _operation(route: Route, path: str, schemas: dict[Any, Json]) -> Json:
         body = {"schema": schemas[route.body]} | ({"example": route.example} if route.example else {})
         required = any(field.required for field in msgspec.structs.fields(route.body))
         operation["requestBody"] = {"required": required or key != "admin key", "content": {_JSON: body}}
+    if route.form:
+        operation["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": route.form}}}
     return operation
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
+from shardline_router.fleet.request_state import RequestState
 from shardline_router.frontend import INLINE_JSON_BYTES, Frontend, HeldBody
 from shardline_router.processing.request import PoolingRequest
 from shardline_router.protocols.body import parse_object, read_body
@@ -16,6 +17,11 @@ from shardline_router.protocols.validation import Json, validate
 RERANK_PATHS = ("/v1/rerank", "/rerank", "/v2/rerank")
 SCORE_PATHS = ("/v1/score", "/score")
 Body = EmbeddingBody | RerankBody | ScoreBody
+SHAPES: dict[str, type[Body]] = {
+    "/v1/embeddings": EmbeddingBody,
+    **dict.fromkeys(RERANK_PATHS, RerankBody),
+    **dict.fromkeys(SCORE_PATHS, ScoreBody),
+}
 
 
 class PoolingRoutes:
@@ -25,11 +31,14 @@ class PoolingRoutes:
         self._frontend = frontend
 
     def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/v1/embeddings", partial(self._pool, EmbeddingBody)),
-            *(web.post(path, partial(self._pool, RerankBody)) for path in RERANK_PATHS),
-            *(web.post(path, partial(self._pool, ScoreBody)) for path in SCORE_PATHS),
-        ]
+        return [web.post(path, partial(self._pool, shape)) for path, shape in SHAPES.items()]
+
+    async def answer(self, data: bytes, path: str) -> Json:
+        """Runs a body that came by another way than its route, and returns the whole reply."""
+        small = len(data) <= INLINE_JSON_BYTES
+        body, name, asked = await self._frontend.run(small, self._translate, data, SHAPES[path])
+        with await self._frontend.submit(asked, name, len(data)) as state:
+            return await _whole(state, body, name, asked.task)
 
     async def _pool(self, shape: type[Body], request: web.Request) -> web.StreamResponse:
         frontend = self._frontend
@@ -42,9 +51,7 @@ class PoolingRoutes:
             # The body counts against its model's budget until the end, since a reply may repeat its documents.
             deployment = frontend.deployments.find(name)
             with await frontend.submit(asked, name, size) as state, frontend.limiter.hold_body(deployment, size):
-                reply = _reply(body, await state.vectors(), asked.task)
-                tokens = sum(len(prompt.tokens) for prompt in state.tokenized.prompts)
-                reply |= {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+                reply = await _whole(state, body, name, asked.task)
                 return await send_json(request, reply, {REPLICA_HEADER: state.replica})
 
     def _translate(self, data: bytes, shape: type[Body]) -> tuple[Body, str, PoolingRequest]:
@@ -58,6 +65,12 @@ class PoolingRoutes:
         if frontend.pick(name).task == "generate":
             name = frontend.resolve(body.model, "embed")
         return body, name, score_request(body, frontend.pick(name).task)
+
+
+async def _whole(state: RequestState, body: Body, name: str, task: str) -> Json:
+    tokens = sum(len(prompt.tokens) for prompt in state.tokenized.prompts)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return _reply(body, await state.vectors(), task) | {"model": name, "usage": usage}
 
 
 def _reply(body: Body, vectors: list[bytes], task: str) -> Json:

@@ -1,27 +1,24 @@
 """Handles the routes of the Responses API: it generates, counts tokens, and shows and deletes what is stored."""
 
 import re
-from functools import cached_property
-from hashlib import pbkdf2_hmac
-from pathlib import Path
 
 import msgspec
 from aiohttp import web
 
-from shardline_core.admin.key_file import state_folder
 from shardline_core.errors import ApiError, invalid, quote
 from shardline_core.settings import ServeSettings
 from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
 from shardline_router.limits import MAX_CHARACTERS_PER_TOKEN, SMALL_BODY_BYTES
-from shardline_router.metrics.trace import DEFAULT_KEY, current_key
+from shardline_router.metrics.trace import current_key
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
+from shardline_router.protocols.database import state_dir
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.responses.replies import ResponsesReply, listed_item
 from shardline_router.protocols.responses.schema import Item, ResponsesBody
 from shardline_router.protocols.responses.store import ResponseStore
 from shardline_router.protocols.responses.translation import to_request
-from shardline_router.protocols.validation import unsupported, validate
+from shardline_router.protocols.validation import Json, unsupported, validate
 
 _PAGE, MAX_PAGE = 20, 100
 
@@ -31,8 +28,7 @@ class ResponsesRoutes:
 
     def __init__(self, frontend: Frontend, settings: ServeSettings) -> None:
         self._frontend = frontend
-        self._api_key = settings.api_key
-        self._store = ResponseStore(Path(settings.state_dir).expanduser() if settings.state_dir else state_folder())
+        self._store = ResponseStore(state_dir(settings))
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -47,16 +43,22 @@ class ResponsesRoutes:
     def close(self) -> None:
         self._store.close()
 
+    async def answer(self, data: bytes, held: HeldBody) -> Json:
+        """Runs a body that came by another way than its route, and returns the whole reply."""
+        reply = await self._submit(data, held)
+        with reply.state:
+            return await reply.whole()
+
     async def _create(self, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit(), HeldBody(self._frontend.limiter) as held:
             self._frontend.check_room()
-            reply = await self._submit(request, held)
+            reply = await self._submit(await read_body(request, held, self._frontend.chat_bytes), held)
             return await reply.respond(request)
 
-    async def _submit(self, request: web.Request, held: HeldBody) -> ResponsesReply:
-        """Reads the body and starts its request. It is a function of its own so that the body is freed early."""
+    async def _submit(self, data: bytes, held: HeldBody) -> ResponsesReply:
+        """Starts a body's request. It is a function of its own so that the body is freed early."""
         frontend = self._frontend
-        body, items, size = await self._read(request, held)
+        body, items, size = await self._read(data, held)
         asked, callees = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
         name = frontend.resolve(body.model)
         state = await frontend.submit(asked, name, size)
@@ -64,9 +66,9 @@ class ResponsesRoutes:
         held.release(len(state.tokenized.prompts[0].tokens) * MAX_CHARACTERS_PER_TOKEN)
         return ResponsesReply(state, body, name, callees, self._store, self._owner(), items)
 
-    async def _read(self, request: web.Request, held: HeldBody) -> tuple[ResponsesBody, list[Item], int]:
+    async def _read(self, data: bytes, held: HeldBody) -> tuple[ResponsesBody, list[Item], int]:
         """Returns the body, the whole conversation's items, and the size of both in bytes."""
-        data = await read_body(request, held, limit := self._frontend.chat_bytes)
+        limit = self._frontend.chat_bytes
         body = await self._frontend.run(len(data) <= INLINE_JSON_BYTES, self._validate, data)
         items, recalled = await self._store.recall(self._owner(), body.previous_response_id, body.items, limit)
         held.grow(size := len(data) + recalled)
@@ -82,7 +84,7 @@ class ResponsesRoutes:
     async def _count_tokens(self, request: web.Request) -> web.Response:
         frontend = self._frontend
         with frontend.limiter.admit(), HeldBody(frontend.limiter) as held:
-            body, items, size = await self._read(request, held)
+            body, items, size = await self._read(await read_body(request, held, frontend.chat_bytes), held)
             asked, _ = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
             count = await count_tokens(frontend, asked, frontend.resolve(body.model), size <= INLINE_TEXT_BYTES)
             return json_response({"object": "response.input_tokens", "input_tokens": count})
@@ -127,10 +129,4 @@ class ResponsesRoutes:
         return json_response({"object": "list", "data": page, **ends, "has_more": len(items) > len(page)})
 
     def _owner(self) -> str:
-        """Names the request's key for the store. Every server's --api-key has the same name, so a hash is added."""
-        return f"{name}:{self._api_key_hash}" if (name := current_key()) == DEFAULT_KEY else name
-
-    @cached_property
-    def _api_key_hash(self) -> str:
-        secret = (self._api_key or "").encode(errors="surrogatepass")
-        return pbkdf2_hmac("sha256", secret, b"shardline responses", 10_000, 16).hex()
+        return self._frontend.keyring.owner(current_key())

@@ -5,15 +5,9 @@ so a conversation's turns share their history, whether the client chains respons
 with the last response that leads through it.
 """
 
-import asyncio
-import contextlib
-import fcntl
 import logging
-import os
 import sqlite3
-import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,8 +15,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from shardline_core.errors import ApiError, first_line, invalid, quote
+from shardline_core.errors import ApiError, invalid, quote
 from shardline_router.limits import MAX_BODY_BYTES
+from shardline_router.protocols.database import Database, Tables
 from shardline_router.protocols.responses.schema import Item
 from shardline_router.protocols.validation import Json
 
@@ -33,13 +28,9 @@ VERSION = 1
 FILE_NAME = "responses.sqlite"
 KEEP_SECONDS = 30 * 86400
 MAX_STORED_BYTES = 1 << 30
-WAIT_SECONDS = 10  # for the store's thread and for another server's lock, together
 _ROW_BYTES = 256  # about what a row's ids and indexes take
 _EXPIRED_AT_ONCE = 64
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-PRAGMA journal_mode = WAL;
-BEGIN;
+_SCHEMA = """
 CREATE TABLE items (node BLOB PRIMARY KEY, parent BLOB, key TEXT, id TEXT, data BLOB);
 CREATE INDEX items_by_parent ON items (parent);
 CREATE INDEX items_by_id ON items (key, id);
@@ -48,19 +39,14 @@ CREATE INDEX responses_by_age ON responses (created);
 CREATE INDEX responses_by_key ON responses (key, created);
 CREATE INDEX responses_by_item ON responses (last_item);
 CREATE TABLE usage (key TEXT PRIMARY KEY, bytes INTEGER);
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
 
 
 class ResponseStore:
-    """Serves the store's calls on a thread of its own. Each is one transaction, so servers may share the file."""
+    """Stores each key's responses. Each call is one transaction."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE_NAME
-        self._thread = ThreadPoolExecutor(1, "response-store")
-        self._connection: sqlite3.Connection | None = None
-        self._failing = False
+        self._database = Database(folder / FILE_NAME, _SCHEMA, VERSION, "responses", logger)
 
     async def save(self, key: str, response: Json, inputs: list[Item]) -> bool:
         """Stores a response that followed those items, and tells whether it could."""
@@ -93,64 +79,21 @@ class ResponseStore:
         return await self._call(_Tables.recall, key, previous, items, limit)
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it is closed already
-            self._thread.submit(self._disconnect)
-        self._thread.shutdown(wait=False)
+        self._database.close()
 
     async def _call(self, work: Callable[..., T], *arguments: Any, create: bool = False) -> T:
-        try:
-            async with asyncio.timeout(WAIT_SECONDS):
-                result = await asyncio.wrap_future(self._thread.submit(self._transact, work, arguments, create))
-        except (OSError, sqlite3.Error) as error:
-            if not self._failing:
-                logger.warning("Responses cannot be stored in %s: %s. See --state-dir", self._path, first_line(error))
-            self._failing = True
-            raise ApiError(503, "store_unavailable", "Stored responses cannot be read now. The log says why.") from None
-        self._failing &= not create
-        return result
-
-    def _transact(self, work: Callable[..., T], arguments: tuple[Any, ...], create: bool) -> T:
-        if not os.path.exists(self._path):  # noqa: PTH110 (unlike Path.exists, it takes a closed folder for empty)
-            self._disconnect()
-            if not create:
-                with contextlib.closing(sqlite3.connect(":memory:")) as empty:
-                    empty.executescript(_SCHEMA)
-                    return work(_Tables(empty), *arguments)
-        connection = self._connection = self._connection or self._connect()
-        with connection:
-            connection.execute("BEGIN IMMEDIATE")
+        def transaction(connection: sqlite3.Connection) -> T:
             (tables := _Tables(connection)).expire()
             return work(tables, *arguments)
 
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.ExitStack() as setup, contextlib.ExitStack() as on_failure:
-            # Two servers may start at once, and SQLite does not wait for a lock while it changes the journal's mode.
-            setup.callback(os.close, folder := os.open(self._path.parent, os.O_RDONLY))
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            self._path.touch(0o600)  # SQLite gives its other files the same mode
-            connection = sqlite3.connect(self._path, WAIT_SECONDS / 2, isolation_level=None)
-            on_failure.callback(connection.close)
-            if not (version := connection.execute("PRAGMA user_version").fetchone()[0]):
-                connection.executescript(_SCHEMA)
-            elif version != VERSION:
-                raise sqlite3.DatabaseError(f"it has version {version}, and this Shardline reads version {VERSION}")
-            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
-            on_failure.pop_all()
-        return connection
-
-    def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        return await self._database.run(transaction, create)
 
 
-class _Tables:
+class _Tables(Tables):
     """Reads and changes the tables within one transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._now = time.time()
+        super().__init__(connection)
         self._recalled = self._limit = 0
 
     def save(self, key: str, response: Json, inputs: list[Item]) -> None:
@@ -249,13 +192,6 @@ class _Tables:
 
     def _count(self, key: str, size: int) -> None:
         self._run("INSERT INTO usage VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET bytes = bytes + ?", key, size, size)
-
-    def _run(self, query: str, *values: object) -> sqlite3.Cursor:
-        return self._connection.execute(query, values)
-
-    def _one(self, query: str, *values: object) -> Any:
-        row = self._run(f"{query} LIMIT 1", *values).fetchone()
-        return row and row[0]
 
 
 def _absent(what: str) -> str:
