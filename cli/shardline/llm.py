@@ -17,6 +17,7 @@ import torch
 from msgspec.structs import replace
 from PIL import Image
 
+from shardline.columns import Columns, input_column, plain, run_rows, with_results
 from shardline.inputs.flags import from_keywords
 from shardline_cluster.control.planner import DeploymentPlan
 from shardline_cluster.control.startup import first_plan, pin_model
@@ -201,6 +202,21 @@ class LLM:
     def version(self) -> str:
         """Gives the weights version, which a server's replies have as `system_fingerprint`."""
         return self._model.version
+
+    def __call__(self, batch: Mapping[str, Any], column: str | None = None, **fields: Any) -> Columns:
+        """Adds the model's results to a batch of columns, which makes the class one for Ray Data's `map_batches`."""
+        task = self._model.task
+        cells = list(map(plain, batch[input_column(batch, task, column)]))
+        if task == "rerank":
+            cells = list(zip(map(plain, batch[input_column(batch, task, "query")]), cells, strict=True))
+        chats = any(isinstance(each, list) and each and isinstance(each[0], Mapping) for each in cells)
+
+        def run(some: list[Any]) -> list[Any]:
+            if task == "rerank":
+                return self.score([query for query, _ in some], [document for _, document in some], **fields)
+            return (self.embed if task == "embed" else self.chat if chats else self.generate)(some, **fields)
+
+        return with_results(batch, run_rows(run, cells, fields), task)
 
     def close(self) -> None:
         """Frees the model, once any running call has ended."""

@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import CancelledError, Future
+from typing import Any
 
 from shardline_cluster.control.publisher import Listing, Publication
 from shardline_cluster.control.startup import first_plan, pin_model
@@ -27,7 +28,7 @@ from shardline_workers.rank.local import HOST, LocalReplica
 
 
 class EngineThread:
-    """Stands in for a replica's rank 0. It takes the frontend's link, and steps an engine for as long as it has work."""
+    """Stands in for a replica's rank 0. It takes the frontend's link, and steps an engine while that has work."""
 
     def __init__(self, spec: ReplicaSpec, epoch: int) -> None:
         self._loop, self._epoch = asyncio.get_running_loop(), epoch
@@ -38,7 +39,8 @@ class EngineThread:
 
     async def start(self, stack: contextlib.AsyncExitStack) -> tuple[ReplicaSpec, wire.Address]:
         """Waits for the model, and returns its final sizes and where to link to it."""
-        await asyncio.wait([asyncio.wrap_future(self._loaded), self.ended], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [asyncio.wrap_future(self._loaded), self.ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.ended.done():
             self.ended.result()
         stack.callback((server := await asyncio.start_server(self._read, HOST, 0)).close)

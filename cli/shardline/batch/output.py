@@ -1,7 +1,7 @@
 """Keeps the output, which is also the only record of what is done.
 
-Each result is appended as one line, so a kill can at most tear the last. A result's id is a hash of its request, by which
-a later run knows which lines are left.
+Each result is appended as one line, so a kill can at most tear the last. A result's id is a hash of its request, by
+which a later run knows which lines are left.
 """
 
 import contextlib

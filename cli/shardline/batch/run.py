@@ -121,7 +121,7 @@ def _check_model(output: Output, settings: ServeSettings) -> None:
 
 
 def _completed(line: Line, settings: BatchSettings) -> Line:
-    """Gives a line its defaults. Its seed depends on nothing else, so neither order nor a restart changes its answer."""
+    """Gives a line its defaults. Its seed comes from the line, so neither order nor a restart changes its answer."""
     if settings.url and settings.model and not line.body.get("model"):
         line.body["model"] = settings.model
     if line.url in GENERATING and line.body.get("seed") is None:

@@ -7,7 +7,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,7 +29,7 @@ def opener(source: str) -> Iterator[Callable[[], IO[bytes]]]:
         with tempfile.TemporaryFile() as copy, path.open("rb") if path else sys.stdin.buffer as pipe:
             shutil.copyfileobj(pipe, copy)
             copy.flush()
-            yield partial(open, f"/proc/self/fd/{copy.fileno()}", "rb")
+            yield lambda: io.BufferedReader(io.FileIO(f"/proc/self/fd/{copy.fileno()}"))
         return
     folder, name = location.split()
     with open_store(folder) as store:
