@@ -24,7 +24,9 @@ from shardline_router.protocols.batches.backend import FrontendBackend
 from shardline_router.protocols.responses.routes import ResponsesRoutes
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.spec import ReplicaSpec
-from shardline_workers.rank.local import HOST, LocalReplica
+from shardline_workers.rank.local import LocalReplica
+
+HOST = "127.0.0.1"
 
 
 class EngineThread:
