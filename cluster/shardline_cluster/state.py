@@ -125,6 +125,7 @@ class ClusterState(Struct, frozen=True, kw_only=True):
     quantize: str
     calibrated: bool = False
     dtype: str
+    kv_dtype: str = "auto"
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int  # for each replica

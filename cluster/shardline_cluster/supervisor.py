@@ -91,6 +91,7 @@ class Supervisor:
             quantize=spec.weights.scheme.name,
             calibrated=spec.weights.scheme.calibrated,
             dtype=spec.weights.dtype,
+            kv_dtype=spec.weights.kv_dtype,
             model_impl=spec.weights.architecture.model_impl,
             lacks=spec.weights.architecture.lacks,
             vocab_size=spec.weights.architecture.vocab_size,

@@ -14,6 +14,7 @@ constexpr int STRIP = 64;   // output rows in the widest tile; matrices are padd
 constexpr int GROUP = 32;   // columns that share an activation scale; matrices are padded to a multiple
 constexpr int TILE_ROWS = 12;  // a multiple of every tile's height; prepared activations are padded to it
 constexpr int BLOCK = 16;   // tokens in a block of the KV cache
+constexpr int SCALE_BYTES = 4;  // of each key and each value in an int8 cache, as in kv8.py
 constexpr int SPAN = 256;   // positions that attention reduces at a time
 constexpr int MAX_HEAD_DIM = 512;
 constexpr float ABSENT = -1e30f;  // as in ops.py
@@ -56,10 +57,10 @@ struct Matrix {
   int part_count = 0;
 };
 
-// One layer's KV cache: [kv_heads, blocks, 2, BLOCK * padded_dim]. The layouts are described in isa/attention.h.
+// One layer's KV cache: [kv_heads, blocks, 2, a page]. The layouts are described in isa/attention.h.
 struct Cache {
   void* data;
-  bool half;  // float16, or else float32
+  int item_bytes;  // 4 for float32, 2 for float16, 1 for int8
   int blocks, kv_heads, head_dim;
   int padded_dim;  // head_dim rounded up to PANEL
 };
@@ -136,6 +137,7 @@ struct Kernels {
 
   // Attention. `attend` folds one span into partials[token * heads + head].
   void (*rotate)(const float* x, const float* rope, int half, bool interleaved, int dim, float* out);
+  void (*hadamard)(float* x, int dim);  // for the queries and keys of an int8 cache
   void (*store_kv)(const Cache&, int kv_head, int slot, const float* key, const float* value);
   void (*attend)(const Cache&, const Queries&, int span, Partial* partials);
   void (*merge)(const Partial& next, int padded_dim, Partial& into);

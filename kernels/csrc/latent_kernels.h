@@ -9,10 +9,13 @@ constexpr int LATENT_QUERIES = 66;  // (token, head) pairs in one call of `atten
 constexpr int LATENT_SPAN = 128;    // positions that share one step of the online softmax
 constexpr int LATENT_TILE = 64;     // a multiple of every tile's width
 
-// One layer's vectors, as [blocks, BLOCK, padded_width]. The padding holds zeros.
+constexpr int LATENT_SCALE_BYTES = 16;  // as in kv8.py
+
+// One layer's vectors, as [blocks, BLOCK, padded_width]. The padding holds zeros. In an int8 cache, each vector is
+// followed by LATENT_SCALE_BYTES, which begin with the float32 scales of its first `rank` columns and of the rest.
 struct LatentCache {
   void* data;
-  bool half;  // float16, or else float32
+  int item_bytes;  // 4 for float32, 2 for float16, 1 for int8
   int blocks, width;
   int padded_width;  // width rounded up to PANEL
 };
@@ -37,8 +40,8 @@ static inline size_t partial_floats(int rank) { return PARTIAL_VALUES + (rank + 
 
 struct LatentKernels {
   void (*layer_norm)(float* x, const float* weight, const float* bias, float eps, int width);  // in place
-  void (*store)(const LatentCache&, size_t slot, const float* vector);
-  void (*load)(const LatentCache&, size_t slot, float* vector);
+  void (*store)(const LatentCache&, size_t slot, const float* vector, int rank);
+  void (*load)(const LatentCache&, size_t slot, float* vector);  // not from an int8 cache
   // Overwrites each query's partial with its attention to the context's vectors [first, end).
   void (*attend)(const LatentContext&, const LatentQuery*, int queries, int rank, float scale, int first, int end, float* partials);
   void (*merge)(const float* next, int rank, float* into);

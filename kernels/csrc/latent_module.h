@@ -16,9 +16,10 @@ inline void bind_latent(nanobind::module_& m) {
   nb::class_<LatentCache>(m, "LatentCache").def(
       "__init__",
       [](LatentCache* self, nb::ndarray<nb::ndim<3>, nb::c_contig, nb::device::cpu> data, int width) {
-        require(width > 0 && data.shape(1) == BLOCK && int(data.shape(2)) == ceil_div(width, PANEL) * PANEL,
+        int item_bytes = data.itemsize(), padded_width = data.shape(2) - (item_bytes == 1 ? LATENT_SCALE_BYTES : 0);
+        require(width > 0 && data.shape(1) == BLOCK && padded_width == ceil_div(width, PANEL) * PANEL,
                 "the latent cache's shape does not match its width");
-        *self = {data.data(), data.itemsize() == 2, int(data.shape(0)), width, int(data.shape(2))};
+        *self = {data.data(), item_bytes, int(data.shape(0)), width, padded_width};
       },
       "data"_a.noconvert(), "width"_a);
 

@@ -97,23 +97,25 @@ void LatentProgram::store_latent(Rows x, int first, const LatentNorm& norm, cons
     else
       kernels_.layer_norm(vector, norm.weight.data(), norm.bias.data(), norm.eps, size);
     rotate(rotation, row, vector);
-    kernels_.store(cache, slot_of(row), vector);
+    kernels_.store(cache, slot_of(row), vector, size);
   });
 }
 
 void LatentProgram::store_rows(Rows x, int first, const LatentCache& cache, bool ahead) {
   require(first >= 0 && first + cache.width <= x.width, "store_rows: the columns are outside the activations");
+  require(cache.item_bytes > 1, "store_rows: the cache must be of floats");
   require(x.selected == ahead, "store_rows: it stores the logit rows ahead, and the batch's tokens otherwise");
   use(cache, {});
   program_.use({x});
   program_.each_row("store_kv", x, [=, this](int row) {
     size_t slot = ahead ? slot_of(program_.batch_.logit_rows[row]) + 1 : slot_of(row);
-    if (!ahead || slot % BLOCK) kernels_.store(cache, slot, x[row] + first);
+    if (!ahead || slot % BLOCK) kernels_.store(cache, slot, x[row] + first, cache.width);
   });
 }
 
 void LatentProgram::load_rows(const LatentCache& cache, int first, Rows out) {
   require(first >= 0 && first + cache.width <= out.width, "load_rows: the columns are outside the activations");
+  require(cache.item_bytes > 1, "load_rows: the cache must be of floats");
   use(cache, {out});
   program_.each_row("embed", out, [=, this](int row) {
     std::fill_n(out[row], out.width, 0.f);
@@ -216,6 +218,7 @@ void LatentProgram::pick_positions(Rows q, Rows weights, const LatentCache& cach
   int heads = weights.width, count = out.width;
   require(heads > 0 && q.width == heads * cache.width, "pick_positions: the queries do not match the weights and the cache");
   require(count > 0, "pick_positions: at least one position must be picked");
+  require(cache.item_bytes > 1, "pick_positions: the cache must be of floats");
   use(cache, {q, weights, out});
   Shape shape{0, 0, INT_MAX};
   auto tasks = scheduled(shape);

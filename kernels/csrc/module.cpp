@@ -120,7 +120,8 @@ void bind_operands(nb::module_& m) {
       "__init__",
       [](Cache* self, nb::ndarray<nb::ndim<5>, nb::c_contig, nb::device::cpu> data, int head_dim) {
         require(head_dim <= MAX_HEAD_DIM && head_dim % 2 == 0, "the head size must be even and at most 512");
-        *self = {data.data(), data.itemsize() == 2, int(data.shape(1)), int(data.shape(0)), head_dim, int(data.shape(4))};
+        int item_bytes = data.itemsize(), padded_dim = data.shape(4) - (item_bytes == 1 ? SCALE_BYTES : 0);
+        *self = {data.data(), item_bytes, int(data.shape(1)), int(data.shape(0)), head_dim, padded_dim};
       },
       "data"_a.noconvert(), "head_dim"_a);
 

@@ -238,8 +238,9 @@ void Program::store_kv(Rows qkv, const Rotary& rotary, const Cache& cache, int k
     auto rotate = [&](int r, float* x, const float* norm, float* out) {
       if (norm) kernels_.add_norm(nullptr, x, norm, rotary.eps, dim, x);
       kernels_.rotate(x, angles[r], pairs, rotary.interleaved, dim, out);
+      if (cache.item_bytes == 1) kernels_.hadamard(out, dim);
     };
-    bool unchanged = !pairs && !rotary.query_norm && !rotary.value_norm;
+    bool unchanged = !pairs && !rotary.query_norm && !rotary.value_norm && cache.item_bytes > 1;
     for (int r = 0, row = first_row; r < rows; r++, row++) {
       if (unchanged) std::copy_n(qkv[row], q.width, q[row]);
       for (int first = 0; !unchanged && first < q.width; first += dim) rotate(r, qkv[row] + first, rotary.query_norm, q[row] + first);

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_kernels import kv8
 from shardline_kernels.latent import NO_POSITION, LatentNorm, Rotation
 from shardline_kernels.ops import BLOCK_TOKENS
 
@@ -33,20 +34,21 @@ class LatentReference(ABC):
         part.copy_(self._rotated(part.clone(), rotation.rope, rotation.interleaved))  # a copy, for autograd
 
     def store_latent(self, x: Tensor, first: int, norm: LatentNorm, rotation: Rotation, cache: Tensor) -> None:
-        normed, rest = x[:, first : first + cache.shape[1]].tensor_split([size := len(norm.weight)], dim=1)
+        width, size = kv8.vector_width(cache, latent=True), len(norm.weight)
+        normed, rest = x[:, first : first + width].tensor_split([size], dim=1)
         if norm.bias is None:
             normed = functional.rms_norm(normed, [size], norm.weight, norm.eps)
         else:
             normed = functional.layer_norm(normed, [size], norm.weight, norm.bias, norm.eps)
         self.rotate_heads(vectors := torch.hstack([normed, rest]), 1, rotation)
-        self.store_rows(vectors, 0, cache)
+        kv8.write(cache, self._own_slots(), vectors, size)
 
     def store_rows(self, x: Tensor, first: int, cache: Tensor, ahead: bool = False) -> None:
-        slots, largest = self._own_slots(), torch.finfo(cache.dtype).max
+        slots = self._own_slots()
         if ahead:
             slots = slots[self._logit_rows] + 1
             x, slots = x[slots % BLOCK_TOKENS > 0], slots[slots % BLOCK_TOKENS > 0]
-        cache[slots] = x[:, first : first + cache.shape[1]].clamp(-largest, largest).to(cache.dtype)
+        kv8.write(cache, slots, x[:, first : first + cache.shape[1]])
 
     def load_rows(self, cache: Tensor, first: int, width: int) -> Tensor:
         return functional.pad(cache[self._own_slots()].float(), (first, width - first - cache.shape[1]))
@@ -69,8 +71,10 @@ class LatentReference(ABC):
         self, absorbed: Tensor, q: Tensor, heads: int, cache: Tensor, scale: float, picks: Tensor | None = None
     ) -> Tensor:
         out, rank = torch.empty_like(absorbed), absorbed.shape[1] // heads
-        rotated = q.unflatten(1, (heads, -1))[..., q.shape[1] // heads - (cache.shape[1] - rank) :]
-        for rows, vectors, visible in self._contexts(cache, heads):
+        rotated = q.unflatten(1, (heads, -1))[
+            ..., q.shape[1] // heads - (kv8.vector_width(cache, latent=True) - rank) :
+        ]
+        for rows, vectors, visible in self._contexts(cache, heads, rank):
             if picks is not None:  # NO_POSITION falls in an extra column
                 chosen = visible.new_zeros(len(visible), len(vectors) + 1)
                 visible = chosen.scatter_(1, picks[rows].long() + 1, True)[:, 1:]
@@ -84,9 +88,9 @@ class LatentReference(ABC):
         runs = zip(self._slots[False], self._runs, strict=True)
         return torch.cat([slots[self._positions[run]] for slots, run in runs])
 
-    def _contexts(self, cache: Tensor, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _contexts(self, cache: Tensor, heads: int, rank: int | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields runs of rows, their sequence's vectors [positions, width], and which of those each row may see."""
         for slots, run, length in zip(self._slots[False], self._runs, self._lengths, strict=True):
-            vectors, step = cache[slots[:length]].float(), max(MAX_SCORES // (heads * length), 1)
+            vectors, step = kv8.read(cache, slots[:length], rank), max(MAX_SCORES // (heads * length), 1)
             for rows in (slice(first, min(first + step, run.stop)) for first in range(run.start, run.stop, step)):
                 yield rows, vectors, self._positions[rows, None] >= torch.arange(length, device=cache.device)

@@ -278,6 +278,7 @@ class Ops(RecurrentOps, LatentOps, Protocol):
         qkv is [rows, (heads + 2 * kv_heads) * head_dim]. If `kv` is "keys" it has no values, which are the keys as they
         were before their norm and rotation. If `kv` is "none" it has only queries, and nothing is cached.
         `windowed` says that the cache's attention has a window, and so takes any `window_tables` of the batch.
+        With an 8-bit cache, each head of q and k then goes through `kv8.hadamard`, so q suits only such a cache.
 
         rope is [positions, rotary_dim], cosines and then sines, or a stack of such tables. Only a head's first
         `rotary_dim` dimensions are rotated: i with i + rotary_dim / 2, or if `interleaved`, 2i with 2i + 1.
@@ -370,13 +371,14 @@ class Backend(Protocol):
         """Declares that these are the same matrix of each expert, in order, so a GPU can allocate them together."""
         return
 
-    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> Cache: ...
+    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: dtype) -> Cache:
+        """Allocates pages of keys and values. kv8.py describes those of an 8-bit dtype."""
 
     def kv_pages(self, cache: Any) -> list[Tensor]:
         """Gives writable views of all that a `new_cache` holds, scales included, each as [blocks, kv_heads, ...]."""
 
     def new_latent_cache(self, blocks: int, width: int, dtype: dtype) -> Cache:
-        """Allocates pages that hold one vector for each token."""
+        """Allocates pages that hold one vector for each token. Only `latent_attention` reads 8-bit ones."""
 
     def new_state(self, slots: int, width: int) -> Cache:
         """Allocates the cache of one recurrent op: `width` float32 numbers in each slot."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_kernels import kv8
 from shardline_kernels.latent_reference import LatentReference
 from shardline_kernels.ops import (
     ABSENT,
@@ -171,7 +172,7 @@ class ReferenceOps(RecurrentReference, LatentReference):
         windowed: bool = False,
         axes: Tensor | None = None,
     ) -> Tensor:
-        kv_heads, head_dim = cache.shape[2:]
+        kv_heads, head_dim = cache.shape[2], kv8.vector_width(cache)
         keys, values = kv_heads * (kv != "none"), kv_heads * (kv == "both")
         heads = qkv.shape[1] // head_dim - keys - values
         q, k, v = qkv.view(len(qkv), heads + keys + values, head_dim).split([heads, keys, values], dim=1)
@@ -181,12 +182,13 @@ class ReferenceOps(RecurrentReference, LatentReference):
             v = _normalize(v, 1.0, norms.eps) if norms.values else v
         angles = self._angles(rope, axes)[:, None]
         q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
+        if kv8.scale_bytes(cache.dtype):
+            q, k = kv8.hadamard(q), kv8.hadamard(k)
         if kv == "none":
             return torch.flatten(q, 1)
         runs = zip(self._slots[windowed], self._runs, strict=True)
         slots = torch.cat([slots[self._positions[run]] for slots, run in runs])
-        largest = torch.finfo(cache.dtype).max
-        cache[:, slots] = torch.stack([k, v]).clamp(-largest, largest).to(cache.dtype)
+        kv8.write(cache.transpose(0, 1), slots, torch.stack([k, v], 1))
         return torch.flatten(q, 1)
 
     def attention(
@@ -205,7 +207,7 @@ class ReferenceOps(RecurrentReference, LatentReference):
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
         for slots, run, length in runs if q.numel() else ():
             earliest = first_seen(length - (run.stop - run.start), window, chunked)
-            k, v = cache[:, slots[earliest:length]].float().transpose(1, 2)
+            k, v = read_kv(cache, slots[earliest:length])
             # A weight of zero would not hide a later token's NaN, so it is taken out, and put back where it is seen.
             broken = ~(k.isfinite() & v.isfinite()).all(-1).all(0)
             k, v = k.masked_fill(broken[:, None], 0), v.masked_fill(broken[:, None], 0)
@@ -214,7 +216,7 @@ class ReferenceOps(RecurrentReference, LatentReference):
                 age = self._positions[rows, None] - torch.arange(earliest, length, device=q.device)
                 reach = self._positions[rows, None] % window + 1 if chunked else window or length
                 visible = (age >= self._positions[rows, None] - horizons[rows, None]) & (age < reach)
-                queries = q[rows].view(len(visible), -1, cache.shape[3]).transpose(0, 1)
+                queries = q[rows].view(len(visible), -1, k.shape[2]).transpose(0, 1)
                 mixed = attend(queries, k, v, visible, scale, softcap, sinks)
                 mixed = mixed.masked_fill((visible & broken).any(-1, keepdim=True), math.nan)
                 out[rows] = mixed.transpose(0, 1).flatten(1)
@@ -319,12 +321,14 @@ class ReferenceBackend(Backend):
         return matrix.weight.to(CPU), None if matrix.bias is None else matrix.bias.to(CPU)
 
     def new_cache(self, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype=dtype, device=self._device)
+        width = head_dim + kv8.scale_bytes(dtype)
+        return torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, width, dtype=dtype, device=self._device)
 
     def kv_pages(self, cache: Tensor) -> list[Tensor]:
         return [cache.unflatten(1, (cache.shape[1] // BLOCK_TOKENS, BLOCK_TOKENS)).permute(1, 3, 0, 2, 4)]
 
     def new_latent_cache(self, blocks: int, width: int, dtype: torch.dtype) -> Tensor:
+        width += kv8.scale_bytes(dtype, latent=True)
         return torch.empty(blocks * BLOCK_TOKENS, width, dtype=dtype, device=self._device)
 
     def new_state(self, slots: int, width: int) -> Tensor:
@@ -360,6 +364,11 @@ def route(scores: Tensor, moe: Experts) -> tuple[Tensor, Tensor]:
     else:
         weights = scores.gather(1, picks if moe.normalize else order).softmax(-1)[:, : moe.chosen]
     return picks, weights if rule.gains is None else weights * rule.gains[picks]
+
+
+def read_kv(cache: Tensor, slots: Tensor) -> Tensor:
+    """Returns the keys and the values in some slots, as float32 [2, kv_heads, slots, head_dim]."""
+    return torch.stack([kv8.read(part, slots) for part in cache.unbind()]).transpose(1, 2)
 
 
 def attend(

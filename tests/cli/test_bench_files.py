@@ -62,6 +62,15 @@ def test_a_sheet_keeps_one_header_even_after_a_spreadsheet_saved_it(tmp_path):
     assert path.read_text("utf-8-sig").splitlines() == ["label,value", "a,1", "b,2"]
 
 
+def test_a_sheet_from_before_the_last_column_keeps_its_own_columns(tmp_path):
+    class Wider(Row):
+        kv_dtype: str = "auto"
+
+    Sheet(path := tmp_path / "out.csv", Row).append(Row("a", 1))
+    Sheet(path, Wider).append(Wider("b", 2))
+    assert path.read_text().splitlines() == ["label,value", "a,1", "b,2"]
+
+
 def test_a_sheet_leaves_a_file_with_other_columns_alone(tmp_path):
     (path := tmp_path / "out.csv").write_text("label,cost\na,1\n")
     with pytest.raises(SetupError, match="other columns"):

@@ -57,6 +57,15 @@ def test_with_no_gpu_it_says_whether_and_how_a_model_would_serve(plan):
     assert "Its task is embed, for texts of up to 510 tokens" in plan({"model_type": "xlm-roberta"}, "")
 
 
+def test_an_8_bit_cache_holds_nearly_twice_the_tokens(plan):
+    verdict = plan(LLAMA_70B, "--kv-dtype int8 --json")
+    assert (verdict["kv_dtype"], verdict["kv_bytes_per_token"]) == ("int8", 2 * 80 * 8 * (128 + 4))
+    flags = "--gpu H100 --count 4 --tp 4 --quantize none"
+    [wide], [narrow] = (plan(LLAMA_70B, f"{flags} --json --kv-dtype {each}") for each in ("auto", "fp8"))
+    assert narrow["kv_tokens"] / wide["kv_tokens"] == pytest.approx(256 / 132, rel=0.01)
+    assert "--kv-dtype fp8" in plan(LLAMA_70B, f"{flags} --kv-dtype fp8")
+
+
 def test_every_rank_holds_and_reads_the_whole_latent_cache(plan):
     config, flags = {"model_type": "deepseek_v3"}, "--gpu H200 --count 16 --tp 8,16 --quantize fp8"
     assert plan(config, "--json")["kv_bytes_per_token"] == 61 * 576 * 2

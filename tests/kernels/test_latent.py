@@ -38,9 +38,9 @@ class Layer:
         self.tables = [[next(order) for _ in range(-(-length // BLOCK_TOKENS))] for length in lengths]
         self.rope = rope(max(lengths), rotary)
         self.cache = backend.new_latent_cache(blocks, rank + rotary, dtype)
-        self.keys = backend.new_latent_cache(blocks, index_width, dtype)
+        self.keys = backend.new_latent_cache(blocks, index_width, dtype if dtype.is_floating_point else torch.float16)
         for cache in (self.cache, self.keys):
-            cache.data.fill_(torch.nan)
+            cache.data.fill_(torch.nan if cache.data.is_floating_point() else -1)  # as a scale, those bytes are NaN
         self.backend, self.shape = backend, shape
 
     def step(self, *chunks, result="attention"):

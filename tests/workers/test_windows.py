@@ -11,7 +11,7 @@ from replicas import LocalReplica, make_spec
 from shardline_cluster.sizing.nodes import fixed_bytes, size_cache
 from shardline_core.errors import SetupError
 from shardline_workers.engine.spec import fit_to_room
-from shardline_workers.kv_cache.spec import CacheBlocks, PagedKv
+from shardline_workers.kv_cache.spec import CacheBlocks, CacheFormat, PagedKv
 from shardline_workers.kv_cache.split import CacheSplit
 from tiny import Oracle, write_model
 
@@ -63,7 +63,9 @@ def test_a_longer_context_in_less_memory_gives_the_same_bits_in_every_circumstan
 )
 def test_a_split_stays_within_every_ranks_memory_and_holds_no_less_context(layers, window, longest, tokens):
     kinds = PagedKv(range(1), 16, 0), PagedKv(range(1), 16, window)
-    split = CacheSplit.of([Counter(dict(zip(kinds, own, strict=True))) for own in layers], "cpu", 2, longest)
+    split = CacheSplit.of(
+        [Counter(dict(zip(kinds, own, strict=True))) for own in layers], CacheFormat("cpu", 2), longest
+    )
     blocks, budget = split.blocks(tokens), -(-tokens // 16)
     for full, sliding in layers:
         assert full * blocks.full + sliding * (blocks.window or blocks.full) <= (full + sliding) * budget

@@ -20,7 +20,7 @@ class Reads:
         expert_width = narrow or (layers - precise * float_bytes) / held
         self._idle_bytes = (held - sum(each.active_layer_weights for each in ranks)) * expert_width
         self._expert_share = model.expert_share
-        self._caches = {cache: cache.token_values(weights.device) * layers for cache, layers in model.caches.items()}
+        self._caches = {each: each.token_bytes(weights.cache_format) * layers for each, layers in model.caches.items()}
         self._page_bytes = sum(map(weights.rank_page_bytes, range(weights.tp)))
         self._state_bytes = sum(map(weights.rank_state_bytes, range(weights.tp)))
 

@@ -14,6 +14,7 @@ SERVE_FLAGS = {
     "hf_overrides",
     "model_impl",
     "dtype",
+    "kv_dtype",
     "max_running",
     "step_tokens",
     "gpu_memory_utilization",

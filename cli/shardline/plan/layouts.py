@@ -42,6 +42,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     gpu: str
     backend: str
     dtype: str
+    kv_dtype: str
     estimate: bool = True
 
 
@@ -121,6 +122,7 @@ class Estimator:
             gpu=self.card.name,
             backend=self.spec.backend,
             dtype=weights.dtype,
+            kv_dtype=weights.kv_dtype,
         )
 
     def fewest_gpus(self, scheme: Scheme, sizes: Sequence[int], users: int) -> Layout:

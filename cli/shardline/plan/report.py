@@ -14,7 +14,7 @@ from shardline_workers.checkpoints.schemes import SCHEMES
 from shardline_workers.kv_cache.spec import PagedLatent
 from shardline_workers.models.sharding import Shard
 
-PASSED_ON = ("revision", "model_impl", "dtype", "max_running", "step_tokens", "gpu_memory_utilization")
+PASSED_ON = ("revision", "model_impl", "dtype", "kv_dtype", "max_running", "step_tokens", "gpu_memory_utilization")
 TURING = (7, 5)
 NEWEST_COMPILED = (9, 0)
 NODE_GPUS = 8
@@ -32,6 +32,8 @@ def table(model: str, estimator: Estimator, layouts: Sequence[Layout], count: in
         + (f"for {users:,} user(s) on {card.name}" if users else f"on {count:,} x {card.name}")
         + f"\nEach GPU: {card.mebibytes / 1024:.1f} GiB, of which {estimator.room.usable_bytes / GIB:.1f} are usable; "
         f"{bandwidth}; the {spec.backend} back end in {spec.weights.dtype}"
+        + f", with {spec.weights.kv_dtype} KV"
+        * (spec.weights.kv_dtype != "auto")
     )
     headers = ["scheme", "TP", "weights\nGiB", "largest\nshard GiB", "fits", "replicas", "GPUs", "KV tokens\na replica"]
     headers += [f"users at\n{estimator.context:,}", "limited by", "tok/s\nalone", "tok/s\nper user", "total\ntok/s"]

@@ -21,6 +21,7 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
             "task": architecture.task,
             "lacks": architecture.lacks,
             "dtype": weights.dtype,
+            "kv_dtype": weights.kv_dtype,
             "scheme": weights.scheme.name,
             "weight_bytes": weights.estimated_bytes,
             "vision_bytes": weights.tower_bytes,
@@ -38,8 +39,9 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
             f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}."
         )
         return
+    cache = "KV cache" if weights.kv_dtype == "auto" else f"{weights.kv_dtype} KV cache"
     print(
-        f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}, and its KV cache "
+        f"Its weights take {number(weights.estimated_bytes / GIB)} GiB as {form}, and its {cache} "
         f"{number(pages / 1024)} KiB a token, for up to {architecture.max_positions:,} tokens."
     )
     if state:

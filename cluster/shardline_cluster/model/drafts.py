@@ -47,7 +47,7 @@ def _draft_weights(settings: ModelSettings, model: Model, served: Weights) -> We
         own = model.draft.weights
         scheme = own.scheme if model.draft.quantized else parse_scheme("int8")
         dtype = served.dtype if served.device == "cuda" else own.dtype  # a GPU's kernels take one
-        return replace(own, scheme=scheme, dtype=dtype, tp=served.tp, device=served.device)
+        return replace(own, scheme=scheme, dtype=dtype, tp=served.tp, device=served.device, kv_dtype=served.kv_dtype)
     if settings.speculate != "self":
         return None
     if model.quantized or served.scheme is AUTO or (served.scheme.layers and served.scheme.layers.bits <= 4):

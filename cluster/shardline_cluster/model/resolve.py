@@ -34,6 +34,7 @@ from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.config import ModelConfig, NotNative, apply_overrides, default_task, read_config
 from shardline_workers.models.families import FAMILIES
+from shardline_workers.models.sharding import Shard
 
 log = logging.getLogger("shardline")
 
@@ -156,6 +157,7 @@ def resolve_model(
         dtype=dtype or _stored_dtype(source, config.architecture),
         scheme=scheme,
         tp=settings.tp,
+        kv_dtype=_kv_dtype(settings.kv_dtype, architecture),
     )
     return Model(
         weights,
@@ -317,6 +319,14 @@ def _overridden(files: dict[str, bytes], overrides: dict[str, Any]) -> dict[str,
         generation = parse_json(files[GENERATION_CONFIG], GENERATION_CONFIG)
         changed[GENERATION_CONFIG] = generation | {"eos_token_id": overrides["eos_token_id"]}
     return {name: json.dumps(value, indent=2).encode() for name, value in changed.items()}
+
+
+def _kv_dtype(asked: str, model: Architecture) -> str:
+    """Drops a --kv-dtype that has nothing to apply to, as it may be meant for the server's other models."""
+    if asked == "auto" or (not model.encoder and any(cache.quantizable for cache in Shard(model).caches)):
+        return asked
+    log.info("--kv-dtype %s has no effect on this %s model, which keeps no KV between steps", asked, model.family)
+    return "auto"
 
 
 def _stored_dtype(source: Source, architecture: Architecture) -> str:

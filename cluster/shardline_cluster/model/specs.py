@@ -84,6 +84,8 @@ def replica_spec(settings: ModelSettings, model: Model, share: Share) -> Replica
         log.info("The weights are already quantized, as %s", weights.scheme.describe())
     elif weights.scheme.layers:
         log.info("Quantizing to %s", weights.scheme.describe())
+    if weights.kv_dtype != "auto":
+        log.info("The KV cache is %s", weights.kv_dtype)
     tokens, length = size()
     length = settings.max_model_len or min(length, model.text_tokens or length)
     return replace(spec, weights=weights, kv_cache_tokens=tokens, max_model_len=length, cache_split=split)
@@ -147,6 +149,8 @@ def describe_runner(model: Architecture) -> str:
 def _on_cpu(spec: ReplicaSpec) -> ReplicaSpec:
     if (layers := spec.weights.scheme.layers) and layers.floating and not spec.weights.scheme.imported:
         raise SetupError("--quantize fp8 needs a GPU, and this replica runs on the CPU. Use int8.")
+    if spec.weights.kv_dtype == "fp8":
+        raise SetupError("--kv-dtype fp8 needs a GPU, and this replica runs on the CPU. Use --kv-dtype int8.")
     if spec.backend == "cuda":
         raise SetupError("--backend cuda needs a GPU, and this replica runs on the CPU. Leave --backend out.")
     return spec

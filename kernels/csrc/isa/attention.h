@@ -1,7 +1,8 @@
 // Attention over the paged KV cache.
 //
 // Layout. A block holds keys as [dimension, token], so one load feeds the scores of 16 tokens, and then values as
-// [token, dimension].
+// [token, dimension]. In an int8 cache each of those two pages ends with its 16 tokens' float32 scales. A key's scale
+// multiplies its finished score, and a value's scale multiplies its weight, so the inner loops read only codes.
 //
 // Summation order. A score sums over dimensions in ascending order. Positions are cut into spans at multiples of
 // SPAN. Inside a span, weights are taken against the span's own largest score, and values are summed in position
@@ -9,15 +10,24 @@
 // depend on which other queries share its tile, nor on which thread took which span.
 #pragma once
 
+#include "kv8.h"
 #include "rows.h"
 #include "simd.h"
 
 namespace shardline {
 namespace {
 
+// Counts the elements of a block's keys, or of its values.
+template <class T>
+INLINE int page_size(int padded_dim) { return BLOCK * (padded_dim + (SCALED<T> ? SCALE_BYTES : 0)); }
+
+// Gives the address of one token's scale in a page.
+template <class T>
+INLINE T* scale_of(T* page, int padded_dim, int token) { return page + BLOCK * padded_dim + token * SCALE_BYTES; }
+
 template <class T>
 INLINE T* keys_of(const Cache& cache, int kv_head, int block) {
-  return static_cast<T*>(cache.data) + (size_t(kv_head) * cache.blocks + block) * 2 * BLOCK * cache.padded_dim;
+  return static_cast<T*>(cache.data) + (size_t(kv_head) * cache.blocks + block) * 2 * page_size<T>(cache.padded_dim);
 }
 
 // Rotates one head. rope is [cos, sin], each `half` long. Dimension i is rotated with dimension i + half, or with its
@@ -45,17 +55,22 @@ template <class T>
 void store_kv_as(const Cache& cache, int kv_head, int slot, const float* key, const float* value) {
   int dim = cache.head_dim, token = slot % BLOCK;
   T* keys = keys_of<T>(cache, kv_head, slot / BLOCK);
-  T* values = keys + (BLOCK + token) * cache.padded_dim;
+  T *page = keys + page_size<T>(cache.padded_dim), *values = page + token * cache.padded_dim;
   T converted[MAX_HEAD_DIM];
-  for (int i = 0; i < cache.padded_dim; i += LANES) {
-    store_floats(converted + i, load_some(key + i, dim - i));
-    store_floats(values + i, load_some(value + i, dim - i));
+  if constexpr (SCALED<T>) {
+    store(scale_of(keys, cache.padded_dim, token), round_to_codes(key, dim, converted));
+    store(scale_of(page, cache.padded_dim, token), round_to_codes(value, dim, values));
+  } else {
+    for (int i = 0; i < cache.padded_dim; i += LANES) {
+      store_floats(converted + i, load_some(key + i, dim - i));
+      store_floats(values + i, load_some(value + i, dim - i));
+    }
   }
   for (int i = 0; i < dim; i++) keys[i * BLOCK + token] = converted[i];
 }
 
 void store_kv(const Cache& cache, int kv_head, int slot, const float* key, const float* value) {
-  (cache.half ? store_kv_as<uint16_t> : store_kv_as<float>)(cache, kv_head, slot, key, value);
+  with_item(cache.item_bytes, [&]<class T>(T*) { store_kv_as<T>(cache, kv_head, slot, key, value); });
 }
 
 void merge(const Partial& next, int padded_dim, Partial& into) {
@@ -123,16 +138,31 @@ struct Prefetcher {
 };
 
 template <class T, int R, int PANELS, bool COLD>
-INLINE void score(int dim, const float* const* q, const T* const* keys, float scale, float (*scores)[SPAN], int first,
-                  Prefetcher<T>& next) {
+INLINE void score(const Cache& cache, const float* const* q, const T* const* keys, float scale, float (*scores)[SPAN],
+                  int first, Prefetcher<T>& next) {
   constexpr int N = PANELS * PER_PANEL;
   Floats sums[R][N] = {};
-  next.template each_step<N * LANES, COLD>(0, dim, [&](size_t i) __attribute__((always_inline)) {
+  next.template each_step<N * LANES, COLD>(0, cache.head_dim, [&](size_t i) __attribute__((always_inline)) {
     outer_fma(sums, [&](int r) { return q[r][i]; },
               [&](int n) { return load_floats(keys[n / PER_PANEL] + i * BLOCK + n % PER_PANEL * LANES); });
   });
-  UNROLL for (int r = 0; r < R; r++)
-    UNROLL for (int n = 0; n < N; n++) store(scores[r] + first + n * LANES, sums[r][n] * scale);
+  UNROLL for (int n = 0; n < N; n++) {
+    Floats factor = splat(scale);
+    if constexpr (SCALED<T>) factor *= load(scale_of(keys[n / PER_PANEL], cache.padded_dim, n % PER_PANEL * LANES));
+    UNROLL for (int r = 0; r < R; r++) store(scores[r] + first + n * LANES, sums[r][n] * factor);
+  }
+}
+
+// Multiplies the weights of positions [first, length) by their values' scales. A subnormal product would be slow to use.
+template <int R>
+INLINE void scale_weights(float (*weights)[SPAN], const int8_t* const* keys, int first, int length, int padded_dim) {
+  for (int t = first; t < length; t += LANES) {
+    Floats scales = load(scale_of(keys[t / BLOCK] + page_size<int8_t>(padded_dim), padded_dim, t % BLOCK));
+    UNROLL for (int r = 0; r < R; r++) {
+      Floats weight = load(weights[r] + t) * scales;
+      store(weights[r] + t, weight < __FLT_MIN__ ? Floats{} : weight);
+    }
+  }
 }
 
 // Sums dimensions [first, first + PANELS * PANEL) of the values, and goes on with narrower tiles for what is left.
@@ -143,7 +173,7 @@ INLINE void sum_values(const float (*weights)[SPAN], const T* const* keys, int f
   for (; first + PANELS * PANEL <= padded_dim; first += PANELS * PANEL) {
     Floats sums[R][N] = {};
     for (int start = first_block * BLOCK; start < length; start += BLOCK) {
-      const T* values = keys[start / BLOCK] + BLOCK * padded_dim + first;
+      const T* values = keys[start / BLOCK] + page_size<T>(padded_dim) + first;
       int end = smaller(length, start + BLOCK);
       next.template each_step<N * LANES, COLD>(start, end, [&](size_t t) __attribute__((always_inline)) {
         outer_fma(sums, [&](int r) { return weights[r][t]; }, [&](int n) { return load_floats(values + n * LANES); });
@@ -164,22 +194,26 @@ __attribute__((noinline)) void attend_tile(const Cache& cache, const T* const* k
   constexpr int PANELS = panels_for(R, FLOAT_SUMS);
   alignas(64) float scores[R][SPAN];
   Partial span[R];
-  Prefetcher<T> next{keys + SPAN / BLOCK, 2 * BLOCK * cache.padded_dim};
+  Prefetcher<T> next{keys + SPAN / BLOCK, 2 * page_size<T>(cache.padded_dim)};
   int length = visible[R - 1], first = hidden[0] - hidden[0] % (PANELS * BLOCK);
   constexpr int LAST = COLD || PANELS == 1 ? PANELS : PANELS / 2;  // a narrower tile for the last few positions
   for (int t = first; t < length; t += PANELS * BLOCK) {
     if (LAST < PANELS && length - t <= LAST * BLOCK)
-      score<T, R, LAST, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+      score<T, R, LAST, COLD>(cache, q, keys + t / BLOCK, scoring.scale, scores, t, next);
     else
-      score<T, R, PANELS, COLD>(cache.head_dim, q, keys + t / BLOCK, scoring.scale, scores, t, next);
+      score<T, R, PANELS, COLD>(cache, q, keys + t / BLOCK, scoring.scale, scores, t, next);
   }
   for (int r = 0; scoring.softcap && r < R; r++) softcap(scores[r] + first, length - first, scoring.softcap);
   softmax<R>(scores, hidden, visible, length, span);
+  if constexpr (SCALED<T>) {
+    scale_weights<R>(scores, keys, hidden[0] / BLOCK * BLOCK, length, cache.padded_dim);
+    for (int t = first; COLD && t < length; t += 2 * BLOCK) next.advance(BLOCK * SCALE_BYTES);  // as much as the scales take
+  }
   sum_values<T, R, PANELS, COLD>(scores, keys, hidden[0] / BLOCK, visible[0], cache.padded_dim, 0, span, next);
   // A weight of zero would not hide a later token's NaN, so each query takes its last few positions alone.
   for (int r = 1; r < R; r++) {
     for (int t = visible[0]; t < visible[r]; t++) {
-      const T* values = keys[t / BLOCK] + (BLOCK + t % BLOCK) * cache.padded_dim;
+      const T* values = keys[t / BLOCK] + page_size<T>(cache.padded_dim) + t % BLOCK * cache.padded_dim;
       for (int i = 0; i < cache.padded_dim; i += LANES)
         store(span[r].values + i, fma(splat(scores[r][t]), load_floats(values + i), load(span[r].values + i)));
     }
@@ -221,7 +255,7 @@ void attend_as(const Cache& cache, const Queries& queries, int span, Partial* pa
 }
 
 void attend(const Cache& cache, const Queries& queries, int span, Partial* partials) {
-  (cache.half ? attend_as<uint16_t> : attend_as<float>)(cache, queries, span, partials);
+  with_item(cache.item_bytes, [&]<class T>(T*) { attend_as<T>(cache, queries, span, partials); });
 }
 
 }  // namespace

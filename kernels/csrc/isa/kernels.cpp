@@ -16,6 +16,7 @@ extern const Kernels KERNELS = {
     .read_row = read_row,
     .quantize = quantize,
     .rotate = rotate,
+    .hadamard = hadamard,
     .store_kv = store_kv,
     .attend = attend,
     .merge = merge,

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "../latent_kernels.h"
+#include "kv8.h"
 #include "rows.h"
 #include "simd.h"
 
@@ -32,12 +33,20 @@ void layer_norm(float* x, const float* weight, const float* bias, float eps, int
   for (int i = 0; i < width; i++) x[i] += bias[i];
 }
 
-void store_vector(const LatentCache& cache, size_t slot, const float* vector) {
-  auto write = [&](auto* data) {
-    for (int i = 0; i < cache.padded_width; i += LANES)
-      store_floats(data + slot * cache.padded_width + i, load_some(vector + i, cache.width - i));
-  };
-  cache.half ? write(static_cast<uint16_t*>(cache.data)) : write(static_cast<float*>(cache.data));
+INLINE int vector_bytes(const LatentCache& cache) {
+  return cache.padded_width * cache.item_bytes + (cache.item_bytes == 1 ? LATENT_SCALE_BYTES : 0);
+}
+
+void store_vector(const LatentCache& cache, size_t slot, const float* vector, int rank) {
+  with_item(cache.item_bytes, [&]<class T>(T*) {
+    T* to = reinterpret_cast<T*>(static_cast<char*>(cache.data) + slot * vector_bytes(cache));
+    if constexpr (SCALED<T>) {  // the scales go last, since the codes' zeros may run into their place
+      float compressed = round_to_codes(vector, rank, to), rest = round_to_codes(vector + rank, cache.width - rank, to + rank);
+      store(to + cache.padded_width, compressed), store(to + cache.padded_width + SCALE_BYTES, rest);
+    } else {
+      for (int i = 0; i < cache.padded_width; i += LANES) store_floats(to + i, load_some(vector + i, cache.width - i));
+    }
+  });
 }
 
 void load_vector(const LatentCache& cache, size_t slot, float* vector) {
@@ -45,15 +54,15 @@ void load_vector(const LatentCache& cache, size_t slot, float* vector) {
     for (int i = 0; i < cache.width; i += LANES)
       store_some(vector + i, load_floats(data + slot * cache.padded_width + i), cache.width - i);
   };
-  cache.half ? read(static_cast<uint16_t*>(cache.data)) : read(static_cast<float*>(cache.data));
+  cache.item_bytes == 2 ? read(static_cast<uint16_t*>(cache.data)) : read(static_cast<float*>(cache.data));
 }
 
 // Holds the addresses of one span's vectors, and of the next one's, which are prefetched while this one is worked on.
 class Span {
  public:
-  INLINE Span(const LatentContext& context, int first, int end)
-      : length(smaller(LATENT_SPAN, end - first)), half_(context.cache.half), width_(context.cache.padded_width),
-        bytes_(width_ * (half_ ? 2 : 4)), known_(smaller(2 * LATENT_SPAN, end - first)) {
+  INLINE Span(const LatentContext& context, int rank, int first, int end)
+      : length(smaller(LATENT_SPAN, end - first)), item_bytes_(context.cache.item_bytes), rank_(rank),
+        width_(context.cache.padded_width), bytes_(vector_bytes(context.cache)), known_(smaller(2 * LATENT_SPAN, end - first)) {
     for (int i = 0; i < known_; i++) {
       unsigned position = context.picks ? context.picks[first + i] : first + i;
       size_t slot = size_t(context.table[position / BLOCK]) * BLOCK + position % BLOCK;
@@ -64,12 +73,12 @@ class Span {
 
   // Fills a panel with dimensions [first, first + depth) of WIDTH vectors from `start` on, as [dimension, vector].
   INLINE void keys(int start, int first, int depth, Panel& out) const {
-    half_ ? keys_as<uint16_t>(start, first, depth, out) : keys_as<float>(start, first, depth, out);
+    with_item(item_bytes_, [&]<class T>(T*) { keys_as<T>(start, first, depth, out); });
   }
 
   // Fills a panel with WIDTH dimensions from `first` on of `depth` vectors from `start` on, as [vector, dimension].
   INLINE void values(int start, int first, int depth, Panel& out) const {
-    half_ ? values_as<uint16_t>(start, first, depth, out) : values_as<float>(start, first, depth, out);
+    with_item(item_bytes_, [&]<class T>(T*) { values_as<T>(start, first, depth, out); });
   }
 
   // Adds rows[r][offset, offset + depth) times the panel to out[r][column, column + WIDTH), for up to FLOAT_ROWS rows.
@@ -100,6 +109,17 @@ class Span {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int n = 0; n < VECTORS; n++) store(out[r] + column + n * LANES, sums[r][n]);
   }
 
+  // Loads LANES numbers of a vector, from `column` on.
+  template <class T>
+  INLINE Floats widened(const T* vector, int column) const {
+    Floats numbers = load_floats(vector + column);
+    if constexpr (SCALED<T>) {
+      Floats compressed = splat(load<float>(vector + width_)), rest = splat(load<float>(vector + width_ + SCALE_BYTES));
+      numbers *= lane_numbers() < rank_ - column ? compressed : rest;
+    }
+    return numbers;
+  }
+
   // `first` is a multiple of LANES, so the squares stay within the padded vectors.
   template <class T>
   __attribute__((noinline)) void keys_as(int start, int first, int depth, Panel& out) const {
@@ -108,7 +128,7 @@ class Span {
       UNROLL for (int i = 0; i < LANES; i++) from[i] = reinterpret_cast<const T*>(vectors_[start + column + i]);
       for (size_t k = 0; k < size_t(depth); k += LANES) {
         Floats square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = load_floats(from[i] + first + k);
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = widened(from[i], first + k);
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) store(out[k + i] + column, square[i]);
       }
@@ -121,12 +141,11 @@ class Span {
     UNROLL for (int n = 0; n < VECTORS; n++) places[n] = smaller(first + n * LANES, width_ - LANES);
     for (int k = 0; k < depth; k++) {
       auto* from = reinterpret_cast<const T*>(vectors_[start + k]);
-      UNROLL for (int n = 0; n < VECTORS; n++) store(out[k] + n * LANES, load_floats(from + places[n]));
+      UNROLL for (int n = 0; n < VECTORS; n++) store(out[k] + n * LANES, widened(from, places[n]));
     }
   }
 
-  bool half_;
-  int width_, bytes_, known_, fetched_ = LATENT_SPAN;
+  int item_bytes_, rank_, width_, bytes_, known_, fetched_ = LATENT_SPAN;
   const char* vectors_[2 * LATENT_SPAN];
 };
 
@@ -205,7 +224,7 @@ void attend(const LatentContext& context, const LatentQuery* queries, int count,
   for (int i = 0; i < count; i++) partials[i * stride + PARTIAL_MAX] = -__FLT_MAX__;
   for (int start = first, done = 0; start < end; start += LATENT_SPAN) {
     while (queries[done].visible <= start) done++;
-    Span span(context, start, end);
+    Span span(context, rank, start, end);
     attend_span(span, start, queries + done, count - done, rank, context.cache.width, scale, partials + done * stride);
   }
 }
@@ -229,7 +248,7 @@ void index(const LatentContext& context, const float* q, const float* weights, i
     int count = smaller(LATENT_QUERIES, heads - head);
     for (int i = 0; i < count; i++) rows[i] = q + size_t(head + i) * width;
     for (int start = first; start < end; start += LATENT_SPAN) {
-      Span span(context, start, end);
+      Span span(context, width, start, end);
       for (int t = 0; t < span.length; t += WIDTH) {
         __builtin_memset(products, 0, count * sizeof products[0]);
         for (int dimension = 0; dimension < width; dimension += DEPTH) {

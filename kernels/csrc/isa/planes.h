@@ -16,16 +16,6 @@ struct Factors {
   Floats scale[PER_PANEL], shift[PER_PANEL];
 };
 
-INLINE Ints load_signed_bytes(const uint8_t* from) {
-#if defined(__AVX512F__)  // GCC would convert in pieces
-  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
-#elif defined(SHARDLINE_AVX2)
-  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
-#else
-  return __builtin_convertvector(load<Bytes>(from), Ints);
-#endif
-}
-
 INLINE Halves load_signed_pairs(const uint8_t* from) {
 #if defined(SHARDLINE_AVX512)
   return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));

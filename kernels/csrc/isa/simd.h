@@ -207,7 +207,23 @@ INLINE Halves narrow(Floats x) {
 #endif
 }
 
-// The two element types of the KV cache.
+INLINE Ints load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)  // GCC would convert in pieces
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(SHARDLINE_AVX2)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(__aarch64__)
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from))))));
+#elif defined(__x86_64__) && !defined(SHARDLINE_AVX512)
+  __m128i bytes = _mm_cvtsi32_si128(load<int32_t>(from)), pairs = _mm_unpacklo_epi8(bytes, bytes);
+  return (Ints)_mm_unpacklo_epi16(pairs, pairs) >> 24;
+#else
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+// The element types of the KV cache. int8 codes are loaded without their scale.
+INLINE Floats load_floats(const int8_t* from) { return to_floats(load_signed_bytes(from)); }
 INLINE Floats load_floats(const float* from) { return load(from); }
 INLINE Floats load_floats(const uint16_t* from) { return widen(load<Halves>(from)); }
 INLINE void store_floats(float* to, Floats x) { store(to, x); }

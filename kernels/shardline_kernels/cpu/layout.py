@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from shardline_kernels.act_order import ActOrder
 from shardline_kernels.cpu import _native
 from shardline_kernels.cpu._native import GROUP, PANEL, STRIP, Format, Item
+from shardline_kernels.kv8 import scale_bytes
 from shardline_kernels.nibbles import Nibbles, from_words, to_words
 from shardline_kernels.ops import BLOCK_TOKENS, Weight
 from shardline_kernels.quantized import FP8, Quantized, Stack
@@ -141,7 +142,7 @@ PackedMatrix = Panels | PackedStack
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One layer's KV cache, as [kv_heads, blocks, 2, BLOCK_TOKENS, padded head_dim]."""
+    """One layer's KV cache, as [kv_heads, blocks, 2, BLOCK_TOKENS, padded head_dim], and wider by any scales."""
 
     native: _native.Cache
     data: Tensor
@@ -154,7 +155,7 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class LatentCache:
-    """One layer's cache of a vector for each token, as [blocks, BLOCK_TOKENS, padded width]."""
+    """One layer's cache of a vector for each token, as [blocks, BLOCK_TOKENS, padded width and any scales]."""
 
     native: "_native.LatentCache"
     data: Tensor
@@ -279,16 +280,16 @@ def _rows(panels: Tensor, outputs: int) -> NDArray[Any]:
 
 
 def new_cache(blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, arena: Arena) -> PagedCache:
-    data = _pages((kv_heads, blocks, 2), head_dim, dtype, arena)
+    data = _pages((kv_heads, blocks, 2), head_dim, scale_bytes(dtype), dtype, arena)
     return PagedCache(_native.Cache(data.numpy(), head_dim), data, kv_heads * head_dim)
 
 
 def new_latent_cache(blocks: int, width: int, dtype: torch.dtype, arena: Arena) -> LatentCache:
-    data = _pages((blocks,), width, dtype, arena)
+    data = _pages((blocks,), width, scale_bytes(dtype, latent=True), dtype, arena)
     return LatentCache(_native.LatentCache(data.numpy(), width), data)
 
 
-def _pages(shape: tuple[int, ...], width: int, dtype: torch.dtype, arena: Arena) -> Tensor:
-    if dtype not in (torch.float32, torch.float16):
-        raise ValueError(f"the CPU's KV cache is float32 or float16, not {dtype}")
-    return arena.take((*shape, BLOCK_TOKENS, width + -width % PANEL), dtype)
+def _pages(shape: tuple[int, ...], width: int, scales: int, dtype: torch.dtype, arena: Arena) -> Tensor:
+    if dtype not in (torch.float32, torch.float16, torch.int8):
+        raise ValueError(f"the CPU's KV cache is float32, float16 or int8, not {dtype}")
+    return arena.take((*shape, BLOCK_TOKENS, width + -width % PANEL + scales), dtype)

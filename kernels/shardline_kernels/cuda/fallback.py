@@ -11,11 +11,12 @@ from torch.nn import functional
 
 from shardline_kernels.cuda.offloader import WeightOffloader
 from shardline_kernels.distributed.group import DistributedGroup
+from shardline_kernels.kv8 import vector_width
 from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import Batch, Experts, Forward, KvColumns, Limits, QkNorms, Weight, first_seen
 from shardline_kernels.quantized import Quantized, Stack
 from shardline_kernels.recurrent import DeltaRule, Ssm
-from shardline_kernels.reference import EagerPass, PlainMatrix, ReferenceBackend, ReferenceOps
+from shardline_kernels.reference import EagerPass, PlainMatrix, ReferenceBackend, ReferenceOps, read_kv
 from shardline_kernels.sampling import SampleSpec
 
 WIDENED_WEIGHTS = 1 << 25  # of a quantized matrix at a time
@@ -153,7 +154,7 @@ class FallbackOps(ReferenceOps):
         horizons = self._last_seen(bidirectional, ahead)
         runs = zip(self._slots[window > 0], self._runs, self._lengths, strict=True)
         for slots, run, length in runs if q.numel() else ():
-            step = max(SCORES_AT_ONCE // (q.shape[1] // cache.shape[3] * min(length, KEYS_AT_ONCE)), 1)
+            step = max(SCORES_AT_ONCE // (q.shape[1] // vector_width(cache) * min(length, KEYS_AT_ONCE)), 1)
             for first in range(run.start, run.stop, step):
                 rows = slice(first, min(first + step, run.stop))
                 seen = slots[: length if bidirectional else length - (run.stop - rows.stop)]
@@ -179,7 +180,7 @@ def _attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """Attends the tokens from `position` on, q [rows, heads * head_dim], with an online softmax over runs of keys."""
-    rows, (kv_heads, head_dim), length = len(q), cache.shape[2:], len(slots)
+    rows, kv_heads, head_dim, length = len(q), cache.shape[2], vector_width(cache), len(slots)
     queries = q.view(rows, kv_heads, -1, head_dim).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
     positions = torch.arange(position, position + rows, device=q.device)[:, None, None]
     ahead = horizons[:, None, None] - positions
@@ -189,7 +190,7 @@ def _attend(
         largest, weight = sinks.view(kv_heads, 1, -1, 1).expand_as(largest), weight + 1
     reach = positions % window + 1 if chunked else window or length
     for first in range(first_seen(position, window, chunked), length, KEYS_AT_ONCE):
-        k, v = cache[:, slots[first : first + KEYS_AT_ONCE]].float().transpose(1, 2)
+        k, v = read_kv(cache, slots[first : first + KEYS_AT_ONCE])
         # A weight of zero would not hide a later token's NaN, so it goes into the key, whose score is masked.
         broken = v.isnan().any(-1, keepdim=True)
         k, v = k.masked_fill_(broken, math.nan), v.masked_fill_(broken, 0)

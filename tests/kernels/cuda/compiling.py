@@ -23,12 +23,13 @@ from triton.runtime.jit import JITFunction
 from benchmarks.gpu import sass
 from benchmarks.gpu.null_driver import GPUS, NullDriver
 from shardline_kernels.cuda.graphs import eager_bucket
-from shardline_kernels.cuda.kernels import sampling
+from shardline_kernels.cuda.kernels import latent_rows, sampling
 from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch
 from shardline_kernels.cuda.kernels.layout import DeviceMatrix, new_cache, pack
 from shardline_kernels.cuda.kernels.tiles import ROW_STEPS, Target
 from shardline_kernels.cuda.ops import CudaOps, PassResources
 from shardline_kernels.cuda.warmup import covering_batches
+from shardline_kernels.kv8 import KV_DTYPES
 from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import Batch, Expert, Experts, Limits, LowRank, QkNorms, TokenRows
 from shardline_kernels.quantized import Quantized
@@ -206,6 +207,23 @@ def every_head(gpu, dtype=torch.bfloat16):
                 ops.attention(q, kv, 0.1, window, bidirectional=ahead)
 
 
+def kv8(gpu, every=False):
+    """Attention and latent attention over each 8-bit cache. `every` adds the other tiles, and float16."""
+    cases = list(product((False, True), (torch.bfloat16, torch.float16), KV_DTYPES.values()))[: None if every else 2]
+    for deterministic, dtype, codes in cases:
+        bucket = Bucket.mixed(32, LIMITS, deterministic) if every else Bucket.decode(32, POSITIONS, deterministic)
+        for phase, ops in passes(Target(dtype, deterministic, *GPUS[gpu]), [("warmup", bucket), ("serving", bucket)]):
+            yield phase if (deterministic, dtype, codes) == cases[-1] else "warmup"
+            wide = partial(empty, 32, dtype=dtype)
+            for head in (64, 96, 128, 256, 512) if every else (HEAD_DIM,):
+                kv = new_cache(1, KV_HEADS, head, codes, "meta")
+                ops.attention(ops.store_kv(wide((HEADS + 2 * KV_HEADS) * head), empty(POSITIONS, head), kv), kv, 0.1)
+            if every or codes == torch.int8:
+                cache, turn = latent_rows.new_cache(1, 576, codes, "meta"), Rotation(empty(1, POSITIONS, 64), 512, True)
+                ops.store_latent(wide(576), 0, LatentNorm(empty(512), None, 1e-6), turn, cache)
+                ops.latent_attention(wide(128 * 512), wide(128 * 192), 128, cache, 0.1)
+
+
 def sampler(gpu):
     for phase, rows in [("warmup", 1), ("serving", 16), ("serving", 37)]:
         yield phase
@@ -226,9 +244,11 @@ WORKLOADS = {
     "hybrids": hybrids,
     "latents": latents,
     "checkpoints": checkpoints,
+    "kv8": kv8,
     "sampling": sampler,
 }
 SLOW = {"every form": every_form, "every head": every_head}  # only when asked for by name
+SLOW |= {"every kv8": partial(kv8, every=True)}
 SLOW |= {f"{heads} latent heads": partial(latents, heads=heads) for heads in (16, 20)}
 SLOW |= {f"deterministic {each.__name__}": partial(each, deterministic=True) for each in (hybrids, latents)}
 

@@ -14,7 +14,7 @@ from wheels import EMULATES_AVX512
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 # The builds differ only in their matmuls.
-SHARED = "test_attention.py or test_sampling.py or test_recurrent.py or test_latent.py"
+SHARED = "test_attention.py or test_sampling.py or test_recurrent.py or test_latent.py or test_kv8.py"
 BUILDS = "avx512-amx" if "cpu-avx512-bf16" in available_backends() else "avx512"
 CHOSEN = f"{BUILDS} and not ((avx512-vnni or avx512-bf16 or avx512-amx) and ({SHARED}))"
 

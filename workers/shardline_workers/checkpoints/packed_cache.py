@@ -120,7 +120,8 @@ def find_entry(cache: StartCache, weights: Weights, layers: Layers, backend: str
         if not (files := _file_states(source)):
             return None
         packing = source.packing if isinstance(source, Folder | HubModel) else None
-        model = weights.version, msgspec.msgpack.encode(weights.architecture), packing, files
+        version = msgspec.structs.replace(weights, kv_dtype="auto").version  # any KV cache goes with these matrices
+        model = version, msgspec.msgpack.encode(weights.architecture), packing, files
         matrices = [linear.name for linear in layers.linears]
         return cache.entry("weights", model, layers.shard.rank, matrices, backend, _numa_nodes())
     except (OSError, SetupError, ValueError):

@@ -6,7 +6,8 @@ import msgspec
 
 from shardline_workers.checkpoints.schemes import INT8, Precision, Scheme
 from shardline_workers.checkpoints.sources.pinned import Source
-from shardline_workers.kv_cache.split import LEAST_SLOTS, CacheSplit, state_bytes, token_values
+from shardline_workers.kv_cache.spec import CacheFormat
+from shardline_workers.kv_cache.split import LEAST_SLOTS, CacheSplit, state_bytes, token_bytes
 from shardline_workers.models.architecture import Architecture
 from shardline_workers.models.identity import identity
 from shardline_workers.models.sharding import Shard
@@ -21,17 +22,23 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     scheme: Scheme
     tp: int
     device: str = "cpu"  # or cuda
+    kv_dtype: str = "auto"  # or int8 or fp8
 
     @property
     def version(self) -> str:
         """The weights version, which keys the prefix cache and which clients see as `system_fingerprint`."""
-        hashed = (self.source.identity, identity(self.architecture), self.dtype, self.scheme, self.tp)
+        kv_dtype = () if self.kv_dtype == "auto" else (self.kv_dtype,)
+        hashed = (self.source.identity, identity(self.architecture), self.dtype, self.scheme, self.tp, *kv_dtype)
         return sha256(msgspec.msgpack.encode(hashed)).hexdigest()[:16]
 
     @property
     def cache_dtype(self) -> str:
-        """On the CPU a bfloat16 model's KV is kept in float16, which has three more bits of precision."""
+        """The type of caches that are not quantized. A CPU keeps a bfloat16 model's in float16, which is finer."""
         return "float16" if (self.device, self.dtype) == ("cpu", "bfloat16") else self.dtype
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CacheFormat(self.device, self._float_bytes, self.kv_dtype != "auto")
 
     @property
     def estimated_bytes(self) -> int:
@@ -65,7 +72,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
 
     def rank_page_bytes(self, rank: int) -> int:
         """Counts the bytes that a rank's attention layers store for one token."""
-        return token_values(Shard(self.architecture, rank, self.tp).caches, self.device) * self._float_bytes
+        return token_bytes(Shard(self.architecture, rank, self.tp).caches, self.cache_format)
 
     def rank_state_bytes(self, rank: int) -> int:
         """Counts the bytes of a rank's recurrent state for one sequence."""
@@ -79,7 +86,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
         """Plans how the kinds of layer share the KV cache, given the --max-model-len that was asked for."""
         ranks = [Shard(self.architecture, rank, self.tp).caches for rank in range(self.tp)]
         longest, vision = max_model_len or self.architecture.max_positions, self.architecture.vision
-        return CacheSplit.of(ranks, self.device, self._float_bytes, longest, vision.whole_rows if vision else 0)
+        return CacheSplit.of(ranks, self.cache_format, longest, vision.whole_rows if vision else 0)
 
     @property
     def _float_bytes(self) -> int:

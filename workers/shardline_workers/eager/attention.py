@@ -16,6 +16,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from shardline_kernels import kv8
 from shardline_kernels.ops import BLOCK_TOKENS, Batch
 from shardline_kernels.reference import MAX_PAIRS, attend
 
@@ -47,7 +48,7 @@ class LayerKv(NamedTuple):
 
     module: nn.Module
     heads: int  # of queries
-    keys: Tensor  # [blocks * BLOCK_TOKENS, kv_heads, head_dim]
+    keys: Tensor  # [blocks * BLOCK_TOKENS, kv_heads, head_dim], and wider by any scale
     values: Tensor  # the same, though their head_dim may differ
 
 
@@ -62,8 +63,9 @@ class Span(NamedTuple):
 class PagedModel:
     """Runs batches through a transformers model. The first one allocates the KV cache, in the shapes that it meets."""
 
-    def __init__(self, model: nn.Module, blocks: int, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, blocks: int, device: torch.device, kv_dtype: str = "auto") -> None:
         self.model, self.blocks, self.device = model, blocks, device
+        self.codes = kv8.KV_DTYPES.get(kv_dtype)  # the dtype of an 8-bit cache
         self.caches: list[LayerKv] = []
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
 
@@ -107,13 +109,16 @@ class Step:
         if len(k) != len(self._new):
             raise Unservable("its attention has other keys than one for each token")
         if self._calls == len(caches):
-            pages = (each.new_empty(self._paged.blocks * BLOCK_TOKENS, *each.shape[1:]) for each in (k, v))
-            caches.append(LayerKv(module, heads, *pages))
+            caches.append(LayerKv(module, heads, self._new_pages(k), self._new_pages(v)))
         cache = caches[self._calls]
         if cache.module is not module:
             raise Unservable("the layers that it runs depend on the input")
         self._calls += 1
-        cache.keys[self._new], cache.values[self._new] = k, v
+        if self._paged.codes:
+            kv8.write(cache.keys, self._new, kv8.hadamard(k.float()))
+            kv8.write(cache.values, self._new, v)
+        else:
+            cache.keys[self._new], cache.values[self._new] = k, v
         return cache
 
     def spans(self, mask: Mask) -> list[Span]:
@@ -124,6 +129,10 @@ class Step:
                 for first in range(start, stop, most):
                     self._spans[mask].append(self._span(mask, slice(first, min(first + most, stop)), slots))
         return self._spans[mask]
+
+    def _new_pages(self, like: Tensor) -> Tensor:
+        dtype, (_, heads, width) = self._paged.codes or like.dtype, like.shape
+        return like.new_empty(self._paged.blocks * BLOCK_TOKENS, heads, width + kv8.scale_bytes(dtype), dtype=dtype)
 
     def _span(self, mask: Mask, rows: slice, slots: Tensor) -> Span:
         """Leaves out the positions that none of the rows sees, such as those behind a window."""
@@ -161,9 +170,11 @@ def _attention(
     step, scale = _step.get(), query.shape[-1] ** -0.5 if scaling is None else scaling
     cache = step.store(module, query.shape[1], key[0].transpose(0, 1), value[0].transpose(0, 1))
     out = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+    if kv8.scale_bytes(cache.keys.dtype):
+        query = kv8.hadamard(query.float()).to(query.dtype)
     for rows, slots, visible in step.spans(attention_mask):
         q = query[:, :, rows]
-        k, v = (pages.index_select(0, slots).transpose(0, 1)[None] for pages in (cache.keys, cache.values))
+        k, v = (_read(pages, slots, q.dtype).transpose(0, 1)[None] for pages in (cache.keys, cache.values))
         if softcap or s_aux is not None:
             seen = slots.new_ones(1, len(slots), dtype=torch.bool) if visible is None else visible
             mixed = attend(q[0].float(), k[0].float(), v[0].float(), seen, scale, softcap or 0, s_aux)
@@ -171,6 +182,10 @@ def _attention(
             mixed = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0]
         out[0, rows] = mixed.transpose(0, 1)
     return out, None
+
+
+def _read(pages: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    return kv8.read(pages, slots).to(dtype) if kv8.scale_bytes(pages.dtype) else pages.index_select(0, slots)
 
 
 def _mask(mask_function: Callable[..., Any] = causal_mask_function, **_: Any) -> Mask:

@@ -60,7 +60,7 @@ class EagerRunner(BaseRunner):
             self._check(device)
             self._checked = True
         self.forward = PagedPass(
-            PagedModel(self._model, blocks.full, device),
+            PagedModel(self._model, blocks.full, device, self.spec.weights.kv_dtype),
             self.spec.weights.architecture.vocab_size,
             self.group,
             self.spec.threads,

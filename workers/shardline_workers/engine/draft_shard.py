@@ -25,9 +25,8 @@ class DraftShard:
         self.weight_bytes = load_weights(weights, self.model.layers, backend, spec.threads, on_progress, cache)
 
     def allocate(self) -> None:
-        self.model.layers.allocate_caches(
-            self._backend, self._spec.blocks, getattr(torch, self._spec.weights.cache_dtype)
-        )
+        weights, blocks = self._spec.weights, self._spec.blocks
+        self.model.layers.allocate_caches(self._backend, blocks, getattr(torch, weights.cache_dtype), weights.kv_dtype)
 
 
 @dataclass(frozen=True)

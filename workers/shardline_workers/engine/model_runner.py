@@ -359,7 +359,10 @@ class Runner(BaseRunner):
         model = build_model(self.layers.shard, self.group)
         model.layers.share_weights(self.layers)
         self.adapters.install(adapters, model.layers)
-        model.layers.allocate_caches(self.backend, CacheBlocks(0), getattr(torch, self.spec.weights.cache_dtype))
+        weights = self.spec.weights
+        model.layers.allocate_caches(
+            self.backend, CacheBlocks(0), getattr(torch, weights.cache_dtype), weights.kv_dtype
+        )
         for forward in (model, model.mtp) if model.mtp else (model,):
             self.backend.precompile(forward, limits_of(self.spec), threads)
 
@@ -376,7 +379,8 @@ class Runner(BaseRunner):
         torch.set_num_threads(self.spec.threads if isinstance(self.backend, ReferenceBackend) else 1)
 
     def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
-        self.layers.allocate_caches(self.backend, blocks, getattr(torch, self.spec.weights.cache_dtype))
+        weights = self.spec.weights
+        self.layers.allocate_caches(self.backend, blocks, getattr(torch, weights.cache_dtype), weights.kv_dtype)
         if self.spec.draft and not self._on_all_ranks(bool(self._draft)):
             self.spec, self._draft = replace(self.spec, draft=None), None
         if self._draft:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.window import Window
-from shardline_workers.kv_cache.spec import CacheBlocks, CacheSpec, PagedKv, RecurrentState
+from shardline_workers.kv_cache.spec import CacheBlocks, CacheFormat, CacheSpec, PagedKv, RecurrentState
 from shardline_workers.kv_cache.state_pool import reserved_slots
 
 # The split suits sequences of this length, or of this many windows if that is less. Longer ones would gain little
@@ -31,11 +31,11 @@ class CacheSplit(NamedTuple):
 
     @classmethod
     def of(
-        cls, ranks: Sequence[Counter[CacheSpec]], device: str, value_bytes: int, longest: int, image_rows: int = 0
+        cls, ranks: Sequence[Counter[CacheSpec]], format: CacheFormat, longest: int, image_rows: int = 0
     ) -> "CacheSplit":
         """Plans the split for each rank's layers, and sequences of up to `longest` tokens."""
         if state := sum(map(state_bytes, ranks)):
-            token = sum(token_values(caches, device) for caches in ranks) * value_bytes
+            token = sum(token_bytes(caches, format) for caches in ranks)
             return cls(slot_tokens=min(max(state // max(token, 1), BLOCK_TOKENS), MOST_SLOT_TOKENS))
         sliding = {each for caches in ranks for each in caches if isinstance(each, PagedKv) and each.window}
         windows = {Window(each.window, each.chunked) for each in sliding}
@@ -44,7 +44,7 @@ class CacheSplit(NamedTuple):
         window = windows.pop() if len(windows) == 1 else Window(max(each.size for each in windows))
         window = Window(window.size, window.chunked, image_rows)
         stretch = min(min(longest, LONG_SEQUENCE) / (window.blocks * BLOCK_TOKENS), MOST_WINDOWS)
-        sizes = [{each: each.token_values(device) * layers for each, layers in caches.items()} for caches in ranks]
+        sizes = [{each: each.token_bytes(format) * layers for each, layers in caches.items()} for caches in ranks]
         shares = [
             sum(own[each] for each in own if each in sliding) / sum(own.values()) for own in sizes if any(own.values())
         ]
@@ -82,9 +82,9 @@ class CacheSplit(NamedTuple):
         return min(blocks.full // each, (blocks.window - starting) // held + 1)
 
 
-def token_values(caches: Counter[CacheSpec], device: str) -> int:
-    """Counts the numbers that some layers store for each token."""
-    return sum(cache.token_values(device) * layers for cache, layers in caches.items())
+def token_bytes(caches: Counter[CacheSpec], format: CacheFormat) -> int:
+    """Counts the bytes that some layers store for each token."""
+    return sum(cache.token_bytes(format) * layers for cache, layers in caches.items())
 
 
 def state_bytes(caches: Counter[CacheSpec]) -> int:

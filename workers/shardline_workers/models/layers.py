@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline_kernels.kv8 import KV_DTYPES
 from shardline_kernels.ops import Backend, Cache, Group, LowRank, Matrix, Ops, TokenRows
 from shardline_workers.kv_cache.spec import CacheBlocks, CacheSpec
 from shardline_workers.models.axes import Axis, Split
@@ -173,9 +174,12 @@ class Layers:
         for vector, other_vector in zip(self.vectors, loaded.vectors, strict=True):
             vector.weight = other_vector.weight
 
-    def allocate_caches(self, backend: Backend, blocks: CacheBlocks, dtype: torch.dtype) -> None:
+    def allocate_caches(
+        self, backend: Backend, blocks: CacheBlocks, dtype: torch.dtype, kv_dtype: str = "auto"
+    ) -> None:
+        quantized = KV_DTYPES.get(kv_dtype, dtype)
         for layer in self.caches:
-            layer.cache = layer.spec.allocate(backend, blocks, dtype)
+            layer.cache = layer.spec.allocate(backend, blocks, quantized if layer.spec.quantizable else dtype)
 
     def linear(self, prefix: str, projection: Projection, expert: int | None = None) -> Linear:
         outputs = {f"{prefix}.{name.format(expert)}": axis for name, axis in projection.outputs.items()}

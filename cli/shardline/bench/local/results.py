@@ -55,6 +55,7 @@ class ModelResult(Struct, frozen=True, kw_only=True):
     load_s: float
     weight_bytes: int
     peak_memory_bytes: int
+    kv_dtype: str = "auto"
 
 
 def summarize(
@@ -99,14 +100,16 @@ def summarize(
         load_s=load_seconds,
         weight_bytes=replica.weight_bytes,
         peak_memory_bytes=measured.peak_bytes,
+        kv_dtype=weights.kv_dtype,
     )
 
 
 def table(results: Sequence[ModelResult], peaks: Peaks) -> Table:
     last = results[-1]
     rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in peaks.ops_per_second.items())
+    kv = f"{last.kv_dtype} KV, " * (last.kv_dtype != "auto")
     title = (
-        f"{last.model}: {last.dtype}, quantize {last.quantize}, {last.backend}, "
+        f"{last.model}: {last.dtype}, quantize {last.quantize}, {kv}{last.backend}, "
         f"TP {last.tp}, {last.threads} thread(s) a rank\n"
         f"Loaded {last.weight_bytes / 1e6:,.0f} MB of weights in {last.load_s:.1f} s; "
         f"peak memory {last.peak_memory_bytes / 1e6:,.0f} MB\n"

@@ -24,7 +24,10 @@ def timestamp() -> str:
 
 
 class Sheet(Generic[Row]):
-    """A CSV file of results. One with other columns is refused at once, so that no measurement is wasted."""
+    """A CSV file of results. One with other columns is refused at once, so that no measurement is wasted.
+
+    A last field with a default is newer than the others. A file from before it keeps the columns that it has.
+    """
 
     def __init__(self, path: Path, row_type: type[Row]) -> None:
         self._path = path
@@ -42,7 +45,7 @@ class Sheet(Generic[Row]):
                 writer.writerow([])
             if not text.strip():
                 writer.writerow(self._columns)
-            writer.writerow(map(_cell, msgspec.structs.astuple(row)))
+            writer.writerow(map(_cell, msgspec.structs.astuple(row)[: len(self._columns)]))
 
     def read(self) -> list[Row]:
         """Reads all the rows. The row type must have no optional fields."""
@@ -77,6 +80,8 @@ class Sheet(Generic[Row]):
         file.seek(0)
         text = file.read().removeprefix("\ufeff")
         header = next(csv.reader(io.StringIO(text.strip(), newline="")), self._columns)
+        if self._type.__struct_defaults__ and header == list(self._type.__struct_fields__[:-1]):
+            self._columns = header
         if header != self._columns:
             raise SetupError(f"{self._path} has other columns than these results. Name a new file.")
         return text

@@ -23,12 +23,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from shardline_kernels.cuda.kernels import kv8
 from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait, pdl_wait_if_first
 from shardline_kernels.cuda.kernels.precision import dot, round_to, tanh
 from shardline_kernels.cuda.kernels.softmax import LOG2_E, empty_state, merge, merge_states, new_partials, normalize
 from shardline_kernels.cuda.kernels.tiles import Target, attention_tile
+from shardline_kernels.kv8 import vector_width
 
 MAX_SDPA_HEAD = 256
 # torch's math back end is left out, because it would hold a score for every pair of tokens.
@@ -50,7 +52,7 @@ def attend(q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, targe
     out = torch.empty_like(q)
     if not out.numel():
         return out
-    _, kv_heads, _, block_tokens, head_dim = cache.shape
+    (_, kv_heads, _, block_tokens, _), head_dim = cache.shape, vector_width(cache)
     heads, width = q.shape[1] // head_dim, max(triton.next_power_of_2(head_dim), 16)
     group, softcap = heads // kv_heads, scoring.softcap
     # A capped score is softcap * tanh(score * scale / softcap), so the cap takes the scale's place.
@@ -62,9 +64,10 @@ def attend(q: Tensor, cache: Tensor, scoring: Scoring, batch: DeviceBatch, targe
             tile = attention_tile(target, width, cache.dtype, decode=queries == 1)
             together = max(tile.rows // group, 1)
             _attend[kv_heads * triton.cdiv(queries * group, tile.rows), len(jobs) // JOB_FIELDS](
-                q, cache, jobs, batch.tables, out, partials, scale * LOG2_E.value, tanh_scale, scoring.sinks,
-                lookaheads, kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, together, tile.rows,
-                tile.columns, FIXED_SPLIT if target.deterministic else 0, scoring.window, scoring.chunked,
+                q, kv8.pointer(cache), jobs, batch.tables, out, partials, scale * LOG2_E.value, tanh_scale,
+                scoring.sinks, lookaheads, kv_heads, group, head_dim, width, block_tokens, JOB_FIELDS, together,
+                tile.rows, tile.columns, FIXED_SPLIT if target.deterministic else 0, scoring.window, scoring.chunked,
+                kv8.codes_of(cache, target),
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=target.use_pdl,
             )  # fmt: skip
     merge(partials, out, heads, head_dim, width, batch, target)
@@ -113,7 +116,7 @@ def _attend(
     scale: tl.tensor, tanh_scale: tl.tensor | None, sinks: tl.tensor | None, lookaheads: tl.tensor | None,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     FIELDS: tl.constexpr, TOGETHER: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
-    WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, CODES: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger()
     kv_head, first_pair = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
@@ -143,7 +146,7 @@ def _attend(
     earliest = 0
     if WINDOW:
         earliest = tl.maximum(_first_seen(position + first_pair // GROUP, WINDOW, CHUNKED), 0)
-    cache += kv_head * (2 * BLOCK * HEAD)
+    cache += kv_head * (2 * BLOCK * (HEAD + (kv8.SCALE_BYTES if CODES else 0)))
 
     largest, weight, acc = empty_state(ROWS, WIDTH)
     if sinks is not None:
@@ -154,12 +157,13 @@ def _attend(
             next_largest, next_weight, next_acc = _attend_keys(
                 *empty_state(ROWS, WIDTH), queries, cache, tables + table, tl.maximum(first, earliest),
                 tl.minimum(first + SPLIT, stop), begins, ends, scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
+                CODES,
             )  # fmt: skip
             largest, weight, acc = merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
     else:
         largest, weight, acc = _attend_keys(
             largest, weight, acc, queries, cache, tables + table, tl.maximum(start, earliest), stop, begins, ends,
-            scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW,
+            scale, tanh_scale, KV_HEADS, HEAD, BLOCK, KEYS, WINDOW, CODES,
         )  # fmt: skip
 
     if sharing != 0:
@@ -183,9 +187,13 @@ def _attend_keys(
     largest: tl.tensor, weight: tl.tensor, acc: tl.tensor, queries: tl.tensor, cache: tl.tensor, table: tl.tensor,
     start: tl.tensor, stop: tl.tensor, begins: tl.tensor, ends: tl.tensor, scale: tl.tensor,
     tanh_scale: tl.tensor | None, KV_HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
+    WINDOW: tl.constexpr, CODES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Carries a softmax state over keys [start, stop), of which a row sees [begin, end). Scores are in base 2."""
+    """Carries a softmax state over keys [start, stop), of which a row sees [begin, end). Scores are in base 2.
+
+    The state's `acc` must be zeros.
+    """
+    PAGE: tl.constexpr = BLOCK * (HEAD + (kv8.SCALE_BYTES if CODES else 0))
     lanes, columns = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     within = (lanes % BLOCK * HEAD)[:, None] + columns
     for first in range(start // KEYS * KEYS if WINDOW else start, stop, KEYS):
@@ -193,13 +201,20 @@ def _attend_keys(
         if WINDOW:
             written &= lanes >= start - first  # and so may a block that was freed behind the window
         blocks = tl.load(table + first // BLOCK + lanes // BLOCK, written, 0).to(tl.int64)
-        places = cache + (blocks * (KV_HEADS * 2 * BLOCK * HEAD))[:, None] + within
+        pages = blocks * (KV_HEADS * 2 * PAGE)
+        places = cache + pages[:, None] + within
         keys = tl.load(places, written[:, None] & (columns < HEAD), 0.0)
-        values = tl.load(places + BLOCK * HEAD, written[:, None] & (columns < HEAD), 0.0)
-        if keys.dtype != queries.dtype:
+        values = tl.load(places + PAGE, written[:, None] & (columns < HEAD), 0.0)
+        if CODES:
+            scales = cache + pages + BLOCK * HEAD + lanes % BLOCK * kv8.SCALE_BYTES
+            key_scales, value_scales = kv8.load_scales(scales, written), kv8.load_scales(scales + PAGE, written)
+            keys, values = kv8.widen(keys, queries.dtype, CODES), kv8.widen(values, queries.dtype, CODES)
+        elif keys.dtype != queries.dtype:
             keys, values = round_to(keys.to(tl.float32), queries.dtype), round_to(values.to(tl.float32), queries.dtype)
 
         scores = dot(queries, tl.trans(keys), tl.full((queries.shape[0], KEYS), 0.0, tl.float32))
+        if CODES:
+            scores *= key_scales
         if tanh_scale is not None:
             scores = tanh(scores * tanh_scale)
         # Every tile is masked: a branch here makes Triton pass the weights through shared memory on sm_80.
@@ -209,5 +224,7 @@ def _attend_keys(
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - raised[:, None]), tl.exp2(largest - raised)
         largest, weight = raised, weight * decay + tl.sum(weights, 1)
+        if CODES:
+            weights *= value_scales * kv8.LIFT
         acc = dot(round_to(weights, queries.dtype), values, acc * decay[:, None])
-    return largest, weight, acc
+    return largest, weight, acc * (1 / kv8.LIFT) if CODES else acc

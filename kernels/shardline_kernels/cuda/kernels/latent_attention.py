@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.cuda.kernels import softmax
+from shardline_kernels.cuda.kernels import kv8, softmax
 from shardline_kernels.cuda.kernels.batch import FIXED_SPLIT, JOB_FIELDS, JOB_TOKENS, DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait, pdl_wait_if_first
 from shardline_kernels.cuda.kernels.precision import dot, round_to
 from shardline_kernels.cuda.kernels.softmax import LOG2_E, empty_state, merge_states, normalize
 from shardline_kernels.cuda.kernels.tiles import Target, Tile
+from shardline_kernels.kv8 import vector_width
 from shardline_kernels.ops import BLOCK_TOKENS
 
 LEAST_PICKS = tl.constexpr(64)  # that a job of a split decode takes
@@ -28,7 +29,7 @@ def attend(
     target: Target,
 ) -> Tensor:  # fmt: skip
     out, rank = torch.empty_like(absorbed), absorbed.shape[1] // heads
-    rotary_dim, count = cache.shape[1] - rank, 0 if picks is None else picks.shape[1]
+    rotary_dim, count = vector_width(cache, latent=True) - rank, 0 if picks is None else picks.shape[1]
     span, rotary_span = (max(triton.next_power_of_2(each), 16) for each in (rank, rotary_dim))
     partials = softmax.new_partials(q, heads, span, batch)
     for jobs, queries in ((batch.prefill_jobs, JOB_TOKENS), (batch.decode_jobs, 1)):
@@ -36,9 +37,9 @@ def attend(
             tile = _tile(target, heads if count else queries * heads, span, cache.dtype, bool(count))
             group = heads + -heads % tile.rows if count else heads
             _attend_latents[triton.cdiv(min(queries, len(q)) * group, tile.rows), len(jobs) // JOB_FIELDS](
-                absorbed, q, cache, picks, jobs, batch.tables, out, partials, scale * LOG2_E.value, heads, group,
-                q.shape[1] // heads, rank, span, rotary_dim, rotary_span, count, BLOCK_TOKENS, JOB_FIELDS, tile.rows,
-                tile.columns, FIXED_SPLIT if target.deterministic else 0,
+                absorbed, q, kv8.pointer(cache), picks, jobs, batch.tables, out, partials, scale * LOG2_E.value, heads,
+                group, q.shape[1] // heads, rank, span, rotary_dim, rotary_span, count, BLOCK_TOKENS, JOB_FIELDS,
+                tile.rows, tile.columns, FIXED_SPLIT if target.deterministic else 0, kv8.codes_of(cache, target),
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=target.use_pdl,
             )  # fmt: skip
     softmax.merge(partials, out, heads, rank, span, batch, target)
@@ -63,7 +64,7 @@ def _attend_latents(
     out: tl.tensor, partials: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD: tl.constexpr, RANK: tl.constexpr, SPAN: tl.constexpr, ROTARY: tl.constexpr, ROTARY_SPAN: tl.constexpr,
     PICKS: tl.constexpr, BLOCK: tl.constexpr, FIELDS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    SPLIT: tl.constexpr, CODES: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger()
     first_pair, job = tl.program_id(0) * ROWS, jobs + tl.program_id(1) * FIELDS  # the fields of batch.Jobs
@@ -96,12 +97,12 @@ def _attend_latents(
         for first in range(start, stop, SPLIT):
             next_largest, next_weight, next_acc = _attend_vectors(
                 queries, rotated, cache, tables + table, picks, first, tl.minimum(first + SPLIT, stop), ends, scale,
-                RANK, ROTARY, BLOCK, KEYS,
+                RANK, ROTARY, BLOCK, KEYS, CODES,
             )  # fmt: skip
             largest, weight, acc = merge_states(largest, weight, acc, next_largest, next_weight, next_acc)
     else:
         largest, weight, acc = _attend_vectors(
-            queries, rotated, cache, tables + table, picks, start, stop, ends, scale, RANK, ROTARY, BLOCK, KEYS
+            queries, rotated, cache, tables + table, picks, start, stop, ends, scale, RANK, ROTARY, BLOCK, KEYS, CODES
         )
 
     if sharing != 0:
@@ -124,7 +125,7 @@ def _share_of_picks(key: tl.tensor, length: tl.tensor, PICKS: tl.constexpr) -> t
 def _attend_vectors(
     queries: tl.tensor, rotated: tl.tensor, cache: tl.tensor, table: tl.tensor, picks: tl.tensor | None,
     start: tl.tensor, stop: tl.tensor, ends: tl.tensor, scale: tl.tensor, RANK: tl.constexpr, ROTARY: tl.constexpr,
-    BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr, KEYS: tl.constexpr, CODES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Gives the softmax state over positions or picks [start, stop), of which a row sees those before its end."""
     lanes = tl.arange(0, KEYS)
@@ -134,18 +135,30 @@ def _attend_vectors(
         written = lanes < stop - first  # any later slot may hold another sequence's NaN
         positions = first + lanes if picks is None else tl.load(picks + first + lanes, written, 0)
         slots = tl.load(table + positions // BLOCK, written, 0).to(tl.int64) * BLOCK + positions % BLOCK
-        places = cache + (slots * (RANK + ROTARY))[:, None]
+        rows = slots * (RANK + ROTARY + (kv8.LATENT_SCALE_BYTES if CODES else 0))
+        places = cache + rows[:, None]
         vectors = tl.load(places + columns, written[:, None] & (columns < RANK), 0.0)
         keys = tl.load(places + RANK + turned, written[:, None] & (turned < ROTARY), 0.0)
-        if keys.dtype != queries.dtype:
+        if CODES:
+            scales = cache + rows + (RANK + ROTARY)
+            vector_scales = kv8.load_scales(scales, written)
+            key_scales = kv8.load_scales(scales + kv8.SCALE_BYTES, written)
+            vectors, keys = kv8.widen(vectors, queries.dtype, CODES), kv8.widen(keys, queries.dtype, CODES)
+        elif keys.dtype != queries.dtype:
             vectors = round_to(vectors.to(tl.float32), queries.dtype)
             keys = round_to(keys.to(tl.float32), queries.dtype)
 
         scores = dot(rotated, tl.trans(keys), tl.full((queries.shape[0], KEYS), 0.0, tl.float32))
-        scores = dot(queries, tl.trans(vectors), scores)
+        if CODES:
+            products = dot(queries, tl.trans(vectors), tl.full(scores.shape, 0.0, tl.float32))
+            scores = tl.fma(products, tl.broadcast_to(vector_scales, scores.shape), scores * key_scales)
+        else:
+            scores = dot(queries, tl.trans(vectors), scores)
         scores = tl.where(lanes[None, :] < (ends - first)[:, None], scores, -float("inf"))
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - raised[:, None]), tl.exp2(largest - raised)
         largest, weight = raised, weight * decay + tl.sum(weights, 1)
+        if CODES:
+            weights *= vector_scales * kv8.LIFT
         acc = dot(round_to(weights, queries.dtype), vectors, acc * decay[:, None])
-    return largest, weight, acc
+    return largest, weight, acc * (1 / kv8.LIFT) if CODES else acc

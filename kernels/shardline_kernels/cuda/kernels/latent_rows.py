@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_kernels.cuda.kernels import kv8
 from shardline_kernels.cuda.kernels.batch import DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger_and_wait
 from shardline_kernels.cuda.kernels.precision import dot, round_to, store_saturated
 from shardline_kernels.cuda.kernels.tiles import ROW_STEPS, Target
+from shardline_kernels.kv8 import scale_bytes, vector_width
 from shardline_kernels.latent import LatentNorm, Rotation
 from shardline_kernels.ops import BLOCK_TOKENS
 
@@ -24,7 +26,7 @@ COPIED = 1024  # the columns that one program copies
 
 def new_cache(blocks: int, width: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """Allocates a cache, of which no unwritten slot is ever read."""
-    return torch.empty(blocks * BLOCK_TOKENS, width, dtype=dtype, device=device)
+    return torch.empty(blocks * BLOCK_TOKENS, width + scale_bytes(dtype, latent=True), dtype=dtype, device=device)
 
 
 def rotate_heads(x: Tensor, heads: int, rotation: Rotation, batch: DeviceBatch, target: Target) -> None:
@@ -39,11 +41,11 @@ def rotate_heads(x: Tensor, heads: int, rotation: Rotation, batch: DeviceBatch, 
 def store_latent(
     x: Tensor, first: int, norm: LatentNorm, rotation: Rotation, cache: Tensor, batch: DeviceBatch, target: Target
 ) -> None:
-    (length, rotary_dim), width = rotation.rope.shape[-2:], cache.shape[1]
+    (length, rotary_dim), width = rotation.rope.shape[-2:], vector_width(cache, latent=True)
     _store_latent[(len(x),)](
-        x, cache, norm.weight, norm.bias, rotation.rope, batch.rotations, batch.positions, batch.slots, norm.eps,
-        length, x.shape[1], first, width, len(norm.weight), rotation.first, rotary_dim, rotation.interleaved,
-        torch.finfo(cache.dtype).max, triton.next_power_of_2(width),
+        x, kv8.pointer(cache), norm.weight, norm.bias, rotation.rope, batch.rotations, batch.positions, batch.slots,
+        norm.eps, length, x.shape[1], first, width, len(norm.weight), rotation.first, rotary_dim, rotation.interleaved,
+        kv8.largest_of(cache), triton.next_power_of_2(width), kv8.codes_of(cache, target),
         num_warps=4, launch_pdl=target.use_pdl,
     )  # fmt: skip
 
@@ -99,7 +101,7 @@ def _store_latent(
     x: tl.tensor, cache: tl.tensor, weight: tl.tensor, bias: tl.tensor | None, rope: tl.tensor, rotations: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, eps: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr,
     START: tl.constexpr, WIDTH: tl.constexpr, NORMED: tl.constexpr, FIRST: tl.constexpr, ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr, LARGEST: tl.constexpr, SPAN: tl.constexpr,
+    INTERLEAVED: tl.constexpr, LARGEST: tl.constexpr, SPAN: tl.constexpr, CODES: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger_and_wait()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
@@ -114,11 +116,18 @@ def _store_latent(
     vector = _normalized(x, weight, bias, columns, mean, factor, WIDTH, NORMED)
     rotated = vector * cos + _normalized(x, weight, bias, partners + FIRST, mean, factor, WIDTH, NORMED) * sin
     vector = tl.where((columns >= FIRST) & (columns < FIRST + ROTARY), rotated, vector)
-    if NORMED < WIDTH:
-        broken = tl.max((vector != vector).to(tl.int32)) > 0
-        vector = tl.where(broken, tl.where(columns < NORMED, 0.0, float("nan")), vector)
     slot = tl.load(slots + row).to(tl.int64)
-    store_saturated(cache + slot * WIDTH + columns, vector, (columns < WIDTH) & (slot >= 0), LARGEST)
+    if CODES:
+        codes = cache + slot * (WIDTH + kv8.LATENT_SCALE_BYTES)
+        place, scales, broken = codes + columns, codes + WIDTH, kv8.is_broken(vector)
+        mixed, rest = columns < NORMED, (columns >= NORMED) & (columns < WIDTH)
+        kv8.store_vector(place, scales, vector, mixed, slot >= 0, broken, 0.0, LARGEST, CODES)
+        kv8.store_vector(place, scales + kv8.SCALE_BYTES, vector, rest, slot >= 0, broken, float("nan"), LARGEST, CODES)
+    else:
+        if NORMED < WIDTH:
+            broken = tl.max((vector != vector).to(tl.int32)) > 0
+            vector = tl.where(broken, tl.where(columns < NORMED, 0.0, float("nan")), vector)
+        store_saturated(cache + slot * WIDTH + columns, vector, (columns < WIDTH) & (slot >= 0), LARGEST)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ from torch.nn.functional import pad
 
 from shardline_kernels.act_order import ActOrder
 from shardline_kernels.gpu import PADDED_SIDE
+from shardline_kernels.kv8 import LARGEST_CODES, scale_bytes
 from shardline_kernels.ops import BLOCK_TOKENS, Weight
 from shardline_kernels.quantized import FP8, Quantized, Stack
 
@@ -225,9 +226,12 @@ def _from_chunks(words: Tensor, bits: int) -> Tensor:
 
 
 def new_cache(blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """Allocates [blocks, kv_heads, 2, BLOCK_TOKENS, head_dim]: keys, then values. No unwritten slot is ever read."""
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ValueError(f"the GPU's KV cache is bfloat16, float16 or float32, not {dtype}")
+    """Allocates [blocks, kv_heads, 2, BLOCK_TOKENS, head_dim]: keys, then values. No unwritten slot is ever read.
+
+    An 8-bit cache is wider by its scales, as kv8.py describes.
+    """
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, *LARGEST_CODES):
+        raise ValueError(f"the GPU's KV cache is bfloat16, float16, float32, int8 or fp8, not {dtype}")
     if head_dim % 2 or not 0 < head_dim <= 512:
         raise ValueError(f"the GPU's attention takes an even head size of at most 512, not {head_dim}")
-    return torch.empty(blocks, kv_heads, 2, BLOCK_TOKENS, head_dim, dtype=dtype, device=device)
+    return torch.empty(blocks, kv_heads, 2, BLOCK_TOKENS, head_dim + scale_bytes(dtype), dtype=dtype, device=device)

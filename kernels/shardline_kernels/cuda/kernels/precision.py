@@ -29,9 +29,9 @@ def store_saturated(place: tl.tensor, x: tl.tensor, mask: tl.tensor, LARGEST: tl
 
 
 @triton.jit
-def to_fp8(x: tl.tensor) -> tl.tensor:
+def to_fp8(x: tl.tensor, HARDWARE: tl.constexpr = True) -> tl.tensor:
     """Converts float32 to the bits of the nearest e4m3 value, ties to even. It saturates, and keeps NaN."""
-    if INTERPRETED:
+    if INTERPRETED or not HARDWARE:
         size = tl.minimum(tl.abs(x), 448.0)
         power = tl.maximum((size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
         rounded = (size + power * 2.0**20) - power * 2.0**20  # the sum keeps three bits below the power

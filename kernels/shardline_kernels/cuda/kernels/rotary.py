@@ -5,16 +5,17 @@ later token a weight of zero, and zero times NaN is NaN. A NaN among a head's va
 then spoils the score, which the causal mask replaces for earlier tokens and keeps for the rest.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_kernels.cuda.kernels import kv8
 from shardline_kernels.cuda.kernels.batch import DeviceBatch
 from shardline_kernels.cuda.kernels.launching import Kernel
 from shardline_kernels.cuda.kernels.pdl import pdl_trigger, pdl_wait
 from shardline_kernels.cuda.kernels.precision import round_to, store_saturated
 from shardline_kernels.cuda.kernels.tiles import Target
+from shardline_kernels.kv8 import vector_width
 from shardline_kernels.ops import KvColumns, QkNorms
 
 KV_PARTS = {"both": 2, "keys": 1, "none": 0}  # how many of K and V a projection holds
@@ -24,16 +25,17 @@ def store_kv(
     qkv: Tensor, rope: Tensor, cache: Tensor, norms: QkNorms | None, interleaved: bool, kv: KvColumns,
     axes: Tensor | None, batch: DeviceBatch, target: Target,
 ) -> Tensor:  # fmt: skip
-    _, kv_heads, _, block_tokens, head_dim = cache.shape
+    (_, kv_heads, _, block_tokens, _), head_dim = cache.shape, vector_width(cache)
     heads = qkv.shape[1] // head_dim - KV_PARTS[kv] * kv_heads
     q = qkv.new_empty(len(qkv), heads * head_dim)
     if q.numel():
-        group, largest, (length, rotary_dim) = heads // kv_heads, torch.finfo(cache.dtype).max, rope.shape[-2:]
+        group, largest, (length, rotary_dim) = heads // kv_heads, kv8.largest_of(cache), rope.shape[-2:]
         tile = triton.next_power_of_2(group), triton.next_power_of_2(head_dim)
         _store_kv[len(q), kv_heads](
-            qkv, rope, batch.rotations, batch.positions, batch.slots, q, cache, *(norms or (None, None, 0.0))[:3],
-            length, axes, batch.rope_shifts, kv_heads, group, head_dim, rotary_dim, interleaved, KV_PARTS[kv],
-            bool(norms and norms.values), block_tokens, largest, *tile,
+            qkv, rope, batch.rotations, batch.positions, batch.slots, q, kv8.pointer(cache),
+            *(norms or (None, None, 0.0))[:3], length, axes, batch.rope_shifts, kv_heads, group, head_dim, rotary_dim,
+            interleaved, KV_PARTS[kv], bool(norms and norms.values), block_tokens, largest, *tile,
+            kv8.codes_of(cache, target),
             num_warps=min(max(tile[0] * tile[1] // 512, 1), 8), launch_pdl=target.use_pdl,
         )  # fmt: skip
     return q
@@ -46,7 +48,7 @@ def _store_kv(
     cache: tl.tensor, query_norm: tl.tensor | None, key_norm: tl.tensor | None, eps: tl.tensor, length: tl.tensor,
     axes: tl.tensor | None, shifts: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, PARTS: tl.constexpr, VALUE_NORM: tl.constexpr, BLOCK: tl.constexpr,
-    LARGEST: tl.constexpr, HEADS: tl.constexpr, SPAN: tl.constexpr,
+    LARGEST: tl.constexpr, HEADS: tl.constexpr, SPAN: tl.constexpr, CODES: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -72,12 +74,22 @@ def _store_kv(
         if VALUE_NORM:
             values *= _inverse_rms(values, eps, HEAD)
 
+    if CODES:
+        queries = kv8.hadamard(queries, HEAD)
     tl.store(q + row * (KV_HEADS * GROUP * HEAD) + heads + columns, round_to(queries, q.dtype.element_ty), live)
     if PARTS:
-        place = cache + ((slot // BLOCK * KV_HEADS + kv_head) * 2 * BLOCK + slot % BLOCK) * HEAD + columns
-        broken, wanted = values != values, inside & (slot >= 0)
-        store_saturated(place, tl.where(broken, values, keys), wanted, LARGEST)
-        store_saturated(place + BLOCK * HEAD, tl.where(broken, 0.0, values), wanted, LARGEST)
+        PAGE: tl.constexpr = BLOCK * (HEAD + (kv8.SCALE_BYTES if CODES else 0))
+        page = cache + (slot // BLOCK * KV_HEADS + kv_head) * (2 * PAGE)
+        place = page + slot % BLOCK * HEAD + columns
+        if CODES:
+            keys, scales = kv8.hadamard(keys, HEAD), page + BLOCK * HEAD + slot % BLOCK * kv8.SCALE_BYTES
+            broken = kv8.is_broken(keys) | kv8.is_broken(values)
+            kv8.store_vector(place, scales, keys, inside, slot >= 0, broken, float("nan"), LARGEST, CODES)
+            kv8.store_vector(place + PAGE, scales + PAGE, values, inside, slot >= 0, broken, 0.0, LARGEST, CODES)
+        else:
+            broken, wanted = values != values, inside & (slot >= 0)
+            store_saturated(place, tl.where(broken, values, keys), wanted, LARGEST)
+            store_saturated(place + PAGE, tl.where(broken, 0.0, values), wanted, LARGEST)
 
 
 @triton.jit

@@ -78,7 +78,7 @@ class LatentAttention(MixerSpec, frozen=True):
         return self.own_heads(rank, tp) * (self.key_dim + self.value_dim) * self.kv_rank
 
     def caches(self, rank: int, tp: int) -> tuple[CacheSpec, ...]:
-        latents = PagedLatent(self.kv_rank + self.rotary_dim, self.picked)
+        latents = PagedLatent(self.kv_rank + self.rotary_dim, self.picked, quantizable=True)
         return (latents, PagedLatent(self.indexer.head_dim)) if self.indexer else (latents,)
 
     def check(self, earlier: Sequence[MixerSpec | None]) -> None:
