@@ -38,7 +38,7 @@ def vector_width(cache: Tensor, latent: bool = False) -> int:
 def hadamard(x: Tensor) -> Tensor:
     """Applies the orthonormal Walsh-Hadamard transform to runs of the largest power of two that divides x's width."""
     size = x.shape[-1] & -x.shape[-1]
-    runs = x.unflatten(-1, (x.shape[-1] // size, size)) * size**-0.5
+    runs: Tensor = x.unflatten(-1, (x.shape[-1] // size, size)) * size**-0.5
     for _ in range(size.bit_length() - 1):
         even, odd = runs[..., 0::2], runs[..., 1::2]
         runs = torch.cat([even + odd, even - odd], -1)

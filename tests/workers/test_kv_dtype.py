@@ -43,8 +43,8 @@ def test_int8_changes_logprobs_a_little_and_takes_the_memory_that_was_planned(tm
         weights = replace(weights, device="cuda")  # only the CPU's kernels pad a head
     for rank, (runner, wider) in enumerate(zip(replica.runners, exact.runners, strict=True)):
         planned = 1024 * weights.rank_kv_bytes(rank) + weights.least_cache_bytes(rank)
-        assert 0.9 * planned < runner.kv_bytes <= planned
-        assert runner.kv_bytes < wider.kv_bytes
+        assert runner.kv_bytes <= planned < wider.kv_bytes
+        assert runner.kv_bytes == planned or replica.spec.window  # two pools leave some of it unused
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
@@ -56,7 +56,7 @@ def test_an_answer_has_the_same_bits_in_any_batch_chunk_or_cache_hit(tmp_path, f
     assert replica.answer(PROMPT, **sampling) == expected
 
 
-@pytest.mark.parametrize("family", ["mistral", "nemotron_h"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_moe_text"])
 def test_no_draft_changes_a_bit(tmp_path, monkeypatch, family):
     draft_at_any_cost(monkeypatch)
     check_any_drafts(LocalReplica(write_model(tmp_path, family=family), kv_dtype="int8"), monkeypatch, range(4))
@@ -81,4 +81,4 @@ def test_fp8_is_refused_on_a_cpu(model):
 
 def test_an_encoder_keeps_no_kv_and_so_its_version(tmp_path):
     write_pooling_model(tmp_path)
-    assert make_spec(tmp_path, kv_dtype="int8").weights == make_spec(tmp_path).weights
+    assert make_spec(tmp_path, kv_dtype="int8").version == make_spec(tmp_path).version

@@ -54,7 +54,7 @@ def _tile(target: Target, pairs: int, span: int, cache_dtype: torch.dtype, spars
     stages = (3 if sparse else 2) * (2 if roomy else 1) + 1  # each level of indices takes as many as the vectors do
     if target.deterministic or pairs <= 16:
         return Tile(16, 32, 8, stages)
-    return Tile(64 if target.hopper and pairs > 32 else 32, 32, 8, stages)
+    return Tile(64 if target.hopper and pairs > 32 and cache_dtype.itemsize > 1 else 32, 32, 8, stages)
 
 
 @Kernel
@@ -143,6 +143,9 @@ def _attend_vectors(
             scales = cache + rows + (RANK + ROTARY)
             vector_scales = kv8.load_scales(scales, written)
             key_scales = kv8.load_scales(scales + kv8.SCALE_BYTES, written)
+            # Triton pipelines no load whose codes are widened in two layouts, so the keys' part has one of its own.
+            compressed = tl.load(places + columns, written[:, None] & (columns < RANK), 0.0, cache_modifier=".cg")
+            compressed = kv8.widen(compressed, queries.dtype, CODES)
             vectors, keys = kv8.widen(vectors, queries.dtype, CODES), kv8.widen(keys, queries.dtype, CODES)
         elif keys.dtype != queries.dtype:
             vectors = round_to(vectors.to(tl.float32), queries.dtype)
@@ -150,7 +153,7 @@ def _attend_vectors(
 
         scores = dot(rotated, tl.trans(keys), tl.full((queries.shape[0], KEYS), 0.0, tl.float32))
         if CODES:
-            products = dot(queries, tl.trans(vectors), tl.full(scores.shape, 0.0, tl.float32))
+            products = dot(queries, tl.trans(compressed), tl.full(scores.shape, 0.0, tl.float32))
             scores = tl.fma(products, tl.broadcast_to(vector_scales, scores.shape), scores * key_scales)
         else:
             scores = dot(queries, tl.trans(vectors), scores)

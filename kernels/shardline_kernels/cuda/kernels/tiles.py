@@ -179,7 +179,8 @@ def attention_tile(target: Target, width: int, cache_dtype: torch.dtype, decode:
     """Picks attention's tile. Five stages are two tiles in flight, since half of them go to the block table."""
     if torch.float32 in (target.dtype, cache_dtype):
         return Tile(16, 16, 4, 1)
-    if swept := target.swept(attention_key(width, decode)):
+    coded = cache_dtype.itemsize == 1  # widening the codes takes registers, and the sweep times only 16-bit caches
+    if not coded and (swept := target.swept(attention_key(width, decode))):
         return swept
     if width > 256:
         return _widest_attention_tile(target, decode)
@@ -187,7 +188,7 @@ def attention_tile(target: Target, width: int, cache_dtype: torch.dtype, decode:
     if target.deterministic:  # one tile serves both phases, and its registers hold two states
         return Tile(16, keys, 4, 5) if width > 128 else Tile(64, 32, 4, 5) if hopper else Tile(32, keys, 4, 5)
     if decode:  # sm_120 would spill in a bidirectional layer, and its shared memory holds only one program anyway
-        return Tile(16, keys, 4, 5, 168 if width <= 128 and target.capability[0] != 12 else 255)
+        return Tile(16, keys, 4, 5, 168 if width <= 128 and target.capability[0] != 12 and not coded else 255)
     if target.capability[0] == 12:  # it would spill registers with 64 keys
         keys = 32
     return Tile(128, keys, 8, 5) if hopper or width <= 128 else Tile(32, keys, 4, 5)
