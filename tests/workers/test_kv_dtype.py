@@ -56,7 +56,7 @@ def test_an_answer_has_the_same_bits_in_any_batch_chunk_or_cache_hit(tmp_path, f
     assert replica.answer(PROMPT, **sampling) == expected
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
 def test_no_draft_changes_a_bit(tmp_path, monkeypatch, family):
     draft_at_any_cost(monkeypatch)
     check_any_drafts(LocalReplica(write_model(tmp_path, family=family), kv_dtype="int8"), monkeypatch, range(4))
