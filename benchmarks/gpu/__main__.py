@@ -24,6 +24,7 @@ OWN_STAGES = {  # the checks that are a stage of their own, and the share of eac
     "wide": ("tests/gpu/test_wide.py", 60),
     "replays": ("tests/gpu/test_replays.py", 60),
     "swap": ("tests/gpu/test_swap.py", 40),
+    "server": ("tests/gpu/test_server.py", 90),
 }
 FAMILIES, MIXERS = "tests/gpu/test_families.py", "tests/gpu/test_mixers.py"
 NCCL = "tests/gpu/test_shared_gpu.py"
