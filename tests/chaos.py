@@ -1,6 +1,7 @@
 """Harms a server under load, at random. `make chaos` runs it.
 
 It kills and stops ranks and the supervisor, scales, changes the weights, deletes their sources and cancels operations.
+The model has a prefill replica, and a KV store whose files it damages and deletes.
 Beside that model it runs an embedder and an on-demand model, whose ranks it kills too, and it adds and removes a third.
 It fails if a request does, if an answer is not the one that a quiet server gives for its weights, or if anything leaks.
 """
@@ -14,11 +15,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 from random import Random
 
 import click
 import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from other_models import OtherModels
 from serving import Server, alive, command_of, wait_until
@@ -27,17 +31,19 @@ from stores import http_server
 from tiny import write_servable_model
 
 USERS, PROMPTS, TOKENS = 8, 6, 96
+SALTS = 8  # so that the prompts overflow a KV cache, and some come back from the store
 SCHEMES = ("none", "int8", "int4-32")
 GROWTH_BYTES = 256 << 20  # the router keeps the last state's tokenizer too, and its allocator does not give all back
 FLAT_BYTES = 16 << 20  # over the second half
 WARM_SECONDS = 240  # in the second half of a shorter run, the router's caches are still filling
 
 
-def answer(server, number):
-    """The weights version, and each choice's text, logprobs and finish."""
+def answer(server, number, salt=""):
+    """The weights version, and each choice's text, logprobs and finish. The last prompts are long enough to split."""
     options = {"n": 1 + number % 2, "seed": number, "logprobs": 1, "presence_penalty": 0.3, "stop": ["qz"]}
+    options["extra_body"] = {"cache_salt": salt}
     chunks = server.client.completions.create(
-        model=server.model, prompt=[500 + number] * (30 + 20 * number), max_tokens=TOKENS, stream=True, **options
+        model=server.model, prompt=[500 + number] * (30 + 16 * number**2), max_tokens=TOKENS, stream=True, **options
     )
     versions, choices = set(), defaultdict(list)
     for chunk in chunks:
@@ -64,7 +70,8 @@ class Chaos:
         random = Random(self._seed + user)
         while not self.ended.wait(random.uniform(0, 0.3)):
             self._open[user] = self.counts["signals"]
-            version, text = answer(self._server, number := random.randrange(PROMPTS))
+            salt = str(random.randrange(SALTS))
+            version, text = answer(self._server, number := random.randrange(PROMPTS), salt)
             del self._open[user]
             self.answers[version].add((number, text))
             self.counts["replies"] += 1
@@ -87,6 +94,17 @@ class Chaos:
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # it is restarting
                 self._server.controller().send_signal(number)
                 self.counts["supervisor kills" if number == signal.SIGKILL else "supervisor stops"] += 1
+
+    def harm_the_store(self, folder):
+        random = Random(self._seed - 2)
+        while not self.ended.wait(random.uniform(0, 2)):
+            with contextlib.suppress(FileNotFoundError, IndexError):  # it was evicted, or nothing is stored yet
+                file = random.choice([each for each in folder.rglob("*") if each.is_file() and each.stat().st_size])
+                data = bytearray(file.read_bytes())
+                data[at := random.randrange(len(data))] ^= 1
+                harmed = random.choice([data, data[:at], None])
+                file.unlink() if harmed is None else file.write_bytes(harmed)
+                self.counts["stored blocks damaged"] += 1
 
     def change(self):
         random, admin = Random(self._seed), self._server.admin
@@ -188,26 +206,37 @@ def holdings(server):
     }
 
 
+def transfers(server):
+    """Counts the first model's requests and KV that moved."""
+    counts = Counter({name: server.status()[name] for name in ("failovers", "handovers")})
+    names = {"split_prompts": "split prompts", "kv_tier_read_tokens": "tokens from the {tier}"}
+    names["kv_tier_faults"] = "faults of the {tier}"
+    for family in text_string_to_metric_families(requests.get(f"{server.url}/metrics").text):
+        for sample in family.samples if (name := names.get(family.name.removeprefix("shardline_"))) else ():
+            counts[name.format(**sample.labels)] += int(sample.value)
+    return counts
+
+
 def second_half_growth(sizes):
     """Compares the last two quarters by their lowest tenths, since a change holds a second tokenizer for a while."""
     third, fourth = sizes[len(sizes) // 2 : len(sizes) * 3 // 4], sizes[len(sizes) * 3 // 4 :]
     return 2 * int(statistics.quantiles(fourth, n=10)[0] - statistics.quantiles(third, n=10)[0])
 
 
-def run(server, seed, seconds, least_events=1, other_model=None, several=False):
+def run(server, seed, seconds, least_events=1, other_model=None, several=False, store=None):
     with tempfile.TemporaryDirectory() as scratch:
         chaos = Chaos(server, seed, other_model, scratch)
-        return _run(
-            server, chaos, OtherModels(server, chaos, seed, scratch) if several else None, seconds, least_events
-        )
+        others = OtherModels(server, chaos, seed, scratch) if several else None
+        return _run(server, chaos, others, store, seconds, least_events)
 
 
-def _run(server, chaos, others, seconds, least_events):
-    replicas, sizes = len(server.status()["replicas"]), []
+def _run(server, chaos, others, store, seconds, least_events):
+    replicas, sizes = server.status()["min_replicas"], []
     answer(server, 0)
     first, held, memory = chaos.state(), holdings(server), server.process.memory_info().rss
     deadline = time.monotonic() + seconds
     jobs = [chaos.harm, chaos.harm_the_supervisor, chaos.change, *(others.jobs if others else ())]
+    jobs += [partial(chaos.harm_the_store, store)] if store else []
     with ThreadPoolExecutor(USERS + len(jobs)) as pool:
         threads = list(map(pool.submit, jobs))
         threads += [pool.submit(chaos.use, user) for user in range(USERS)]
@@ -232,7 +261,7 @@ def _run(server, chaos, others, seconds, least_events):
     assert not {name: (held[name], now) for name, now in holdings(server).items() if now > held[name]}
     growth = server.process.memory_info().rss - memory
     assert growth < GROWTH_BYTES
-    counts = {**chaos.counts, "failovers": server.status()["failovers"], "MB of router growth": growth >> 20}
+    counts = {**chaos.counts, **transfers(server), "MB of router growth": growth >> 20}
     if seconds >= WARM_SECONDS:
         late, course = second_half_growth(sizes), [size >> 20 for size in sizes[:: len(sizes) // 20]]
         assert late < FLAT_BYTES, f"the router grew by {late >> 20} MB in the second half. In MB, it went {course}"
@@ -254,9 +283,11 @@ def _recovered(server):
 def main(seconds, seed):
     with tempfile.TemporaryDirectory() as folder:
         model, other = (write_servable_model(Path(folder, str(size)), hidden_size=size) for size in (72, 96))
-        with Server(model, "--replicas", 2, "--kv-cache-tokens", 4096) as server:
+        store = Path(folder, "kv")
+        tiers = ["--prefill-replicas", 1, "--kv-store", store, "--kv-store-gb", 0.05, "--kv-host-gb", 0.002]
+        with Server(model, "--replicas", 2, "--kv-cache-tokens", 4096, *tiers) as server:
             try:
-                counts = run(server, seed, seconds, other_model=str(other), several=True)
+                counts = run(server, seed, seconds, other_model=str(other), several=True, store=store)
             except BaseException:
                 click.echo(server.log, err=True)
                 raise
