@@ -29,6 +29,7 @@ STEP_SECONDS, TOKEN_SECONDS = 0.008, 0.00008
 # A fetch waits for a round trip, and then brings so many tokens a second. A replica makes one at a time.
 FETCH_SECONDS, SPEEDS = 0.001, {"host": 400_000, "peer": 100_000, "store": 50_000}
 STEP_TOKENS, MAX_RUNNING, ANSWER_TOKENS = 2048, 64, 8
+STALL_SECONDS = 0.1
 ROUTINGS = ("prefix", "least-loaded", "round-robin")
 
 
@@ -38,6 +39,7 @@ class Result:
     requests_per_second: float
     first_token_seconds: list
     longest_gaps: list  # between two tokens of each answer
+    mean_request_seconds: float
 
 
 class Tier:
@@ -115,7 +117,8 @@ class Simulation:
             action(*arguments)
         waits = [each.tokens[0] - each.sent for each in self._done]
         gaps = [max(map(float.__sub__, each.tokens[1:], each.tokens)) for each in self._done]
-        return Result(self._cached / self._asked, len(waits) / self._now, waits, gaps)
+        mean = sum(each.tokens[-1] - each.sent for each in self._done) / len(waits)
+        return Result(self._cached / self._asked, len(waits) / self._now, waits, gaps, mean)
 
     def _at(self, time, action, *arguments):
         if time > self._now:
@@ -231,9 +234,7 @@ def routing_table(sizes, cache_tokens, fill, skew, users, requests):
         traffic = prefixes.documents(int(fill * size * cache_tokens / 1024), 1024, users * size, requests * size, skew)
         rows.append([str(size), "one cache", f"{one_cache(traffic, size, cache_tokens).hit_rate:.1%}", "", ""])
         for routing in ROUTINGS:
-            for peers in False, True:
-                result = Simulation(routing, size, cache_tokens, peers=peers).run(traffic)
-                rows.append([str(size), routing + ", fetching from peers" * peers, *_cells(result)])
+            rows.append([str(size), routing, *_cells(Simulation(routing, size, cache_tokens).run(traffic))])
     columns = ["replicas", "routing", "hit rate", "requests/s", "first token ms, p50 / p99"]
     return Table("Simulated, not measured: questions about documents of 1,024 tokens", columns, rows)
 
@@ -249,15 +250,18 @@ def tiers_table(size, cache_tokens):
 
 
 def split_table(size, cache_tokens):
-    traffic, rows = fresh_prompts(8 * size, 8, cache_tokens // 4), []
-    layouts = [(0, None), (0, 0.02), *((max(1, size * eighths // 8), None) for eighths in (1, 2, 3, 4))]
+    traffic, rows = fresh_prompts(4 * size, 8, cache_tokens // 4), []
+    layouts = [(0, None), (0, 0.02), *((max(1, size * eighths // 8), None) for eighths in (1, 2, 3))]
     for prefill, seconds in dict.fromkeys(layouts):
         simulation = Simulation("prefix", size - prefill, 4 * cache_tokens, prefill=prefill, prefill_seconds=seconds)
-        result = simulation.run(traffic, answer_tokens=128, think_seconds=1)
+        result = simulation.run(traffic, answer_tokens=64, think_seconds=0.5)
         layout = f"{size - prefill} + {prefill}" + f", --prefill-seconds {seconds}" * bool(seconds)
-        rows.append([layout, *_cells(result)[1:], _milliseconds(result.longest_gaps)])
-    title = f"Simulated, not measured: answers of 128 tokens, a quarter of them to {cache_tokens // 4:,} new tokens"
-    columns = ["decode + prefill replicas", "requests/s", "first token ms, p50 / p99", "longest gap ms, p50 / p99"]
+        times = map(_milliseconds, (result.longest_gaps, result.first_token_seconds))
+        stalled = sum(gap > STALL_SECONDS for gap in result.longest_gaps) / len(result.longest_gaps)
+        rows.append([layout, f"{stalled:.1%}", *times, f"{result.mean_request_seconds * 1e3:.0f}"])
+    title = f"Simulated, not measured: answers of 64 tokens, a quarter of them to {cache_tokens // 4:,} new tokens"
+    columns = ["decode + prefill replicas", f"gap over {STALL_SECONDS * 1e3:.0f} ms", "longest gap ms, p50 / p99"]
+    columns += ["first token ms, p50 / p99", "mean request ms"]
     return Table(title, columns, rows)
 
 
@@ -274,7 +278,7 @@ def simulate(tables, sizes, fleet, cache_tokens, **traffic):
     if "routing" in tables:
         routing_table(map(int, sizes.split(",")), cache_tokens, **traffic).print()
     if "tiers" in tables:
-        tiers_table(fleet, cache_tokens).print()
+        tiers_table(fleet, cache_tokens // 4).print()
     if "split" in tables:
         split_table(fleet, cache_tokens).print()
 

@@ -155,3 +155,10 @@ def test_positions_that_the_context_does_not_reach_take_no_memory(plan):
         plan(A10, max_model_len=4096, hf_overrides={"max_position_embeddings": most}) for most in (8192, 10 << 20)
     )
     assert long.kv_cache_tokens == short.kv_cache_tokens
+
+
+def test_prefill_replicas_take_gpus_too_and_the_refusal_names_their_flag():
+    nodes = [Node(8, 4 * GIB, (H100,) * 4)]
+    assert share_nodes(nodes, 1, 2, None, "cuda", prefill=1).cores == 2
+    with pytest.raises(SetupError, match="--replicas 2 and --prefill-replicas 1 at --tp 2 need 6 GPUs"):
+        share_nodes(nodes, 2, 2, None, "cuda", prefill=1)

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import prefixes
-from simulator import Simulation, one_cache
+from simulator import Simulation, fresh_prompts, one_cache
 
 CACHE = 8192
 
@@ -21,3 +21,19 @@ def test_prefix_routing_comes_near_one_cache_and_beats_round_robin(replicas, tra
     assert prefix.hit_rate >= 0.95 * one_cache(users, replicas, CACHE).hit_rate
     assert prefix.requests_per_second > 1.3 * blind.requests_per_second
     assert len(simulation.balancer.index) <= replicas * CACHE // 16
+
+
+@pytest.mark.parametrize("tier", ["host", "store"])
+def test_a_tier_keeps_the_hits_of_chats_that_overflow_the_caches(tier):
+    users = prefixes.chats(users=12, conversations=1)
+    roomy, tight, tiered = (
+        Simulation("prefix", 2, cache, **tiers).run(users, think_seconds=1).hit_rate
+        for cache, tiers in [(CACHE * 4, {}), (2048, {}), (2048, {tier: CACHE * 4})]
+    )
+    assert tight < 0.8 * roomy and tiered > 0.97 * roomy
+
+
+def test_prefill_replicas_keep_long_prompts_out_of_the_gaps_between_tokens():
+    users = fresh_prompts(users=8, requests=4, tokens=2048)
+    whole, split = (Simulation("prefix", 4 - n, CACHE, prefill=n).run(users, 32, 0.2) for n in (0, 2))
+    assert max(split.longest_gaps) < max(whole.longest_gaps) / 5
