@@ -1,5 +1,6 @@
 """Frames messages on a TCP stream, which opens with a fixed-size greeting and goes on in msgpack."""
 
+import socket
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +15,7 @@ COPIES = 1 << 16  # is added to a rank's number on its second link, which carrie
 SECRET_BYTES = 32
 GREETING_BYTES = SECRET_BYTES + 4
 MAX_MESSAGE_BYTES = 1 << 30
+DEAD_SECONDS = 20  # a link is dead once the other end's kernel has been silent this long
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -28,6 +30,14 @@ class Address(msgspec.Struct, frozen=True):
 
     def greeting(self, peer: int) -> bytes:
         return self.secret + peer.to_bytes(GREETING_BYTES - SECRET_BYTES)
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Has the kernel end a connection whose other end has been silent for DEAD_SECONDS."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, DEAD_SECONDS // 4)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_SECONDS * 1000)
 
 
 def encode(message: object) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 from msgspec import Struct
@@ -226,13 +227,47 @@ def test_a_method_that_is_not_registered_is_not_run_and_the_ranks_serve_on(ranks
     assert len(Router(ranks.address).answer(1)[0]) == 5
 
 
-def test_a_new_router_replaces_the_old_one_and_learns_the_cache(ranks):
-    old = Router(ranks.address)
-    old.link.send(Submit(1, PROMPT, ENDLESS, epoch=1))
-    stored = old.until(lambda report: report.stored).stored
-    first = Router(ranks.address).first
-    assert (first.load, first.epoch) == (Load(), 1)
-    assert set(first.stored) >= set(stored)
+def test_routers_get_their_own_outputs_under_the_same_ids_and_all_learn_the_cache(ranks):
+    first = Router(ranks.address)
+    expected, _ = first.answer(1)
+    first.link.send(Submit(2, PROMPT[::-1], ENDLESS, epoch=1))
+    first.until(lambda report: report.outputs)
+    second = Router(ranks.address)
+    assert (second.first.epoch, second.first.load.running, second.first.outputs) == (1, 1, [])
+    assert len(second.first.stored) >= 4
+    assert second.answer(2) == (expected, 32)
+    assert second.until(lambda report: report.stored).outputs == []
+
+    second.link.send(Submit(3, PROMPT, ENDLESS, epoch=1))
+    second.until(lambda report: report.load.running == 2)
+    first.link.close()
+    second.until(lambda report: report.load.running == 1)
+    assert [each.id for each in second.until(lambda report: report.outputs).outputs] == [3]
+
+
+def test_a_drain_waits_for_every_router_that_still_lives(ranks):
+    first, second, third = (Router(ranks.address) for _ in range(3))
+    drained = ranks.begin(rpc.Drain())
+    for router in first, second:
+        router.until(lambda report: report.epoch == PAUSED)
+    first.link.send(Paused())
+    assert len(second.answer(1)[0]) == 5  # it was sent before that router's answer
+    second.link.send(Paused())
+    ranks.call(rpc.Memory())
+    assert not drained.done()
+    third.link.close()
+    drained.result()
+
+
+def test_a_peer_that_reads_nothing_holds_up_no_sender_and_then_gets_all_in_order():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        sender, reader = Link(socket.create_connection(server.getsockname())), Link(server.accept()[0])
+    sent = [bytes([number]) * (1 << 20) for number in range(40)]
+    for message in sent:
+        sender.post(message)
+    assert list(islice(reader.messages(bytes), len(sent))) == sent
+    for link in sender, reader:
+        link.close()
 
 
 @pytest.mark.parametrize("peer", [ROUTER, SUPERVISOR, 1])

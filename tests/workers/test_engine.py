@@ -1,5 +1,5 @@
 import math
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -143,7 +143,8 @@ def test_a_sequence_that_lasts_one_step_is_announced_as_running(tmp_path):
     endpoint = EngineEndpoint()
     endpoint.engines[1] = replica.engine
     endpoint.resume(1)
-    endpoint.router = SimpleNamespace(send=announced.append)
+    endpoint.connect(Mock(post=announced.append))
+    announced.clear()
     report = endpoint.step()
     assert [(each.load.running, each.load.waiting) for each in (*announced, report)] == [(2, 0), (0, 0)]
     assert announced[0].load.kv_use > 0

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import time
 from collections.abc import Iterator
 from itertools import chain
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_DEAD_SECONDS = 20  # a link is dead once the other end's kernel has been silent this long
 # A replica reads its commands between steps, so a large request is sent in bursts, each about a millisecond's reading.
 _BURST_BYTES, _BURST_SECONDS = 64 << 10, 0.005
 
@@ -160,11 +158,7 @@ class Link(asyncio.Protocol):
         if self.closed.is_set():
             transport.close()
             return
-        connection = transport.get_extra_info("socket")
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-            connection.setsockopt(socket.IPPROTO_TCP, option, _DEAD_SECONDS // 4)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_SECONDS * 1000)
+        wire.keep_alive(transport.get_extra_info("socket"))
         self._transport = cast(asyncio.Transport, transport)
         self._transport.write(self.address.greeting(wire.ROUTER))
         self._balancer.add(self.replica)

@@ -98,10 +98,13 @@ class Engine:
                 self._refuse(sequence.id, sequence.adapter)
 
     def reset(self) -> None:
-        """Drops every sequence, and makes the next report list the whole prefix cache, as a new router needs."""
+        """Drops every sequence."""
         for sequence_id in [*(each.id for each in self._scheduler.sequences), *self._compiling, *self._held]:
             self._drop(sequence_id)
         self._outputs.clear()
+
+    def report_all(self) -> None:
+        """Makes the next report list the whole prefix cache, as a new router needs."""
         for pool in self._scheduler.pools:
             pool.report_all()
 

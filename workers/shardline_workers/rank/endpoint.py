@@ -1,29 +1,29 @@
-"""Connects rank 0's engines to the router, and decides which of them takes new requests."""
+"""Connects rank 0's engines to the routers, and decides which of them takes new requests."""
 
-import contextlib
+from collections import defaultdict
+from itertools import count
 
-from shardline_core.messages import PAUSED, Cancel, Command, Load, Paused, Prefetch, Report
+from shardline_core.messages import PAUSED, Cancel, Command, Load, Output, Paused, Prefetch, Report
 from shardline_workers.engine.engine import Engine
 from shardline_workers.rank.links import Link
+from shardline_workers.rank.router_link import ID_BITS, RouterLink
 
 
 class EngineEndpoint:
-    """Passes the router's commands to the engines, and the engines' reports to the router.
+    """Passes the routers' commands to the engines. Each router gets its own outputs, and all get the load and cache.
 
     Each epoch that runs has an engine, and they take turns at the steps. A request is bound to the epoch, and so the
-    weights, that the router last heard of. An engine that must make way for another is therefore only dropped after
-    the router has acknowledged a pause, since that comes after every request that it sent before.
+    weights, that its router last heard of. An engine that must make way for another is therefore only dropped after
+    every router has acknowledged a pause, since that comes after every request that it sent before.
     """
 
     def __init__(self) -> None:
-        self.router: Link | None = None
+        self.links: dict[Link, int] = {}  # each router's, with a number that is never used again
+        self._routers: dict[int, RouterLink] = {}  # by that number
+        self._numbers = count()
         self.engines: dict[int, Engine] = {}  # by epoch, in the order of their turns
-        self.current: Engine | None = None  # the one that was last resumed. The router knows only its prefix cache
+        self.current: Engine | None = None  # the one that was last resumed. The routers know only its prefix cache
         self._epoch = PAUSED
-        self._announced: int | None = None  # the epoch that the router was last told
-        self._announced_held: set[int] = set()
-        self._unacked = 0  # pauses that the router has not acknowledged
-        self._unacked_forced = 0  # how many of those were forced. The router has failed what it sent before
         self._forced = False
 
     @property
@@ -32,36 +32,41 @@ class EngineEndpoint:
 
     @property
     def drained(self) -> bool:
-        """Says whether it is paused, the router can send it no more requests, and the last sequence has ended."""
-        told = self.router is None or (self._announced == PAUSED and self._unacked == self._unacked_forced)
-        return self._epoch == PAUSED and told and self.idle
+        """Says whether it is paused, no router can send it more requests, and the last sequence has ended."""
+        return self._epoch == PAUSED and all(each.paused for each in self._routers.values()) and self.idle
 
-    def connect(self, router: Link | None) -> None:
-        """Replaces the link to the router, and drops the old router's sequences."""
-        if self.router:
-            self.router.close()
-        self.router, self._announced, self._unacked, self._unacked_forced = router, None, 0, 0
-        self._announced_held = set()
-        for engine in self.engines.values():
-            engine.reset()
+    def connect(self, link: Link) -> None:
+        """Adds a router, and tells it of the whole prefix cache."""
+        self.send(self._report())  # the others' news, which the whole list would replace
+        number = self.links[link] = next(self._numbers)
+        router = self._routers[number] = RouterLink(link, number)
+        if self.current:
+            self.current.report_all()
+        self._tell(router, self._report(), [])
 
-    def handle(self, command: Command) -> None:
+    def disconnect(self, link: Link) -> None:
+        """Drops a router's sequences, and leaves the other routers' alone."""
+        for sequence in self._routers.pop(self.links.pop(link)).sequences:
+            for engine in self.engines.values():
+                engine.handle(Cancel(sequence))
+
+    def handle(self, link: Link, command: Command) -> None:
+        router = self._routers[self.links[link]]
         if isinstance(command, Paused):
-            self._unacked -= 1
-            self._unacked_forced = max(0, self._unacked_forced - 1)
-        elif not self._unacked_forced and not isinstance(command, Prefetch):
+            router.acknowledge()
+        elif not isinstance(command, Prefetch) and (own := router.translate(command)):
             for epoch, engine in self.engines.items():
-                if isinstance(command, Cancel) or command.epoch == epoch:
-                    engine.handle(command)
+                if isinstance(own, Cancel) or own.epoch == epoch:
+                    engine.handle(own)
 
     def pause(self, force: bool) -> None:
-        """Asks the router, in the next report, to send no more requests. `force` also drops all sequences."""
+        """Asks the routers, in the next report, to send no more requests. `force` also drops all sequences."""
         self._epoch, self._forced = PAUSED, force
         for engine in self.engines.values() if force else ():
             engine.reset()
 
     def resume(self, epoch: int) -> None:
-        """Announces an epoch at once, so that the router hears of it even if a pause follows."""
+        """Announces an epoch at once, so that each router hears of it even if a pause follows."""
         if self.engines[epoch] is not self.current:
             self.flush_cache()
         self._epoch, self.current = epoch, self.engines[epoch]
@@ -74,7 +79,7 @@ class EngineEndpoint:
         self.send(self._report())
 
     def keep(self, epochs: frozenset[int]) -> None:
-        """Drops the other epochs' engines. The router hears that their sequences and cached blocks are gone."""
+        """Drops the other epochs' engines. The routers hear that their sequences and cached blocks are gone."""
         kept = {epoch: engine for epoch, engine in self.engines.items() if epoch in epochs}
         if self.current and self.current not in kept.values():
             self.flush_cache()
@@ -96,22 +101,22 @@ class EngineEndpoint:
         return report if engine is self.current else Report(report.load, report.outputs)
 
     def send(self, report: Report) -> None:
-        """Sends a report to the router, with the load of all engines, and the epochs if they have changed."""
+        """Sends each router its part of a report.
+
+        Those with no output go first, so that a client's next request finds its prefix known to any router.
+        """
         report.forced, self._forced = self._forced, False
-        if self.router is None:
-            return
+        outputs = defaultdict[int, list[Output]](list)
+        for output in report.outputs:
+            outputs[output.id >> ID_BITS].append(output)
+        for number in sorted(self._routers, key=outputs.__contains__):
+            self._tell(self._routers[number], report, outputs[number])
+
+    def _tell(self, router: RouterLink, report: Report, outputs: list[Output]) -> None:
+        """Sends a report with the load of all engines, and the epochs if they are new to that router."""
         if len(self.engines) > 1:
             report.load = self._total_load()
-        if self._announced != self._epoch:
-            report.epoch = self._announced = self._epoch
-            report.context = self.current.context if self.current else None
-            self._unacked += self._epoch == PAUSED
-        if self.engines.keys() != self._announced_held:
-            report.held, self._announced_held = list(self.engines), set(self.engines)
-        if report.forced:
-            self._unacked_forced = self._unacked
-        with contextlib.suppress(OSError):  # the link's reader sees the error too, and disconnects
-            self.router.send(report)
+        router.send(report, outputs, self._epoch, self.current.context if self.current else None, set(self.engines))
 
     def _report(self) -> Report:
         return self.current.report() if self.current else Report(Load())

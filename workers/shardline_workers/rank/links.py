@@ -9,16 +9,18 @@ import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from shardline_core.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode
+from shardline_core.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode, keep_alive
 
 logger = logging.getLogger(__name__)
 
 GREETING_SECONDS = 10.0
+MAX_UNSENT_BYTES = 256 << 20  # a peer that falls further behind loses its link
 SPIN_SECONDS = 0.002  # covers rank 0's work between steps; a rank that sleeps is often woken on rank 0's core
 
 
@@ -38,6 +40,8 @@ class Link:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._sending = threading.Lock()
+        self._unsent: deque[bytes] = deque()  # what `post` has left to a thread
+        self._unsent_bytes = 0
         self.spin = False  # whether to busy-wait briefly before each blocking read
 
     @classmethod
@@ -51,6 +55,39 @@ class Link:
         data = encode(message)
         with self._sending:
             self._socket.sendall(data)
+
+    def post(self, message: object) -> None:
+        """Sends one message without waiting, so that a peer which hangs holds up no other. Do not mix it with `send`.
+
+        It never raises, since the link's reader sees any error too.
+        """
+        data = encode(message)
+        with self._sending:
+            if not self._unsent:
+                with contextlib.suppress(OSError):
+                    data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+                if not data:
+                    return
+                threading.Thread(target=self._send_unsent, daemon=True).start()
+            elif self._unsent_bytes > MAX_UNSENT_BYTES:
+                self.close()
+                return
+            self._unsent.append(data)
+            self._unsent_bytes += len(data)
+
+    def _send_unsent(self) -> None:
+        with self._sending:
+            data = self._unsent[0]
+        while data:
+            with contextlib.suppress(OSError):
+                self._socket.sendall(data)
+            with self._sending:
+                self._unsent_bytes -= len(self._unsent.popleft())
+                data = self._unsent[0] if self._unsent else b""
+
+    def expect_life(self) -> None:
+        """Has the link end once its peer's machine has stopped answering."""
+        keep_alive(self._socket)
 
     def messages(self, message_type: Any) -> Iterator[Any]:
         """Yields the messages that arrive, until either end closes the link."""

@@ -205,7 +205,7 @@ class Leader(Rank):
                     self._answer(Reply(self._drains.pop(), self._rank))
         finally:
             self._listener.close()
-            for link in filter(None, [self._endpoint.router, self._upstream, *self._followers.values()]):
+            for link in filter(None, [*self._endpoint.links, self._upstream, *self._followers.values()]):
                 link.close()
 
     def _empty_inbox(self) -> None:
@@ -220,11 +220,11 @@ class Leader(Rank):
                     self._relay(entry)
                 case Link():
                     self._endpoint.connect(entry)
-                case (link, command) if link is self._endpoint.router:
+                case (link, command):
                     if command is None:
-                        self._endpoint.connect(None)
+                        self._endpoint.disconnect(link)
                     else:
-                        self._endpoint.handle(command)
+                        self._endpoint.handle(link, command)
 
     def broadcast(self, epoch: int, batch: Batch, tp: int) -> None:
         """Sends a batch to the other ranks of its epoch's TP group."""
@@ -299,6 +299,7 @@ class Leader(Rank):
                 self._read_follower(peer, link)
 
     def _read_router(self, link: Link) -> None:
+        link.expect_life()  # or a router whose node is lost would hold up every drain
         self._inbox.put(link)
         try:
             for command in link.messages(Command):
