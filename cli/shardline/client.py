@@ -5,21 +5,31 @@ import getpass
 import ipaddress
 import json
 import os
+import sys
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
+from functools import partial
+from http import HTTPStatus
 from http.client import HTTPException
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
-from urllib.parse import quote, urlsplit
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
 from shardline_core.admin.key_file import stored_key
 from shardline_core.admin.record import USER_HEADER, Operation
+from shardline_core.errors import SetupError
+
+if TYPE_CHECKING:  # these import torch
+    from shardline_workers.checkpoints.formats.tensor_stream import NamedTensors
+    from shardline_workers.rank.weight_transfer import WeightSender
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 POLL_SECONDS = (0.01, 0.25)  # at first, and at most
+STREAM_BYTES = 4 << 20
 
 T = TypeVar("T")
 Place = str | os.PathLike[str]
@@ -76,6 +86,7 @@ class Client:
         self._api_key = api_key or os.environ.get("SHARDLINE_API_KEY")
         self._admin_key = admin_key or (local and stored_key(port or 80)) or os.environ.get("SHARDLINE_ADMIN_KEY")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+        self._sender: WeightSender | None = None
 
     def status(self, model: str | None = None) -> dict[str, Any]:
         """Describes the server and one model, and under `models` all of them."""
@@ -112,6 +123,53 @@ class Client:
         places = {"source": source, "key_file": key_file, "tokenizer": tokenizer, "model_config": model_config}
         reading = {"revision": revision, "hf_overrides": hf_overrides, "load_format": load_format, "readers": readers}
         return self._start("load", wait, **places, **reading, **change)
+
+    def update_weights(
+        self,
+        named_tensors: "NamedTensors",
+        *,
+        transport: Literal["auto", "stream", "nccl"] = "auto",
+        wait: bool = True,
+        **change: Unpack[Change],
+    ) -> Operation:
+        """Serves a trainer's weights, as `named_parameters()` or `state_dict()` gives them. It needs torch.
+
+        With "auto" they go through shared memory to a server on this host, and as a stream to any other. "nccl"
+        broadcasts them from their GPU, or by gloo if they are on a CPU. The trainer may change them once it returns.
+        """
+        from shardline_workers.checkpoints.formats.tensor_stream import stream_pieces
+
+        def post(body: Iterator[bytes | memoryview] | None = None, **query: object) -> Operation:
+            given = {name: value for name, value in (query | change).items() if value is not None}
+            return self._admin(f"weights?{urlencode(given)}", Operation, body, "POST")
+
+        if transport not in ("auto", "stream", "nccl"):
+            raise ClientError(f"transport must be auto, stream or nccl; got {transport!r}.")
+        try:
+            if transport == "nccl":
+                started = post(memory=self._broadcast(named_tensors))
+            elif transport == "auto" and self.is_local and sys.platform == "linux":
+                started = _through_memory(stream_pieces(named_tensors), post)
+            else:
+                self.status(change.get("model"))  # a refusal in the middle of a body would show as a broken connection
+                started = post(stream_pieces(named_tensors))
+        except SetupError as error:
+            raise ClientError(str(error)) from error
+        return self.wait(started.id) if wait else started
+
+    def _broadcast(self, named_tensors: "NamedTensors") -> str:
+        """Returns the handle of the server's memory to which the tensors went. The group is kept for the next time."""
+        from shardline_workers.checkpoints.formats.tensor_stream import float_tensors
+        from shardline_workers.rank.weight_transfer import WeightSender, device_id
+
+        if not (first := next(tensors := float_tensors(named_tensors), None)):
+            raise ClientError("The update has no tensors.")
+        sender, self._sender, device = self._sender, None, first[1].device  # one that fails is of no more use
+        query = urlencode({"device": device_id(device), "store": sender.store_path if sender else ""})
+        store = self._admin(f"weights/receiver?{query}", dict[str, str], method="POST")["store"]
+        sender = sender if sender and sender.store_path == store else WeightSender(store, device)
+        handle, self._sender = sender.send(chain([first], tensors)), sender
+        return handle
 
     def quantize(
         self, scheme: str, *, calibrate: str | None = None, wait: bool = True, **change: Unpack[Change]
@@ -243,9 +301,11 @@ class Client:
     def _lines(
         self, path: str, key: str | None, body: object, headers: dict[str, str] | None = None, method: str | None = None
     ) -> Iterator[bytes]:
-        data = None if body is None else json.dumps(body, default=os.fspath).encode()
+        data = body if body is None or isinstance(body, Iterator) else json.dumps(body, default=os.fspath).encode()
         request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
-        request.add_header("Content-Type", "application/json")
+        request.add_header(
+            "Content-Type", "application/octet-stream" if isinstance(body, Iterator) else "application/json"
+        )
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
         try:
@@ -262,6 +322,23 @@ class Client:
             return json.loads(data)
         except ValueError as error:
             raise ClientError(f"{self.url} did not answer in JSON. Is it a Shardline server?") from error
+
+
+def _through_memory(pieces: Iterator[bytes | memoryview], post: Callable[..., Operation]) -> Operation:
+    """Hands the server shared memory, or streams that if it is in another container or behind a tunnel."""
+    from shardline_core.storage.memory_file import MemoryFile
+
+    with MemoryFile.create() as memory:
+        for piece in pieces:
+            memory.write(piece)
+        memory.seal()
+        try:
+            return post(memory=memory.handle)
+        except ClientError as error:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+        with memory.path.open("rb") as file:
+            return post(iter(partial(file.read, STREAM_BYTES), b""))
 
 
 def _refusal(error: urllib.error.HTTPError) -> str:

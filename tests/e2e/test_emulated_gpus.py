@@ -6,6 +6,7 @@ import pytest
 from serving import Server, shardline
 from shardline import OperationError
 from tiny import Oracle, write_model
+from updates import Trainer
 
 PROMPT = list(range(20, 40))
 EMULATED = {"SHARDLINE_EMULATED_GPUS": "2"}
@@ -16,7 +17,7 @@ def model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
 
 
-def test_a_server_on_gpus_answers_sleeps_and_reshards_with_none_to_spare(model, tiny_model):
+def test_a_server_on_gpus_answers_sleeps_and_reshards_with_none_to_spare(model, tiny_model, tmp_path):
     flags = ["--tokenizer", tiny_model, "--tp", 2, "--max-running", 2, "--step-tokens", 32, "--kv-cache-tokens", 256]
     oracle = Oracle(model)
     expected = oracle.logprobs(PROMPT + oracle.greedy(PROMPT, 3))[-3:]
@@ -35,6 +36,11 @@ def test_a_server_on_gpus_answers_sleeps_and_reshards_with_none_to_spare(model, 
         server.wait_for_log(r"rank 1, cuda:\d on .*: weights [\d.]+, KV [\d.]+, workspace [\d.]+, of 2.00 GiB")
         with pytest.raises(OperationError, match=r"TP 3 needs 1 more GPUs.*The most that fits is TP 2"):
             server.admin.reshard(3)
+        trainer = Trainer(model)
+        server.admin.update_weights(trainer.step())  # in place, in the TP group that the wake then joins again
+        oracle = Oracle(trainer.save(tmp_path))
+        expected = oracle.logprobs(PROMPT + oracle.greedy(PROMPT, 3))[-3:]
+        check("cuda:0", "cuda:1")
         server.admin.sleep()
         assert not server.admin.wake().results  # nothing was read again
         leader = server.status()["replicas"][0]["ranks"][0]["device"]

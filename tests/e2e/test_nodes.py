@@ -18,6 +18,7 @@ from guide import URL, DeployGuide
 from serving import Server, alive, command_of, shardline, wait_until
 from shardline import OperationError
 from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory
+from updates import Trainer
 
 pytestmark = pytest.mark.skipif(not namespaces.AVAILABLE, reason="needs root and iproute2")
 
@@ -207,6 +208,11 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(ne
         network.hide("b", copy := shutil.copytree(long_model, tmp_path / "copy"))
         with pytest.raises(OperationError, match=rf"^Node {network.address('b')} .* cannot read the model: {copy}"):
             server.admin.load(copy)
+        # From here on, every rank that starts reads these weights from the head's holder.
+        trainer = Trainer(long_model)
+        version = server.admin.update_weights(trainer.step(), transport="stream").version
+        [expected] = fresh_answers(trainer.save(tmp_path / "trained"), tp=2).values()
+        assert ask(server)[:2] == (version, expected[0])
         outlive(server, lambda: actors(network, "ControllerActor")[0].kill(), streams=1)
 
         with pytest.raises(OperationError, match="did not have 2 free CPUs"):

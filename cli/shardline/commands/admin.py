@@ -311,7 +311,7 @@ def _client() -> Client:
 
 def _model_row(model: dict[str, Any]) -> list[str]:
     ready, least, most = (
-        sum(each["state"] == "ready" for each in model["replicas"]),
+        sum(each["state"] == "ready" and each.get("role") != "prefill" for each in model["replicas"]),
         model["min_replicas"],
         model["max_replicas"],
     )

@@ -16,7 +16,7 @@ from shardline_cluster.checks.probe import MODEL_FAULT, Release, new_probe
 from shardline_cluster.revision import Revision
 from shardline_cluster.state import NodeFault, OperationFailed
 from shardline_core.errors import SetupError, first_line
-from shardline_workers.checkpoints.sources.pinned import Source
+from shardline_workers.checkpoints.sources.pinned import Sent, Source
 
 PROBE_SECONDS = 180
 LOOK_SECONDS = 3  # for nodes that have joined
@@ -109,6 +109,8 @@ class NodeChecker:
 
     async def require(self, node_ids: Iterable[str], source: Source) -> None:
         """Raises OperationFailed unless all those nodes can read the source that is to replace the served one."""
+        if isinstance(source, Sent):  # a check would take longer than the update, whose ranks report the same faults
+            return
         if self._release and source != self.source and (found := await check_nodes(node_ids, self._release, source)):
             raise OperationFailed(describe_faults(found), conflict=True)
 

@@ -86,6 +86,7 @@ class Controller:
     async def close(self) -> None:
         """Ends the replicas of a deployment that is gone, and gives up its room."""
         await self.supervisor.stop()
+        self.keeper.close()
         del self._host.tenants[self.tenant.listing.id]
         self._host.review_soon()
 
@@ -136,7 +137,7 @@ class Controller:
         self.supervisor.retired.limit(DrainPolicy(command.drain_seconds, command.force))
 
     async def _perform(self, command: commands.Command, draining: DrainPolicy) -> Outcome:
-        """Runs a command. Load, quantize, reshard and rollback share the code after the `match`."""
+        """Runs a command. Load, update, quantize, reshard and rollback share the code after the `match`."""
         now, cancellable = self._state.plan, self.cancellation.run
         match command:
             case commands.TakeOver():
@@ -181,8 +182,12 @@ class Controller:
                 "A change that failed would lose them. Wake it first.",
                 conflict=True,
             )
-        with self._showing_progress() as on_progress:
-            plan = await cancellable(off_loop(self._make_plan, command, cluster, on_progress))
+        if isinstance(command, commands.UpdateWeights):
+            memory, remote = await cancellable(self.keeper.take_update(command.memory or ""))
+            plan = await cancellable(off_loop(self._planner.update, now, memory, remote))
+        else:
+            with self._showing_progress() as on_progress:
+                plan = await cancellable(off_loop(self._make_plan, command, cluster, on_progress))
         plan = await cancellable(off_loop(self._planner.carry_adapters, now, plan))
         async with carrying_requests(self.publisher, now, plan, command):
             outcome = await self._change(plan, draining)

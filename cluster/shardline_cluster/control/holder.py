@@ -1,6 +1,7 @@
 """Holds a server's local sources on one node, within a limit on disk use. Import it only once Ray is connected."""
 
 import os
+import secrets
 import shutil
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import psutil
 from ray.exceptions import RayError
@@ -16,7 +18,8 @@ from shardline_cluster.liveness import holder_here, register_actor
 from shardline_cluster.service import CONTROLLER, Service
 from shardline_core.errors import SetupError
 from shardline_core.storage.holds import Hold, copies_folder, hold_folder, sweep_on_exit
-from shardline_workers.checkpoints.sources.pinned import Located
+from shardline_core.storage.location import Location
+from shardline_workers.checkpoints.sources.pinned import Located, Sent
 
 LOOK_SECONDS = 1.0  # for the end of the server
 SMALL_BYTES = 10**9  # copies up to this size are not logged, and may together go to a folder that is in memory
@@ -39,6 +42,18 @@ class Holder:
         self._copies: dict[str, Future[None]] = {}
         self._copier = ThreadPoolExecutor(1)
         self._copy_began = 0.0  # the latest
+        self._server: Location | None = None
+
+    def serve(self, host: str) -> Location:
+        """Says where the ranks of other nodes can read the updates that it holds."""
+        self._server = self._server or _serve(host, 0, f"Bearer {secrets.token_hex(16)}")
+        return self._server
+
+    def _serve_again(self, remote: Location | None) -> None:
+        """Takes the address of a holder that has died, as the ranks know no other."""
+        if remote and not self._server:
+            parts = urlsplit(remote.base)
+            self._server = _serve(parts.hostname or "", parts.port or 0, remote.authorization)
 
     def hold(self, sources: Sequence[Located], seconds: float = 0) -> HoldReport:
         """Opens and copies the sources that are not held. It waits for a copy until that has run for `seconds`."""
@@ -51,6 +66,9 @@ class Holder:
                 if name not in self._holds:
                     self._holds[name] = _open(source)
                 self._holds[name].link()
+                if isinstance(source, Sent):  # its memory is sealed, so it needs no copy
+                    self._serve_again(source.remote)
+                    continue
                 if name not in self._copies:
                     self._check_room(self._holds[name].size)
                     self._copies[name] = self._copier.submit(self._holds[name].copy, source.file_times())
@@ -95,6 +113,12 @@ class HolderActor(Holder):
     def exit(self) -> None:
         """Ends this process. Ray's own ways to end an actor would also kill the child that removes the links."""
         os._exit(0)
+
+
+def _serve(host: str, port: int, authorization: str) -> Location:
+    from shardline_cluster.control.update_server import serve_updates  # aiohttp is slow to import
+
+    return serve_updates(host, port, authorization)
 
 
 def _lives(service: Service, server_id: str) -> bool:

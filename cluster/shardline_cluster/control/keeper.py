@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,8 +20,11 @@ from shardline_cluster.checks.probe import access_fault
 from shardline_cluster.control.desired import DesiredState
 from shardline_cluster.control.holder import HolderActor, HoldReport
 from shardline_cluster.service import NAMESPACE, Service, node_address
+from shardline_cluster.state import OperationFailed
 from shardline_cluster.supervisor import Supervisor
-from shardline_workers.checkpoints.sources.pinned import Dummy, HubModel, Located, Pinned
+from shardline_core.storage.location import Location
+from shardline_core.storage.memory_file import MemoryFile
+from shardline_workers.checkpoints.sources.pinned import Calibrated, Dummy, HubModel, Located, Pinned, Sent
 
 log = logging.getLogger("shardline")
 
@@ -60,6 +64,10 @@ class HolderLink:
             self._report = self._call.result()
         return self._report
 
+    async def serve(self) -> Location:
+        location: Location = await self._actor.serve.remote(self.address)
+        return location
+
     def end(self) -> None:
         self._actor.exit.remote()
 
@@ -75,27 +83,59 @@ class SourceKeeper:
         self._logged: set[str] = set()
         self._turn = asyncio.Lock()
         self._sources = _sources(state)
+        # Updates stay open here as well as in this node's holder, so that they outlive either process.
+        self._updates: dict[Path, MemoryFile] = {}
 
     async def run(self) -> None:
         await asyncio.gather(self._watch_local(), self._watch_remote())
 
+    async def take_update(self, handle: str) -> tuple[Path, Location | None]:
+        """Opens a trainer's tensors until a commit leaves them unused. Says where this node and others read them."""
+        remote = None
+        if not self._state.planner.private:
+            try:
+                async with self._turn:
+                    await self._find_holders()
+                    remote = await next(each for each in self._holders if each.address == node_address()).serve()
+            except RayError as error:
+                raise OperationFailed("The process that would hold the update has ended. Try again.") from error
+        memory = MemoryFile.open(handle)
+        self._updates[memory.path] = memory
+        return memory.path, remote
+
     async def follow(self) -> None:
         """Takes up the desired state as it was just committed. Between commits it may leave out a needed source."""
         self._sources = _sources(self._state)
+        self._close_updates(keep={each.path for each in self._needed if isinstance(each, Sent)})
         await self.hold()
+
+    def close(self) -> None:
+        self._close_updates(keep=set())
+
+    def _close_updates(self, keep: set[Path]) -> None:
+        for path in self._updates.keys() - keep:
+            self._updates.pop(path).close()
+
+    @property
+    def _needed(self) -> list[Pinned | None]:
+        needed: list[Pinned | None] = [source for source, _ in self._sources]
+        for retired in self._supervisor.retired.weights:  # they have requests, and are loaded again after a crash
+            needed += [retired.spec.weights.source, *(adapter.source for adapter in retired.spec.adapters)]
+        needed += [each.original for each in needed if isinstance(each, Calibrated) and isinstance(each.original, Sent)]
+        return needed + [each.base for each in needed if isinstance(each, Sent)]
 
     async def hold(self) -> None:
         """Holds the local sources, and releases those that are no longer needed. It never raises, or waits long."""
         async with self._turn:
-            needed: list[Pinned | None] = [source for source, _ in self._sources]
-            for retired in self._supervisor.retired.weights:  # they have requests, and are loaded again after a crash
-                needed += [retired.spec.weights.source, *(adapter.source for adapter in retired.spec.adapters)]
-            sources = [source for source in needed if isinstance(source, Located) and source.location.hold]
+            sources = [source for source in self._needed if isinstance(source, Located) and source.location.hold]
+            stored = [source for source in sources if not isinstance(source, Sent)]  # what other nodes can hold
             if sources or self._state.holding_nodes:
                 with contextlib.suppress(RayError, TimeoutError):  # Ray's head is gone, which the router handles
                     await asyncio.wait_for(self._find_holders(), ANSWER_SECONDS)
                     await asyncio.wait_for(self._end_idle_holders(), ANSWER_SECONDS)
-                reports = await asyncio.gather(*(holder.ask(sources, self._patience) for holder in self._holders))
+                here, patience = node_address(), self._patience
+                asks = (each.ask(sources if each.address == here else stored, patience) for each in self._holders)
+                reports = await asyncio.gather(*asks)
                 self._reports = dict(zip((holder.address for holder in self._holders), reports, strict=True))
         self._report()
 

@@ -11,13 +11,23 @@ from shardline_cluster.control.desired import Outcome
 from shardline_cluster.control.record import QUEUED, TIMED_OUT, Entry, OperationRecord
 from shardline_cluster.service import Service
 from shardline_cluster.state import ClusterState
-from shardline_core.admin.commands import AddAdapter, LoadModel, Quantize, Reshard, Rollback, Rpc, Save, TakeOver
+from shardline_core.admin.commands import (
+    AddAdapter,
+    LoadModel,
+    Quantize,
+    Reshard,
+    Rollback,
+    Rpc,
+    Save,
+    TakeOver,
+    UpdateWeights,
+)
 from shardline_core.admin.record import CANCELLED, Progress
 from shardline_core.errors import ApiError
 
 FORCE_SECONDS = 10.0  # the most that a forced rollback gives each operation ahead of it
 ROLLBACK_SECONDS = 600.0  # a rollback's deadline, beyond its drains, unless it has timeout_seconds
-CHANGES = {each.route for each in (LoadModel, Quantize, Reshard)}
+CHANGES = {each.route for each in (LoadModel, UpdateWeights, Quantize, Reshard)}
 
 
 class OperationQueue(OperationRecord):

@@ -16,7 +16,7 @@ from shardline_cluster.priority import restore_priority
 from shardline_cluster.revision import Revision
 from shardline_cluster.sizing.budget import Footprint
 from shardline_cluster.sizing.nodes import fixed_bytes
-from shardline_workers.checkpoints.sources.pinned import HubModel, Located, Save, Tensorized
+from shardline_workers.checkpoints.sources.pinned import HubModel, Located, Save, Sent, Tensorized
 from shardline_workers.engine.spec import ReplicaSpec
 
 TICK_SECONDS = 0.25
@@ -91,6 +91,7 @@ class Packer:
             return False
         return (
             (isinstance(source, HubModel) or (isinstance(source, Located) and source.location.is_local))
+            and not isinstance(source, Sent)
             and not (isinstance(source, Save | Tensorized) and source.key)
             and weights.estimated_bytes + sum(self._packed.values()) <= spec.start_cache.limit
             and not Footprint(fixed_bytes(weights)).beyond(self._host.free)

@@ -63,6 +63,7 @@ class OperationRecord(ABC):
             if len(self._open()) >= MAX_OPEN_OPERATIONS and not isinstance(submission.command, TakeOver):
                 raise ApiError(429, "overloaded", f"{MAX_OPEN_OPERATIONS} operations are open, which is the limit.")
             given = msgspec.to_builtins(submission.command)
+            given.pop("memory", None)  # an update's handle, which means nothing to an operator
             operation = Operation(
                 id=submission.id,
                 kind=submission.command.route,

@@ -53,6 +53,15 @@ class LoadModel(Command, frozen=True, kw_only=True):
     readers: Annotated[int, Meta(ge=1, le=64)] | None = None
 
 
+class UpdateWeights(Command, frozen=True, kw_only=True):
+    """Serves a trainer's tensors. Its route takes these fields in the query, since the body holds the tensors."""
+
+    route = "weights"
+    changes_weights = True
+
+    memory: Annotated[str, Meta(max_length=64)] | None = None  # the handle of a MemoryFile, in place of a body
+
+
 class Quantize(Command, frozen=True, kw_only=True):
     """Quantizes the served weights."""
 

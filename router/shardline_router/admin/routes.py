@@ -1,9 +1,11 @@
 """Serves POST /admin/COMMAND, and the operations that it begins."""
 
 import asyncio
+import contextlib
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
@@ -18,11 +20,13 @@ from shardline_core.admin.commands import (
     Rpc,
     Scale,
     Submission,
+    UpdateWeights,
 )
 from shardline_core.admin.record import USER_HEADER, Operation
 from shardline_core.deployments import added_model
 from shardline_core.errors import ApiError, SetupError, invalid, quote, shorten
 from shardline_core.settings import ServeSettings
+from shardline_router.admin.weights import BroadcastReceiver, receive_weights
 from shardline_router.deployments import Deployments
 from shardline_router.limits import MAX_ADMIN_BODY_BYTES
 from shardline_router.metrics.trace import current
@@ -44,14 +48,18 @@ class AdminRoutes:
     def __init__(self, settings: ServeSettings, deployments: Deployments, controller: "ControllerActor") -> None:
         self._settings, self._deployments, self._controller = settings, deployments, controller
         self._waits: set[asyncio.Future[Any]] = set()
+        self._receiver = BroadcastReceiver()
 
     def close(self) -> None:
+        self._receiver.close()
         for ending in self._waits:
             ending.cancel()
 
     def routes(self) -> list[web.RouteDef]:
         return [
             *(web.post(f"/admin/{shape.route}", partial(self._begin, shape)) for shape in COMMANDS),
+            web.post("/admin/weights", self._update),
+            web.post("/admin/weights/receiver", self._receiver.open),
             web.post("/admin/models", partial(self._begin, AddModel)),
             web.delete("/admin/models/{name:.+}", partial(self._begin, RemoveModel)),
             web.delete("/admin/adapters/{name:.+}", partial(self._begin, RemoveAdapter)),
@@ -67,15 +75,35 @@ class AdminRoutes:
         if isinstance(command, RemoveAdapter) and not command.model:
             owners = (each.name for each in self._deployments.all if command.name in each.fleet.model.adapters)
             command = replace(command, model=next(owners, None))
+        return await self._answer(await self._submit(command, request), wait)
+
+    async def _update(self, request: web.Request) -> web.Response:
+        """Begins an update once its tensors have arrived, and keeps them until the operation has ended."""
+        wait = _waits(request)
+        command = validate(_query_fields(request), UpdateWeights)
+        self._deployments.find(command.model)
+        with contextlib.ExitStack() as held:
+            memory = held.enter_context(await receive_weights(request, command.memory))
+            operation = await self._submit(replace(command, memory=memory.handle), request)
+            self._waits.add(ending := asyncio.ensure_future(self._controller.wait.remote(operation.id)))
+            ending.add_done_callback(self._waits.discard)
+            ending.add_done_callback(lambda _: memory.close())
+            held.pop_all()
+        return await self._answer(operation, wait)
+
+    async def _submit(self, command: Command, request: web.Request) -> Operation:
         request_id = trace.id if (trace := current.get()) else ""
         submission = Submission(command, _user(request), request.remote, request_id)
-        operation = await self._controller.submit.remote(submission)
+        operation: Operation = await self._controller.submit.remote(submission)
         if trace:
             trace.model = operation.model
+        return operation
+
+    async def _answer(self, operation: Operation, wait: bool) -> web.Response:
         if not wait:
             return _accepted(operation)
         operation, status = await self._until_ended(operation)
-        if trace and operation.error:
+        if (trace := current.get()) and operation.error:
             trace.code = operation.error.code
         return json_response(operation, status)
 
@@ -152,6 +180,15 @@ def _fields(body: bytes, request: web.Request) -> dict[str, Any]:
         if fields.get("model") not in (None, model):
             raise invalid("model", f"The URL names the model {quote(model)}, and the body {quote(fields['model'])}.")
         fields["model"] = model
+    return fields
+
+
+def _query_fields(request: web.Request) -> dict[str, Any]:
+    """Returns a command's fields from the query. Those that are not text are written as in JSON."""
+    fields: dict[str, Any] = {name: value for name, value in request.query.items() if name != "wait"}
+    for name in fields.keys() & _TIMING:
+        with contextlib.suppress(msgspec.DecodeError):  # the validation names it
+            fields[name] = msgspec.json.decode(fields[name].lower(), type=bool | float)
     return fields
 
 

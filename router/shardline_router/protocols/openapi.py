@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from shardline_core.admin.commands import COMMANDS, AddModel
+from shardline_core.admin.commands import COMMANDS, AddModel, UpdateWeights
 from shardline_core.admin.record import Failure, Operation
 from shardline_core.served import ALIASES
 from shardline_router.protocols.anthropic.schema import CountTokensBody, MessagesBody
@@ -163,6 +163,10 @@ def _described() -> Iterator[Route]:
     yield Route("GET /admin/models", "Each model, as in /admin/status")
     yield Route("POST /admin/models", "Add a model", AddModel, added, Operation)
     yield Route("DELETE /admin/models/{name}", "Remove a model", reply=Operation)
+    query = {name: {"type": "string"} for name in UpdateWeights.__struct_fields__}
+    yield Route("POST /admin/weights", "Serve the body's safetensors", reply=Operation, query=query)
+    query = {name: {"type": "string"} for name in ("device", "store")}
+    yield Route("POST /admin/weights/receiver", "Start a receiver of a trainer's broadcasts", query=query)
     for command in COMMANDS:
         yield Route(f"POST /admin/{command.route}", f"Begin the operation {command.route}", command, reply=Operation)
 

@@ -11,6 +11,8 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
+from shardline_core.errors import SetupError
+
 SAMPLE_SECONDS = 0.01
 # For cgroup v2 and v1: the folder, the files with a container's limit and its usage, and the statistics' prefix.
 CGROUPS = (
@@ -42,6 +44,15 @@ def available_bytes() -> int:
             used = int(Path(folder, usage).read_text()) - page_cache
             available = min(available, int(Path(folder, limit).read_text()) - used)
     return max(0, available - sum(_mappings.copy().values()))
+
+
+def require_room(received: int) -> None:
+    """Refuses more of an update once less memory is free than it has taken, since the ranks need about as much."""
+    if received > (free := available_bytes()):
+        raise SetupError(
+            f"The update has taken {received / 1e9:.1f} GB of the router's host, which has only {free / 1e9:.1f} GB "
+            "more. Send it in bfloat16, or free some memory."
+        )
 
 
 def trim_heap() -> None:

@@ -85,6 +85,7 @@ class BaseRunner(ABC):
         torch.set_num_threads(spec.threads)
         weights = spec.weights
         self.spec = spec  # `start` updates it with the measured sizes of the KV cache and the context
+        self._layout = _layout(spec)
         self.group, self.rank = group, group.rank if group else 0
         self.budget: GpuBudget | None = None  # on a GPU, once started
         self._peers = group if isinstance(group, DistributedGroup) else None
@@ -145,6 +146,10 @@ class BaseRunner(ABC):
                 self._peers.join(torch.device("cpu"))
             self._record(self.spec.blocks, limits_of(self.spec))
         self.test_step()
+
+    def may_exchange(self, staged: "BaseRunner") -> bool:
+        """Says whether a staged runner differs only by a trainer's update, so that `exchange` is worth trying."""
+        return False
 
     def exchange(self, staged: "BaseRunner") -> bool:
         """Exchanges weights in place with a staged runner, if it can, and so keeps its KV cache, group and recording.
@@ -310,7 +315,7 @@ class Runner(BaseRunner):
             self._record_passes(limits_of(self.spec))
 
     def exchange(self, staged: BaseRunner) -> bool:
-        if not (isinstance(staged, Runner) and self._may_exchange(staged)):
+        if not (isinstance(staged, Runner) and self.may_exchange(staged)):
             return False
         exchange = Exchange(self._models, staged._models)
         if not self._on_all_ranks(exchange.fits):
@@ -331,12 +336,11 @@ class Runner(BaseRunner):
         self.tune(staged.spec.threads, staged.spec.spin)
         return True
 
-    def _may_exchange(self, staged: "Runner") -> bool:
-        """Says whether the two differ only in a trainer's update. A CPU may map any other weights read-only."""
+    def may_exchange(self, staged: BaseRunner) -> bool:
         if staged._has_started or self.spec.adapters or staged.spec.adapters or self._layout != staged._layout:
             return False
         sent = [isinstance(each.spec.weights.source, Sent) for each in (self, staged)]
-        return any(sent) if self._offloader else all(sent)
+        return any(sent) if self._offloader else all(sent)  # a CPU may map any other weights read-only
 
     @property
     def _models(self) -> list[Model]:
@@ -409,7 +413,6 @@ class Runner(BaseRunner):
 
     def _load(self, on_progress: OnProgress) -> None:
         spec, weights = self.spec, self.spec.weights
-        self._layout = _layout(spec)
         self._model = build_model(Shard(weights.architecture, self.rank, weights.tp), self.group, spec.max_model_len)
         self.layers = self._model.layers
         self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))

@@ -94,8 +94,8 @@ class Shards:
             group = open_group(order.spec, self._rank, order.rendezvous_uri, self._host)
             runner = runner_class(order.spec)(order.spec, group, on_progress, staged=not order.direct)
         seconds = time.perf_counter() - began
-        if not order.direct:  # on one thread, since the steps need the GIL too
-            runner.precompile(1, job.on_progress)
+        if not order.direct and not (self.current and self.current.may_exchange(runner)):
+            runner.precompile(1, job.on_progress)  # on one thread, since the steps need the GIL too
         with self._lock:  # an abort comes before its `discard`, so nothing is staged after that
             if job.aborted.is_set():
                 runner.close()

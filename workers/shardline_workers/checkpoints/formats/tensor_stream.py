@@ -27,6 +27,7 @@ from shardline_workers.checkpoints.formats.safetensors_file import (
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
+PIECE_BYTES = 8 << 20
 READ_AHEAD_BYTES = 1024  # enough for one tensor's header
 MOST_FILES = 1 << 20
 FLOAT16_LIMIT = 65520.0  # the least value that rounds to infinity
@@ -65,12 +66,15 @@ def file_header(name: str, tensor: Tensor) -> bytes:
     return len(header).to_bytes(8, "little") + header
 
 
+def byte_runs(tensor: Tensor, most: int) -> tuple[Tensor, ...]:
+    return tensor.view(-1).view(torch.uint8).split(most) if tensor.numel() else ()
+
+
 def stream_pieces(named: NamedTensors) -> Iterator[bytes | memoryview]:
     """Yields the stream. A piece may be the trainer's own memory, so it is valid only until the next."""
     for name, tensor in float_tensors(named):
         yield file_header(name, tensor)
-        if tensor.numel():
-            yield tensor.cpu().view(-1).view(torch.uint8).numpy().data
+        yield from (piece.cpu().numpy().data for piece in byte_runs(tensor, PIECE_BYTES))
 
 
 def stream_checkpoint(what: str, stream: Readable, dtype: str) -> Checkpoint:

@@ -224,6 +224,10 @@ class Sent(Files, frozen=True):
         return self.id
 
     @property
+    def path(self) -> Path:
+        return Path(self.location.base, self.stamps.files[0].name)
+
+    @property
     def concurrency(self) -> int:
         return self.remote.readers if self.remote else 1
 
