@@ -170,6 +170,7 @@ class Router:
         await self._batches.jobs.stop()
         await asyncio.gather(*(each.fleet.close(shutting_down()) for each in self.deployments.all))
         self._admin.close()
+        self._trainer.close()
         for listener in self._listeners:
             listener.close()
         closing = [runner.cleanup() for runner in self._runners]

@@ -8,18 +8,25 @@ import pytest
 import requests
 import torch
 from transformers import AutoModelForCausalLM
+from trl.generation import vllm_client
+from trl.generation.async_vllm_client import AsyncVLLMClient
 
+from adapters import PeftOracle, write_adapter
+from broadcasting import FileCommunicator, build_stand_in, open_store, send, update_info
 from serving import Server, wait_until
 from shardline import OperationError
+from shardline_workers.lora import adapter
 from traffic import short_of_memory
 
 PROMPT = list(range(300, 340))
 
 
 @pytest.fixture(scope="module")
-def server(long_model):
-    flags = ["--dtype", "float32", "--trainer-routes", "--trainer-port", 0]
-    with Server(long_model, *flags, api_key="an-api-key") as running:
+def server(long_model, tmp_path_factory):
+    flags = ["--device", "cpu", "--dtype", "float32", "--trainer-routes", "--trainer-port", 0]
+    with Server(
+        long_model, *flags, api_key="an-api-key", env=build_stand_in(tmp_path_factory.mktemp("nccl"))
+    ) as running:
         running.trainer_url = running.wait_for_log(r"trainer routes are at (\S+)")[1]
         yield running
 
@@ -145,3 +152,57 @@ def test_the_trainer_routes_are_on_their_own_port_only_and_refuse_what_they_cann
     ):
         assert post(server, path, 400, **body)["error"]["param"] == param
     assert not server.status()["paused"]
+
+
+def test_broadcast_weights_serve_once_finished_and_a_failed_update_changes_nothing(server, models, tmp_path):
+    assert "init_weight_transfer_engine" in post(server, "/start_weight_update", 409)["error"]["message"]
+    communicator, tensors = FileCommunicator(tmp_path / "nccl"), dict(models[1].named_parameters())
+    _store, init_info = open_store(communicator.unique_id, packed=True)
+    trainer, first = AsyncVLLMClient(server.trainer_url), server.status()["version"]
+    assert trainer.get_server_info()["weight_transfer_config"] and trainer.get_world_size() == 1
+    trainer.init_weight_transfer_engine(init_info)
+    trainer.pause()
+    trainer.start_weight_update()
+    send(communicator, init_info, tensors)
+    trainer.update_weights(update_info(tensors))
+    assert server.status()["version"] == first
+    trainer.finish_weight_update()
+    trainer.resume()
+
+    trainer.start_weight_update()
+    assert post(server, "/update_weights", 400, update_info={"ipc_handles_pickled": "gAQu"})
+    assert "NCCL failed" in post(server, "/update_weights", 409, update_info={})["error"]["message"]  # nothing was sent
+    post(server, "/finish_weight_update", 409)
+    [choice] = complete(server, max_tokens=4).choices
+    assert choice.logprobs.token_logprobs == pytest.approx(expected(models[1], PROMPT, choice.token_ids), abs=1e-4)
+    assert server.admin.rollback().version == first
+
+
+def test_trls_client_generates_scores_and_swaps_adapters(server, models, long_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)  # it needs vLLM only for NCCL
+    trl = vllm_client.VLLMClient(server.trainer_url)
+    prompts = [PROMPT, PROMPT[:9]]
+    made = trl.generate(prompts, n=2, temperature=0.7, max_tokens=5)
+    assert made["prompt_ids"] == prompts
+    for index, (tokens, logprobs) in enumerate(zip(made["completion_ids"], made["logprobs"], strict=True)):
+        assert [x for [x] in logprobs] == pytest.approx(expected(models[0], prompts[index // 2], tokens, 0.7), abs=1e-4)
+    by_ids = trl.generate(prompts[:1], features=[None], temperature=0.7, max_tokens=5)  # /inference/v1/generate
+    chat = trl.chat([[{"role": "user", "content": "Hello"}]], temperature=0.7, max_tokens=5)
+    for each in (by_ids, chat):
+        wanted = expected(models[0], each["prompt_ids"][0], each["completion_ids"][0], 0.7)
+        assert [x for [x] in each["logprobs"][0]] == pytest.approx(wanted, abs=1e-4)
+    [scores] = trl.get_sequence_logprobs([PROMPT], [30], top_logprobs=3)["actual_logprobs"]
+    assert [x for [x] in scores] == pytest.approx(expected(models[0], PROMPT[:30], PROMPT[30:]), abs=1e-4)
+    trl.reset_prefix_cache()
+    trl.reset_encoder_cache()
+
+    limits = {"max_loras": adapter.MAX_ADAPTERS, "max_lora_rank": adapter.MAX_RANK}
+    assert trl.get_server_info()["lora_config"] == limits
+    trl.unload_lora_adapter("policy")
+    trl.load_lora_adapter("policy", str(write_adapter(tmp_path, long_model)))
+    trl.model = "policy"
+    made = trl.generate([PROMPT], max_tokens=5)
+    wanted = PeftOracle(long_model, tmp_path).logprobs(PROMPT + made["completion_ids"][0])[len(PROMPT) - 1 :]
+    assert [x for [x] in made["logprobs"][0]] == pytest.approx(wanted, abs=1e-4)
+    trl.unload_lora_adapter("policy")
+    assert not server.status()["adapters"]

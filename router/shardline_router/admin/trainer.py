@@ -4,6 +4,7 @@ TRL cannot send a key, so these routes have an application and a port of their o
 """
 
 from importlib.metadata import version
+from types import MappingProxyType
 from typing import TypeVar
 
 from aiohttp import web
@@ -13,9 +14,11 @@ from msgspec.structs import replace
 from shardline_core.admin import commands
 from shardline_core.admin.commands import Name
 from shardline_core.admin.record import Operation
+from shardline_core.admin.vllm_transfer import InitInfo, UpdateInfo
 from shardline_core.body import Shape
 from shardline_core.errors import ApiError, missing, quote
 from shardline_router.admin.routes import AdminRoutes
+from shardline_router.admin.vllm_transfer import VllmTransfer, has_gpu
 from shardline_router.connections import note_requests
 from shardline_router.deployments import Deployment
 from shardline_router.frontend import Frontend
@@ -40,11 +43,21 @@ class AdapterBody(Shape, frozen=True, kw_only=True):
 
 
 class UpdateBody(Shape, frozen=True, kw_only=True):
-    """Says where prime-rl has written its weights."""
+    """Says where prime-rl has written its weights, or which tensors TRL is about to broadcast."""
 
     ignored = ("weight_version", "skip_prefix_cache_reset")
+    nested = MappingProxyType({"update_info": UpdateInfo})
 
     weight_dir: Name | None = None
+    update_info: UpdateInfo | None = None
+
+
+class InitBody(Shape, frozen=True, kw_only=True):
+    """Says how to join a trainer's NCCL group."""
+
+    nested = MappingProxyType({"init_info": InitInfo})
+
+    init_info: InitInfo
 
 
 class TrainerRoutes:
@@ -52,6 +65,10 @@ class TrainerRoutes:
 
     def __init__(self, frontend: Frontend, admin: AdminRoutes) -> None:
         self._frontend, self._admin = frontend, admin
+        self._transfer = VllmTransfer()
+
+    def close(self) -> None:
+        self._transfer.close()
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[shape_errors, _refuse_browsers])
@@ -76,7 +93,11 @@ class TrainerRoutes:
             web.post("/load_lora_adapter", self._load_adapter),
             web.post("/v1/load_lora_adapter", self._load_adapter),
             web.post("/v1/unload_lora_adapter", self._unload_adapter),
+            web.post("/init_weight_transfer_engine", self._init_transfer),
+            web.post("/start_weight_update", self._start_update),
             web.post("/update_weights", self._update_weights),
+            web.post("/finish_weight_update", self._finish_update),
+            web.post("/shutdown_weight_transfer_engine", self._end_transfer),
             web.post("/init_broadcaster", self._refuse_broadcaster),
         ]
 
@@ -103,7 +124,7 @@ class TrainerRoutes:
             "model_config": model,
             "parallel_config": {"data_parallel_size": 1},  # one call reaches every replica
             "lora_config": _ADAPTER_LIMITS if state.model_impl == "shardline" else None,
-            "weight_transfer_config": None,
+            "weight_transfer_config": {"backend": "nccl"} if has_gpu() else None,
         }
         return json_response({"vllm_config": config})
 
@@ -149,10 +170,29 @@ class TrainerRoutes:
 
     async def _update_weights(self, request: web.Request) -> web.Response:
         body = await _body(request, UpdateBody)
+        if body.update_info:
+            await self._transfer.receive(body.update_info)
+            return json_response({"status": "ok"})
         if body.weight_dir is None:
             raise missing("weight_dir")
         loaded = await self._perform(request, commands.LoadModel(source=body.weight_dir, in_flight="continue"))
         return json_response({"status": "ok", "weight_version": loaded.version})
+
+    async def _init_transfer(self, request: web.Request) -> web.Response:
+        await self._transfer.join((await _body(request, InitBody)).init_info)
+        return json_response({"status": "ok"})
+
+    async def _start_update(self, _: web.Request) -> web.Response:
+        await self._transfer.start()
+        return json_response({"status": "ok"})
+
+    async def _finish_update(self, request: web.Request) -> web.Response:
+        command = commands.UpdateWeights(memory=await self._transfer.finish(), in_flight="continue")
+        return json_response({"status": "ok", "weight_version": (await self._perform(request, command)).version})
+
+    async def _end_transfer(self, _: web.Request) -> web.Response:
+        self._transfer.close()
+        return json_response({"status": "ok"})
 
     async def _refuse_broadcaster(self, _: web.Request) -> web.Response:
         message = "prime-rl's broadcasts hold pickles, which are never read. Set weight_broadcast.type to filesystem."
