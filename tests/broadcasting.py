@@ -31,7 +31,7 @@ def build_stand_in(folder):
     """Returns the environment in which a receiver uses it."""
     command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", folder / "libnccl.so.2"]
     subprocess.run(command, input=STAND_IN, text=True, check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "SHARDLINE_EMULATED_GPUS": "1"}
+    return {"VLLM_NCCL_SO_PATH": str(folder / "libnccl.so.2"), "SHARDLINE_EMULATED_GPUS": "1"}
 
 
 class FileCommunicator:

@@ -11,7 +11,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples/grpo.py"
 
 def test_the_examples_reward_rises_and_its_logprobs_agree_with_the_trainers(tmp_path):
     """A tiny random model cannot learn sums in a few steps, so it writes bytes, and is paid for the odd ones."""
-    backend = Tokenizer(models.BPE({each: id for id, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend = Tokenizer(
+        models.BPE({each: id for id, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(tmp_path)

@@ -41,7 +41,8 @@ class Communicator:
     def __init__(self, unique_id: bytes, rank: int) -> None:
         self.device = torch.device("cpu" if emulated_gpus() else "cuda")
         warmup = torch.zeros(1, device=self.device)
-        self._nccl, self._handle = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()  # the one that torch has loaded
+        library = os.environ.get("VLLM_NCCL_SO_PATH") or "libnccl.so.2"  # by default the one that torch has loaded
+        self._nccl, self._handle = ctypes.CDLL(library), ctypes.c_void_p()
         self._nccl.ncclGetErrorString.restype = ctypes.c_char_p
         given = UniqueId.from_buffer_copy(unique_id)
         self._wait(self._nccl.ncclCommInitRank(ctypes.byref(self._handle), 2, given, rank))
