@@ -16,6 +16,7 @@ from datetime import timedelta
 import msgspec
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import TCPStore
 
 from shardline_core.admin.vllm_transfer import ITEM_BYTES, InitInfo, Order, UpdateInfo
 from shardline_core.errors import SetupError, first_line
@@ -78,7 +79,7 @@ class Receiver:
 
     def __init__(self, info: InitInfo) -> None:
         timeout = timedelta(seconds=JOIN_SECONDS)
-        store = torch.distributed.TCPStore(info.master_address, info.master_port, 2, timeout=timeout, use_libuv=False)
+        store = TCPStore(info.master_address, info.master_port, 2, timeout=timeout, use_libuv=False)
         self._communicator = Communicator(read_unique_id(store.get(ID_KEY)), 1)
         self.memory = MemoryFile.create()
 
