@@ -42,8 +42,8 @@ def make_spec(model, threads=1, gpu=None, **flags):
 
 
 class LocalReplica(local.LocalReplica):
-    def __init__(self, model, spec=None, **flags):
-        super().__init__(spec or make_spec(model, **flags))
+    def __init__(self, model, spec=None, processes=False, **flags):
+        super().__init__(spec or make_spec(model, **flags), processes)
         self._ids = count()
         self.answers = defaultdict(Answer)
         self.restart()

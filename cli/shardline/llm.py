@@ -47,6 +47,7 @@ from shardline_router.protocols.pooling.schema import EmbeddingBody, RerankBody,
 from shardline_router.protocols.validation import validate
 from shardline_workers.checkpoints.formats.tensor_stream import NamedTensors, stream_pieces
 from shardline_workers.engine.engine import Engine
+from shardline_workers.engine.tiers.backing import Backing
 from shardline_workers.rank.local import LocalReplica
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ S = TypeVar("S", bound=Shape)
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, Any]]
 Document = str | dict[str, Any]
+LAST_WRITES_SECONDS = 10.0  # that it waits for the KV store, when it closes or changes its weights
 _PART = 128  # inputs, so that even those of 32,768 tokens stay within the limit on a request
 
 
@@ -253,6 +255,7 @@ class LLM:
         self._replica, self._next_id = self._loaded.enter_context(replica), 0
         for why in replica.runners[0].unusable_adapters.values():
             raise SetupError(why)
+        self._backing = self._loaded.enter_context(contextlib.closing(Backing(replica.spec)))
         self._serve(plan)
 
     def _serve(self, plan: DeploymentPlan) -> None:
@@ -260,6 +263,10 @@ class LLM:
         spec = self._replica.spec
         self._plan, self._model = plan, plan.served.shortened(spec.max_model_len)
         self._engine = Engine(spec, self._replica)
+        if self._backing.host or self._backing.store:
+            self._engine.connect(self._replica.copier(), self._backing)
+        if self._engine.tiers:
+            self._backing.use(self._engine.tiers.space)
         self._engine.set_adapters([adapter.id for adapter in spec.adapters], {})
 
     def _update(self, memory: MemoryFile, abandoned: threading.Event) -> None:
@@ -268,6 +275,7 @@ class LLM:
             _stop_if(abandoned)
             while not self._engine.idle:  # on a GPU, a step may still be in flight
                 self._engine.step()
+            self._engine.close(LAST_WRITES_SECONDS)
             del self._engine  # on a GPU it holds memory that a new KV cache needs
             try:
                 self._replica.swap()
@@ -276,10 +284,12 @@ class LLM:
                 self._serve(self._plan)
 
     def _unload(self) -> None:
+        if engine := vars(self).pop("_engine", None):
+            engine.close(LAST_WRITES_SECONDS)
         self._loaded.close()
         if self._images:
             self._images.close()
-        vars(self).pop("_engine", None)
+        vars(self).pop("_backing", None)
         vars(self).pop("_replica", None)
         self._loop.get_loop().call_soon(self._grammars.close)  # it needs a running loop, which closing gives it
         self._loop.close()

@@ -1,11 +1,12 @@
 """Wraps every call that a rank makes into CUDA's runtime, and emulates them on a machine with no GPU.
 
-All work goes to the default stream, and so runs in the order in which it was queued.
+All work but copies of KV blocks goes to the default stream, and so runs in the order in which it was queued.
 """
 
+import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class Device:
         self.place = torch.device("cuda", index)  # where its tensors live
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._stream: torch.cuda.Stream | None = None
+        self._side_stream: torch.cuda.Stream | None = None
 
     @property
     def model(self) -> str:
@@ -78,6 +80,20 @@ class Device:
             return [copy.numpy() for copy in copies]
 
         return wait
+
+    @contextlib.contextmanager
+    def beside(self) -> Iterator[None]:
+        """Queues this thread's work on a side stream, after all that steps have queued so far, and waits for it."""
+        with torch.cuda.device(self.place):
+            stream = self._side_stream = self._side_stream or torch.cuda.Stream(self.place)
+            stream.wait_stream(torch.cuda.default_stream(self.place))
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                done = torch.cuda.Event(blocking=True)  # so that the wait does not spin on a core
+                done.record(stream)
+                done.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Captures what `work` queues in a CUDA graph, and returns the function that replays it.
@@ -147,6 +163,10 @@ class EmulatedDevice(Device):
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Arrays]:
         copies = [tensor.clone().numpy() for tensor in tensors]
         return lambda: copies
+
+    @contextlib.contextmanager
+    def beside(self) -> Iterator[None]:
+        yield
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         releases = self._releases

@@ -1,6 +1,6 @@
 """Holds one rank's part of a model that transformers' code runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline_core.errors import SetupError
-from shardline_kernels.ops import Batch, Group, Limits, Recording
+from shardline_kernels.ops import BLOCK_TOKENS, Batch, Group, Limits, Recording
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.eager.attention import PagedModel, Unservable
 from shardline_workers.eager.check import TOLERANCES, paging_error
@@ -17,6 +17,7 @@ from shardline_workers.eager.loader import load_model
 from shardline_workers.eager.skeleton import build_skeleton, drop_towers, use_attention
 from shardline_workers.eager.tensor_parallel import Sharder, plan_cuts
 from shardline_workers.engine.model_runner import BaseRunner
+from shardline_workers.engine.tiers.pages import MAIN, Pages, head_pages
 from shardline_workers.kv_cache.spec import CacheBlocks
 
 
@@ -65,6 +66,15 @@ class EagerRunner(BaseRunner):
             self.group,
             self.spec.threads,
         )
+
+    def _pages(self) -> Iterator[Pages]:
+        weights, forward = self.spec.weights, self.forward
+        assert weights.architecture.eager
+        assert isinstance(forward, PagedPass)
+        for call, cache in zip(weights.architecture.eager.kv, forward.paged.caches, strict=True):
+            for slots in cache.keys, cache.values:
+                pages = slots.unflatten(0, (-1, BLOCK_TOKENS)).transpose(1, 2)
+                yield head_pages(MAIN, pages, call.cache(self.rank, weights.tp).heads)
 
     def tune(self, threads: int, spin: bool) -> None:
         super().tune(threads, spin)

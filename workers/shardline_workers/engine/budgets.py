@@ -16,7 +16,7 @@ class PrefillBudget:
         self._least_tokens = least_tokens
         self._seconds = seconds
         self._depth_cost = depth_cost
-        self._rate = 0.0  # work per second
+        self.rate = 0.0  # work per second
 
     @property
     def unlimited(self) -> bool:
@@ -25,11 +25,11 @@ class PrefillBudget:
     @property
     def allowance(self) -> float:
         """The prefill work that a step may do if it also decodes."""
-        return self._seconds * self._rate if self._seconds else math.inf
+        return self._seconds * self.rate if self._seconds else math.inf
 
     def chunk_seconds(self, step_tokens: int) -> float:
         """Estimates how long streams wait for the longest chunk of a prompt, or gives 0 if that is not known yet."""
-        return self._rate and min(self._seconds or math.inf, step_tokens / self._rate)
+        return self.rate and min(self._seconds or math.inf, step_tokens / self.rate)
 
     def work(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) * self._depth_cost)
@@ -44,7 +44,7 @@ class PrefillBudget:
         """Updates the measured speed. It falls at once and rises gradually, and tiny steps are ignored."""
         if tokens >= self._least_tokens:
             rate = work / seconds
-            self._rate = min(rate, (rate + self._rate) / 2) if self._rate else rate
+            self.rate = min(rate, (rate + self.rate) / 2) if self.rate else rate
 
 
 class Throttle:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from shardline_core.messages import Cancel, Lexicon, Load, Output, Report, Submit
+from shardline_core.messages import Cancel, Lexicon, Load, Output, Prefetch, Report, Submit
 from shardline_workers.engine.batches import build_batch, for_encoder
 from shardline_workers.engine.encoder_scheduler import EncoderScheduler
 from shardline_workers.engine.grammar_state import GrammarState
@@ -17,13 +17,16 @@ from shardline_workers.engine.scheduler import Chunk, Scheduler
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.spec import ReplicaSpec
 from shardline_workers.engine.speculator import Speculator
+from shardline_workers.engine.tiers.backing import Backing
+from shardline_workers.engine.tiers.cache_tiers import CacheTiers
+from shardline_workers.engine.tiers.group import GroupCopier
 from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.layout import ImageLayout
 
 NO_ADAPTER = "its adapter is not loaded"
 IMAGE_SECONDS = 0.02  # the least time that a vision tower gets between two steps
 MASK_WAIT = 0.25  # the share of a step's time for which the next step waits for grammar masks
-IDLE_WAIT_SECONDS = 0.005  # how long an engine with nothing else to run waits for one, before it checks for commands
+IDLE_WAIT_SECONDS = 0.005  # how long an engine with nothing else to run waits, before it checks for commands
 
 
 class Engine:
@@ -45,7 +48,7 @@ class Engine:
         self._version, self._short_tokens = spec.version, spec.weights.architecture.short_tokens
         self.context = spec.max_model_len if spec.shrink_context else None  # None if all replicas have the same
         self._sampler = runner.sampler()
-        self._runner = runner
+        self._spec, self._runner = spec, runner
         self._vision = spec.weights.architecture.vision
         self._encoder = runner.image_encoder() if self._vision else None
         self._prefill_seconds = 0.0  # the last step's time, if it had prefill
@@ -64,7 +67,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self._scheduler.idle and not self.in_flight and not self._outputs and not self._grammars.busy
+        busy = self._grammars.busy or (self.tiers and self.tiers.busy)
+        return self._scheduler.idle and not self.in_flight and not self._outputs and not busy
 
     @property
     def in_flight(self) -> int:
@@ -77,7 +81,32 @@ class Engine:
         load, compiling = self._scheduler.load, len(self._compiling)
         return replace(load, waiting=load.waiting + compiling) if compiling else load
 
-    def handle(self, command: Submit | Cancel) -> None:
+    @property
+    def tiers(self) -> CacheTiers | None:
+        return self._scheduler.tiers
+
+    @property
+    def prefill_rate(self) -> float:
+        """Gives the measured tokens a second at the start of a prompt, or 0."""
+        return self._scheduler.prefill_budget.rate
+
+    def connect(self, copier: GroupCopier, backing: Backing) -> None:
+        """Lets blocks move to and from the tiers and other replicas. It must come before the first request."""
+        if not self._model.encoder:  # which has no prefix cache
+            scheduler = self._scheduler
+            scheduler.tiers = CacheTiers(self._spec, copier, backing, scheduler.pools, scheduler.prefill_budget)
+
+    def close(self, timeout: float = 0.0) -> None:
+        """Ends any copies, so that another engine may have the cache. The last writes get up to `timeout` seconds."""
+        if self.tiers:
+            self.tiers.close(timeout)
+        self._scheduler.tiers = None
+
+    def handle(self, command: Submit | Prefetch | Cancel) -> None:
+        if isinstance(command, Prefetch):
+            if self.tiers:
+                self.tiers.prefetch(command, spared=len(self._scheduler.running))
+            return
         if isinstance(command, Cancel):
             self._drop(command.id)
             return
@@ -111,6 +140,8 @@ class Engine:
     def flush_cache(self) -> None:
         for pool in self._scheduler.pools:
             pool.flush()
+        if self.tiers:
+            self.tiers.flush()
         if self._speculator:
             self._speculator.forget()
         if self._encoder:
@@ -121,7 +152,7 @@ class Engine:
         return self.execute(self.schedule())
 
     def schedule(self, wait: bool = True) -> list[Chunk]:
-        """Picks the chunks that `execute` must run next. If all sequences await grammars, it may `wait` briefly."""
+        """Picks the chunks that `execute` must run next. If all await grammars or blocks, it may `wait` briefly."""
         if self._encoder and self._encoder.busy:
             self._embed_images(self._encoder)
         if self._in_flight and self._speculator and self._speculator.wants_tokens(self._scheduler.running):
@@ -129,10 +160,15 @@ class Engine:
         self._collect_grammars()
         proposer = None if self._in_flight else self._speculator
         chunks = self._scheduler.schedule(proposer)
-        if wait and not chunks and not self.in_flight and not self._outputs and self._grammars.busy:
+        if chunks or not wait or self.in_flight or self._outputs:
+            return chunks
+        if self._grammars.busy:
             self._grammars.wait_for_any(IDLE_WAIT_SECONDS)
             self._collect_grammars()
             chunks = self._scheduler.schedule(proposer)
+        elif self.tiers and not self.idle and not (self._encoder and self._encoder.busy):
+            self.tiers.commit()
+            self.tiers.news.wait(IDLE_WAIT_SECONDS)
         return chunks
 
     def execute(self, chunks: list[Chunk]) -> Report:
@@ -147,6 +183,8 @@ class Engine:
     def report(self) -> Report:
         """Takes the outputs and the changes to the prefix cache since the last report."""
         report, self._outputs = Report(self.load, self._outputs), []
+        if self.tiers:
+            self.tiers.commit()
         for pool in self._scheduler.pools:
             stored, evicted = pool.take_changes()
             report.stored += stored

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Protocol
 from weakref import WeakSet
@@ -28,6 +28,8 @@ from shardline_workers.checkpoints.sources.pinned import Dummy, Sent
 from shardline_workers.engine.draft_shard import DraftShard, WithDraft
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
+from shardline_workers.engine.tiers.copier import RankCopier
+from shardline_workers.engine.tiers.pages import Pages, pages_of
 from shardline_workers.kv_cache.spec import CacheBlocks
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.lora.slots import AdapterSlots
@@ -88,6 +90,7 @@ class BaseRunner(ABC):
         self._layout = _layout(spec)
         self.group, self.rank = group, group.rank if group else 0
         self.budget: GpuBudget | None = None  # on a GPU, once started
+        self.copier: RankCopier | None = None  # while it is started
         self._peers = group if isinstance(group, DistributedGroup) else None
         self._offloader = WeightOffloader(open_device()) if weights.device == "cuda" else None
         self.device = self._offloader.device.name if self._offloader else "cpu"
@@ -146,6 +149,16 @@ class BaseRunner(ABC):
                 self._peers.join(torch.device("cpu"))
             self._record(self.spec.blocks, limits_of(self.spec))
         self.test_step()
+        device = self._offloader.device if self._offloader else None
+        pages = () if self.spec.weights.architecture.encoder else self._pages()
+        self.copier = RankCopier(pages, self._rounding, device)
+
+    def step(self, batch: Batch) -> Tensor:
+        """Runs one of an engine's batches, which later copies of blocks must then follow."""
+        logits = self.forward(batch)
+        assert self.copier
+        self.copier.count_step()
+        return logits
 
     def may_exchange(self, staged: "BaseRunner") -> bool:
         """Says whether a staged runner differs only by a trainer's update, so that `exchange` is worth trying."""
@@ -196,11 +209,25 @@ class BaseRunner(ABC):
     def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
         """Sets `forward`, over a KV cache of so many blocks."""
 
+    @abstractmethod
+    def _pages(self) -> Iterable[Pages]:
+        """Finds each block's bytes in the KV cache."""
+
+    @property
+    def _rounding(self) -> str:
+        """Names what decides this rank's bits besides the weights. torch's own ops run a tower and an eager model."""
+        place = self._offloader.device.model if self._offloader else torch.backends.cpu.get_cpu_capability()
+        deterministic = bool(self._offloader) and self.spec.deterministic
+        return f"{self.backend_name} on {place}, torch {torch.__version__}, deterministic={deterministic}"
+
     def _open_tower(self, device: torch.device) -> None:
         """Sets `_tower`, if this rank has one."""
         return
 
     def _free_caches(self) -> None:
+        if self.copier:
+            self.copier.close()
+        self.copier = None
         vars(self).pop("forward", None)
 
     def _limit_torch(self) -> None:
@@ -307,12 +334,13 @@ class Runner(BaseRunner):
     def hold(self, adapters: tuple[Adapter, ...]) -> None:
         """Serves exactly these adapters from the next step on. All ranks call it together; the KV cache stays."""
         self.spec = replace(self.spec, adapters=adapters)
-        if self._offloader:
-            self._offloader.device.release()
-        vars(self).pop("forward", None)
-        self.adapters.fill(adapters)
-        with self._explaining_memory():
-            self._record_passes(limits_of(self.spec))
+        with self.copier.lock if self.copier else contextlib.nullcontext():  # no copy runs while graphs are captured
+            if self._offloader:
+                self._offloader.device.release()
+            vars(self).pop("forward", None)
+            self.adapters.fill(adapters)
+            with self._explaining_memory():
+                self._record_passes(limits_of(self.spec))
 
     def exchange(self, staged: BaseRunner) -> bool:
         if not (isinstance(staged, Runner) and self.may_exchange(staged)):
@@ -390,6 +418,9 @@ class Runner(BaseRunner):
         if self._draft:
             self._draft.allocate()
         self._record_passes(limits)
+
+    def _pages(self) -> Iterable[Pages]:
+        return pages_of(self.layers, self.backend, self.spec.blocks)
 
     def _record_passes(self, limits: Limits) -> None:
         self.forward = self.backend.record(self._model, limits)

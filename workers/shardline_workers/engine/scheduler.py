@@ -12,6 +12,7 @@ from shardline_workers.engine.budgets import PrefillBudget, Throttle
 from shardline_workers.engine.sequence import Sequence
 from shardline_workers.engine.shares import MAX_OVERTAKES, FairShares, RequestShare
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.tiers.cache_tiers import CacheTiers
 from shardline_workers.kv_cache.block_pool import BlockPool, Claim
 from shardline_workers.kv_cache.state_pool import StatePool, StateSlots
 from shardline_workers.kv_cache.window_pool import WindowPool
@@ -77,7 +78,8 @@ class Scheduler:
         self._encoder = encoder
         self._pool, self._windows, self._states = pool, windows, states
         self.pools = [each for each in (pool, windows, states) if each]
-        self._prefill_budget = prefill_budget
+        self.tiers: CacheTiers | None = None  # where blocks go that `pools` evict, and come from that they lack
+        self.prefill_budget = prefill_budget
         self._max_running = min(max_running, step_tokens, logit_rows, states.places if states else max_running)
         self._step_tokens = step_tokens
         self._logit_rows = logit_rows
@@ -113,7 +115,7 @@ class Scheduler:
 
     @property
     def chunk_seconds(self) -> float:
-        return self._prefill_budget.chunk_seconds(self._step_tokens)
+        return self.prefill_budget.chunk_seconds(self._step_tokens)
 
     @property
     def running(self) -> Collection[Sequence]:
@@ -122,10 +124,15 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.remove(sequence.id)
         cached = 0 if sequence.owner in self._shares.requests else self.cached_tokens(sequence)
+        if self.tiers:
+            self.tiers.look_up(sequence)
         self._shares.add(sequence, sequence.length - cached)
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        return self._match(sequence)[1] * BLOCK_TOKENS
+        """Counts the tokens that a sequence is expected to skip."""
+        shared, hit = self._match(sequence)
+        plan = self.tiers.plan(sequence, len(shared), hit) if self.tiers else None
+        return (plan.end if plan else hit) * BLOCK_TOKENS
 
     def remove(self, sequence_id: int) -> Sequence | None:
         """Ends a sequence, running or waiting, and returns it. Its full blocks stay cached."""
@@ -149,8 +156,8 @@ class Scheduler:
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         """Tells the budgets how long a step took."""
         sizes = [(chunk.sequence, chunk.start, chunk.end - chunk.start) for chunk in chunks]
-        work = sum(self._prefill_budget.work(start, size) for _, start, size in sizes)
-        self._prefill_budget.observe(sum(size for _, _, size in sizes), work, seconds)
+        work = sum(self.prefill_budget.work(start, size) for _, start, size in sizes)
+        self.prefill_budget.observe(sum(size for _, _, size in sizes), work, seconds)
         if self._heavy:
             throttle = self._throttles[self._heavy]
             if any(size > 1 and not self._throttled(sequence, start) for sequence, start, size in sizes):
@@ -174,18 +181,21 @@ class Scheduler:
         3. Prompts take turns at what is left. While any client is streaming, they share the prefill budget. One
            whose next image has no embeddings yet sits the step out.
         4. Before each turn, unless step 1 preempted, waiting sequences are admitted and skip their cached prefix. They
-           may take the place or the blocks of a key or request that has more than its share.
+           may take the place or the blocks of a key or request that has more than its share. One whose prefix is
+           in a tier or on a peer sits out steps until it has arrived.
         5. Background sequences have sat out steps 2 to 4, and now go through them with what is left.
         6. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
 
         This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further.
         """
         step = StepPlan(self._step_tokens, self._logit_rows)
+        for each in self.tiers.collect() if self.tiers else ():
+            self._go_on(each)
         self._make_room(step)
         admitting = all(each.background for each in step.requeued)
         self._list_running(step)
         if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
-            step.work = self._prefill_budget.allowance or 1
+            step.work = self.prefill_budget.allowance or 1
         self._throttle(step, streams)
         self._take_turns(step, admitting)
         if self._shares.keys(True):
@@ -203,7 +213,7 @@ class Scheduler:
             if each.background != step.background:
                 continue
             if each.is_prefilling:
-                step.prefilling += [] if self._awaits_image(each) else [each]
+                step.prefilling += [] if self._sits_out(each) else [each]
             elif each.pending and not each.awaits_mask:
                 step.decoding.append(each)
 
@@ -231,7 +241,7 @@ class Scheduler:
             return
         if interactive:
             step.tokens = min(step.tokens, streams + self._background_throttle.allowance)
-        step.background, step.work = True, self._prefill_budget.allowance or 1
+        step.background, step.work = True, self.prefill_budget.allowance or 1
         self._list_running(step)
         del step.decoding[step.tokens :]
         self._take_turns(step, admitting=not step.requeued and not any(key.queued for key in interactive))
@@ -242,7 +252,7 @@ class Scheduler:
             for each in self._running.values():
                 windows.slide(each.window, min(each.published, each.computed // BLOCK_TOKENS))
         for each in list(self._running.values()) if self._states else ():
-            if not self._settle(each):
+            if not each.fetching and not self._settle(each):
                 self._preempt(each, step)
         for sequence in list(self._running.values()):
             if sequence.id in self._running and sequence.needs_long_rope:
@@ -252,7 +262,7 @@ class Scheduler:
                     sequence.blocks.extend(self._pool.acquire([], 1))
                 else:
                     self._preempt(self._shares.weakest(), step)
-            while windows and sequence.id in self._running and sequence.pending:
+            while windows and sequence.id in self._running and sequence.pending and not sequence.fetching:
                 if windows.extend(sequence.window, end := sequence.chunk_end(sequence.computed + 1)) == end:
                     break
                 self._preempt(self._shares.weakest(), step)
@@ -274,6 +284,8 @@ class Scheduler:
             self._windows.release(sequence.window.held)
         if self._states:
             self._states.finish(sequence.state, sequence.computed, _snapshot_hashes(sequence))
+        if self.tiers:
+            self.tiers.release(sequence)
 
     def _requeue(self, sequence: Sequence, step: StepPlan) -> None:
         """Frees a running sequence's place and blocks. What the cache has lost of them by its turn is recomputed."""
@@ -289,7 +301,7 @@ class Scheduler:
     def _throttle(self, step: StepPlan, streams: set[tuple[str, int, int]]) -> None:
         """Limits a request that wants over twice the logits of all the others together, while one of those streams."""
         self._heavy, requests = None, [each for each in self._shares.requests.values() if not each.key.background]
-        if not streams or self._prefill_budget.unlimited or not 1 < len(requests) <= self._max_running:
+        if not streams or self.prefill_budget.unlimited or not 1 < len(requests) <= self._max_running:
             return
         rows = {each: len(each.running) + len(each.waiting) + each.first.unscored for each in requests}
         heavy = max(rows, key=rows.__getitem__)
@@ -318,7 +330,7 @@ class Scheduler:
             sequence, owing = request.head, self._shares.place_for(request) if full else None
             if sequence in step.requeued or (full and (owing is None or owing in step.chunks)):
                 continue
-            if sequence.layout and any(map(self._awaits_image, request.running.values())):
+            if sequence.layout and any(map(self._sits_out, request.running.values())):
                 continue  # or each of its choices would prefill the image
             if stuck and not _may_pass(request, stuck):
                 continue
@@ -330,7 +342,7 @@ class Scheduler:
             if owing and len(self._running) >= self._max_running:
                 self._requeue(owing, step)
             self._shares.start(sequence)
-            step.prefilling += [] if self._awaits_image(sequence) else [sequence]
+            step.prefilling += [] if self._sits_out(sequence) else [sequence]
             return True
         return False
 
@@ -340,18 +352,19 @@ class Scheduler:
             return sequence.length
         return min(sequence.length, self._encoder.reach(sequence.layout, sequence.computed))
 
-    def _awaits_image(self, sequence: Sequence) -> bool:
-        return sequence.computed == self._reach(sequence) < sequence.length
+    def _sits_out(self, sequence: Sequence) -> bool:
+        """Says whether a prompt is waiting for its blocks to arrive, or for its next image."""
+        return sequence.fetching or sequence.computed == self._reach(sequence) < sequence.length
 
     def _allocate(self, request: RequestShare, step: StepPlan) -> bool:
         """Gives a request's next sequence its blocks. It preempts those who owe it some, if that makes enough."""
-        sequence, windows, states = request.head, self._windows, self._states
+        sequence, tiers = request.head, self.tiers
         (shared, hit), end = self._match(sequence), -(-len(sequence.tokens) // BLOCK_TOKENS)
         if step.snapshots and not step.snapshots.isdisjoint(sequence.hashes(hit, len(shared))):
             return False  # it can start further on in the next step
-        claims = [Claim(self._pool, shared[:hit], end - hit)]
-        claims += [windows.claim(sequence.hashes(0, hit), end)] if windows else []
-        claims += [states.claim(sequence.hashes(0, hit))] if states else []
+        if tiers and tiers.holds_back(sequence, len(shared), hit):
+            return False
+        claims = self._claims(sequence, shared[:hit])
         if not all(claim.fits for claim in claims):
             owing = [each for each in self._shares.blocks_for(request, end) if each not in step.chunks]
             in_second = [each.state.held or list(each.window.held) for each in owing]
@@ -361,6 +374,40 @@ class Scheduler:
                 return False
             for each in owing[: max(needed)]:
                 self._preempt(each, step)
+        if tiers and (plan := tiers.plan(sequence, len(shared), hit)):
+            wanted = [Claim(self._pool, shared[: plan.first], end - plan.first)]
+            wanted += [Claim(pool, [], plan.second) for pool in self.pools[1:]]
+            if all(claim.fits for claim in wanted):
+                if tiers.keeper.is_saving(wanted):
+                    return False
+                sequence.blocks.extend(wanted[0].take())
+                tiers.fetch(sequence, plan, [block for claim in wanted[1:] for block in claim.take()])
+                return True
+        if tiers and tiers.keeper.is_saving(claims):
+            return False
+        self._start(sequence, claims, shared, hit)
+        return True
+
+    def _go_on(self, sequence: Sequence) -> None:
+        """Starts a sequence whose transfer has ended again, in its own place, from what the prefix cache now has."""
+        self._release(sequence)
+        sequence.restart()
+        shared, hit = self._match(sequence)
+        claims = self._claims(sequence, shared[:hit])
+        if all(claim.fits for claim in claims):
+            self._start(sequence, claims, shared, hit)
+        else:
+            self._shares.stop(sequence)
+
+    def _claims(self, sequence: Sequence, cached: list[int]) -> list[Claim]:
+        """Returns what a sequence needs of each pool in order to start after those blocks."""
+        hashes, end = sequence.hashes(0, len(cached)), -(-len(sequence.tokens) // BLOCK_TOKENS)
+        claims = [Claim(self._pool, cached, end - len(cached))]
+        claims += [self._windows.claim(hashes, end)] if self._windows else []
+        return claims + ([self._states.claim(hashes)] if self._states else [])
+
+    def _start(self, sequence: Sequence, claims: list[Claim], shared: list[int], hit: int) -> None:
+        windows, states = self._windows, self._states
         sequence.blocks.extend(claims[0].take())
         if windows:
             branches = len(shared), sequence.prompt_length // BLOCK_TOKENS  # where later requests may part from it
@@ -368,12 +415,11 @@ class Scheduler:
         if states:
             states.start(sequence.state, claims[1].take(), hit, len(shared), sequence.prompt_length)
         sequence.computed, sequence.published = hit * BLOCK_TOKENS, hit
-        return True
+        sequence.may_fetch = True
 
     def _match(self, sequence: Sequence) -> tuple[list[int], int]:
         """Returns the blocks of a sequence's longest cached prefix, and how many of them every layer can go on from."""
-        # The cache holds no logits, so a hit must end before the first position that needs them.
-        shared = self._pool.match(hashes := sequence.hashes(0, sequence.next_logit // BLOCK_TOKENS))
+        shared = self._pool.match(hashes := sequence.cacheable)
         second = self._windows or self._states
         return shared, second.longest_hit(hashes[: len(shared)]) if second else len(shared)
 
@@ -383,7 +429,7 @@ class Scheduler:
         start, throttled = sequence.computed, self._throttled(sequence)
         wanted = min(self._reach(sequence) - start, step.throttled_tokens if throttled else sequence.pending)
         most = min(wanted, step.tokens - promised, sequence.next_logit - start + step.logit_rows - promised)
-        size = self._prefill_budget.tokens_within(step.work, start, most) if most > 1 else most
+        size = self.prefill_budget.tokens_within(step.work, start, most) if most > 1 else most
         size = sequence.chunk_end(start + size) - start
         if self._windows and (end := self._windows.extend(sequence.window, start + size)) < start + size:
             size = fitted - start if (fitted := sequence.chunk_end(end)) <= end else 0
@@ -396,7 +442,7 @@ class Scheduler:
         step.logit_rows -= chunk.end - chunk.first_logit
         step.throttled_tokens -= min(size, step.throttled_tokens) if throttled else 0
         # A prefill that was cut short uses up the budget, so that nothing starts that could have shared its blocks.
-        step.work = step.work - self._prefill_budget.work(start, size) if size == wanted else 0
+        step.work = step.work - self.prefill_budget.work(start, size) if size == wanted else 0
 
     def _draft(self, step: StepPlan, proposer: Proposer) -> None:
         """Gives decodes their drafts. They leave a free block for each running sequence, so that none is preempted."""

@@ -50,6 +50,9 @@ class Sequence:
         # The first position whose logits are still wanted. The logits at a position score the token after it.
         scoring = self.sampling.score_prompt and not request.generated
         self.next_logit = request.scored if scoring else len(self.tokens) - 1
+        self.peer = request.peer  # a replica that may have its KV, until it has been asked
+        self.fetching = False  # it has its blocks, and sits out steps while a transfer fills them
+        self.may_fetch = True  # is false from a transfer's start until it has gone on from what that brought
         self._short_tokens = short_tokens
         self._version, self._cache_salt = version, request.cache_salt
         self.restart()
@@ -67,6 +70,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return self.length - self.computed
+
+    @property
+    def cacheable(self) -> list[bytes]:
+        """The hashes of the blocks that it can skip. The cache holds no logits, so they end before any are wanted."""
+        return self.hashes(0, self.next_logit // BLOCK_TOKENS)
 
     @property
     def is_prefilling(self) -> bool:

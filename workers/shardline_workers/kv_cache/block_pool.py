@@ -2,7 +2,10 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
+
+from shardline_workers.kv_cache.residents import Residents
 
 
 class BlockPool:
@@ -15,6 +18,8 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}
+        self.size = blocks
+        self.residents: Residents | None = None  # if its blocks can be exported
 
     @property
     def free(self) -> int:
@@ -45,6 +50,14 @@ class BlockPool:
         for block in blocks:
             self._ref_counts[block] += 1
         return blocks
+
+    def victims(self, cached: Sequence[int], new: int) -> list[bytes]:
+        """Returns the hashes that `acquire` would evict. A subclass that evicts in another order may list more."""
+        if (evicted := new - len(self._empty)) <= 0:
+            return []
+        kept = set(cached)
+        unwanted = ((block for block in queue if block not in kept) for queue in self._eviction_queues())
+        return list({self._hash_of[block]: None for queue in unwanted for block in islice(queue, evicted)})
 
     def releases_needed(self, cached: Sequence[int], new: int, holders: Sequence[Sequence[int]]) -> int:
         """Counts how many of `holders`, in order, must release their blocks for none to be lacking. 0 if none do."""
@@ -80,6 +93,8 @@ class BlockPool:
             return
         self._block_of[block_hash] = block
         self._hash_of[block] = block_hash
+        if self.residents:
+            self.residents.add(block_hash, block)
 
     def flush(self) -> None:
         """Forgets every cached prefix. Blocks that sequences hold stay theirs."""
@@ -89,6 +104,8 @@ class BlockPool:
             self._empty.append(block)
         self._block_of.clear()
         self._hash_of.clear()
+        if self.residents:
+            self.residents.clear()
 
     def take_changes(self) -> tuple[list[bytes], list[bytes]]:
         """Returns the hashes that were stored, and those that were evicted, since the last call."""
@@ -103,6 +120,9 @@ class BlockPool:
         """Takes a block out of the idle ones, if it is there."""
         self._idle.pop(block, None)
 
+    def _eviction_queues(self) -> list[Iterable[int]]:
+        return [self._idle]
+
     def _victim(self) -> int:
         return next(iter(self._idle))
 
@@ -111,6 +131,8 @@ class BlockPool:
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
         self._changes[block_hash] = False
+        if self.residents:
+            self.residents.remove(block_hash)
         return block
 
 

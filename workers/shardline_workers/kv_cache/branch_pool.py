@@ -1,7 +1,7 @@
 """Holds what the pools of sliding and of recurrent layers share: a prefix can be resumed at only some of its blocks."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardline_core.window import Window, window_key
 from shardline_workers.kv_cache.block_pool import BlockPool
@@ -38,6 +38,9 @@ class BranchPool(BlockPool):
     def _wake(self, block: int) -> None:
         super()._wake(block)
         self._passed.pop(block, None)
+
+    def _eviction_queues(self) -> list[Iterable[int]]:
+        return [self._passed, self._idle]
 
     def _victim(self) -> int:
         return next(iter(self._passed)) if 2 * len(self._passed) > len(self._idle) else super()._victim()

@@ -14,6 +14,7 @@ from shardline_workers.kv_cache.branch_pool import BRANCH_SLACK, BranchPool
 
 CHECKPOINT_BLOCKS = 128  # a long text gets a snapshot this often, in case a request parts from it in the middle
 REPLY_SNAPSHOTS = 2  # the last of a reply. The next turn may have trimmed a few tokens from its end
+KEPT_REPLY_BLOCKS = 16  # the tiers get one of a running reply's snapshots this often, for a failover to go on from
 
 
 class StateSlots(NamedTuple):
@@ -130,6 +131,8 @@ class StatePool(BranchPool):
         self.publish(table.slots[position], hashes[block - 1])
         if position > table.prompt_end and position not in table.branches and block % CHECKPOINT_BLOCKS:
             table.trail.append(hashes[block - 1])
+            if self.residents and (resident := self.residents.fresh.get(hashes[block - 1])):
+                resident.passing = block % KEPT_REPLY_BLOCKS != 0
         if len(table.trail) > REPLY_SNAPSHOTS:
             self._empty += [self._evict(slot) for slot in self.match([table.trail.pop(0)]) if slot in self._passed]
 

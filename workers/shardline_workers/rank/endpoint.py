@@ -3,10 +3,16 @@
 from collections import defaultdict
 from itertools import count
 
-from shardline_core.messages import PAUSED, Cancel, Command, Load, Output, Paused, Prefetch, Report
+from shardline_core.messages import PAUSED, Cancel, Command, Load, Output, Paused, Report
 from shardline_workers.engine.engine import Engine
+from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.tiers.backing import Backing
+from shardline_workers.engine.tiers.group import GroupCopier
+from shardline_workers.engine.tiers.sources import Source
 from shardline_workers.rank.links import Link
 from shardline_workers.rank.router_link import ID_BITS, RouterLink
+
+LAST_WRITES_SECONDS = 1.0  # that the last engine waits for its tiers, before it is dropped
 
 
 class EngineEndpoint:
@@ -23,6 +29,7 @@ class EngineEndpoint:
         self._numbers = count()
         self.engines: dict[int, Engine] = {}  # by epoch, in the order of their turns
         self.current: Engine | None = None  # the one that was last resumed. The routers know only its prefix cache
+        self.backing: Backing | None = None  # from the first engine on
         self._epoch = PAUSED
         self._forced = False
 
@@ -35,6 +42,18 @@ class EngineEndpoint:
         """Says whether it is paused, no router can send it more requests, and the last sequence has ended."""
         return self._epoch == PAUSED and all(each.paused for each in self._routers.values()) and self.idle
 
+    def add(self, epoch: int, engine: Engine, spec: ReplicaSpec, copier: GroupCopier) -> None:
+        if self.backing is None:
+            self.backing = Backing(spec)
+            self.backing.report_all()
+        engine.connect(copier, self.backing)
+        self.engines[epoch] = engine
+
+    def own_sources(self, space: str) -> list[Source]:
+        """Returns what another replica may read blocks from. Any thread may call it."""
+        tiers = (engine.tiers for engine in list(self.engines.values()))
+        return [source for each in tiers if each and each.space == space for source in each.own_sources]
+
     def connect(self, link: Link) -> None:
         """Adds a router, and tells it of the whole prefix cache."""
         self.send(self._report())  # the others' news, which the whole list would replace
@@ -43,6 +62,9 @@ class EngineEndpoint:
         if self.current:
             self.current.report_all()
         self._tell(router, self._report(), [])
+        if self.backing:
+            self.backing.report_all()
+            self.send(self._report())
 
     def disconnect(self, link: Link) -> None:
         """Drops a router's sequences, and leaves the other routers' alone."""
@@ -54,7 +76,7 @@ class EngineEndpoint:
         router = self._routers[self.links[link]]
         if isinstance(command, Paused):
             router.acknowledge()
-        elif not isinstance(command, Prefetch) and (own := router.translate(command)):
+        elif own := router.translate(command):
             for epoch, engine in self.engines.items():
                 if isinstance(own, Cancel) or own.epoch == epoch:
                     engine.handle(own)
@@ -70,6 +92,8 @@ class EngineEndpoint:
         if self.engines[epoch] is not self.current:
             self.flush_cache()
         self._epoch, self.current = epoch, self.engines[epoch]
+        if tiers := self.current.tiers:
+            tiers.backing.use(tiers.space)
         self.send(self._report())
 
     def flush_cache(self) -> None:
@@ -81,10 +105,18 @@ class EngineEndpoint:
     def keep(self, epochs: frozenset[int]) -> None:
         """Drops the other epochs' engines. The routers hear that their sequences and cached blocks are gone."""
         kept = {epoch: engine for epoch, engine in self.engines.items() if epoch in epochs}
+        for epoch in self.engines.keys() - epochs:
+            self.engines[epoch].close(0 if kept else LAST_WRITES_SECONDS)
         if self.current and self.current not in kept.values():
             self.flush_cache()
             self.current = None
         self.engines = kept
+
+    def close(self) -> None:
+        for engine in self.engines.values():
+            engine.close()
+        if self.backing:
+            self.backing.close()
 
     def step(self) -> Report:
         """Runs a step of the next engine that has work.
@@ -93,7 +125,9 @@ class EngineEndpoint:
         """
         if not (busy := [epoch for epoch, engine in self.engines.items() if not engine.idle]):
             return self._report()
-        engine = self.engines[busy[0]] = self.engines.pop(busy[0])
+        engine = self.engines[busy[0]]
+        if len(busy) > 1:  # a new dict, as other threads look engines up
+            self.engines = {epoch: each for epoch, each in self.engines.items() if epoch != busy[0]} | {busy[0]: engine}
         running, chunks = engine.load.running, engine.schedule(wait=len(busy) == 1)
         if not engine.in_flight and (load := engine.load).running > running:
             self.send(Report(load))
@@ -106,6 +140,8 @@ class EngineEndpoint:
         Those with no output go first, so that a client's next request finds its prefix known to any router.
         """
         report.forced, self._forced = self._forced, False
+        if self.backing:
+            self.backing.announce(report, self.current.prefill_rate if self.current else 0.0)
         outputs = defaultdict[int, list[Output]](list)
         for output in report.outputs:
             outputs[output.id >> ID_BITS].append(output)

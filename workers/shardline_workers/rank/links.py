@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from shardline_core.wire import GREETING_BYTES, SECRET_BYTES, Address, Decoder, encode, keep_alive
+from shardline_workers.engine.tiers.channel import Channel
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +104,10 @@ class Link:
             pass
         except msgspec.ValidationError as error:
             logger.error("Dropping a link that sent an unknown message. Is its peer another version? %s", error)
+
+    def channel(self) -> Channel:
+        """Turns a new link into one that carries KV blocks in place of messages."""
+        return Channel(self._socket)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

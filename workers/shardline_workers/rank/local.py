@@ -2,8 +2,10 @@
 
 import contextlib
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,8 @@ from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.tiers.channel import Channel
+from shardline_workers.engine.tiers.group import GroupCopier, RemoteCopier, serve_copies
 from shardline_workers.rank.links import spin_until_readable
 from shardline_workers.rank.local_shard import HOST, LocalShard
 from shardline_workers.rank.rendezvous import Rendezvous
@@ -92,7 +96,12 @@ class LocalReplica:
         for follower in self.followers:
             with contextlib.suppress(ConnectionError):  # the pass itself fails if a rank has ended
                 follower.pipe.send_bytes(data)
-        return self._on_every_rank(lambda runner: runner.forward(batch))
+        return self._on_every_rank(lambda runner: runner.step(batch))
+
+    def copier(self) -> GroupCopier:
+        """Makes what copies blocks to and from the running shards, for `Engine.connect`."""
+        own, *others = filter(None, (shard.copier() for shard in self._shards))
+        return GroupCopier(own, [*others, *(RemoteCopier(follower.copies) for follower in self.followers)])
 
     @contextlib.contextmanager
     def staging(self, spec: ReplicaSpec) -> Iterator[None]:
@@ -156,8 +165,10 @@ class FollowerProcess:
     def __init__(self, spec: ReplicaSpec, rank: int, uri: str) -> None:
         # Nothing is sent over the lifeline, so it becomes readable when the other process ends.
         (self.pipe, their_pipe), (self.lifeline, their_lifeline) = Pipe(), Pipe()
-        with their_pipe, their_lifeline:
-            descriptors = their_pipe.fileno(), their_lifeline.fileno()
+        copies, their_copies = socket.socketpair()
+        self.copies = Channel(copies)
+        with their_pipe, their_lifeline, their_copies:
+            descriptors = their_pipe.fileno(), their_lifeline.fileno(), their_copies.fileno()
             command = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors)
         self.pipe.send((spec, rank, uri))
@@ -176,6 +187,7 @@ class FollowerProcess:
         self.process.kill()
         self.process.wait()
         self.pipe.close()
+        self.copies.close()
 
 
 def _abort_on_failure(work: Callable[[BaseRunner], T], runner: BaseRunner) -> T:
@@ -184,7 +196,7 @@ def _abort_on_failure(work: Callable[[BaseRunner], T], runner: BaseRunner) -> T:
         return work(runner)
 
 
-def _follow(leader: Connection, lifeline: Connection) -> None:
+def _follow(leader: Connection, lifeline: Connection, copies: Channel) -> None:
     """Loads a shard, and runs each batch that rank 0 sends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends it
     spec, rank, uri = leader.recv()
@@ -195,11 +207,12 @@ def _follow(leader: Connection, lifeline: Connection) -> None:
     except SetupError as error:
         leader.send(error)
         return
+    threading.Thread(target=serve_copies, args=[copies, shard], daemon=True).start()
     while True:
         if spec.spin:
             spin_until_readable(leader.fileno())
         if (data := leader.recv_bytes()) != CALL:
-            shard.runner.forward(Batch.from_bytes(data))
+            shard.runner.step(Batch.from_bytes(data))
             continue
         try:
             leader.recv()(shard)
@@ -210,4 +223,5 @@ def _follow(leader: Connection, lifeline: Connection) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(ConnectionError, EOFError):
-        _follow(*(Connection(int(descriptor)) for descriptor in sys.argv[1:]))
+        pipe, lifeline, copies = map(int, sys.argv[1:])
+        _follow(Connection(pipe), Connection(lifeline), Channel(socket.socket(fileno=copies)))

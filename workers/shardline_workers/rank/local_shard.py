@@ -8,6 +8,7 @@ from shardline_kernels.gpu import local_gpu_ids, select_gpu
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.tiers.copier import RankCopier
 from shardline_workers.rank.rendezvous import open_group
 from shardline_workers.rank.runners import runner_class
 from shardline_workers.rank.shards import aborting_on_failure
@@ -27,6 +28,9 @@ class LocalShard:
         self._standby: BaseRunner | None = None
         if lifelines:
             threading.Thread(target=self._abort_when_one_ends, args=[lifelines], daemon=True).start()
+
+    def copier(self, epoch: int = 0) -> RankCopier | None:
+        return self.runner.copier
 
     def stage(self, spec: ReplicaSpec, uri: str) -> None:
         """Loads other weights as the standby."""

@@ -11,13 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from torch import Tensor
 
 from shardline_core.errors import SetupError, first_line
 from shardline_core.messages import PAUSED, Command
-from shardline_core.wire import ROUTER, SUPERVISOR, Address
+from shardline_core.wire import COPIES, REPLICA, ROUTER, SUPERVISOR, Address
 from shardline_kernels.ops import Batch
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.saves.local_weights import checksum
@@ -25,6 +25,10 @@ from shardline_workers.checkpoints.saves.writer import write_shard
 from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.pooler import Pooler
+from shardline_workers.engine.tiers.backing import NEWS_SECONDS
+from shardline_workers.engine.tiers.channel import Channel
+from shardline_workers.engine.tiers.group import GroupCopier, RemoteCopier, serve_copies
+from shardline_workers.engine.tiers.peer import serve_peer
 from shardline_workers.rank import rpc
 from shardline_workers.rank.endpoint import EngineEndpoint
 from shardline_workers.rank.links import Link, Listener
@@ -38,7 +42,7 @@ from shardline_workers.vision.encoder import ImageEncoder
 logger = logging.getLogger("shardline_workers.rpc.executor")  # a released name, which users' log filters may match
 
 WELCOME = b""  # tells a follower that RPCs will now reach it
-BACKGROUND_METHODS = (rpc.StageShard, rpc.StartShard, rpc.FetchAdapter, rpc.WriteShard, rpc.Checksum)
+BACKGROUND_METHODS = (rpc.StageShard, rpc.StartShard, rpc.FetchAdapter, rpc.WriteShard, rpc.Checksum, rpc.FlushCache)
 
 
 class Rank(ABC):
@@ -155,6 +159,9 @@ class Follower(Rank):
 
     def __init__(self, rank: int, host: str, leader: Address) -> None:
         super().__init__(rank, host)
+        copies = Link.connect(leader, COPIES + rank).channel()
+        copies.receive(bytes)  # rank 0 has this link before it can be asked for an engine
+        threading.Thread(target=serve_copies, args=[copies, self._shards], daemon=True).start()
         self._leader = Link.connect(leader, rank)
         self._messages = self._leader.messages(bytes | rpc.Step | Order)
         if next(self._messages, None) != WELCOME:
@@ -167,7 +174,7 @@ class Follower(Rank):
                 if isinstance(message, rpc.Step):
                     self._stepped = message.epoch
                     with self._stepping():
-                        self._shards.running[message.epoch].forward(Batch.from_bytes(message.batch))
+                        self._shards.running[message.epoch].step(Batch.from_bytes(message.batch))
                 else:
                     self._execute(message)
                     self._leader.spin = any(runner.spec.spin for runner in list(self._shards.running.values()))
@@ -184,6 +191,7 @@ class Leader(Rank):
         self._inbox: SimpleQueue[Order | Link | tuple[Link, Command | None] | Exception] = SimpleQueue()
         self._endpoint = EngineEndpoint()
         self._followers: dict[int, Link] = {}  # while the TP size changes, some are outside the current group
+        self._copy_links: dict[int, Channel] = {}  # each follower's second link
         self._rendezvous: dict[int, Rendezvous] = {}  # of each epoch's TP group
         self._drains: list[int] = []  # the ids of the Drain calls that wait for the last sequence to end
         self._listener = Listener(host, self._read)
@@ -207,13 +215,20 @@ class Leader(Rank):
             self._listener.close()
             for link in filter(None, [*self._endpoint.links, self._upstream, *self._followers.values()]):
                 link.close()
+            for channel in self._copy_links.values():
+                channel.close()
+            self._endpoint.close()
 
     def _empty_inbox(self) -> None:
-        """Handles all that has arrived. If no sequence needs a step, it first waits for something to arrive."""
+        """Handles all that has arrived. If no sequence needs a step, it first waits, until the tiers may have news."""
         wait = self._endpoint.idle
         while wait or not self._inbox.empty():
             wait = False
-            match entry := self._inbox.get():
+            try:
+                entry = self._inbox.get(timeout=NEWS_SECONDS)
+            except Empty:
+                return
+            match entry:
                 case Exception():
                     raise entry
                 case Call() | Abort():
@@ -245,8 +260,12 @@ class Leader(Rank):
         if isinstance(order, Call) and isinstance(order.method, rpc.Drain):  # `_serve` answers it
             self._endpoint.pause(order.method.force)
             self._drains.append(order.id)
-        else:
-            self._execute(order)
+            return
+        if isinstance(order, Call) and isinstance(order.method, rpc.FlushCache):  # `_dispatch` goes on, on a thread
+            self._endpoint.flush_cache()
+            if self._endpoint.backing:
+                self._endpoint.backing.begin_flush()
+        self._execute(order)
 
     def _dispatch(self, method: rpc.Method, job: Job) -> object:
         """Adds the leader's part to each RPC method: the rendezvous, the engine and the router."""
@@ -275,19 +294,27 @@ class Leader(Rank):
                 self._drains.clear()
                 self._open_engine(epoch, unusable)
                 self._endpoint.resume(epoch)
-            case rpc.FlushCache():
-                self._endpoint.flush_cache()
+            case rpc.FlushCache() if self._endpoint.backing:
+                self._endpoint.backing.end_flush()
         return super()._dispatch(method, job)
 
     def _open_engine(self, epoch: int, unusable: dict[str, str]) -> None:
         """Gives a running shard an engine, unless it has one."""
         if epoch not in self._endpoint.engines:
             runner = self._shards.running[epoch]
-            engine = self._endpoint.engines[epoch] = Engine(runner.spec, GroupRunner(self, epoch, runner))
+            assert runner.copier
+            engine = Engine(runner.spec, GroupRunner(self, epoch, runner))
+            others = [RemoteCopier(self._copy_links[rank], epoch) for rank in range(1, runner.spec.weights.tp)]
+            self._endpoint.add(epoch, engine, runner.spec, GroupCopier(runner.copier, others))
             _offer_adapters(engine, runner, unusable)
 
     def _read(self, peer: int, link: Link) -> None:
         """Reads one link until it closes. Each link has a thread of its own for this."""
+        if COPIES < peer < 2 * COPIES:  # whichever thread makes a copy reads the reply
+            channel = self._copy_links[peer - COPIES] = link.channel()
+            with contextlib.suppress(OSError):
+                channel.send(WELCOME)
+            return
         with contextlib.closing(link):
             if peer == SUPERVISOR:
                 self._connect_upstream(link)
@@ -295,6 +322,9 @@ class Leader(Rank):
                     self._inbox.put(order)
             elif peer == ROUTER:
                 self._read_router(link)
+            elif peer == REPLICA:
+                if backing := self._endpoint.backing:
+                    serve_peer(link.channel(), self._endpoint, backing.meters["peer"])
             else:
                 self._read_follower(peer, link)
 
@@ -335,7 +365,7 @@ class GroupRunner:
 
     def forward(self, batch: Batch) -> Tensor:
         self._leader.broadcast(self._epoch, batch, self._runner.spec.weights.tp)
-        return self._runner.forward(batch)
+        return self._runner.step(batch)
 
 
 def _offer_adapters(engine: Engine, runner: BaseRunner, unusable: dict[str, str]) -> None:

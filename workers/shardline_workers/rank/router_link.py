@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from shardline_core.messages import PAUSED, Cancel, Load, Output, Report, Submit
+from shardline_core.messages import PAUSED, Cancel, Load, Output, Prefetch, Report, Submit
 from shardline_workers.rank.links import Link
 
 # Each router numbers its own sequences and requests. In the engine, the link's number stands above that many bits.
@@ -30,10 +30,12 @@ class RouterLink:
         self._unacked -= 1
         self._unacked_forced = max(0, self._unacked_forced - 1)
 
-    def translate(self, command: Submit | Cancel) -> Submit | Cancel | None:
+    def translate(self, command: Submit | Prefetch | Cancel) -> Submit | Prefetch | Cancel | None:
         """Returns the command with the engine's ids, or None if it was sent before a forced pause was heard of."""
         if self._unacked_forced:
             return None
+        if isinstance(command, Prefetch):
+            return command
         if isinstance(command, Cancel):
             self.sequences.discard(sequence := self._base + command.id)
             return Cancel(sequence)

@@ -92,7 +92,7 @@ class Tune(_Method, frozen=True):
 
 
 class FlushCache(_Method, frozen=True):
-    """Makes rank 0 empty the prefix cache."""
+    """Makes rank 0 empty the prefix cache, and answer once host memory and the store are empty too."""
 
 
 class WriteShard(_Method, frozen=True):

@@ -12,6 +12,7 @@ from shardline_core.hashing import BLOCK_TOKENS
 from shardline_workers.checkpoints.host_memory import PeakMemory, available_bytes, private_bytes, trim_heap
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner, Runner
+from shardline_workers.engine.tiers.copier import RankCopier
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank.numa import NumaBinding
 from shardline_workers.rank.rendezvous import open_group
@@ -66,6 +67,10 @@ class Shards:
     @property
     def _threads(self) -> int:
         return max((runner.spec.threads for runner in list(self._held.values())), default=0)
+
+    def copier(self, epoch: int) -> RankCopier | None:
+        runner = self.running.get(epoch)
+        return runner.copier if runner else None
 
     def require_current(self) -> BaseRunner:
         if self.current is None:
