@@ -218,6 +218,10 @@ def test_any_damage_is_a_counted_miss_and_heals(tmp_path, open_store, key):
     file.write_bytes(flipped[-1])
     put(restarted := open_store(spec), KEYS[:1])  # it has not read the block, so it does not trust the file
     assert hits(restarted, KEYS[:1])
+    for each in (file, neighbour):
+        each.write_bytes(flipped[-1])
+    assert hits(store, KEYS[:1]) == []  # one damaged block makes it distrust those that it had verified
+    assert all(put(store, KEYS[:2])) and hits(store, KEYS[:2]) == KEYS[:2]
 
 
 def test_a_writer_that_is_killed_leaves_only_whole_blocks(tmp_path, open_store):

@@ -203,6 +203,8 @@ class KvStore:
             return None
         if (data := self._format.open(name, file)) is None:
             self._faults.add("damaged", f"a block in {self._folder.files.describe()} is damaged.")
+            with self._lock:
+                self._index.sound.clear()  # its neighbours may be damaged too
             self._folder.delete([name])
             return None
         with self._lock:
