@@ -173,12 +173,12 @@ def test_a_crowd_that_overflows_the_cache_keeps_its_bits_and_leaks_no_block(writ
 
 
 def test_host_memory_smaller_than_the_cache_holds_what_the_cache_has_evicted(model):
-    with Tiered(model, 0.0005) as replica:  # 26 blocks, behind 64
+    with Tiered(model, 0.00065) as replica:  # 26 blocks, behind 64
         for number in range(6):
             replica.answer(other(number, 193), max_tokens=1)
         assert replica.answer(other(0, 193), max_tokens=1).cached_tokens == 192
         assert replica.stats("host").read_tokens > 0
-        assert replica.stats("host").used_bytes <= 500_000
+        assert replica.stats("host").used_bytes <= 650_000
 
 
 def test_the_choices_of_a_request_fetch_their_prompt_once(model, tmp_path):
