@@ -62,6 +62,8 @@ def test_a_leaving_replica_keeps_a_stream_that_no_other_can_take_and_does_not_wa
         assert (await handing_over(rig), rig.replica.commands.empty()) == ({"r0"}, True)
         rig.publish(leaving, other.state())
         assert (await other.commands.get()).generated == [THE]
+        assert await handing_over(rig) == {"r0"}  # the other replica is still in a long step
+        other.report()
         await rig.controller.publisher.await_unused({"r0"})
 
     run(scenario)

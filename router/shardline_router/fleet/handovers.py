@@ -4,14 +4,23 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
+from msgspec import Struct
+
 from shardline_router.fleet.link import Link
 from shardline_router.fleet.placer import Placer
 from shardline_router.fleet.prices import Prices
 from shardline_router.fleet.request_state import count_tokens
 
 # A leaving replica waits this long, plus twice the time that the fetches should take, for the sequences that it has
-# handed over to begin. One that is still queued after that may have to be recomputed.
+# handed over to begin. The wait starts once their new replicas, which read commands between steps, have heard of them.
 FETCH_SECONDS = 2.0
+
+
+class _Moved(Struct):
+    """Says how many tokens a leaving replica has handed over, and when its wait for their fetches began."""
+
+    tokens: int = 0
+    at: float = 0.0
 
 
 class Handovers:
@@ -19,7 +28,7 @@ class Handovers:
 
     def __init__(self, placer: Placer, prices: Prices, links: Mapping[str, Link]) -> None:
         self._placer, self._prices, self._links = placer, prices, links
-        self._moved: dict[str, tuple[float, int]] = {}  # by leaving replica, when it last moved any, and the tokens
+        self._moved: dict[str, _Moved] = {}  # by leaving replica
         self.leaving: frozenset[str] = frozenset()  # the replicas that are being removed
         self.requests = 0  # so far
 
@@ -42,13 +51,18 @@ class Handovers:
             self.requests += 1
             link.meter.handovers += 1
             if link.leaving:
-                _, tokens = self._moved.get(link.replica, (0, 0))
-                self._moved[link.replica] = time.monotonic(), tokens + count_tokens(sequences)
+                moved = self._moved.setdefault(link.replica, _Moved())
+                moved.at, moved.tokens = time.monotonic(), moved.tokens + count_tokens(sequences)
 
     def unfinished(self) -> frozenset[str]:
         """Returns the leaving replicas that sequences still run on, or are fetching their KV from."""
         now, speed, links = time.monotonic(), self._prices.speed("peer"), self._links.values()
-        patient = {name for name, (at, tokens) in self._moved.items() if now < at + FETCH_SECONDS + 2 * tokens / speed}
-        fetching = (each for link in links for each in link.sequences.values() if each.queued) if patient else ()
-        sources = {each.peer.replica for each in fetching if each.peer} & patient
-        return self.leaving & (sources | {link.replica for link in links if link.sequences or link.prefills})
+        used = {link.replica for link in links if link.sequences or link.prefills}
+        for link in links if self._moved else ():
+            for each in link.sequences.values():
+                if each.queued and each.peer and (moved := self._moved.get(each.peer.replica)):
+                    if link.reported < each.queued:
+                        moved.at = now
+                    if now <= moved.at + FETCH_SECONDS + 2 * moved.tokens / speed:
+                        used.add(each.peer.replica)
+        return self.leaving & used

@@ -49,7 +49,7 @@ class Link(asyncio.Protocol):
         self._lexicons: set[tuple[int, bytes]] = (
             set()
         )  # the grammar vocabularies that each epoch's engine has been sent
-        self._reported = 0.0  # when the last report came
+        self.reported = 0.0  # when the last report came
         self.sequences: dict[int, Sequence] = {}  # by id, the oldest first
         self.prefills: dict[
             int, Prefill
@@ -176,13 +176,13 @@ class Link(asyncio.Protocol):
 
     def _apply(self, report: Report) -> None:
         # A step begins as the last one is reported, unless the replica was idle, and then nothing has had to wait.
-        step_began, self._reported = self._reported, time.monotonic()
+        step_began, self.reported = self.reported, time.monotonic()
         self.load = report.load
         self.meter.see_preemptions(report.load.preemptions)
         self._note_tiers(report)
         for output in chain.from_iterable(map(_token_by_token, report.outputs)):
             if sequence := self.sequences.get(output.id):
-                sequence.record(output, self.meter, step_began, self._reported)
+                sequence.record(output, self.meter, step_began, self.reported)
                 self._deliver(sequence, output)
             elif prefill := self.prefills.get(output.id):
                 prefill.receive(output, step_began)
