@@ -119,11 +119,41 @@ def test_a_prefetch_skips_what_nobody_has_and_takes_no_block_from_a_sequence(mod
         stream = new.submit(other(1, 20), max_tokens=40)
         new.step()
         new.engine.handle(Prefetch([b"", b"w" * 33, b"?" * 32, *hashes(new, PROMPT)], warm.address))
+        new.step()
         until(lambda: new.engine.tiers.collect() or not new.engine.tiers.busy)
         assert len(new.engine._scheduler.pools[0].match(hashes(new, PROMPT))) == 6
         new.finish()
         assert (stream.finish, new.engine.load.preemptions) == ("length", 0)
         assert_all_free(new)
+
+
+def test_many_prefetches_run_a_few_at_a_time_and_all_arrive(model):
+    with Tiered(model) as warm, Tiered(model) as new:
+        for number in range(6):
+            warm.answer(other(number, 40), max_tokens=1)
+            new.engine.handle(Prefetch(hashes(new, other(number, 40)), warm.address))
+        while not new.engine.idle:
+            new.step()
+            assert len(new.engine.tiers._transfers) <= 2
+        assert [new.answer(other(number, 40), max_tokens=1).cached_tokens for number in range(6)] == [32] * 6
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+def test_a_stream_that_is_handed_to_a_full_replica_has_its_blocks_before_its_peer_goes(written, family):
+    asked = ASKED | {"max_tokens": 60}
+    with Tiered(written(family), max_running=1) as full:
+        expected = full.answer(PROMPT, cache_salt="elsewhere", **asked)
+        full.submit(other(1, 20), max_tokens=40)
+        full.step()
+        with Tiered(written(family)) as leaving:
+            begun = leaving.answer(PROMPT, **ASKED)
+            handed = {"generated": begun.tokens, "peer": leaving.address, "request": 1}
+            moved = full.submit(PROMPT, submitted=handed, **asked)
+            full.step()
+            until(lambda: full.engine.tiers.collect() or not full.engine.tiers.busy)
+        assert not moved.tokens
+        full.finish()
+    assert (moved.logprobs, moved.cached_tokens) == (expected.logprobs[20:], 208)
 
 
 def test_an_mtp_head_drafts_from_fetched_hidden_states_as_from_its_own(tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ class Engine:
     def handle(self, command: Submit | Prefetch | Cancel) -> None:
         if isinstance(command, Prefetch):
             if self.tiers:
-                self.tiers.prefetch(command, spared=len(self._scheduler.running))
+                self.tiers.prefetch(command)
             return
         if isinstance(command, Cancel):
             self._drop(command.id)

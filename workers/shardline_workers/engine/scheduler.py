@@ -89,6 +89,7 @@ class Scheduler:
         self._throttles: dict[RequestShare, Throttle] = {}  # of the last such request
         self._background_throttle = Throttle()
         self.expecting = False  # an interactive request is about to be added, so background work must wait
+        self._handed_over: list[Sequence] = []  # since the last step
         self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
 
     @classmethod
@@ -126,6 +127,7 @@ class Scheduler:
         cached = 0 if sequence.owner in self._shares.requests else self.cached_tokens(sequence)
         if self.tiers:
             self.tiers.look_up(sequence)
+            self._handed_over += [sequence] if sequence.peer and sequence.generated else []
         self._shares.add(sequence, sequence.length - cached)
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -200,6 +202,8 @@ class Scheduler:
         self._take_turns(step, admitting)
         if self._shares.keys(True):
             self._add_background(step)
+        if self.tiers:
+            self._fetch_ahead(self.tiers)
         if proposer and step.decoding and not step.chunks and not self._heavy:
             self._draft(step, proposer)
         chunks = [
@@ -207,6 +211,14 @@ class Scheduler:
             *step.chunks.values(),
         ]
         return [chunk for chunk in chunks if chunk.end > chunk.start]
+
+    def _fetch_ahead(self, tiers: CacheTiers) -> None:
+        """Fills spare blocks for streams that have just been handed over and got no place, and then for prefetches."""
+        for each in self._handed_over:
+            if each.peer and self.holds(each) and each.id not in self._running:
+                tiers.fetch_early(each, spared=len(self._running))
+        self._handed_over.clear()
+        tiers.start_prefetches(spared=len(self._running))
 
     def _list_running(self, step: StepPlan) -> None:
         for each in self._running.values():

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence as Items
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from shardline_workers.engine.tiers.peer import PeerSource
 from shardline_workers.engine.tiers.sources import DeviceSource, HostSource, Source, StoreSource
 from shardline_workers.engine.tiers.transfer import PrefixTransfer, Transfer
 from shardline_workers.kv_cache.block_pool import BlockPool
+
+MOST_PREFETCHES = 2  # that run at once
 
 
 class FetchPlan(NamedTuple):
@@ -56,11 +59,12 @@ class CacheTiers:
         self.keeper = Keeper(device, backing, self.own_sources, self.news)
         self._lookups = Lookups(store, self.space, self._window, self.news) if store else None
         self._transfers: dict[Transfer, Sequence | None] = {}  # with the sequence that waits for each
+        self._prefetches: deque[Prefetch] = deque()  # those that have yet to start
         self._fetched: set[bytes] = set()  # the keys that transfers have published since the last commit
 
     @property
     def busy(self) -> bool:
-        return bool(self._transfers)
+        return bool(self._transfers or self._prefetches)
 
     def look_up(self, sequence: Sequence) -> None:
         """Asks the store about a new sequence's blocks, if the device lacks any."""
@@ -107,17 +111,20 @@ class CacheTiers:
         sequence.fetching, sequence.may_fetch, sequence.peer = True, False, None
         self._start(transfer, sequence)
 
-    def prefetch(self, command: Prefetch, spared: int) -> None:
-        """Starts fetching blocks that no sequence has asked for yet. It leaves `spared` blocks of each pool free."""
-        keys: list[list[bytes]] = [[] for _ in self._pools]
-        for key in () if self.backing.flushing else dict.fromkeys(command.keys):
-            if len(key) >= HASH_BYTES and (pool := pool_of(key)) < len(keys):
-                coming = any(key in transfer.keys for transfer in self._transfers)
-                keys[pool] += [] if coming or self._pools[pool].match([hash_of(key)]) else [key]
-        keys = [own[: max(pool.free - spared, 0)] for own, pool in zip(keys, self._pools, strict=True)]
-        if any(keys):
-            blocks = [pool.acquire([], len(own)) for own, pool in zip(keys, self._pools, strict=True)]
-            self._start(Transfer(self._device, self._sources(command.peer), keys, blocks, self._cost), None)
+    def prefetch(self, command: Prefetch) -> None:
+        """Queues a fetch of blocks that no sequence has asked for yet."""
+        self._prefetches.append(command)
+
+    def fetch_early(self, sequence: Sequence, spared: int) -> None:
+        """Fetches a queued sequence's blocks now, since the peer that has handed it over is about to go."""
+        hashes = sequence.cacheable
+        last_window = hashes[self._window.first_block(len(hashes)) :] if self._window else []
+        self._start_prefetch(Prefetch([*hashes, *map(window_key, last_window)], sequence.peer), spared)
+
+    def start_prefetches(self, spared: int) -> None:
+        """Starts queued fetches a few at a time, so that they neither miss their deadlines nor slow a sequence's."""
+        while self._prefetches and list(self._transfers.values()).count(None) < MOST_PREFETCHES:
+            self._start_prefetch(self._prefetches.popleft(), spared)
 
     def collect(self) -> list[Sequence]:
         """Publishes the transfers that have ended or are late, and returns the sequences that waited for them."""
@@ -146,6 +153,7 @@ class CacheTiers:
     def flush(self) -> None:
         """Drops whatever is on its way in or out."""
         self.keeper.forget()
+        self._prefetches.clear()
         for transfer in self._transfers:
             transfer.stop(discard=True)
 
@@ -162,6 +170,18 @@ class CacheTiers:
                 self.news.wait(0.001)
         if self._lookups:
             self._lookups.close()
+
+    def _start_prefetch(self, command: Prefetch, spared: int) -> None:
+        """Starts fetching the blocks that it lacks, as far as that leaves `spared` blocks of each pool free."""
+        keys: list[list[bytes]] = [[] for _ in self._pools]
+        for key in () if self.backing.flushing else dict.fromkeys(command.keys):
+            if len(key) >= HASH_BYTES and (pool := pool_of(key)) < len(keys):
+                coming = any(key in transfer.keys for transfer in self._transfers)
+                keys[pool] += [] if coming or self._pools[pool].match([hash_of(key)]) else [key]
+        keys = [own[: max(pool.free - spared, 0)] for own, pool in zip(keys, self._pools, strict=True)]
+        if any(keys):
+            blocks = [pool.acquire([], len(own)) for own, pool in zip(keys, self._pools, strict=True)]
+            self._start(Transfer(self._device, self._sources(command.peer), keys, blocks, self._cost), None)
 
     def _sources(self, peer: Address | None) -> list[Source]:
         peers = [PeerSource(peer, self._device, self.backing.meters["peer"])] if peer else []
