@@ -31,9 +31,9 @@ tokens_flag = click.option("--tokens", default=4096, show_default=True, help="In
 class Stream:
     """Reads a seeded answer on a thread, until the server stops. Streams with one seed should get the same answer."""
 
-    def __init__(self, url: str, seed: int, tokens: int, salt: str = "") -> None:
+    def __init__(self, url: str, seed: int, tokens: int) -> None:
         prompt = Random(seed).choices(range(100, 10_000), k=tokens)
-        body = {"prompt": prompt, "seed": seed, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "cache_salt": salt}
+        body = {"prompt": prompt, "seed": seed, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
         self.sent, self.replica, self.closed = time.perf_counter(), "", False
         self.arrivals: list[float] = []
         self.choices: list[Any] = []
@@ -65,30 +65,29 @@ class Stream:
 
 
 def disturb(model: str, flags: list[str], tokens: int, streams: int, event: Callable[[Client], object]) -> list[str]:
-    """Runs twin streams that share no KV on two replicas, and has `event` take r1 away from under one of each."""
-    with start_shardline(
-        model, ["--replicas", "2", "--routing", "round-robin", "--admin-key", ADMIN_KEY, *flags]
-    ) as at:
-        client, twins = Client(at.url, admin_key=ADMIN_KEY), []
-        for seed in range(streams):
-            twins.append([Stream(at.url, seed, tokens, salt) for salt in "ab"])
-            while client.status()["open_requests"] < 2 * len(twins):
-                time.sleep(0.01)
-        everyone = [stream for pair in twins for stream in pair]
-        for stream in everyone:
-            stream.wait_for(TOKENS_BEFORE)
+    """Has `event` take the last replica from under its streams, and then asks for the same answers undisturbed."""
+    with start_shardline(model, ["--routing", "round-robin", "--admin-key", ADMIN_KEY, *flags]) as server:
+        client = Client(server.url, admin_key=ADMIN_KEY)
+        replicas = client.status()["replicas"]
+        everyone = [Stream(server.url, seed, tokens) for seed in range(streams * len(replicas))]
+        wait_for_all(everyone, TOKENS_BEFORE)
         began, goal = time.perf_counter(), max(len(each.choices) for each in everyone) + TOKENS_AFTER
         event(client)
         seconds = time.perf_counter() - began
-        for stream in everyone:
-            stream.wait_for(goal)
-        for stream in everyone:
-            stream.close()
-        status = client.status()
-    moved = [stream for stream in everyone if stream.replica == "r1"]
-    same = "identical" if all(one.choices[:goal] == other.choices[:goal] for one, other in twins) else "DIFFERENT"
-    pause = max(max(stream.gaps(began)) for stream in moved)
-    return [str(len(moved)), number(seconds), number(pause), str(status["failovers"]), same]
+        wait_for_all(everyone, goal, close=True)
+        failovers = client.status()["failovers"]
+        moved = {seed: stream for seed, stream in enumerate(everyone) if stream.replica == replicas[-1]["id"]}
+        wait_for_all(again := [Stream(server.url, seed, tokens) for seed in moved], goal, close=True)
+    same = all(one.choices[:goal] == other.choices[:goal] for one, other in zip(moved.values(), again, strict=True))
+    pause = max(max(stream.gaps(began)) for stream in moved.values())
+    return [str(len(moved)), number(seconds), number(pause), str(failovers), "identical" if same else "DIFFERENT"]
+
+
+def wait_for_all(streams: list[Stream], tokens: int, close: bool = False) -> None:
+    for stream in streams:
+        stream.wait_for(tokens)
+    for stream in streams if close else ():
+        stream.close()
 
 
 def show_disturbance(title: str, row: list[str]) -> None:
@@ -105,12 +104,13 @@ def transfers() -> None:
 @model_flag
 @serve_args_flag
 @tokens_flag
-def failover(model: str, serve_args: list[str], tokens: int) -> None:
+@click.option("--replicas", default=2, show_default=True, help="With 1, the stream waits for its replica to restart.")
+def failover(model: str, serve_args: list[str], tokens: int, replicas: int) -> None:
     def kill(client: Client) -> None:
-        psutil.Process(client.status()["replicas"][1]["ranks"][0]["pid"]).kill()
+        psutil.Process(client.status()["replicas"][-1]["ranks"][0]["pid"]).kill()
 
     with tempfile.TemporaryDirectory() as store:
-        row = disturb(model, ["--kv-store", store, *serve_args], tokens, 1, kill)
+        row = disturb(model, ["--replicas", str(replicas), "--kv-store", store, *serve_args], tokens, 1, kill)
     show_disturbance(f"{model}: SIGKILL under a stream {tokens:,} tokens deep", row)
 
 
@@ -120,7 +120,7 @@ def failover(model: str, serve_args: list[str], tokens: int) -> None:
 @tokens_flag
 @click.option("--streams", default=2, show_default=True, help="On each replica.")
 def scale_down(model: str, serve_args: list[str], tokens: int, streams: int) -> None:
-    row = disturb(model, serve_args, tokens, streams, lambda client: client.scale(1))
+    row = disturb(model, ["--replicas", "2", *serve_args], tokens, streams, lambda client: client.scale(1))
     show_disturbance(f"{model}: a scale-down under streams {tokens:,} tokens deep", row)
 
 
@@ -134,11 +134,8 @@ def split(model: str, serve_args: list[str], tokens: int, streams: int) -> None:
     for layout in LAYOUTS:
         with start_shardline(model, [*layout, *serve_args]) as server:
             running = [Stream(server.url, seed, 32) for seed in range(1, streams + 1)]
-            for stream in running:
-                stream.wait_for(TOKENS_BEFORE)
-            (long := Stream(server.url, 0, tokens)).wait_for(TOKENS_BEFORE)
-            for stream in *running, long:
-                stream.close()
+            wait_for_all(running, TOKENS_BEFORE)
+            wait_for_all([long := Stream(server.url, 0, tokens), *running], TOKENS_BEFORE, close=True)
         answers.append([stream.choices[:TOKENS_BEFORE] for stream in (*running, long)])
         gaps, wait = [each.gaps(long.sent, long.arrivals[0]) for each in running], long.arrivals[0] - long.sent
         cells = [1e3 * max(map(max, gaps)), 1e3 * max(map(statistics.median, gaps)), sum(map(len, gaps)) / wait, wait]
