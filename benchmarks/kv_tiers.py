@@ -24,6 +24,7 @@ from shardline.bench.report.table import Table, number
 from shardline_core.errors import SetupError
 
 TURN_TOKENS, ANSWER_TOKENS = 48, 16
+TIERS = ["none", "host", "store"]
 
 store_flag = click.option("--store", help="A folder or s3:// URI. It is a temporary folder by default.")
 
@@ -32,6 +33,10 @@ store_flag = click.option("--store", help="A folder or s3:// URI. It is a tempor
 def store_flags(place: str | None) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         yield ["--kv-store", place or folder]
+
+
+def tier_flags(tier: str, stored: list[str]) -> list[str]:
+    return ["--kv-host-gb", "4" if tier == "host" else "0", *(stored if tier == "store" else [])]
 
 
 def new_text(tokens: int) -> list[int]:
@@ -106,12 +111,16 @@ def restart(model: str, serve_args: list[str], store: str | None, tokens: int) -
 @store_flag
 @rounds_flag
 @click.option("--tokens", type=click.IntRange(32), default=256, show_default=True, help="In each of 4 prompts.")
-def cost(model: str, serve_args: list[str], store: str | None, rounds: int, tokens: int) -> None:
-    """Times new prompts on two servers in turn, of which one writes every block to a store."""
+@click.option("--tier", type=click.Choice(["host", "store"]), default="store", show_default=True)
+def cost(model: str, serve_args: list[str], store: str | None, rounds: int, tokens: int, tier: str) -> None:
+    """Times new prompts on two servers in turn, of which one keeps every block in a tier.
+
+    Host memory gets a block only as its eviction comes near, so give it a small --kv-cache-tokens.
+    """
     with (
-        store_flags(store) as flags,
-        start_shardline(model, serve_args) as plain,
-        start_shardline(model, [*flags, *serve_args]) as keeping,
+        store_flags(store) as stored,
+        start_shardline(model, [*tier_flags("none", stored), *serve_args]) as plain,
+        start_shardline(model, [*tier_flags(tier, stored), *serve_args]) as keeping,
     ):
         seconds: dict[str, list[float]] = {plain.url: [], keeping.url: []}
         for turn in range(rounds + 1):  # the first is a warmup
@@ -122,7 +131,7 @@ def cost(model: str, serve_args: list[str], store: str | None, rounds: int, toke
     without, kept = seconds[plain.url][1:], seconds[keeping.url][1:]
     slower = [after / before - 1 for before, after in zip(without, kept, strict=True)]
     row = [number(statistics.median(without)), number(statistics.median(kept)), f"{statistics.median(slower):+.1%}"]
-    columns = ["no store, s", "with a store, s", "median slowdown", "range"]
+    columns = ["no tier, s", f"{tier}, s", "median slowdown", "range"]
     title = f"{model} on {machine()}: {rounds} rounds of 4 prompts of {tokens} tokens at once"
     Table(title, columns, [[*row, f"{min(slower):+.1%} to {max(slower):+.1%}"]]).print()
 
@@ -134,9 +143,9 @@ def cost(model: str, serve_args: list[str], store: str | None, rounds: int, toke
 @click.option("--cache-tokens", type=click.IntRange(1024), default=4096, show_default=True)
 @click.option("--conversations", "count", type=click.IntRange(8), default=16, show_default=True)
 @click.option("--turns", type=click.IntRange(2), default=6, show_default=True)
-@click.option("--tiers", default="none,host,store", show_default=True)
+@click.option("--tier", "tiers", type=click.Choice(TIERS), multiple=True, default=TIERS, show_default=True)
 def conversations(
-    model: str, serve_args: list[str], store: str | None, cache_tokens: int, count: int, turns: int, tiers: str
+    model: str, serve_args: list[str], store: str | None, cache_tokens: int, count: int, turns: int, tiers: list[str]
 ) -> None:
     """Takes turns, two at a time, in conversations that grow to four times the cache."""
     length, rows = 4 * cache_tokens // count - ANSWER_TOKENS, []
@@ -144,10 +153,10 @@ def conversations(
         raise SetupError(f"{turns} turns do not fit in {length} tokens. Raise --cache-tokens.")
     texts = [new_text(length) for _ in range(count)]
     prompts = [text[: length - left * TURN_TOKENS] for left in reversed(range(turns)) for text in texts]
-    for tier in tiers.split(","):
+    for tier in tiers:
         with store_flags(store) as stored:
-            flags = {"none": ["--kv-host-gb", "0"], "host": ["--kv-host-gb", "4"], "store": stored}[tier]
-            with start_shardline(model, ["--kv-cache-tokens", str(cache_tokens), *flags, *serve_args]) as server:
+            flags = ["--kv-cache-tokens", str(cache_tokens), *tier_flags(tier, stored), *serve_args]
+            with start_shardline(model, flags) as server:
                 first, _ = play(server, prompts[:count], 2, ANSWER_TOKENS)
                 later, cached = play(server, prompts[count:], 2, ANSWER_TOKENS)
         rates = [number((len(prompts) - count) / later), number(len(prompts) / (first + later))]

@@ -9,6 +9,7 @@ from shardline_core.kv_store.spec import KvStoreSpec
 from shardline_core.messages import Load, Report
 from shardline_core.settings import DeploymentSettings
 from shardline_core.wire import REPLICA
+from shardline_workers.engine.tiers import lookups, meter, transfer, writer
 from shardline_workers.engine.tiers.backing import Backing
 from shardline_workers.engine.tiers.peer import serve_peer
 from shardline_workers.rank.links import Listener
@@ -56,6 +57,19 @@ class Tiered(LocalReplica):
         assert peer == REPLICA
         serve_peer(link.channel(), self, self.backing.meters["peer"])
         link.close()
+
+
+def wait_for_every_copy(monkeypatch):
+    """A tiny model recomputes in no time, so on a busy machine no fetch would be worth waiting for."""
+    for device in meter.SLACK_SECONDS:
+        monkeypatch.setitem(meter.SLACK_SECONDS, device, 60)
+    for module, names in (
+        (transfer, ["GRACE_SECONDS", "STALL_SECONDS"]),
+        (lookups, ["LEAST_SECONDS", "MOST_SECONDS"]),
+        (writer, ["LAG_SECONDS", "SLOW_SECONDS"]),
+    ):
+        for name in names:
+            monkeypatch.setattr(module, name, 60)
 
 
 def until(condition):

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 from msgspec.structs import replace
 
+import towers
 from adapters import pin, write_adapter
 from mtp_heads import Head, draft_with_the_head_alone
 from replicas import LocalReplica
@@ -14,8 +15,8 @@ from shardline_core.hashing import block_hashes, root_hash
 from shardline_core.messages import Cancel, Prefetch
 from shardline_core.wire import Address
 from shardline_kernels.backends import available_backends
-from shardline_workers.engine.tiers import lookups, meter, transfer, writer
-from tiered import Tiered, until
+from shardline_workers.engine.tiers import meter, transfer
+from tiered import Tiered, until, wait_for_every_copy
 from tiny import write_model
 
 PROMPT = [(7 * i * i + 3) % 290 for i in range(200)]
@@ -33,15 +34,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    """A tiny model recomputes in no time, so on a busy machine no fetch would be worth waiting for."""
-    monkeypatch.setitem(meter.SLACK_SECONDS, "cpu", 60)
-    for module, names in (
-        (transfer, ["GRACE_SECONDS", "STALL_SECONDS"]),
-        (lookups, ["LEAST_SECONDS", "MOST_SECONDS"]),
-        (writer, ["LAG_SECONDS", "SLOW_SECONDS"]),
-    ):
-        for name in names:
-            monkeypatch.setattr(module, name, 60)
+    wait_for_every_copy(monkeypatch)
 
 
 def other(number, length=200):
@@ -181,6 +174,21 @@ def test_blocks_are_never_shared_across_salts_adapters_tp_sizes_or_instruction_s
         for flags in {"tp": 2}, {"backend": available_backends()[1]}, {"quantize": "int8"}, {"kv_dtype": "int8"}:
             with Tiered(model, store=store, **flags) as different:
                 assert different.answer(PROMPT, submitted={"peer": replica.address}, **ASKED).cached_tokens == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_an_image_comes_back_with_its_blocks_and_another_of_its_size_does_not(tmp_path, family):
+    class Seeing(towers.SeeingReplica, Tiered):
+        pass
+
+    with Seeing(towers.write_model(tmp_path / "model", family), store=tmp_path) as replica:
+        own, another = (replica.prompt(20, towers.picture(64, 48, seed), 40) for seed in (0, 1))
+        cold = replica.answer(own, **ASKED)
+        replica.restart()
+        fetched = replica.answer(own, **ASKED)
+        assert (fetched, fetched.cached_tokens) == (cold, (len(own.tokens) - 1) // 16 * 16)
+        replica.restart()
+        assert replica.answer(another, **ASKED).cached_tokens == 16
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])

@@ -18,7 +18,8 @@ from shardline_workers.kv_cache.layout import Bytes
 from shardline_workers.kv_cache.residents import Resident, Residents
 
 FORMAT = 1  # of a block's bytes
-BATCH_BYTES, BATCH_BLOCKS = 8 << 20, 256  # the most in one copy
+# The most in one copy. On a CPU it stays in the processor's cache, and on a GPU it costs some launches for each layer.
+BATCH_BYTES, BATCH_BLOCKS = {"cpu": 8 << 20, "cuda": 32 << 20}, 256
 
 
 def pool_of(key: bytes) -> int:
@@ -42,6 +43,7 @@ class DeviceCache:
 
     def __init__(self, spec: ReplicaSpec, copier: GroupCopier, pools: Sequence[BlockPool]) -> None:
         self._copier, self.pools = copier, pools
+        self._batch_bytes = BATCH_BYTES[spec.weights.device]
         self.residents = [Residents() for _ in pools]
         for pool, residents in zip(pools, self.residents, strict=True):
             pool.residents = residents
@@ -52,7 +54,7 @@ class DeviceCache:
 
     def batch(self, pool: int) -> int:
         """Counts the blocks that are copied at once."""
-        return min(max(BATCH_BYTES // max(self.sizes[pool], 1), 1), BATCH_BLOCKS)
+        return min(max(self._batch_bytes // max(self.sizes[pool], 1), 1), BATCH_BLOCKS)
 
     def holds(self, key: bytes) -> bool:
         return self._resident(key) is not None
