@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from shardline_core.hashing import BLOCK_TOKENS
 from shardline_core.messages import Sampling, Submit
 from shardline_workers.engine.budgets import SLOWDOWN, PrefillBudget
 from shardline_workers.engine.encoder_scheduler import EncoderScheduler
@@ -16,8 +17,8 @@ from shardline_workers.kv_cache.block_pool import BlockPool
 class Replica:
     """A step takes one unit of time, and `token_cost` more for each of its tokens."""
 
-    def __init__(self, places=8, blocks=4096, token_cost=0.0, prefill_seconds=0, kind=Scheduler):
-        self.pool, self.token_cost, self.ids = BlockPool(blocks), token_cost, count(1)
+    def __init__(self, places=8, blocks=4096, token_cost=0.0, prefill_seconds=0, kind=Scheduler, **pool):
+        self.pool, self.token_cost, self.ids = BlockPool(blocks, **pool), token_cost, count(1)
         self.scheduler = kind(self.pool, PrefillBudget(prefill_seconds, 0), places, 128, 64)
 
     def send(self, length=4, tokens=1, key="", background=False):
@@ -106,3 +107,22 @@ def test_an_encoder_gives_a_client_a_step_of_its_own():
     for sequence in text, job:
         assert [chunk.sequence for chunk in replica.scheduler.schedule()] == [sequence]
         replica.scheduler.remove(sequence.id)
+
+
+def test_a_job_leaves_a_clients_conversation_in_the_cache():
+    replica = Replica(places=4, blocks=100)
+    replica.steps_to_first_token(chat := replica.send(20 * BLOCK_TOKENS + 1))
+    for _ in range(200):
+        replica.send(5 * BLOCK_TOKENS, 3, background=True)
+    while not replica.scheduler.idle:
+        replica.step()
+    assert len(replica.pool.match(chat.hashes(0, 20))) == 20
+
+
+def test_a_job_touches_no_more_of_the_cache_than_it_may_keep():
+    replica, touched = Replica(places=4, most_demoted=30), set()
+    job = [replica.send(5 * BLOCK_TOKENS - 3, 3, background=True) for _ in range(200)]
+    while not replica.scheduler.idle:
+        touched.update(block for each in replica.step()[0] for block in each.blocks)
+    assert len(touched) <= 30 + 4 * 5
+    assert len(replica.pool.match(job[-1].hashes(0, 4))) == 4

@@ -18,6 +18,8 @@ from shardline_workers.kv_cache.state_pool import StatePool, StateSlots
 from shardline_workers.kv_cache.window_pool import WindowPool
 from shardline_workers.vision.encoder import ImageEncoder
 
+JOB_CACHE_TOKENS = 16 << 10  # of blocks that only one background sequence has used, on a CPU
+
 
 class Chunk(NamedTuple):
     """Covers the positions [start, end) of a sequence. Those from `first_logit` on need logits."""
@@ -99,7 +101,10 @@ class Scheduler:
         states = StatePool(blocks.states) if blocks.states else None
         budget = PrefillBudget(spec.prefill_seconds, spec.depth_cost, spec.least_chunk)
         limits = spec.max_running, spec.step_tokens, spec.logit_rows
-        return cls(BlockPool(blocks.full), budget, *limits, windows, states, encoder)
+        # A CPU's cache takes memory only as it is used, so a job gets no more than it needs to find its prefixes.
+        most_demoted = max(spec.max_model_len, JOB_CACHE_TOKENS) // BLOCK_TOKENS
+        pool = BlockPool(blocks.full, most_demoted if spec.weights.device == "cpu" else math.inf)
+        return cls(pool, budget, *limits, windows, states, encoder)
 
     @property
     def load(self) -> Load:
@@ -290,6 +295,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
+        if sequence.background:  # what a job's lines have not shared must not push out the clients' conversations
+            self._pool.demote(sequence.blocks[sequence.cached // BLOCK_TOKENS :])
         if self._encoder and sequence.layout:
             self._encoder.release(sequence.layout)
         if self._windows:

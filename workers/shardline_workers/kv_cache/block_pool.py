@@ -1,5 +1,6 @@
 """Tracks the KV cache's blocks: their reference counts, their prefix hashes and their LRU order. It has no tensors."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -9,12 +10,18 @@ from shardline_workers.kv_cache.residents import Residents
 
 
 class BlockPool:
-    """Allocates KV blocks. A block is held by sequences, idle (cached, and evicted oldest first), or empty."""
+    """Allocates KV blocks. A block is held by sequences, idle (cached, and evicted oldest first), or empty.
 
-    def __init__(self, blocks: int) -> None:
+    An idle block may be *demoted*, because it is unlikely to be asked for again. So that a flood of those cannot flush
+    the cache, they are evicted first while they are over half of the idle ones, and at once beyond `most_demoted`.
+    """
+
+    def __init__(self, blocks: int, most_demoted: float = math.inf) -> None:
         self._ref_counts = [0] * blocks
         self._empty = list(reversed(range(blocks)))  # a stack, so that as few pages as possible are ever touched
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._demoted: OrderedDict[int, None] = OrderedDict()
+        self._most_demoted = most_demoted
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}
@@ -52,11 +59,11 @@ class BlockPool:
         return blocks
 
     def victims(self, cached: Sequence[int], new: int) -> list[bytes]:
-        """Returns the hashes that `acquire` would evict. A subclass that evicts in another order may list more."""
+        """Returns the hashes that `acquire` would evict. While any block is demoted, it may list more."""
         if (evicted := new - len(self._empty)) <= 0:
             return []
         kept = set(cached)
-        unwanted = ((block for block in queue if block not in kept) for queue in self._eviction_queues())
+        unwanted = ((block for block in queue if block not in kept) for queue in (self._demoted, self._idle))
         return list({self._hash_of[block]: None for queue in unwanted for block in islice(queue, evicted)})
 
     def releases_needed(self, cached: Sequence[int], new: int, holders: Sequence[Sequence[int]]) -> int:
@@ -80,6 +87,12 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
+
+    def demote(self, blocks: Sequence[int]) -> None:
+        """Demotes those of the blocks that are idle, until they are next held."""
+        self._demoted |= dict.fromkeys(block for block in reversed(blocks) if block in self._idle)
+        while len(self._demoted) > self._most_demoted:
+            self._empty.append(self._evict(next(iter(self._demoted))))
 
     def publish(self, block: int, block_hash: bytes) -> None:
         """Adds a full block to the prefix cache, in place of any idle copy. A copy that is held stays there."""
@@ -119,12 +132,10 @@ class BlockPool:
     def _wake(self, block: int) -> None:
         """Takes a block out of the idle ones, if it is there."""
         self._idle.pop(block, None)
-
-    def _eviction_queues(self) -> list[Iterable[int]]:
-        return [self._idle]
+        self._demoted.pop(block, None)
 
     def _victim(self) -> int:
-        return next(iter(self._idle))
+        return next(iter(self._demoted if 2 * len(self._demoted) > len(self._idle) else self._idle))
 
     def _evict(self, block: int) -> int:
         self._wake(block)

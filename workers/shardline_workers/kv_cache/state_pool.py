@@ -134,7 +134,7 @@ class StatePool(BranchPool):
             if self.residents and (resident := self.residents.fresh.get(hashes[block - 1])):
                 resident.passing = block % KEPT_REPLY_BLOCKS != 0
         if len(table.trail) > REPLY_SNAPSHOTS:
-            self._empty += [self._evict(slot) for slot in self.match([table.trail.pop(0)]) if slot in self._passed]
+            self._empty += [self._evict(slot) for slot in self.match([table.trail.pop(0)]) if slot in self._demoted]
 
 
 def reserved_slots(slots: int) -> int:
