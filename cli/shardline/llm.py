@@ -262,12 +262,7 @@ class LLM:
         """Starts an engine on the weights that the replica runs, with the context length that it has room for."""
         spec = self._replica.spec
         self._plan, self._model = plan, plan.served.shortened(spec.max_model_len)
-        self._engine = Engine(spec, self._replica)
-        if self._backing.host or self._backing.store:
-            self._engine.connect(self._replica.copier(), self._backing)
-        if self._engine.tiers:
-            self._backing.use(self._engine.tiers.space)
-        self._engine.set_adapters([adapter.id for adapter in spec.adapters], {})
+        self._engine = local_engine(self._replica, self._backing)
 
     def _update(self, memory: MemoryFile, abandoned: threading.Event) -> None:
         plan = self._planner.carry_adapters(self._plan, self._planner.update(self._plan, memory.path))
@@ -433,6 +428,17 @@ class _Choice:
             prompt_logprobs=[each.logprobs.chosen if each.logprobs else None for each in prompt],
             error=self._error,
         )
+
+
+def local_engine(replica: LocalReplica, backing: Backing) -> Engine:
+    """Makes an engine for the weights and adapters that a replica in this process runs, with any tiers of KV."""
+    engine = Engine(replica.spec, replica)
+    if backing.host or backing.store:
+        engine.connect(replica.copier(), backing)
+    if engine.tiers:
+        backing.use(engine.tiers.space)
+    engine.set_adapters([adapter.id for adapter in replica.spec.adapters], {})
+    return engine
 
 
 def _image_loader(domains: str | None) -> "ImageLoader":

@@ -143,12 +143,20 @@ def test_in_process_it_has_the_servers_routes_and_errors_and_finds_shared_prefix
     assert [each["index"] for each in results(out)[0]["response"]["body"]["data"]] == [0, 1]
 
 
+def test_in_process_it_writes_to_the_kv_store(model, tmp_path):
+    source = written(tmp_path / "in", [line("a", prompt=list(range(100, 901)), max_tokens=1)])
+    run(source, tmp_path / "out", "--model", model, "--threads", 1, "--kv-store", tmp_path / "kv")
+    assert sum(each.stat().st_size for each in (tmp_path / "kv").rglob("*") if each.is_file()) > 800 * 2 * 72 * 2 * 4
+
+
 def test_each_bad_line_gets_an_error_with_its_number(echo, tmp_path):
     good = json.loads(line("a", prompt="a"))
     bad = {
         b'{"custom_id": "cut", "bo': "invalid_json",
         b'["a list"]': "invalid_json",
         b'{"custom_id": "caf\xe9"}': "invalid_json",
+        rb'{"custom_id": "half", "body": {"prompt": "\ud83d"}}': "invalid_json",
+        rb'{"custom_id": "\ud83d"}': "invalid_json",
         b"[" * 100_000: "invalid_json",
         json.dumps(good).encode(): "duplicate_custom_id",
         json.dumps(good | {"custom_id": None}).encode(): "missing_required_parameter",
@@ -165,6 +173,8 @@ def test_each_bad_line_gets_an_error_with_its_number(echo, tmp_path):
         run(source, out := tmp_path / "out", *echo.flags)
         assert (errors(out), texts(out)) == (dict(enumerate(bad.values(), 3)), {"a": "a", 7: "z"})
         assert len(results(out)) == len(bad) + 2 and len(echo.bodies) == 2
+    assert list(errors(out)) == sorted(errors(out))
+    assert [each["custom_id"] for each in results(out)[:5]] == [None, None, None, "half", None]
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")])

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+from shardline.llm import LAST_WRITES_SECONDS, local_engine
 from shardline_cluster.control.publisher import Listing, Publication
 from shardline_cluster.control.startup import first_plan, pin_model
 from shardline_cluster.model.specs import local_node
@@ -22,8 +23,8 @@ from shardline_router.frontend import Frontend
 from shardline_router.processing.tools.round_trip import check_tool_calls
 from shardline_router.protocols.batches.backend import FrontendBackend
 from shardline_router.protocols.responses.routes import ResponsesRoutes
-from shardline_workers.engine.engine import Engine
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.engine.tiers.backing import Backing
 from shardline_workers.rank.local import LocalReplica
 
 HOST = "127.0.0.1"
@@ -70,11 +71,11 @@ class EngineThread:
         return self._address.greeting(wire.ROUTER)
 
     def _run(self, spec: ReplicaSpec) -> None:
-        with LocalReplica(spec, on_progress=self._check_stop) as replica:
+        with LocalReplica(spec, on_progress=self._check_stop) as replica, contextlib.ExitStack() as stack:
             for why in replica.runners[0].unusable_adapters.values():
                 raise SetupError(why)
-            engine = Engine(replica.spec, replica)
-            engine.set_adapters([adapter.id for adapter in spec.adapters], {})
+            stack.callback((backing := Backing(replica.spec)).close)
+            stack.callback((engine := local_engine(replica, backing)).close, LAST_WRITES_SECONDS)
             self._loaded.set_result(replica.spec)
             while True:
                 while engine.idle or not self._commands.empty():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from shardline_router.protocols.batches.runner import Backend, Runner
 log = logging.getLogger("shardline")
 
 TICK_SECONDS = 0.25
-CHECKPOINT_SECONDS = 5
+CHECKPOINT_SECONDS, LONGEST_CHECKPOINT_SECONDS = 5, 60
 
 
 def run_batch(source: str, target: str, settings: BatchSettings, local: ServeSettings | None) -> None:
@@ -105,8 +106,9 @@ class _Job:
             await asyncio.sleep(TICK_SECONDS)
 
     async def _make_checkpoints(self) -> None:
-        while True:
-            await asyncio.sleep(CHECKPOINT_SECONDS)
+        """Makes them further apart as the run goes on, since on S3 each is an object that a later run must read."""
+        for count in itertools.count():
+            await asyncio.sleep(min(CHECKPOINT_SECONDS * (1 + count / 20), LONGEST_CHECKPOINT_SECONDS))
             await asyncio.to_thread(self._output.checkpoint)
 
 

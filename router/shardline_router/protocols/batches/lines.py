@@ -15,7 +15,7 @@ from shardline_core.errors import ApiError, invalid, missing, quote
 from shardline_router.limits import MAX_CUSTOM_ID_CHARACTERS, MAX_IMAGE_BODY_BYTES
 from shardline_router.pacing import rest
 from shardline_router.protocols.batches.schema import Endpoint
-from shardline_router.protocols.json_reader import read_json
+from shardline_router.protocols.json_reader import WHOLE_BYTES, read_json
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GENERATING = (CHAT, COMPLETIONS, RESPONSES)
@@ -71,6 +71,7 @@ def read_lines(stream: IO[bytes], endpoint: str = "") -> Iterator[Line]:
                     raise invalid("custom_id", message, "duplicate_custom_id")
                 line.id = _id_of(msgspec.json.encode([line.custom_id, line.url, line.body]))
             except ApiError as error:
+                line.custom_id = _custom_id_in(text or "") if error.code == "invalid_json" else line.custom_id
                 line.error = ApiError(error.status, error.code, error.message, error.param)  # without its frames
                 line.id, line.body = _id_of(f"{number} {error.message}".encode()), {}
             yield line
@@ -148,6 +149,15 @@ def _parse(line: Line, text: str | None, endpoint: str) -> None:
     if body.get("stream"):
         raise invalid("body.stream", "A batch gives whole results. Leave out stream.", "unsupported_parameter")
     line.body = body
+
+
+def _custom_id_in(text: str) -> str | None:
+    """Finds the custom_id of a line that is JSON in form, but was refused for what it holds, such as half an emoji."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(text[:WHOLE_BYTES]):
+            case {"custom_id": str(found)} if found.isprintable() and len(found) <= MAX_CUSTOM_ID_CHARACTERS:
+                return found
+    return None
 
 
 def _object(text: str | None) -> dict[str, Any]:

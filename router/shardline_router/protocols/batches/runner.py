@@ -82,9 +82,11 @@ def _next_window(lines: Iterator[Line], most: int, backwards: bool) -> list[Line
         window.append(line)
         if len(window) >= most or (characters := characters + line.size) >= WINDOW_CHARACTERS:
             break
-    return sorted(window, key=_prefix, reverse=not backwards)
+    return sorted(window, key=_place, reverse=not backwards)
 
 
-def _prefix(line: Line) -> bytes:
+def _place(line: Line) -> tuple[bytes, int]:
+    """Sorts bad lines first, and equal prompts in the file's order."""
     rest()
-    return msgspec.json.encode([line.url, *map(line.body.get, _PREFIX_FIELDS)], order="sorted")
+    prompt = [line.url, *map(line.body.get, _PREFIX_FIELDS)]
+    return b"" if line.error else msgspec.json.encode(prompt, order="sorted"), line.number
