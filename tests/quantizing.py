@@ -71,7 +71,7 @@ def write_gptq(source, folder, method="gptq", bits=4, group_size=128, sym=False,
     return load_file(source / "model.safetensors") | weights
 
 
-def write_compressed(source, folder, preset, **changes):
+def write_compressed(source, folder, preset, kv=None, **changes):
     """The library quantizes, writes and dequantizes. `changes` are to the preset's weights."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
@@ -81,7 +81,7 @@ def write_compressed(source, folder, preset, **changes):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | changes)
-    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=kv)
     quantization.apply_quantization_config(model, config)
     for module in model.modules():
         if hasattr(module, "weight_scale"):

@@ -55,6 +55,7 @@ def test_gptq_and_awq_are_held_exactly(plain, tmp_path, name, settings):
         ("compressed-w8a16", "W8A16", {"strategy": "channel", "group_size": None}),
         ("compressed-fp8", "FP8", {}),
         ("compressed-fp8", "FP8_DYNAMIC", {}),
+        ("compressed-fp8", "FP8", {"kv": {"type": "int", "strategy": "tensor", "symmetric": False}}),
         ("compressed-fp8", "FP8_BLOCK", {"block_structure": [64, 128]}),
     ],
     ids=str,

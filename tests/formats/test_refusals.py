@@ -40,7 +40,6 @@ def compressed(weights=(), inputs=None, **settings):
         ({"quant_algo": "NVFP4", "group_size": 32}, "modelopt setting group_size is 32"),
         (compressed({"type": "float"}), "group_size is 128.*Supported: 32, 16"),
         (compressed({"num_bits": 8}, {"num_bits": 8}), 'input_activations is "int8".*Supported: W4A16, W8A16, FP8'),
-        (compressed(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
         (compressed(transform_config={"config_groups": {}}), "transform_config is"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
     ],

@@ -37,8 +37,8 @@ from shardline_workers.checkpoints.packed.packing import WHOLE_ROW, Packing, hel
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the position in a word of each of its eight outputs
 # A module with one of these is quantized.
 MARKS = ("qweight", "q_weight", "weight_packed", "weight_scale", "weight_scale_inv")
-# The scales and offsets for a quantized KV cache. Ours is wider, and needs none.
-KV_SCALE = re.compile(r".*\.(self_attn|mixer)\.(\w+\.)?((q|k|v|kv|prob_output)_scale|[kv]_bias)")
+# The scales and offsets for a quantized KV cache. Ours finds each token's own, and so needs none.
+KV_SCALE = re.compile(r".*\.(self_attn|mixer)\.(\w+\.)?((q|k|v|kv|prob_output)_scale|[kv]_(bias|zero_point))")
 
 
 class QuantizedModule(ModuleTensors, ABC):

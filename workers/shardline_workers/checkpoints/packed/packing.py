@@ -198,7 +198,7 @@ def _only(settings: Settings, *known: str) -> None:
 def _compressed(settings: Settings) -> Packing:
     if (sparsity := settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise Refusal("sparsity_config", sparsity["format"], ["dense"])
-    _only(settings, *COMPRESSED_KEYS, "sparsity_config")
+    _only(settings, *COMPRESSED_KEYS, "sparsity_config", "kv_cache_scheme")  # --kv-dtype decides the cache's type
     _choice("format", settings.get("format"), *COMPRESSED_FORMATS)
     bits, groups, block_rows, floating, symmetric = [], [], [], [], True
     for group in settings["config_groups"].values():
@@ -240,8 +240,6 @@ def _fp8(settings: Settings) -> Packing:
     """Reads the settings of an fp8 checkpoint, as Qwen and DeepSeek publish it and as AutoFP8 writes it."""
     _choice("fmt", settings.get("fmt") or "e4m3", "e4m3", "float8_e4m3fn")
     _choice("scale_fmt", settings.get("scale_fmt") or "float", "float", "ue8m0")  # those are floats too: powers of two
-    if settings.get("kv_cache_scheme"):
-        raise Refusal("kv_cache_scheme", settings["kv_cache_scheme"])
     height, width = settings.get("weight_block_size") or (1, -1)
     return Packing("fp8-checkpoint", "compressed", (8,), (_group(width, [8]),), True, "exact", (_height(height),), True)
 
