@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Literal
 
 import click
 from msgspec import Struct
@@ -51,11 +52,11 @@ def documentation() -> str:
     return " ".join(word for name in sorted(topics) for word in topics[name].split() if any(map(str.isalnum, word)))
 
 
-def passages(model: str, tokens: int) -> list[list[int]]:
+def passages(model: str, tokens: int, length: int = PASSAGE_TOKENS) -> list[list[int]]:
     """From places spread evenly over the documentation."""
     tokenizer = AutoTokenizer.from_pretrained(resolve_model(ModelSettings(model=model)).tokenizer_folder)
     ids: list[int] = tokenizer.encode(documentation(), add_special_tokens=False, verbose=False)
-    count = math.ceil(tokens / PASSAGE_TOKENS)
+    count = math.ceil(tokens / length)
     return [ids[index * (len(ids) // count) :][: tokens // count] for index in range(count)]
 
 
@@ -106,30 +107,42 @@ def score_with_peer(name: str, python: str, gguf: Path, texts: Sequence[list[int
     default="off",
     help="For each four-bit scheme. similar is other passages of the same documentation.",
 )
+@click.option("--kv-dtype", type=click.Choice(["auto", "int8"]), default="auto", help="Scores each scheme with it too.")
 @click.option("--backend", default="auto", show_default=True)
 @click.option("--tokens", type=click.IntRange(2, 50_000), default=2000, show_default=True)
+@click.option("--passage-tokens", type=click.IntRange(2), default=PASSAGE_TOKENS, show_default=True)
 @click.option("--peer-python", type=click.Path(True, dir_okay=False), help="A Python that has llama_cpp.")
 @click.option("--gguf-dir", type=click.Path(path_type=Path), help="The folder of NAME-Q8_0.gguf and NAME-Q4_0.gguf.")
 def quality(
     model: str,
     quantize: Sequence[str],
     calibrate: Sequence[str],
+    kv_dtype: Literal["auto", "int8"],
     backend: str,
     tokens: int,
+    passage_tokens: int,
     peer_python: str | None,
     gguf_dir: Path | None,
 ) -> None:
     if gguf_dir and not peer_python:
         raise click.UsageError("--gguf-dir needs --peer-python.")
     files = {kind: find_gguf(gguf_dir, model, kind) for kind in PEER_TYPES if peer_python}
-    texts = passages(model, tokens)
-    exact = score("float32", ModelSettings(model=model, dtype="float32", backend=backend), texts)
-    results = [exact]
+    texts = passages(model, tokens, passage_tokens)
+    results = []
+
+    def add(name: str, settings: ModelSettings, calibration: CalibrationText | None = None) -> None:
+        results.append(score(name, settings, texts, calibration))
+        if kv_dtype != "auto":
+            name += f" --kv-dtype {kv_dtype}"
+            results.append(score(name, replace(settings, kv_dtype=kv_dtype), texts, calibration))
+
+    add("float32", ModelSettings(model=model, dtype="float32", backend=backend))
+    exact = results[0]
     for scheme in quantize:
         settings = ModelSettings(model=model, quantize=scheme, backend=backend)
         for text in calibrate if scheme.startswith(("int4", "auto")) else ["off"]:
             own = other_passages(model, texts) if text == "similar" else CalibrationText() if text == "auto" else None
-            results.append(score(f"--quantize {scheme}" + f" --calibrate {text}" * bool(own), settings, texts, own))
+            add(f"--quantize {scheme}" + f" --calibrate {text}" * bool(own), settings, own)
     if peer_python:
         results += [score_with_peer(f"llama.cpp {kind}", peer_python, gguf, texts) for kind, gguf in files.items()]
 

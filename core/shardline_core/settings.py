@@ -12,7 +12,8 @@ DEFAULT_SERVICE = "default"
 SPECULATE_MODES = ("auto", "off", "ngram", "self", "mtp")  # any other value of --speculate is a draft model
 # vLLM's names for values of --dtype, --task and --kv-dtype.
 SYNONYMS = {"half": "float16", "float": "float32", "embedding": "embed", "score": "rerank"}
-SYNONYMS |= {"fp8_e4m3": "fp8", "fp8_per_token_head": "fp8", "int8_per_token_head": "int8"}
+SYNONYMS |= dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head"), "fp8")
+SYNONYMS |= {"int8_per_token_head": "int8"}
 # At the usual 700, the collector runs all through the import of torch, and several times in each step that is relayed.
 GC_THRESHOLD = 20_000
 

@@ -121,6 +121,7 @@ def test_a_bad_request_names_its_cause_and_harms_nothing(llm, prompts, fields, m
         ({"tp": 0}, "tp=0 is not valid"),
         ({"tp": True}, "tp=True is not valid"),
         ({"dtype": "int3"}, "bfloat16"),
+        ({"kv_cache_dtype": "fp8_e5m2", "device": "cpu"}, "--kv-dtype fp8 needs a GPU"),
         ({"replicas": 2}, "one replica"),
         ({"hf_overrides": {"max_position_embeddings": 64}, "max_model_len": 65}, "limit of 64"),
     ],

@@ -35,6 +35,7 @@ def refusal(line):
         ("m --no-enforce-eager --no-async-scheduling --no-skip-tokenizer-init --max-num-batched-tokens 131072", {}),
         ("m --max-num-batched-tokens 128K", {}),
         ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", {"kv_dtype": "fp8"}),
+        ("m --kv_cache_dtype=FP8_E5M2", {"kv_dtype": "fp8"}),
         ("m --kv-cache-dtype bfloat16 --kv-offloading-size 8 --kv-offloading-backend native", {"kv_host_gb": 8}),
         ("m --served-model-name a b --served-model-name c,d", {"served_model_name": ("a", "b", "c,d")}),
         ("--served-model-name a m", {"served_model_name": ("a",)}),
