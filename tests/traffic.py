@@ -131,6 +131,23 @@ class Reader:
                     return
 
 
+@contextmanager
+def undisturbed(server):
+    """Checks that no rank restarts and no stream moves during the block, or as the controller takes up work again."""
+
+    def replicas():
+        status = server.status()
+        return status["failovers"], [[rank["pid"] for rank in each["ranks"]] for each in status["replicas"]]
+
+    with Reader(server, 0) as reader:
+        reader.first(4)
+        before = replicas()
+        yield reader
+        server.admin.flush_cache()
+        reader.first(len(reader) + 20)
+        assert replicas() == before
+
+
 def outlive(server, harm, streams=4, by="failovers"):
     """Checks that streams which are open during `harm` move, by that count, and go on as undisturbed ones do."""
     with ExitStack() as stack:

@@ -78,6 +78,11 @@ def live_jobs() -> set[str]:
     return {job["JobID"] for job in state.jobs() if not job["IsDead"]}
 
 
+def has_ended(actor_id: str) -> bool:
+    """Says whether an actor is dead, and Ray will not restart it. The head may have forgotten one that is."""
+    return bool(state.actors(actor_id).get("State", "DEAD") == "DEAD")
+
+
 async def until_started(actor: Any) -> None:
     await actor.__ray_ready__.remote()
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
+
+from msgspec.structs import replace
 
 from shardline_cluster.checks.checker import NodeChecker
 from shardline_cluster.replica.placement import Commons, CorePlacement, GpuPlacement, ReplicaConfig
 from shardline_cluster.replica.ranks import Ranks
+from shardline_cluster.replica.record import ReplicaRecord
 from shardline_cluster.replica.replica import FAULTS, Replica
 from shardline_cluster.replica.rpc import RpcFailed
 from shardline_cluster.revision import ProgressTracker, Revision
@@ -30,6 +33,7 @@ class ReplicaSet:
         self.checker = NodeChecker(config.release, desired.spec.weights.source, revision)
         self.stable = asyncio.Event()  # clear while the desired state may be about to change
         self.stable.set()
+        self.known: dict[int, EpochSpec] = {}  # by epoch, the other weights that an adopted replica may run
         self._commons = commons
         self._tasks: dict[ReplicaMonitor, asyncio.Task[None]] = {}
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
@@ -58,9 +62,15 @@ class ReplicaSet:
             lacking = max(0, number - len(self.of_role(role)))
             monitors += [ReplicaMonitor(name, role, self) for name in islice(names, lacking)]
         for monitor in monitors:
-            self._tasks[monitor] = asyncio.create_task(monitor.run())
-            self._tasks[monitor].add_done_callback(self._ended)
+            self._run(monitor)
         return monitors
+
+    def adopt(self, records: list[ReplicaRecord], wanted: Mapping[Role, int], known: Iterable[EpochSpec]) -> None:
+        """Takes over as many of a dead supervisor's replicas as are wanted. They may also run any `known` weights."""
+        self.known = {each.epoch: each for each in known}
+        for role, number in wanted.items():
+            for record in [each for each in records if each.state.role == role][:number]:
+                self._run(ReplicaMonitor(record.state.id, role, self, record))
 
     def choose_removals(self, wanted: Mapping[Role, int]) -> list["ReplicaMonitor"]:
         """Chooses each role's surplus replicas: first those that do not serve, and then the highest-numbered."""
@@ -95,6 +105,10 @@ class ReplicaSet:
             await self.stable.wait()
         return self.desired, self.asleep
 
+    def _run(self, monitor: "ReplicaMonitor") -> None:
+        self._tasks[monitor] = asyncio.create_task(monitor.run())
+        self._tasks[monitor].add_done_callback(self._ended)
+
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self._errors.put_nowait(error)
@@ -103,12 +117,13 @@ class ReplicaSet:
 class ReplicaMonitor:
     """Keeps one replica running: it restarts the replica, with backoff, whenever it fails."""
 
-    def __init__(self, name: str, role: Role, owner: ReplicaSet) -> None:
+    def __init__(self, name: str, role: Role, owner: ReplicaSet, adopting: ReplicaRecord | None = None) -> None:
         self.name, self.role = name, role
+        self.adopting = adopting  # until those ranks have answered, or have failed to
         self._owner = owner
         self._progress = ProgressTracker(owner.revision)
         self._failed = False
-        self._restarts = 0
+        self._restarts = adopting.state.restarts if adopting else 0
         self._backoff = 0.0
         self.error: str | None = None  # why it last failed
         self.failed_starts = 0  # since it last served
@@ -129,14 +144,25 @@ class ReplicaMonitor:
             except FAULTS as fault:
                 cause = str(fault)
             finally:
-                self.replica = None
+                self.replica = self.adopting = None
                 replica.ranks.end()
             self.failed_starts = 0 if replica.has_served else self.failed_starts + 1
             if time.monotonic() - began > LONGEST_BACKOFF_SECONDS:
                 self._backoff = 0.0
             await self._back_off(cause, HANDOVER_SECONDS * any(each.serves for each in self._owner))
 
+    def record(self) -> ReplicaRecord | None:
+        """Returns what another supervisor would need to adopt the replica, unless it has yet to load its weights."""
+        if not self.replica:
+            return self.adopting
+        if (state := self.describe()).state not in ("ready", "draining", "asleep"):
+            return None
+        ranks = self.replica.ranks
+        return ReplicaRecord(replace(state, leaving=False), tuple(ranks.processes[: ranks.usable]), ranks.group_id)
+
     def describe(self) -> ReplicaState:
+        if self.adopting:
+            return self.adopting.state
         state = ReplicaState(
             id=self.name,
             state="failed" if self._failed else "starting",
@@ -151,10 +177,14 @@ class ReplicaMonitor:
         return self.replica.describe(state, self._owner.asleep) if self.replica else state
 
     async def _run_until_failure(self, replica: Replica) -> None:
-        desired, _ = await self._owner.stable_state()
-        self._progress.set(Progress("waiting for a place"))
-        await replica.ranks.grow(desired.spec.weights.tp, self.placement_seconds)
-        self.replica, self.placement_seconds = replica, None
+        desired, asleep = await self._owner.stable_state()
+        if self.adopting:
+            await replica.ranks.adopt(self.adopting)
+            await replica.adopt(desired, asleep, self._owner.known)
+        else:
+            self._progress.set(Progress("waiting for a place"))
+            await replica.ranks.grow(desired.spec.weights.tp, self.placement_seconds)
+        self.replica, self.placement_seconds, self.adopting = replica, None, None
         self._progress.set(None)
         # Ranks whose source cannot be read stay up, so that an operator can load another into them.
         while cause := await replica.ranks.unless_failed(self._load(replica)):

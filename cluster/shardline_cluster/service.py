@@ -16,6 +16,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardline_cluster import ray_compat
+from shardline_cluster.replica.actor import end_ranks
 from shardline_cluster.replica.placement import release_groups
 from shardline_core.errors import SetupError
 
@@ -123,6 +124,7 @@ class Service:
 
     def free_ranks(self) -> None:
         self.end(CONTROLLER)
+        end_ranks(self.label)
         release_groups(self.label)
 
     def remove(self) -> None:

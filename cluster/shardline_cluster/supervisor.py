@@ -7,6 +7,7 @@ from typing import Protocol
 
 from shardline_cluster.blocking import uninterrupted
 from shardline_cluster.replica.placement import Commons, ReplicaConfig
+from shardline_cluster.replica.record import ReplicaRecord
 from shardline_cluster.replica.replica import FAULTS, Replica
 from shardline_cluster.replica_set import ReplicaMonitor, ReplicaSet
 from shardline_cluster.retired import RetiredEpochs
@@ -67,6 +68,15 @@ class Supervisor:
         for monitor in self._set.grow_to(self.limits.by_role(replicas)):
             monitor.placement_seconds = placement_seconds
         self.revision.advance()
+
+    def adopt(self, records: list[ReplicaRecord], replicas: int, pending: EpochSpec | None) -> None:
+        """Takes over a dead supervisor's replicas, until so many decode. It was changing them to `pending`, if any."""
+        self._set.adopt(records, self.limits.by_role(replicas), [*self.retired.weights, *filter(None, [pending])])
+
+    async def until_adopted(self) -> None:
+        """Waits until each adopted replica has answered or failed, and retires any other weights that they run."""
+        await self.revision.until(lambda: not any(monitor.adopting for monitor in self._set))
+        self.retired.add(*(weights for replica in self._set.live() for weights in replica.retired.values()))
 
     async def stop(self) -> None:
         """Ends every replica at once. The caller has seen to their requests."""

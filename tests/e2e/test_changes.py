@@ -13,7 +13,7 @@ from shardline import OperationError
 from shardline_workers.checkpoints.formats.manifest import MANIFEST
 from stores import http_server, shared_s3_server
 from tiny import SMOL, SMOL_VOCABULARY, write_servable_model
-from traffic import PROMPTS, Reader, Traffic, ask, endless_stream, fresh_answers, short_of_memory
+from traffic import PROMPTS, Reader, Traffic, ask, endless_stream, fresh_answers, short_of_memory, undisturbed
 
 
 def weight_bytes(server):
@@ -116,12 +116,17 @@ def test_streams_keep_their_weights_through_changes_and_crashes_while_new_reques
             second.first(4)
             newest = admin.quantize("int8").version
             assert ask(server)[:2] == (newest, expected[newest][0])
-            for victim in server.ranks()[1], server.controller():
-                failovers = server.status()["failovers"]
-                victim.kill()
-                wait_until(lambda before=failovers: server.status()["failovers"] > before)
-                answers = [reader.first(len(reader) + 20) for reader in (first, second)]
-                assert ask(server)[:2] == (newest, expected[newest][0])
+            failovers = server.status()["failovers"]
+            server.ranks()[1].kill()
+            wait_until(lambda: server.status()["failovers"] > failovers)
+            wait_until(lambda: len(server.status()["replicas"][0]["retired"]) == 2)
+            assert ask(server)[:2] == (newest, expected[newest][0])
+            for reader in first, second:
+                reader.first(len(reader) + 20)
+            with undisturbed(server):
+                server.controller().kill()
+            answers = [reader.first(len(reader) + 20) for reader in (first, second)]
+            assert ask(server)[:2] == (newest, expected[newest][0])
             assert retired(server) == [(first_version, 1), (second_version, 1)]
             assert sorted(server.status()["replicas"][0]["retired"]) == sorted([first_version, second_version])
         wait_until(lambda: retired(server) == [(first_version, 1)])
@@ -132,8 +137,8 @@ def test_streams_keep_their_weights_through_changes_and_crashes_while_new_reques
     admin.quantize("none")
     for seed, tp in (1, 1), (0, 2):
         admin.reshard(tp)
-        with Reader(server, seed) as undisturbed:
-            assert undisturbed.first(len(answers[seed][0])) == answers[seed]
+        with Reader(server, seed) as fresh:
+            assert fresh.first(len(answers[seed][0])) == answers[seed]
 
 
 def test_only_force_ends_a_stream_on_retired_weights_and_a_drain_refuses_by_name(server, long_model):

@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,7 @@ from saving import flip
 from serving import Server, alive, command_of, shardline, wait_until
 from shardline import OperationError
 from stores import http_server
-from traffic import Reader, Traffic, ask
+from traffic import Reader, Traffic, ask, undisturbed
 
 
 @pytest.fixture(scope="module")
@@ -166,9 +166,49 @@ def test_a_removal_is_undone_by_a_cancel_and_not_by_the_controllers_death(runnin
         running.controller().kill()
         assert running.admin.wait(removing.id).state == "done"
     assert "tuned" not in names()
-    running.admin.flush_cache()  # it waits for the new replica
-    running.wait_until_ready()
-    wait_until(lambda: not any(map(alive, ranks)))  # the command started those, and not the controller
+    running.admin.flush_cache()
+    assert running.ranks() == ranks
+
+
+def test_replicas_serve_without_a_controller_and_the_next_one_adopts_them(running):
+    def hold_next_controller():
+        with suppress(ValueError, psutil.Error):
+            if (found := running.controller()) != first:
+                found.suspend()
+                return found
+        return None
+
+    running.admin.reshard(2)
+    first, answer = running.controller(), ask(running)[:2]
+    with undisturbed(running) as reader:
+        first.kill()
+        second = wait_until(hold_next_controller)
+        assert (ask(running)[:2], running.health()) == (answer, 200)
+        reader.first(len(reader) + 20)
+        second.kill()
+    running.ranks()[1].kill()  # the adopted ranks are watched, and can be changed
+    running.wait_for_log("Replica r0 failed and will restart: rank 1 died")
+    running.admin.reshard(1)
+    wait_until(lambda: sum("RankActor" in command_of(each.pid) for each in filter(alive, running.family())) == 1)
+
+
+def test_a_change_that_dies_with_the_controller_is_undone_in_the_same_ranks(running, files, long_model):
+    def held():
+        return running.status()["version"], running.admin.rpc("memory").results[0]["result"]["weight_bytes"]
+
+    wait_until(lambda: not running.status()["retired"])
+    before, ranks = held(), running.ranks()
+    with undisturbed(running), trickling(files):
+        loading = running.admin.load(url_of(files, long_model / "model.safetensors"), wait=False)
+        wait_until(files.stalled.is_set)
+        running.controller().kill()
+        with pytest.raises(OperationError, match="The supervisor died"):
+            running.admin.wait(loading.id)
+    assert held() == before
+    running.admin.sleep()
+    running.controller().kill()
+    running.admin.wake()
+    assert (held(), running.ranks()) == (before, ranks)
 
 
 def die_in_a_save(server, target):

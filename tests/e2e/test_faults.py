@@ -234,7 +234,7 @@ def test_a_rank_that_dies_between_two_commits_rolls_both_back_and_no_stream_is_l
 
 
 def test_a_controller_that_dies_between_two_commits_returns_with_its_state_its_queue_and_every_stream(server):
-    previous, ranks = server.admin.quantize("int4-32").version, [*server.ranks(0), *server.ranks(1)]
+    previous, swapped, draining = server.admin.quantize("int4-32").version, server.ranks(0), server.ranks(1)
     old = server.admin.rollback().version
     with short_of_memory(server), endless_stream(server, "r1") as on_old_weights:
         quantizing, queued = server.admin.quantize("int8", wait=False), server.admin.flush_cache(wait=False)
@@ -244,7 +244,8 @@ def test_a_controller_that_dies_between_two_commits_returns_with_its_state_its_q
             server.controller().kill()
             with pytest.raises(OperationError, match="The supervisor died"):
                 server.admin.wait(quantizing.id)
-            wait_until(lambda: not any(map(alive, ranks)))
+            wait_until(lambda: not any(map(alive, swapped)))
+            assert server.ranks(1) == draining
             on_old_weights.close()
             answer = on_new_weights.first(len(on_new_weights) + 200)
     assert server.admin.wait(queued.id).version == old

@@ -17,7 +17,7 @@ from adapters import write_adapter
 from guide import URL, DeployGuide
 from serving import Server, alive, command_of, shardline, wait_until
 from shardline import OperationError
-from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory
+from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory, undisturbed
 from updates import Trainer
 
 pytestmark = pytest.mark.skipif(not namespaces.AVAILABLE, reason="needs root and iproute2")
@@ -102,7 +102,7 @@ def outlive_the_router(guide, network):
 
 def outlive_the_supervisor(guide, network):
     """It dies in the middle of a change, of which nothing holds."""
-    ranks, before, answer = guide.ranks(), settings_of(guide), ask(guide)[:2]
+    before, answer = settings_of(guide), ask(guide)[:2]
     with short_of_memory(guide, network._folder), Reader(guide, 0) as reader:
         reader.first(4)
         begin_and_block(guide, rollback := guide.admin.rollback(wait=False))
@@ -110,7 +110,6 @@ def outlive_the_supervisor(guide, network):
         supervisor.kill()
         with pytest.raises(OperationError, match="The supervisor died"):
             guide.admin.wait(rollback.id)
-        wait_until(lambda: not any(map(alive, ranks)))
         wait_until(lambda: all(each["state"] == "ready" for each in guide.status()["replicas"]))
         assert {version for choice in reader.first(len(reader) + 20) for version, *_ in choice} == {before["version"]}
     assert (settings_of(guide), ask(guide)[:2]) == (before, answer)
@@ -213,7 +212,9 @@ def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(ne
         version = server.admin.update_weights(trainer.step(), transport="stream").version
         [expected] = fresh_answers(trainer.save(tmp_path / "trained"), tp=2).values()
         assert ask(server)[:2] == (version, expected[0])
-        outlive(server, lambda: actors(network, "ControllerActor")[0].kill(), streams=1)
+        with undisturbed(server):
+            actors(network, "ControllerActor")[0].kill()
+        outlive(server, lambda: server.ranks()[0].kill(), streams=1)
 
         with pytest.raises(OperationError, match="did not have 2 free CPUs"):
             server.admin.scale(2, drain_seconds=1)

@@ -233,7 +233,7 @@ def test_a_new_controller_has_the_models_that_were_added_and_removed(host, long_
         host.wait_for_log("The supervisor was lost")
         assert [answer(host, name) for name in ("always", "kept", "a")] == [expected, quantized, expected]
         assert list(models(host)) == ["always", "a", "b", "kept"]
-        assert rank(host, "a")["pid"] != before
+        assert rank(host, "a")["pid"] == before
 
 
 def test_models_take_turns_on_a_gpu(tiny_model, tmp_path):

@@ -30,7 +30,7 @@ SOURCE_VARIABLES = ("HF_", "HUGGING", "AWS_", "S3_", "SHARDLINE_STORAGE_")
 class ControllerActor:
     """Serves a router's calls. Ray restarts the actor when it dies, and retries the calls that were open.
 
-    The ranks end with it, and the restarted actor loads them again from the desired state in the ledger.
+    The ranks go on serving meanwhile, and the restarted actor adopts them from the ledger.
     """
 
     def __init__(self, service: Service) -> None:
@@ -46,7 +46,7 @@ class ControllerActor:
             logging.getLogger(name).setLevel(logging.INFO)
         if was_restarted():
             cause = service.read("crash") or "it died"
-            logger.error("The supervisor was lost: %s. Another will start the replicas again", cause)
+            logger.error("The supervisor was lost: %s. Another is taking over the replicas", cause)
             service.write("crash", None)
         self._deployments.start()
         self._supervising = asyncio.create_task(self._supervise())

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardline_cluster.blocking import off_loop
+from shardline_cluster.control.adoption import Adoption
 from shardline_cluster.control.cancellation import Cancellation
 from shardline_cluster.control.desired import DesiredState, Outcome
 from shardline_cluster.control.host import Host
@@ -54,11 +55,13 @@ class Controller:
         self._state, self._planner = state, state.planner
         self.operation_id, self.cancellation = "", Cancellation()  # of the command that `perform` is given
         self.supervisor = Supervisor(state.plan.desired, state.limits, state.asleep, state.config, host.commons)
-        if state.limits.least:  # or else its requests start it, in their turn
-            self.supervisor.start(state.replicas, None if has_served else PLACEMENT_SECONDS)
         self.keeper = SourceKeeper(service, state, self.supervisor)
         self.publisher = Publisher(self.supervisor)
         self.retirement = Retirement(self.supervisor, self.publisher, service)
+        self.adoption = Adoption(self.supervisor, service)
+        self.adoption.begin(state)
+        if state.limits.least:  # or else its requests start it, in their turn
+            self.supervisor.start(state.replicas, None if has_served else PLACEMENT_SECONDS)
         self.publisher.has_served, self.publisher.changing = has_served, bool(state.pending)
         self.publisher.paused = state.paused
         self.publisher.list_models(*(plan.served for plan in (state.plan, state.pending) if plan))
@@ -71,7 +74,9 @@ class Controller:
     async def run(self) -> None:
         """Supervises the replicas and their sources. It ends only by raising."""
         holder = watch_actor(self._service, holder_here())
-        await asyncio.gather(self.supervisor.run(), self.keeper.run(), self.retirement.run(), holder)
+        await asyncio.gather(
+            self.supervisor.run(), self.keeper.run(), self.retirement.run(), self.adoption.run(), holder
+        )
 
     async def start_added(self, draining: DrainPolicy) -> None:
         """Makes room for the first replicas of a model that is being added, and waits until they are ready."""
@@ -97,6 +102,7 @@ class Controller:
 
     async def recover(self) -> None:
         """Cleans up after a controller that died: it removes a partial save, and rescues streams on new weights."""
+        await self.supervisor.until_adopted()
         if self._state.saving:
             await off_loop(abandon_save, self._state.saving)
             self._state.saving = None
@@ -334,6 +340,7 @@ class Controller:
         state, cluster = self._state, self.supervisor.describe()
         state.limits, state.replicas, state.asleep = cluster.limits, len(cluster.decoders), cluster.asleep
         await off_loop(self._service.write, "state", self._state)
+        await self.adoption.save()
         await self.keeper.follow()
 
     def _source_is_readable(self) -> bool:

@@ -18,7 +18,7 @@ from shardline_cluster.control.planner import check_name
 from shardline_cluster.control.publisher import Demand, Listing, Publication, RouterReport
 from shardline_cluster.control.record import Entry, OperationRecord
 from shardline_cluster.control.startup import limits_of, plan_added
-from shardline_cluster.replica.placement import Commons, release_groups
+from shardline_cluster.replica.placement import Commons, release_unclaimed
 from shardline_cluster.replica.spares import SpareRanks
 from shardline_cluster.revision import Revision
 from shardline_cluster.service import Service
@@ -65,9 +65,10 @@ class Deployments(OperationRecord):
 
     def start(self) -> None:
         """Starts every deployment, and cleans up after an add or a removal that a controller's death cut short."""
-        release_groups(self._service.label)
         for listing in listings(self._server.settings, self._roster):
             self._open_deployment(listing, self.catalog.has_served)
+        adopted = [record for each in self._listed for record in each.controller.adoption.records]
+        release_unclaimed(self._service.label, adopted)
         self._publish()
         for entry in self._open():
             if entry.deployment not in self._roster:

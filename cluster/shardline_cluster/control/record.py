@@ -27,7 +27,7 @@ MAX_OPEN_OPERATIONS = 32  # running and queued, in one record
 KEPT_OPERATIONS = 256  # that have ended
 TIMED_OUT = "timed_out"
 QUEUED = Progress("queued")
-INTERRUPTED = "The supervisor died. Another is starting the replicas as they were before. Try again."
+INTERRUPTED = "The supervisor died. Another is putting the replicas back as they were before. Try again."
 
 
 @dataclass

@@ -15,12 +15,14 @@ class Retirement:
     """Lets requests finish on retired weights after their operation has ended, even if the controller restarts."""
 
     def __init__(self, supervisor: Supervisor, publisher: Publisher, service: Service) -> None:
-        self._retired, self._publisher, self._service = supervisor.retired, publisher, service
+        self._supervisor, self._retired = supervisor, supervisor.retired
+        self._publisher, self._service = publisher, service
         self._saved: list[EpochSpec] = service.read("retired") or []
         self._retired.add(*self._saved)
         self._turn = asyncio.Lock()
 
     async def run(self) -> None:
+        await self._supervisor.until_adopted()
         while True:
             await self._publisher.revision.until(lambda: self._retired.weights)
             await asyncio.sleep(POLL_SECONDS)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from shardline_cluster.checks.checker import NodeChecker
 from shardline_cluster.checks.probe import Release
 from shardline_cluster.ray_compat import until_started
-from shardline_cluster.replica.actor import RankActor
-from shardline_cluster.replica.early import take_early_rank
+from shardline_cluster.replica.actor import end_ranks, start_rank
+from shardline_cluster.replica.early import take_early_rank, unused_early_ranks
+from shardline_cluster.replica.record import ReplicaRecord
 from shardline_cluster.replica.spares import SpareRanks
 from shardline_cluster.sizing.nodes import GIB
 from shardline_core.errors import SetupError
@@ -58,11 +59,17 @@ class Commons:
     gpu_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-def release_groups(label: str) -> None:
-    """Removes a server's placement groups. Ray would keep a dead supervisor's until its job ends."""
+def release_unclaimed(label: str, adopted: Collection[ReplicaRecord]) -> None:
+    """Ends the ranks and placement groups that a dead supervisor left, apart from those of the adopted replicas."""
+    end_ranks(label, [*unused_early_ranks(label), *(each.actor for record in adopted for each in record.processes)])
+    release_groups(label, {record.group_id for record in adopted})
+
+
+def release_groups(label: str, keep: Collection[str] = ()) -> None:
+    """Removes a server's placement groups, apart from those with these ids."""
     for group_id, group in placement_group_table().items():
-        if group["name"].startswith(f"{label}/") and group["state"] != "REMOVED":
-            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
+        if group["name"].startswith(f"{label}/") and group["state"] != "REMOVED" and group_id not in keep:
+            remove_placement_group(_group_of(group_id))
 
 
 def gpu_options(environment: dict[str, str]) -> dict[str, Any]:
@@ -86,7 +93,7 @@ class CorePlacement:
         commons: Commons,
         memory_bytes: int = 0,
     ) -> None:
-        self._config = config
+        self._config, self.label = config, config.label
         self._commons = commons
         self._memory_bytes = memory_bytes
         self._checker = checker
@@ -99,11 +106,16 @@ class CorePlacement:
         return [
             take_early_rank(self._config.label)
             or self._commons.spares.take(nodes.get(bundle))
-            or ray.remote(RankActor)
-            .options(num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
-            .remote()
+            or start_rank(self.label, num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
             for bundle in (rank % len(self._config.cores) for rank in ranks)
         ]
+
+    @property
+    def group_id(self) -> str:
+        return self._group.id.hex() if self._group else ""
+
+    def adopt(self, record: ReplicaRecord) -> None:
+        self._group = _group_of(record.group_id)
 
     def release(self) -> None:
         if self._group:
@@ -163,7 +175,8 @@ class GpuPlacement:
 
     def __init__(self, config: ReplicaConfig, checker: NodeChecker, turn: asyncio.Lock, yields: bool = False) -> None:
         self._yields = yields
-        self._config = config
+        self._config, self.label = config, config.label
+        self.group_id = ""  # it keeps none
         self._checker = checker
         self._options = gpu_options(config.environment)
         self._turn = turn
@@ -183,15 +196,16 @@ class GpuPlacement:
                 raise SetupError(message + self._checker.explain()) from None
             return await self._hand_over(nodes)
 
+    def adopt(self, record: ReplicaRecord) -> None:
+        self._home = record.processes[0].node_id
+
     def release(self) -> None:
         """Does nothing, since the actors hold the GPUs and free them as they end."""
 
     async def _hand_over(self, nodes: list[str]) -> list[Any]:
         self._home = self._home or nodes[0]
         actors: list[Any] = [
-            ray.remote(RankActor)
-            .options(**self._options, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-            .remote()
+            start_rank(self.label, **self._options, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False))
             for node in nodes
         ]
         try:
@@ -231,6 +245,10 @@ class GpuPlacement:
             yield group
         finally:
             remove_placement_group(group)
+
+
+def _group_of(group_id: str) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID.from_hex(group_id))
 
 
 def _none_of(nodes: frozenset[str]) -> str:

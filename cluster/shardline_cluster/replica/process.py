@@ -25,11 +25,13 @@ class Process(Struct, frozen=True):
     created: float  # tells it from a later process with its id
     node: str  # its address
     node_id: str
+    actor: str = ""  # the name of the Ray actor that it runs
 
     @classmethod
     def current(cls) -> "Process":
-        process, node_id = psutil.Process(), ray.get_runtime_context().get_node_id()
-        return cls(process.pid, process.create_time(), ray.util.get_node_ip_address(), node_id)
+        process, context = psutil.Process(), ray.get_runtime_context()
+        node, actor = ray.util.get_node_ip_address(), context.get_actor_name() or ""
+        return cls(process.pid, process.create_time(), node, context.get_node_id(), actor)
 
     async def process_state(self) -> ProcessState | None:
         """Returns the state of the process's threads, or None if its node gives no answer."""

@@ -11,8 +11,10 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from shardline_cluster.priority import NICENESS
+from shardline_cluster.replica.actor import find_rank
 from shardline_cluster.replica.placement import PLACEMENT_SECONDS, CorePlacement, GpuPlacement
 from shardline_cluster.replica.process import Process
+from shardline_cluster.replica.record import ReplicaRecord
 from shardline_cluster.replica.rpc import RpcClient
 from shardline_cluster.replica.watchdog import Stall, Watchdog
 from shardline_cluster.revision import ProgressTracker
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 BLAME_SECONDS = 0.5  # a dead rank's peers notice before Ray does
 OPEN_SECONDS = 300
+CONNECT_SECONDS = 10
 
 
 class ReplicaFailed(Exception):
@@ -65,6 +68,25 @@ class Ranks:
     def usable(self) -> int:
         """Counts the ranks before the first dead spare. A dead required rank counts, so that a call fails."""
         return min((rank for rank in self._errors if rank >= self.required), default=len(self._ranks))
+
+    @property
+    def group_id(self) -> str:
+        return self._placement.group_id
+
+    async def adopt(self, record: ReplicaRecord) -> None:
+        """Takes over the running ranks of a supervisor that died. Raises ReplicaFailed if one has gone."""
+        self._placement.adopt(record)
+        self.address = record.state.address
+        actors = [find_rank(self._placement.label, process.actor) for process in record.processes]
+        for actor, process in zip(actors, record.processes, strict=True):
+            if actor:  # even after a dead one, so that `end` ends it
+                self._ranks.append(_Rank(actor, process, asyncio.create_task(self._watch(len(self._ranks), actor))))
+        if None in actors:
+            raise ReplicaFailed(f"rank {actors.index(None)} died")
+        try:
+            await asyncio.wait_for(self._connect(), CONNECT_SECONDS)
+        except OSError as error:
+            raise ReplicaFailed("the supervisor could not reach rank 0") from error
 
     async def grow(self, count: int, seconds: float | None = PLACEMENT_SECONDS) -> None:
         """Starts ranks until there are `count`, waiting `seconds` for room. Raises SetupError or ReplicaFailed."""
@@ -145,11 +167,14 @@ class Ranks:
         if low_priority:
             _warn_of_priority(process.node)
         if rank == 0:
-            assert self.address
-            self._rpc = RpcClient(self.address, self._blame_soon)
-            await self._rpc.connect()
-            self._watchdog = asyncio.create_task(self._watch_heartbeats(self._rpc))
+            await self._connect()
         self._ranks.append(_Rank(actor, process, asyncio.create_task(self._watch(rank, actor))))
+
+    async def _connect(self) -> None:
+        assert self.address
+        self._rpc = RpcClient(self.address, self._blame_soon)
+        await self._rpc.connect()
+        self._watchdog = asyncio.create_task(self._watch_heartbeats(self._rpc))
 
     async def _watch(self, rank: int, actor: Any) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from shardline_cluster.state import EpochSpec, RankState, ReplicaState
 from shardline_core.errors import SetupError
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank import rpc
-from shardline_workers.rank.rpc import ShardStatus, Staged
+from shardline_workers.rank.rpc import Held, ShardStatus, Staged
 
 QUICK_SECONDS = 60.0  # for a call that waits for one step, beyond the step's own limit
 WORK_SECONDS = 600.0  # for a load or a save to show any progress
@@ -63,6 +63,27 @@ class Replica:
         """Says, by adapter id, why some rank could not load that adapter as it started."""
         statuses = (self._statuses.get(rank, ShardStatus()) for rank in range(_tp(self.current)))
         return {adapter: why for status in statuses for adapter, why in status.unusable.items()}
+
+    async def adopt(self, desired: EpochSpec, asleep: bool, known: Mapping[int, EpochSpec]) -> None:
+        """Asks adopted ranks what they hold, and undoes what a change that was cut short had begun, with no drain.
+
+        Any `known` weights that run beside the desired ones go on as retired weights, and all others are freed.
+        """
+        held = msgspec.convert(await self.call(rpc.Holdings(), range(self.ranks.usable)), list[Held])
+        self._statuses = {rank: each.status for rank, each in enumerate(held)}
+        for weights in (*known.values(), desired):
+            if len(held) >= _tp(weights) and all(weights.epoch in each.running for each in held[: _tp(weights)]):
+                self.running[weights.epoch] = weights
+        if any(each.running for each in held) if asleep else desired.epoch not in self.running:
+            raise ReplicaFailed("the supervisor died in the middle of a change of its weights")
+        if asleep:
+            kept = len(held) >= _tp(desired) and all(desired.epoch in each.epochs for each in held[: _tp(desired)])
+            self.standby = desired if kept else None
+        else:
+            self.current = desired
+            await self._restore(desired, held)
+        await self.release_unused(desired, keep_standby=True)
+        await self.resume()
 
     async def stage(self, desired: EpochSpec, progress: ProgressTracker, direct: bool = False) -> list[Staged]:
         """Loads `desired` as the standby weights."""
@@ -122,7 +143,7 @@ class Replica:
         self.threads = threads
         await self._apply(rpc.Tune(*threads), self.tp, self._quick_seconds)
 
-    async def fetch_adapter(self, adapter: Adapter, progress: ProgressTracker) -> None:
+    async def fetch_adapter(self, adapter: Adapter, progress: ProgressTracker | None) -> None:
         await self._apply(rpc.FetchAdapter(adapter), _tp(self.current), WORK_SECONDS, progress)
 
     async def set_adapters(self, desired: EpochSpec) -> None:
@@ -181,6 +202,21 @@ class Replica:
     @property
     def _held(self) -> list[EpochSpec]:
         return [each for each in (self.current, self.standby, *self.running.values(), *self._staging.values()) if each]
+
+    async def _restore(self, desired: EpochSpec, held: list[Held]) -> None:
+        """Makes the running `desired` weights the ranks' current ones, with their own threads and adapters."""
+        spec = desired.spec
+        self._require_running_ranks()
+        if any(each.current != desired.epoch for each in held[: self.tp]):
+            await self._apply(rpc.Swap(desired.epoch, overlap=True), self.ranks.usable, START_SECONDS)
+        elif any(each.adapters != [adapter.id for adapter in spec.adapters] for each in held[: self.tp]):
+            for adapter in spec.adapters:
+                await self.fetch_adapter(adapter, None)
+            await self.set_adapters(desired)
+        if self._statuses[0].threads != spec.threads:
+            await self.tune(Threads(spec.threads, spec.spin))
+        for epoch in self.retired:
+            await self.call(rpc.ServeRetired(epoch), [0])
 
     async def _load(self, weights: EpochSpec, progress: ProgressTracker | None, direct: bool) -> list[Staged]:
         """Has every rank load its shard, after starting any more ranks that the TP size needs."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import cast
@@ -31,7 +32,7 @@ class RpcClient(asyncio.Protocol):
         self._address = address
         self._on_closed = on_closed
         self._decoder = wire.Decoder[Answer](Answer)
-        self._ids = count(1)
+        self._ids = count(time.time_ns())  # above those of any supervisor that the ranks had before
         self._calls: dict[int, asyncio.Queue[Reply | CallProgress]] = {}
         self._transport: asyncio.Transport | None = None
         self.lost: dict[int, str] = {}  # ranks that can no longer answer, and why

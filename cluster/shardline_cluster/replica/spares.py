@@ -9,7 +9,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardline_cluster.checks.checker import this_node
-from shardline_cluster.replica.actor import RankActor
+from shardline_cluster.replica.actor import start_rank
 from shardline_cluster.replica.early import take_early_rank
 
 WARM_SECONDS = 120.0  # a spare that takes longer to answer is replaced
@@ -24,7 +24,7 @@ class _Spare:
 
 
 class SpareRanks:
-    """Holds the spares, which reserve nothing. They are on the controller's node, and end with the controller."""
+    """Holds the spares, which reserve nothing. They are on the controller's node, and a restarted one ends them."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -45,8 +45,8 @@ class SpareRanks:
                 self._spares[index] = _warm(spare.actor)
         while may_start and len(self._spares) < number:
             here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
-            new = ray.remote(RankActor).options(num_cpus=0, scheduling_strategy=here)
-            self._spares.append(_warm(take_early_rank(self._label) or new.remote()))
+            actor = take_early_rank(self._label) or start_rank(self._label, num_cpus=0, scheduling_strategy=here)
+            self._spares.append(_warm(actor))
 
     async def until_warm(self) -> None:
         if self._spares:

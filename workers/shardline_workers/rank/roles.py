@@ -42,7 +42,11 @@ from shardline_workers.vision.encoder import ImageEncoder
 logger = logging.getLogger("shardline_workers.rpc.executor")  # a released name, which users' log filters may match
 
 WELCOME = b""  # tells a follower that RPCs will now reach it
-BACKGROUND_METHODS = (rpc.StageShard, rpc.StartShard, rpc.FetchAdapter, rpc.WriteShard, rpc.Checksum, rpc.FlushCache)
+BACKGROUND_METHODS = (
+    *(rpc.StageShard, rpc.StartShard, rpc.FetchAdapter, rpc.WriteShard),
+    *(rpc.Checksum, rpc.FlushCache, rpc.Holdings),
+)
+ABORTED_SECONDS = 5.0  # how long `Holdings` waits for each aborted call, which may be stuck in a download
 
 
 class Rank(ABC):
@@ -90,8 +94,9 @@ class Rank(ABC):
     def _execute(self, order: Order) -> None:
         """Aborts a call, starts a slow one on a thread of its own, or runs a quick one now, between two steps."""
         if isinstance(order, Abort):
-            if job := self._jobs.get(order.id):
-                job.aborted.set()
+            for call_id, job in list(self._jobs.items()):
+                if order.id in (call_id, None):
+                    job.aborted.set()
             return
         job = self._jobs[order.id] = Job(partial(self._report_progress, order.id))
         if isinstance(order.method, BACKGROUND_METHODS):
@@ -111,6 +116,7 @@ class Rank(ABC):
             cause = f"{type(error).__name__}: {first_line(error)}"
             reply = Reply(call.id, self._rank, error=cause, secondary=isinstance(error, ConnectionError))
         self._jobs.pop(call.id, None)
+        job.ended.set()
         self._answer(reply)
 
     def _dispatch(self, method: rpc.Method, job: Job) -> object:
@@ -139,6 +145,10 @@ class Rank(ABC):
             case rpc.Checksum():
                 runner = shards.require_native()
                 return checksum(runner.layers, runner.backend)
+            case rpc.Holdings():
+                for aborted in [each for each in list(self._jobs.values()) if each.aborted.is_set()]:
+                    aborted.ended.wait(ABORTED_SECONDS)
+                return shards.holdings()
             case rpc.Memory():
                 return shards.memory_use()
             case _:
@@ -194,6 +204,7 @@ class Leader(Rank):
         self._copy_links: dict[int, Channel] = {}  # each follower's second link
         self._rendezvous: dict[int, Rendezvous] = {}  # of each epoch's TP group
         self._drains: list[int] = []  # the ids of the Drain calls that wait for the last sequence to end
+        self._supervised = threading.Lock()  # held while a supervisor's link is read
         self._listener = Listener(host, self._read)
         self.address = self._listener.address
 
@@ -317,9 +328,7 @@ class Leader(Rank):
             return
         with contextlib.closing(link):
             if peer == SUPERVISOR:
-                self._connect_upstream(link)
-                for order in link.messages(Order):
-                    self._inbox.put(order)
+                self._read_supervisor(link)
             elif peer == ROUTER:
                 self._read_router(link)
             elif peer == REPLICA:
@@ -327,6 +336,16 @@ class Leader(Rank):
                     serve_peer(link.channel(), self._endpoint, backing.meters["peer"])
             else:
                 self._read_follower(peer, link)
+
+    def _read_supervisor(self, link: Link) -> None:
+        """Queues a supervisor's orders. The steps outlast it, and its calls are aborted before another's begin."""
+        if self._upstream:  # its node may have vanished without closing the link
+            self._upstream.close()
+        with self._supervised:
+            self._connect_upstream(link)
+            for order in link.messages(Order):
+                self._inbox.put(order)
+            self._inbox.put(Abort(None))
 
     def _read_router(self, link: Link) -> None:
         link.expect_life()  # or a router whose node is lost would hold up every drain

@@ -105,6 +105,10 @@ class Checksum(_Method, frozen=True):
     """Returns this rank's part of each tensor's checksum, computed while steps go on."""
 
 
+class Holdings(_Method, frozen=True):
+    """Returns `Held` to a restarted supervisor, once the calls that the last one left running have ended."""
+
+
 class Memory(_Method, frozen=True):
     """Returns `MemoryUse`."""
 
@@ -124,6 +128,7 @@ Method = (
     | FlushCache
     | WriteShard
     | Checksum
+    | Holdings
     | Memory
 )
 
@@ -150,6 +155,16 @@ class Staged(Struct, frozen=True):
     peak_bytes: int  # the process's peak private memory during the load
     growth_bytes: int  # how far the peak was above the level before the load
     unusable: dict[str, str] = {}  # why adapters could not be loaded with the new shard, by id
+
+
+class Held(Struct, frozen=True):
+    """Lists a rank's shards by their epochs."""
+
+    status: ShardStatus
+    epochs: list[int]
+    running: list[int]
+    current: int | None
+    adapters: list[str]  # the ids of those that the current shard serves
 
 
 class MemoryUse(Struct, frozen=True):
@@ -180,7 +195,7 @@ class Call(Struct, frozen=True, tag=True):
 class Abort(Struct, frozen=True, tag=True):
     """Stops a call that runs in the background. That call then changes nothing, and is still answered."""
 
-    id: int
+    id: int | None  # None stops every call
 
 
 class Reply(Struct, frozen=True, tag=True):

@@ -16,7 +16,7 @@ from shardline_workers.engine.tiers.copier import RankCopier
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank.numa import NumaBinding
 from shardline_workers.rank.rendezvous import open_group
-from shardline_workers.rank.rpc import MemoryUse, ShardStatus, Staged, StageShard
+from shardline_workers.rank.rpc import Held, MemoryUse, ShardStatus, Staged, StageShard
 from shardline_workers.rank.runners import runner_class
 
 PROGRESS_SECONDS = 0.2
@@ -28,7 +28,7 @@ class Job:
     def __init__(self, report: OnProgress) -> None:
         self._report = report
         self._reported = 0.0
-        self.aborted = threading.Event()
+        self.aborted, self.ended = threading.Event(), threading.Event()
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
         if self.aborted.is_set():
@@ -187,6 +187,12 @@ class Shards:
         spec, name, unusable = runner.spec, runner.backend_name, dict(runner.unusable_adapters)
         tokens, windows = spec.context_tokens, spec.blocks.window * BLOCK_TOKENS
         return ShardStatus(held, runner.device, name, spec.threads, tokens, runner.budget, unusable, windows)
+
+    def holdings(self) -> Held:
+        with self._lock:
+            current = next((epoch for epoch, runner in self._held.items() if runner is self.current), None)
+            adapters = [adapter.id for adapter in self.current.spec.adapters] if self.current else []
+            return Held(self.status(), list(self._held), list(self.running), current, adapters)
 
     def memory_use(self) -> MemoryUse:
         held = self.status().weight_bytes
