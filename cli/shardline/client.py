@@ -5,6 +5,7 @@ import getpass
 import ipaddress
 import json
 import os
+import socket
 import sys
 import time
 import urllib.error
@@ -19,6 +20,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
+from shardline.stream_progress import StreamProgress
 from shardline_core.admin.key_file import stored_key
 from shardline_core.admin.record import USER_HEADER, Operation
 from shardline_core.errors import SetupError
@@ -30,6 +32,7 @@ if TYPE_CHECKING:  # these import torch
 DEFAULT_URL = "http://127.0.0.1:8000"
 POLL_SECONDS = (0.01, 0.25)  # at first, and at most
 STREAM_BYTES = 4 << 20
+_RESUMED_ROUTES = ("/v1/chat/completions", "/v1/completions")
 
 T = TypeVar("T")
 Place = str | os.PathLike[str]
@@ -41,6 +44,10 @@ class ClientError(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Interrupted(ClientError):
+    """Reports that a server took a request, and was lost before it had answered in full."""
 
 
 class OperationError(ClientError):
@@ -71,9 +78,18 @@ class Client:
     at once; pass the id to `wait`, `operation` or `cancel`. Paths are the server's.
 
     Where a server has several models, `model` says which one a call is for. The default is the first.
+
+    A stream that breaks off goes on from whichever router answers at `url` within `resume_seconds`.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, admin_key: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        resume_seconds: float = 30,
+    ) -> None:
+        self._resume_seconds = resume_seconds
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             parts = urlsplit(self.url)
@@ -270,17 +286,28 @@ class Client:
 
     def chat(self, messages: list[dict[str, str]], **parameters: Any) -> Iterator[str]:
         """Yields the answer's text as it comes. `parameters` are those of /v1/chat/completions."""
-        for line in self._lines(
-            "/v1/chat/completions", self._api_key, {"messages": messages, **parameters, "stream": True}
-        ):
-            if line.strip() == b"data: [DONE]":
-                return
-            if line.startswith(b"data: "):
-                event = self._parse(line.removeprefix(b"data: "))
-                if "error" in event:
-                    raise ClientError(event["error"]["message"])
-                yield "".join(choice["delta"].get("content") or "" for choice in event["choices"])
-        raise ClientError(f"{self.url} ended the stream before the answer was complete.")
+        for chunk in self.stream("/v1/chat/completions", messages=messages, **parameters):
+            yield "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+
+    def stream(self, route: str, /, **body: Any) -> Iterator[dict[str, Any]]:
+        """Yields the chunks of /v1/chat/completions or /v1/completions, and resumes them if the router is lost."""
+        if route not in _RESUMED_ROUTES:
+            raise ClientError(f"route must be {' or '.join(_RESUMED_ROUTES)}; got {route!r}.")
+        progress = StreamProgress(body, self._resume_seconds)
+        while True:
+            try:
+                for data in progress.events(self._lines(route, self._api_key, progress.body, progress.headers)):
+                    if data == b"[DONE]":
+                        return
+                    if error := (chunk := self._parse(data)).get("error"):
+                        raise (_Interrupted if error.get("code") == "shutting_down" else ClientError)(error["message"])
+                    progress.note(chunk)
+                    yield chunk
+                raise _Interrupted(f"{self.url} ended the stream before the answer was complete.")
+            except ClientError as error:
+                if (pause := progress.pause(isinstance(error, _Interrupted), _is_passing(error))) is None:
+                    raise
+            time.sleep(pause)
 
     def _start(self, route: str, wait: bool, verb: str = "POST", /, **body: object) -> Operation:
         """Sends a command to /admin/ROUTE, which the router's `AdminRoutes` handles."""
@@ -310,12 +337,15 @@ class Client:
             request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
         try:
             with self._opener.open(request) as response:
+                _keep_alive(response.fileno())
                 yield from response
         except urllib.error.HTTPError as error:
             raise ClientError(_refusal(error), error.code) from error
         except (OSError, HTTPException) as error:
             reason = getattr(error, "reason", error)
-            raise ClientError(f"No answer from {self.url} ({reason}). Is `shardline serve` running there?") from error
+            connected = isinstance(reason, ConnectionResetError | BrokenPipeError) or reason is error
+            message = f"No answer from {self.url} ({reason}). Is `shardline serve` running there?"
+            raise (_Interrupted if connected else ClientError)(message) from error
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -339,6 +369,19 @@ def _through_memory(pieces: Iterator[bytes | memoryview], post: Callable[..., Op
                 raise
         with memory.path.open("rb") as file:
             return post(iter(partial(file.read, STREAM_BYTES), b""))
+
+
+def _keep_alive(descriptor: int) -> None:
+    """Has the kernel break a connection whose other host has vanished, which would otherwise be read for ever."""
+    with contextlib.suppress(OSError, AttributeError), socket.socket(fileno=os.dup(descriptor)) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 5):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def _is_passing(error: ClientError) -> bool:
+    """Says whether a router that is restarting, or a load balancer in front of it, may answer so."""
+    return error.status in (429, 502, 503, 504) if error.status else isinstance(error.__cause__, OSError)
 
 
 def _refusal(error: urllib.error.HTTPError) -> str:

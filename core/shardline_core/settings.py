@@ -241,6 +241,9 @@ class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
     strict_requests: Annotated[
         bool, about("Refuse unknown fields and schema keywords that cannot be enforced, and take seed -1 as a seed.")
     ] = False
+    omit_event_ids: Annotated[
+        bool, about("Give streamed events no ids, for clients that read every line as data. Streams cannot be resumed.")
+    ] = False
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Port, about("0 picks a free one.")] = 8000
     grpc_port: Annotated[Port | None, about("Serve Triton's gRPC interface here too.", default="off")] = None

@@ -28,10 +28,11 @@ from shardline_router.limits import (
 from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import current, current_key, in_background
 from shardline_router.pacing import with_rests
-from shardline_router.processing.input import InputProcessor, TokenizedRequest
+from shardline_router.processing.input import TokenizedRequest
 from shardline_router.processing.pooling import PoolingProcessor
 from shardline_router.processing.prompt_images import check_takes_images
 from shardline_router.processing.request import PoolingRequest, Request, check_task
+from shardline_router.processing.resumption import process
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Frontend:
 
     def __init__(self, settings: ServeSettings) -> None:
         self.lenient = not settings.strict_requests
+        self.event_ids = not settings.omit_event_ids
         self.deployments = Deployments()
         self.meters = ServerMeters()
         self.keyring = Keyring(settings.api_key, settings.api_keys_file)
@@ -118,7 +120,8 @@ class Frontend:
         only_ids = not (request.echo or request.prediction) and all(isinstance(each, list) for each in request.prompts)
         small = size <= (INLINE_JSON_BYTES if only_ids else INLINE_TEXT_BYTES)
         small &= len(request.prompts) + len(request.bad_words) <= _INLINE_TEXTS
-        tokenized = await self.run(small, InputProcessor(model).process, deployment.defaults.apply(request, model))
+        small &= not (request.stream and request.stream.tokens)
+        tokenized = await self.run(small, process, model, deployment.defaults.apply(request, model))
         if tokenized.spec:
             tokenized.grammar = await deployment.grammars.compile(tokenized.spec, model.lexicon)
         return tokenized

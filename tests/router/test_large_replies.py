@@ -44,7 +44,7 @@ def test_a_prompt_is_scored_once_for_all_its_choices_whichever_answers_first(run
         rig.replica.send(Output(first.id, prompt_logprobs=scores(199)[70:], **ending), Output(others[1].id, **ending))
         async with await pending as response:
             text = await response.text()
-        replies = [line[6:] for line in text.split("\n\n") if line.startswith("data: {")] if stream else [text]
+        replies = [line[6:] for line in text.splitlines() if line.startswith("data: {")] if stream else [text]
         choices = [choice for reply in replies for choice in json.loads(reply)["choices"]]
         assert sorted(choice["index"] for choice in choices) == [0, 1, 2]
         for choice in choices:

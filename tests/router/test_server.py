@@ -163,7 +163,7 @@ def test_an_event_is_one_line_even_to_splitlines(run, byte_level):
         )
         submit = await rig.replica.commands.get()
         rig.replica.send(Output(submit.id, byte_level.encode(text, False), cached_tokens=0, finish="length"))
-        event, _, done, _ = (await (await pending).text()).splitlines()
+        event, _id, _, done, _ = (await (await pending).text()).splitlines()
         assert (json.loads(event.removeprefix("data: "))["choices"][0]["text"], done) == (text, "data: [DONE]")
 
     run(scenario)

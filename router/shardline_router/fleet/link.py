@@ -98,7 +98,7 @@ class Link(asyncio.Protocol):
         sequence.link, sequence.ticket, sequence.queued = self, ticket, None
         self.sequences[sequence.id] = sequence
         sequence.request.trace.replica = self.replica
-        if sequence.index == 0 and not sequence.generated:
+        if (sequence.index == 0 and not sequence.generated) or not sequence.request.replica:
             sequence.request.replica = self.replica
         if not sequence.prefill:
             self.start(sequence)

@@ -27,7 +27,7 @@ class Placer:
         return [name for name in among if request.adapter not in self.lacking.get(name, ())]
 
     def place_new(self, request: RequestState, among: Collection[str]) -> None:
-        self.place(request.sequences, among)
+        self.place(request.unfinished.values(), among)
         first = request.sequences[0]
         self._hot.note(request.epoch, first.hashes, first.ticket.reused_blocks)
 

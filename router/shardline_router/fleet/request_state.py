@@ -25,6 +25,7 @@ from shardline_router.metrics.meters import Meter
 from shardline_router.metrics.trace import Trace, current
 from shardline_router.processing.input import TokenizedRequest
 from shardline_router.processing.output import Delta, OutputProcessor
+from shardline_router.processing.resumption import ResumedRequest
 
 if TYPE_CHECKING:
     from shardline_router.fleet.dispatch import Dispatcher
@@ -132,6 +133,17 @@ class RequestState:
         self._early: dict[int, list[Delta]] = defaultdict(list)  # by prompt, those that wait for its logprobs
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
+        if isinstance(tokenized, ResumedRequest):
+            self._go_on_from(tokenized)
+
+    def _go_on_from(self, resumed: ResumedRequest) -> None:
+        """Begins each sequence after the tokens that its client kept."""
+        self.outputs, self._deltas, resumed.deltas = resumed.outputs, resumed.deltas, []
+        for sequence, output in zip(self.sequences, self.outputs, strict=True):
+            sequence.generated, sequence.last_token = list(output.tokens), self.admitted
+            if output.finished:
+                del self.unfinished[sequence.index]
+        self._open_choices = len(self.unfinished)
 
     def _routing_hashes(self, model: ServedModel) -> Iterator[list[bytes]]:
         """Yields the block hashes by which each prompt is placed. The prompts of a group share one list."""

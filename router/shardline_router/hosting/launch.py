@@ -28,7 +28,7 @@ ROUTER_SETTINGS = {
     *("routing", "max_queue", "failover_seconds", "scale_down_seconds", "shutdown_seconds"),
     *("log_format", "log_requests", "api_keys_file", "state_dir", "ssl_certfile", "ssl_keyfile", "strict_requests"),
     *("generation_config", "override_generation_config", "default_chat_template_kwargs", "seed", ALIASES),
-    *("logprobs_mode", "trainer_routes", "trainer_host", "trainer_port"),
+    *("logprobs_mode", "omit_event_ids", "trainer_routes", "trainer_host", "trainer_port"),
 }
 
 

@@ -36,13 +36,15 @@ class RequestDefaults:
         defaults: dict[str, Any] = self._sampling(model)
         prompts = (self.conversation(each) if isinstance(each, Conversation) else each for each in request.prompts)
         seed = None if request.seed == -1 and not self._settings.strict_requests else request.seed
+        if self._seeds and seed is None:
+            seed = self._seeds.getrandbits(64) if request.earlier_seed is None else request.earlier_seed
         unset = {name: defaults[name] for name in request.unset if name in defaults}
         processed = (request.logprobs_mode or self._settings.logprobs_mode) == "processed_logprobs"
         return replace(
             request,
             prompts=tuple(prompts),
             sampling=replace(request.sampling, processed_logprobs=processed, **unset),
-            seed=self._seeds.getrandbits(64) if self._seeds and seed is None else seed,
+            seed=seed,
         )
 
     def conversation(self, chat: Conversation) -> Conversation:

@@ -1,5 +1,6 @@
 """Tokenizes a request for one served model, and checks it against that model's limits."""
 
+import itertools
 import secrets
 from collections.abc import Collection
 from math import ceil
@@ -15,6 +16,7 @@ from shardline_core.tokenizer.template import TemplateError
 from shardline_core.tokenizer.vocabulary import Spelling
 from shardline_router import limits
 from shardline_router.pacing import rest
+from shardline_router.processing.event_ids import StreamHead
 from shardline_router.processing.grammar.spec import GrammarSpec, grammar_spec
 from shardline_router.processing.long_texts import token_runs
 from shardline_router.processing.prompt_images import Placed, PromptImages, check_takes_images, last_tokens
@@ -63,6 +65,7 @@ class TokenizedRequest(Struct, kw_only=True):
     prediction: list[int] = field(default_factory=list)
     spec: GrammarSpec | None = None  # what the reply must look like
     grammar: str | None = None  # `spec` once it is compiled, which it must be before the request starts
+    head: StreamHead | None = None  # of a stream whose events have ids
 
     @property
     def places(self) -> int:
@@ -91,6 +94,8 @@ class InputProcessor:
 
     def process(self, request: Request) -> TokenizedRequest:
         request = request.for_model(self._model)
+        # Without a seed, the prompts take consecutive ones, so that an event's id has to hold only the first.
+        self._seeds = itertools.count(secrets.randbits(64) if request.earlier_seed is None else request.earlier_seed)
         sequences = len(request.prompts) * request.choices
         if sequences > limits.MAX_SEQUENCES:
             raise invalid(
@@ -307,7 +312,7 @@ class InputProcessor:
             temperature=0.0 if greedy else asked.temperature,
             top_k=asked.top_k if 0 < asked.top_k < size else 0,
             top_p=1.0 if greedy else asked.top_p,
-            seed=secrets.randbits(64) if request.seed is None else request.seed & _SEED_MASK,
+            seed=(next(self._seeds) if request.seed is None else request.seed) & _SEED_MASK,
             stop_tokens=tuple(sorted(token for token in {*asked.stop_tokens, *end_tokens} if 0 <= token < size)),
             logprobs=None if asked.logprobs is None else min(asked.logprobs, size),
             score_prompt=asked.score_prompt or (request.echo and asked.logprobs is not None),

@@ -12,6 +12,7 @@ from shardline_core.sampling import Tuning
 from shardline_core.served import ServedModel
 from shardline_core.tokenizer.conversation import Conversation
 from shardline_core.tokenizer.template import TemplateError
+from shardline_router.processing.event_ids import Stream
 
 ANY_OBJECT = '{"type": "object"}'
 _TASKS = {
@@ -63,12 +64,18 @@ class Request(Struct, frozen=True, kw_only=True):
     shown: Shown = Shown()
     cache_salt: str = ""
     priority: int = 0  # lower goes sooner
+    stream: Stream | None = None  # if the reply's events are to have ids
     prompt_param: str = "prompt"  # what the client's protocol calls these two, for errors
     max_tokens_param: str = "max_tokens"
 
     @property
     def task(self) -> str:
         return "generate"
+
+    @property
+    def earlier_seed(self) -> int | None:
+        """Gives the seed that a stream which it resumes began with."""
+        return self.stream.after.head.seed if self.stream and self.stream.after else None
 
     def tuned(self, tuning: Tuning) -> Self:
         """Sets the sampling parameters that the client sent, and leaves the others to the server's defaults."""

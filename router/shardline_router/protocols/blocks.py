@@ -1,6 +1,5 @@
 """Groups a reply's deltas into blocks of reasoning, text and tool calls, as the Responses and Messages APIs send it."""
 
-import secrets
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal
@@ -19,18 +18,14 @@ from shardline_router.protocols.validation import Json
 Kind = Literal["reasoning", "text", "call"]
 
 
-def new_id() -> str:
-    return secrets.token_hex(16)
-
-
 class Block(Struct):
     """Holds a run of reasoning, a run of text, or the arguments of one call."""
 
     index: int
     kind: Kind
+    id: str
     name: str = ""  # of the tool
     call_id: str = ""
-    id: str = field(default_factory=new_id)
     pieces: list[str] = field(default_factory=list)
     logprobs: list[msgspec.Raw] = field(default_factory=list)  # each token's as JSON, a tenth the size of objects
     complete: bool = False
@@ -53,6 +48,8 @@ class BlockReply(Reply):
 
     A plain reply takes the same steps as a stream and drops the events, so the two cannot differ.
     """
+
+    numbers_events = False  # whether each event has a sequence_number
 
     def __init__(self, state: RequestState, streams: bool) -> None:
         super().__init__(state)
@@ -98,7 +95,7 @@ class BlockReply(Reply):
         return await self.on_end()
 
     async def events(self) -> AsyncIterator[bytes]:
-        async for batch in self.state.batches():
+        async for batch in self.cursor.batches():
             async for data in paced(self._pieces(batch)):
                 yield data
             self._writing = False
@@ -110,8 +107,9 @@ class BlockReply(Reply):
         if self._writing:  # it would pass events that come before it
             return b""
         self.begin()
+        opening = b"".join(self._take_pieces())
         self.on_ping()
-        return self.take_events()
+        return opening + self.take_extra_events()
 
     def begin(self) -> None:
         if not self._begun:
@@ -122,24 +120,28 @@ class BlockReply(Reply):
         if self._streams:
             self._events.append({"type": kind, **fields})
 
-    def take_events(self) -> bytes:
-        return b"".join(self._take_pieces())
+    def take_extra_events(self) -> bytes:
+        """Returns the pings or errors that were emitted."""
+        return b"".join(self._take_pieces(extra=True))
 
-    def _take_pieces(self) -> Iterator[bytes]:
+    def _take_pieces(self, extra: bool = False) -> Iterator[bytes]:
         events, self._events = self._events, []
         for each in events:
-            yield b"event: %b\n" % each["type"].encode()
-            yield from event_pieces(each)
+            number = {"type": each["type"], "sequence_number": self.cursor.sent} if self.numbers_events else None
+            if ending := self.cursor.extra_event() if extra else self.cursor.next_event():
+                yield b"event: %b\n" % each["type"].encode()
+                yield from event_pieces(number | each if number else each, ending)
 
     def _pieces(self, batch: list[Delta]) -> Iterator[bytes]:
         self._writing = True
+        self.begin()
+        yield from self._take_pieces()
         for delta in batch:
+            self.cursor.read(delta)
             self._read(delta)
             yield from self._take_pieces()
-        yield from self._take_pieces()
 
     def _read(self, delta: Delta) -> None:
-        self.begin()
         self.last = delta
         self._scored += delta.scored
         for part in delta.calls:
@@ -177,7 +179,7 @@ class BlockReply(Reply):
     def _open(self, kind: Kind, name: str = "", call_id: str = "") -> None:
         if self.blocks:
             self._close(True)
-        self.blocks.append(Block(len(self.blocks), kind, name, call_id))
+        self.blocks.append(Block(index := len(self.blocks), kind, self.id_of(f"block {index}"), name, call_id))
         self.on_open(self.blocks[-1])
 
     def _close(self, complete: bool) -> None:

@@ -6,6 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
+from hashlib import sha256
 
 import msgspec
 from aiohttp import web
@@ -14,7 +16,9 @@ from shardline_core.errors import ApiError
 from shardline_core.tokenizer.vocabulary import Vocabulary
 from shardline_router.fleet.request_state import RequestState
 from shardline_router.metrics.trace import current
+from shardline_router.processing.event_ids import StreamHead
 from shardline_router.processing.scores import ScoredToken
+from shardline_router.protocols.cursor import END, StreamCursor
 from shardline_router.protocols.pieces import json_pieces, paced
 from shardline_router.protocols.validation import Json
 
@@ -37,6 +41,16 @@ class Reply(ABC):
 
     def __init__(self, state: RequestState) -> None:
         self.state = state
+        self._origin = state.tokenized.head or StreamHead()
+        self.created = self._origin.created
+
+    @cached_property
+    def cursor(self) -> StreamCursor:
+        return StreamCursor(self.state)
+
+    def id_of(self, part: str) -> str:
+        """Returns a random id for the reply or one of its parts, which is the same if the stream is resumed."""
+        return sha256(self._origin.nonce + f"{self.state.trace.key} {part}".encode()).hexdigest()[:32]
 
     @abstractmethod
     def events(self) -> AsyncIterator[bytes]:
@@ -48,8 +62,11 @@ class Reply(ABC):
         """Returns an error in the protocol's shape."""
 
     def ping(self) -> bytes:
-        """Returns what keeps a silent stream alive. Readers of server-sent events skip a comment."""
-        return b": ping\n\n"
+        """Returns what keeps a silent stream alive. Readers of server-sent events skip a comment.
+
+        Many releases of OpenAI's Python client take a blank line after any id for an event, and fail to decode it.
+        """
+        return b": ping\n" if self.cursor.has_named else b": ping\n\n"
 
     def failure(self, error: ApiError) -> bytes:
         """Returns the end of a stream that fails after it has begun."""
@@ -73,6 +90,7 @@ class Reply(ABC):
         try:
             async for data in self.events():
                 await stream.write(data)
+            await stream.write(b"")  # the headers, if it was resumed after its last event
         except ConnectionError:
             return stream.response
         except Exception as error:
@@ -101,7 +119,7 @@ class _EventStream:
             self._written = time.monotonic()
             if is_ping and (self._within_event or not data):
                 return
-            self._within_event = not data.endswith(b"\n\n")
+            self._within_event = not (is_ping or data.endswith(END))
             if not self.response.prepared:
                 self.response.headers[REPLICA_HEADER] = self._reply.state.replica
                 await self.response.prepare(self._request)
@@ -140,7 +158,7 @@ def event(value: object) -> bytes:
     return b"".join(event_pieces(value))
 
 
-def event_pieces(value: object) -> Iterator[bytes]:
+def event_pieces(value: object, ending: bytes = END) -> Iterator[bytes]:
     yield b"data: "
     for data in json_pieces(value):
         if not data.isascii():
@@ -148,7 +166,7 @@ def event_pieces(value: object) -> Iterator[bytes]:
             data = data.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
             data = data.replace(b"\xe2\x80\xa9", rb"\u2029")
         yield data
-    yield b"\n\n"
+    yield ending
 
 
 def token_logprobs(

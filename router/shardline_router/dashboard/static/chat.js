@@ -138,7 +138,7 @@ async function* events(response) {
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read();
     if (done) throw new Error("The connection closed before the answer was complete.");
-    const parts = (rest + value).split("\n\n");
+    const parts = (rest + value).split("\n");
     rest = parts.pop();
     for (const line of parts) {
       if (line === "data: [DONE]") return;

@@ -6,7 +6,7 @@ from shardline_router.metrics.trace import current
 from shardline_router.processing.input import PromptTooLong
 from shardline_router.processing.scores import ScoredToken
 from shardline_router.protocols.anthropic.schema import NO_THREADS, MessagesBody
-from shardline_router.protocols.blocks import Block, BlockReply, new_id
+from shardline_router.protocols.blocks import Block, BlockReply
 from shardline_router.protocols.chats import pack_reasoning
 from shardline_router.protocols.validation import Json
 
@@ -32,7 +32,7 @@ class AnthropicReply(BlockReply):
 
     def __init__(self, state: RequestState, body: MessagesBody, name: str) -> None:
         super().__init__(state, body.stream)
-        self._head = {"id": f"msg_{new_id()}", "type": "message", "role": "assistant", "model": name}
+        self._head = {"id": f"msg_{self.id_of('reply')}", "type": "message", "role": "assistant", "model": name}
         self._max_tokens = body.max_tokens
         self._shows_thinking = not (body.thinking and body.thinking.display == "omitted")
 
@@ -68,7 +68,7 @@ class AnthropicReply(BlockReply):
 
     def failure(self, error: ApiError) -> bytes:
         self.emit("error", error=self.error_json(error)["error"])
-        return self.take_events()
+        return self.take_extra_events()
 
     @staticmethod
     def error_json(error: ApiError) -> Json:

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from shardline_router.frontend import INLINE_JSON_BYTES, INLINE_TEXT_BYTES, Frontend, HeldBody
 from shardline_router.processing.request import Request
@@ -11,6 +12,7 @@ from shardline_router.protocols.anthropic.schema import CountTokensBody, Message
 from shardline_router.protocols.anthropic.translation import to_request
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
+from shardline_router.protocols.cursor import stream_of
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.validation import validate
 
@@ -39,6 +41,7 @@ class AnthropicRoutes:
             data = await read_body(request, held, frontend.chat_bytes)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, MessagesBody)
             name = frontend.resolve(body.model)
+            asked = replace(asked, stream=stream_of(request, body.stream, frontend.event_ids))
             return AnthropicReply(await frontend.submit(asked, name, len(data)), body, name)
 
     def _translate(self, data: bytes, shape: type[B]) -> tuple[B, Request]:

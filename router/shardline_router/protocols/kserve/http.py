@@ -11,7 +11,9 @@ from msgspec import Meta, Struct, field
 from shardline_core.body import Shape
 from shardline_core.errors import invalid, quote
 from shardline_router.frontend import INLINE_JSON_BYTES, Frontend, HeldBody
+from shardline_router.processing.event_ids import bad_id
 from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.cursor import last_event_id
 from shardline_router.protocols.kserve.model import (
     check_generates,
     model_config,
@@ -166,6 +168,8 @@ class TritonRoutes:
         return json_response(model_metadata(name))
 
     async def _generate(self, action: str, request: web.Request) -> web.StreamResponse:
+        if last_event_id(request):
+            raise bad_id("Triton's streams have no event ids, and cannot be resumed. Use /v1/completions for that.")
         with self._frontend.limiter.admit():
             reply, encoding = await self._submit(request, action == "infer")
             with reply.state:

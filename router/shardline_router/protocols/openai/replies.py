@@ -1,7 +1,5 @@
 """Translates deltas into OpenAI's replies. A whole choice is one delta, so plain and streamed share code."""
 
-import secrets
-import time
 from collections.abc import AsyncIterator, Iterator
 from typing import cast
 
@@ -17,7 +15,7 @@ from shardline_router.processing.tools.parser import CallPart
 from shardline_router.protocols.openai.logprobs import LogprobsWriter
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody
 from shardline_router.protocols.pieces import LazyArray, paced
-from shardline_router.protocols.replies import Reply, event, event_pieces, openai_error
+from shardline_router.protocols.replies import Reply, event_pieces, openai_error
 from shardline_router.protocols.validation import Json
 
 _DONE = b"data: [DONE]\n\n"
@@ -56,7 +54,7 @@ class OpenAIReply(Reply):
         )
         self._begun: set[int] = set()
         self._envelope = Envelope(
-            self.id_prefix + secrets.token_hex(16), self.objects[body.stream], int(time.time()), name, model.version, []
+            self.id_prefix + self.id_of("reply"), self.objects[body.stream], self.created, name, model.version, []
         )
 
     async def whole(self) -> Envelope:
@@ -64,10 +62,11 @@ class OpenAIReply(Reply):
         return replace(self._envelope, choices=cast(list[Json], choices), usage=self._usage())
 
     async def events(self) -> AsyncIterator[bytes]:
-        async for batch in self.state.batches():
+        async for batch in self.cursor.batches():
             async for data in paced(self._events(batch)):
                 yield data
-        yield event(replace(self._envelope, usage=self._usage())) + _DONE if self._options.include_usage else _DONE
+        ending = self.cursor.next_event() if self._options.include_usage else None
+        yield b"".join([*(event_pieces(replace(self._envelope, usage=self._usage()), ending) if ending else ()), _DONE])
 
     @staticmethod
     def error_json(error: ApiError) -> Json:
@@ -89,14 +88,16 @@ class OpenAIReply(Reply):
     def _events(self, batch: list[Delta]) -> Iterator[bytes]:
         if self._options.include_usage:
             self._envelope.usage = self._usage() if self._options.continuous_usage_stats else None
-        if self.names_replica:
+        if self.names_replica and batch:
             yield f": replica {self.state.trace.replica}\n\n".encode()
         for delta in batch:
             first = delta.index not in self._begun
             self._begun.add(delta.index)
             self._envelope.system_fingerprint = delta.version or self._envelope.system_fingerprint
+            self.cursor.read(delta)
             for chunk in self._chunks(delta, first):
-                yield from event_pieces(chunk)
+                if ending := self.cursor.next_event():
+                    yield from event_pieces(chunk, ending)
 
     def _prompt(self, index: int) -> TokenizedPrompt:
         return self.state.tokenized.prompts[index // self.state.tokenized.choices]

@@ -15,6 +15,7 @@ from shardline_router.limits import MAX_BODY_BYTES
 from shardline_router.processing.input import InputProcessor
 from shardline_router.processing.request import Request
 from shardline_router.protocols.body import parse_object, read_body
+from shardline_router.protocols.cursor import stream_of
 from shardline_router.protocols.openai.replies import ChatReply, CompletionReply, OpenAIReply
 from shardline_router.protocols.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from shardline_router.protocols.openai.tokens import TokensBody, TokensReply, as_completion
@@ -67,7 +68,8 @@ class OpenAIRoutes:
             data = await read_body(request, held, frontend.chat_bytes if shape is ChatBody else MAX_BODY_BYTES)
             body, asked = await frontend.run(len(data) <= INLINE_JSON_BYTES, self._translate, data, shape)
             name = frontend.resolve(body.model)
-            state = await frontend.submit(asked, name, len(data))
+            stream = stream_of(request, body.stream, frontend.event_ids, body.resume_token_ids)
+            state = await frontend.submit(replace(asked, stream=stream), name, len(data))
             if isinstance(body, ChatBody):
                 return ChatReply(state, body, name)
             return (TokensReply if shape is TokensBody else CompletionReply)(state, body, name)

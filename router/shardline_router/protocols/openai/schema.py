@@ -269,6 +269,9 @@ class GenerationBody(Body, Tuning, frozen=True, kw_only=True):
     return_tokens_as_token_ids: Annotated[bool, about("In logprobs, name a token like token_id:123.")] = False
     stream: Annotated[bool, about("Answer with server-sent events.")] = False
     stream_options: StreamOptions = StreamOptions()
+    resume_token_ids: Annotated[
+        tuple[list[int], ...], about("With Last-Event-ID, each choice's token_ids so far, so that none is drawn again.")
+    ] = ()
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     # vLLM's older names for those.

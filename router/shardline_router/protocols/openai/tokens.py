@@ -1,6 +1,5 @@
 """Translates vLLM's /inference/v1/generate, which is a completion that takes and gives only token ids."""
 
-import secrets
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Annotated
@@ -65,7 +64,7 @@ class TokensReply(OpenAIReply):
     def __init__(self, state: RequestState, body: CompletionBody, name: str) -> None:
         super().__init__(state, body, name)
         self._top = body.logprobs or 0
-        self._envelope = TokensEnvelope(**asdict(self._envelope), request_id=body.request_id or secrets.token_hex(16))
+        self._envelope = TokensEnvelope(**asdict(self._envelope), request_id=body.request_id or self.id_of("request"))
 
     async def whole(self) -> Envelope:
         return replace(await super().whole(), **self._about_prompt(0))

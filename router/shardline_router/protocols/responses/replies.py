@@ -1,6 +1,5 @@
 """Translates deltas into a response's items and events."""
 
-import itertools
 import time
 
 import msgspec
@@ -9,7 +8,7 @@ from shardline_core.errors import ApiError
 from shardline_router.fleet.request_state import RequestState
 from shardline_router.metrics.trace import ignore
 from shardline_router.processing.scores import ScoredToken
-from shardline_router.protocols.blocks import Block, BlockReply, new_id
+from shardline_router.protocols.blocks import Block, BlockReply
 from shardline_router.protocols.chats import pack_reasoning
 from shardline_router.protocols.pieces import LazyArray, in_runs
 from shardline_router.protocols.replies import openai_error, token_logprobs
@@ -33,6 +32,8 @@ _FORMS = {
 class ResponsesReply(BlockReply):
     """Writes a response, whole or as a stream of events. It is stored before its end is sent."""
 
+    numbers_events = True
+
     def __init__(
         self,
         state: RequestState,
@@ -47,9 +48,8 @@ class ResponsesReply(BlockReply):
         self._callees, self._store, self._owner = callees, store, owner
         self._inputs = inputs if body.store else []
         self._packs_reasoning = ENCRYPTED_REASONING in body.include
-        self._numbers = itertools.count()
         self._free_text = FreeText()
-        self._head = _head(body, name, state)
+        self._head = _head(body, name, self)
 
     def on_begin(self) -> None:
         self._emit("created", response=self._head)
@@ -105,14 +105,14 @@ class ResponsesReply(BlockReply):
         # Clients know few codes, and retry the first.
         described = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
         self._emit("failed", response=self._response("failed") | {"error": described, "store": False})
-        return self.take_events()
+        return self.take_extra_events()
 
     @staticmethod
     def error_json(error: ApiError) -> Json:
         return openai_error(error)
 
     def _emit(self, kind: str, **fields: object) -> None:
-        self.emit(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        self.emit(f"response.{kind}", **fields)
 
     def _emit_about(self, block: Block, kind: str, **fields: object) -> None:
         part = {} if block.kind == "call" else {"content_index": 0}
@@ -160,13 +160,13 @@ class ResponsesReply(BlockReply):
         return self._head | {"status": status, "output": list(map(self._item, self.blocks)), "usage": usage}
 
 
-def _head(body: ResponsesBody, name: str, state: RequestState) -> Json:
+def _head(body: ResponsesBody, name: str, reply: BlockReply) -> Json:
     """Returns the response as it is before any output. It repeats the parameters that took effect."""
-    sampling = state.tokenized.prompts[0].sampling
+    sampling = reply.state.tokenized.prompts[0].sampling
     return {
-        "id": f"resp_{new_id()}",
+        "id": f"resp_{reply.id_of('reply')}",
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": reply.created,
         "completed_at": None,
         "model": name,
         "status": "in_progress",

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from shardline_core.errors import ApiError, invalid, quote
 from shardline_core.settings import ServeSettings
@@ -12,6 +13,7 @@ from shardline_router.limits import MAX_CHARACTERS_PER_TOKEN, SMALL_BODY_BYTES
 from shardline_router.metrics.trace import current_key
 from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
+from shardline_router.protocols.cursor import stream_of
 from shardline_router.protocols.database import state_dir
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.responses.replies import ResponsesReply, listed_item
@@ -52,16 +54,17 @@ class ResponsesRoutes:
     async def _create(self, request: web.Request) -> web.StreamResponse:
         with self._frontend.limiter.admit(), HeldBody(self._frontend.limiter) as held:
             self._frontend.check_room()
-            reply = await self._submit(await read_body(request, held, self._frontend.chat_bytes), held)
+            reply = await self._submit(await read_body(request, held, self._frontend.chat_bytes), held, request)
             return await reply.respond(request)
 
-    async def _submit(self, data: bytes, held: HeldBody) -> ResponsesReply:
+    async def _submit(self, data: bytes, held: HeldBody, request: web.Request | None = None) -> ResponsesReply:
         """Starts a body's request. It is a function of its own so that the body is freed early."""
         frontend = self._frontend
         body, items, size = await self._read(data, held)
         asked, callees = await frontend.run(size <= INLINE_JSON_BYTES, to_request, body, items, frontend.lenient)
         name = frontend.resolve(body.model)
-        state = await frontend.submit(asked, name, size)
+        stream = None if request is None else stream_of(request, body.stream, frontend.event_ids)
+        state = await frontend.submit(replace(asked, stream=stream), name, size)
         # The reply keeps the items, to store them. What the prompt's limits do not cover stays on the budget.
         held.release(len(state.tokenized.prompts[0].tokens) * MAX_CHARACTERS_PER_TOKEN)
         return ResponsesReply(state, body, name, callees, self._store, self._owner(), items)

@@ -97,6 +97,8 @@ class _Tables(Tables):
         self._recalled = self._limit = 0
 
     def save(self, key: str, response: Json, inputs: list[Item]) -> None:
+        if self._one("SELECT id FROM responses WHERE id = ? AND key = ?", response["id"], key):  # it was resumed
+            self._remove(response["id"])
         last_input = self._add_items(key, sha256(key.encode()).digest(), inputs)
         last_item = self._add_items(key, last_input, msgspec.convert(response["output"], list[Item]))
         data = msgspec.json.encode(response)
