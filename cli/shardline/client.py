@@ -171,7 +171,10 @@ class Client:
                 started = post(stream_pieces(named_tensors))
         except SetupError as error:
             raise ClientError(str(error)) from error
-        return self.wait(started.id) if wait else started
+        if not wait:
+            return started
+        operation = self._admin(f"operations/{started.id}?wait=true", Operation)  # polling would see the end late
+        return operation if operation.state == "done" else self.wait(started.id)
 
     def _broadcast(self, named_tensors: "NamedTensors") -> str:
         """Returns the handle of the server's memory to which the tensors went. The group is kept for the next time."""

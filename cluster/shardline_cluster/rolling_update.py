@@ -36,7 +36,9 @@ class RollingUpdate:
         self._target = target
         self._progress = progress
         self.swapped: list[Replica] = []
-        self.overlaps = False  # the old weights run on beside the new ones, so nothing drains. `prepare` decides it
+        self.overlaps = False  # the old weights can run on beside the new ones, so nothing drains. `prepare` decides it
+        self.in_place = True  # every rank can write the new weights over its old ones. `prepare` decides that too
+        self.overlapped = False  # some replica runs both versions
 
     async def prepare(self, every_adapter: bool = False) -> RankResults:
         """Stages and verifies the target on every rank, beside the weights that serve."""
@@ -51,16 +53,23 @@ class RollingUpdate:
         staged = await self._while_all_live([self._stage(replica, target, every_adapter) for replica in replicas])
         return [row for rows in staged for row in rows]
 
-    async def commit(self, draining: DrainPolicy) -> None:
-        """Swaps one replica at a time, so that the others serve if it drains. Each keeps its old weights as standby."""
+    async def commit(self, draining: DrainPolicy, idle: bool = False) -> None:
+        """Swaps one replica at a time, so that the others serve if it drains. Each keeps its old weights as standby.
+
+        With `idle`, a replica drains even if it need not, unless it turns out to have a request to finish.
+        """
         for done, replica in enumerate(self._replicas):
             waiting = [each for each in self._replicas if each not in self.swapped]
             self._check_alive(waiting)
             if not (overlap := self.overlaps and replica.current is not None):
                 self._progress.set(Progress(f"draining {replica.id}", done, len(self._replicas)))
                 await self._while_all_live([self._drain(replica, draining)], waiting)
+            elif idle:
+                with reporting_faults(replica):
+                    overlap = not await replica.drain(0, force=False)
             self._progress.set(Progress(f"swapping {replica.id}", done, len(self._replicas)))
             self.swapped.append(replica)
+            self.overlapped |= overlap
             with reporting_faults(replica, new_source=True):
                 await replica.swap(overlap)
                 await replica.resume()
@@ -79,6 +88,7 @@ class RollingUpdate:
                 if replica in self.swapped:
                     if not (overlap := self.overlaps and replica.standby is not None):
                         await replica.drain(seconds, force=True)
+                    self.overlapped |= overlap
                     await replica.swap(overlap)
                 await replica.resume()
             except FAULTS as fault:
@@ -87,6 +97,7 @@ class RollingUpdate:
     async def _stage(self, replica: Replica, target: EpochSpec, every_adapter: bool) -> RankResults:
         with reporting_faults(replica, new_source=True):
             staged = await replica.stage(target, self._progress)
+        self.in_place &= all(each.in_place for each in staged)
         for rank, each in enumerate(staged if every_adapter else ()):
             for why in each.unusable.values():
                 raise OperationFailed(

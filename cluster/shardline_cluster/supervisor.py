@@ -29,6 +29,9 @@ class Router(Protocol):
     async def await_unused(self, replicas: set[str]) -> None:
         """Returns once the router has applied the present state, and no sequence runs on or fetches from these."""
 
+    async def needs_present_weights(self) -> bool:
+        """Says whether any open request is to finish on the weights that a change replaces."""
+
 
 class Supervisor:
     """Runs one operation at a time on the replicas. Each succeeds on all of them, or raises OperationFailed.
@@ -120,7 +123,7 @@ class Supervisor:
             source_faults=self.source_faults,
         )
 
-    async def change(self, desired: EpochSpec, draining: DrainPolicy) -> RankResults:
+    async def change(self, desired: EpochSpec, draining: DrainPolicy, router: Router) -> RankResults:
         """Rolls every replica to `desired`. While asleep it only stages the weights, which start at the wake."""
         if self.retired.weights and not await fits_beside(self._set.live(), desired):
             self._progress.set(Progress("waiting for requests on earlier weights"))
@@ -129,7 +132,7 @@ class Supervisor:
             finally:
                 self._progress.set(None)
         async with self._operation(draining.force) as replicas:
-            return await self._roll(replicas, desired, self._set.asleep, draining)
+            return await self._roll(replicas, desired, self._set.asleep, draining, router=router)
 
     async def sleep(self, draining: DrainPolicy, keep_weights: bool) -> RankResults:
         if not self.monitors:
@@ -156,7 +159,7 @@ class Supervisor:
                 await update.commit(draining)
             finally:
                 await uninterrupted(update.undo(draining))
-                if update.overlaps and update.swapped:
+                if update.overlapped:
                     self.retired.add(desired)
                 await uninterrupted(self._release_unused(replica, False))
 
@@ -257,6 +260,7 @@ class Supervisor:
         asleep: bool,
         draining: DrainPolicy,
         keep_weights: bool = True,
+        router: Router | None = None,
     ) -> RankResults:
         """Runs a rolling update to `desired`, or into or out of sleep, and rolls it back if it fails."""
         before, falling_asleep = self._set.desired, asleep and not self._set.asleep
@@ -267,10 +271,13 @@ class Supervisor:
             await self._set.checker.require(nodes, desired.spec.weights.source)
             results = await update.prepare(every_adapter=desired != self._set.desired)  # a wake may lack one
             if not (asleep and self._set.asleep):
-                await update.commit(draining)
+                # Writing in place takes a drain, which is immediate if no request needs the weights that run.
+                asked = router if update.in_place and update.overlaps and not self.retired.weights else None
+                await update.commit(draining, idle=asked is not None and not await asked.needs_present_weights())
             self._set.desired, self._set.asleep = desired, asleep
             self._set.checker.source = desired.spec.weights.source
-            return results
+            in_place = {replica.id: replica.in_place for replica in update.swapped}
+            return [row | {"in_place": in_place.get(row["replica"], False)} for row in results]
         except BaseException as error:
             self._set.stable.set()  # a replica that has died need not wait for the others to roll back
             # A shard that has failed to start may be of no more use.
@@ -279,7 +286,7 @@ class Supervisor:
             raise
         finally:
             self._set.stable.set()
-            if update.overlaps and update.swapped:
+            if update.overlapped:
                 self.retired.add(before, desired)
             if self._set.desired is desired is not before:  # a change that fails ends no request
                 self.retired.limit(draining)

@@ -241,7 +241,7 @@ class Controller:
         self._state.pending = plan
         await self._commit()  # before any rank serves the epoch, so that a restarted controller never uses it again
         async with self._serving_both(plan, draining):
-            results = await self.cancellation.run(self.supervisor.change(plan.desired, draining))
+            results = await self.cancellation.run(self.supervisor.change(plan.desired, draining, self.publisher))
             self._state.plan = plan
         return _loaded(results)
 

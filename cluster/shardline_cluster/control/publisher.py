@@ -137,6 +137,10 @@ class Publisher:
             await asyncio.sleep(POLL_SECONDS)
         return left
 
+    async def needs_present_weights(self) -> bool:
+        """Says whether any open request is to finish on the weights that a change replaces."""
+        return not self.continue_on and bool((await self.sync()).demand.open)
+
     async def await_unused(self, replicas: set[str]) -> None:
         """Waits until the router has moved every sequence, and its blocks, off these leaving replicas."""
         while (await self.sync()).handing_over & replicas:  # noqa: ASYNC110

@@ -64,6 +64,11 @@ class Replica:
         statuses = (self._statuses.get(rank, ShardStatus()) for rank in range(_tp(self.current)))
         return {adapter: why for status in statuses for adapter, why in status.unusable.items()}
 
+    @property
+    def in_place(self) -> bool:
+        """Says whether the current weights were written over the ones before."""
+        return self._statuses.get(0, ShardStatus()).in_place
+
     async def adopt(self, desired: EpochSpec, asleep: bool, known: Mapping[int, EpochSpec]) -> None:
         """Asks adopted ranks what they hold, and undoes what a change that was cut short had begun, with no drain.
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:  # it imports Ray
     from shardline_cluster.control.actor import ControllerActor
 
 _TIMING = ("drain_seconds", "force", "timeout_seconds")  # of an operation, and not of the model that it adds
+_LONG_POLL_SECONDS = 5
 _FLAGS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
@@ -152,7 +153,12 @@ class AdminRoutes:
         return json_response({"operations": await self._controller.operations.remote()})
 
     async def _show(self, request: web.Request) -> web.Response:
-        return json_response(await self._controller.operation.remote(request.match_info["id"]))
+        """Describes an operation. With `wait`, it first gives the operation a few seconds to end."""
+        operation = await self._controller.operation.remote(request.match_info["id"])
+        if _waits(request) and operation.state == "running":
+            with contextlib.suppress(TimeoutError):
+                operation, _ = await asyncio.wait_for(self._until_ended(operation), _LONG_POLL_SECONDS)
+        return json_response(operation)
 
 
 def _waits(request: web.Request) -> bool:

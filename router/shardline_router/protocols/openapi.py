@@ -156,7 +156,7 @@ def _described() -> Iterator[Route]:
     yield Route("GET /admin/dashboard/ranks", "Each rank's memory and CPU time")
     yield Route("POST /admin/chat", "A chat completion, with the admin key", ChatBody, chat, Envelope, both)
     yield Route("GET /admin/operations", "The recent operations", reply=dict[str, list[Operation]])
-    yield Route("GET /admin/operations/{id}", "One operation", reply=Operation)
+    yield Route("GET /admin/operations/{id}", "One operation", reply=Operation, query={"wait": {"type": "boolean"}})
     yield Route("DELETE /admin/operations/{id}", "Cancel an operation", reply=Operation)
     yield Route("DELETE /admin/adapters/{name}", "Remove an adapter", reply=Operation)
     added = {"name": "embedder", "source": "sentence-transformers/all-MiniLM-L6-v2", "settings": {"quantize": "int8"}}

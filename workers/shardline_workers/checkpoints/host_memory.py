@@ -55,9 +55,10 @@ def require_room(received: int) -> None:
         )
 
 
-def trim_heap() -> None:
+def trim_heap(collect: bool = True) -> None:
     """Returns freed memory to the system. Otherwise glibc would keep what a load's temporaries took."""
-    gc.collect()
+    if collect:
+        gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -24,7 +24,7 @@ from shardline_kernels.ops import Backend, Batch, Group, Limits, Recording
 from shardline_kernels.reference import ReferenceBackend
 from shardline_kernels.sampling import Sampler
 from shardline_workers.checkpoints.loader import OnProgress, load_weights
-from shardline_workers.checkpoints.sources.pinned import Dummy, Sent
+from shardline_workers.checkpoints.sources.pinned import Dummy, Sent, Source
 from shardline_workers.engine.draft_shard import DraftShard, WithDraft
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
@@ -345,7 +345,7 @@ class Runner(BaseRunner):
     def exchange(self, staged: BaseRunner) -> bool:
         if not (isinstance(staged, Runner) and self.may_exchange(staged)):
             return False
-        exchange = Exchange(self._models, staged._models)
+        exchange = Exchange(self._models_unlike(staged), staged._models_unlike(self))
         if not self._on_all_ranks(exchange.fits):
             return False
         for vector in exchange.run():
@@ -367,12 +367,14 @@ class Runner(BaseRunner):
     def may_exchange(self, staged: BaseRunner) -> bool:
         if staged._has_started or self.spec.adapters or staged.spec.adapters or self._layout != staged._layout:
             return False
-        sent = [isinstance(each.spec.weights.source, Sent) for each in (self, staged)]
+        sources, drafts = [self.spec.weights.source, staged.spec.weights.source], _draft_sources(self, staged)
+        sent = [isinstance(source, Sent) for source in sources + drafts]
         return any(sent) if self._offloader else all(sent)  # a CPU may map any other weights read-only
 
-    @property
-    def _models(self) -> list[Model]:
-        return [self._model, self._draft.model] if self._draft else [self._model]
+    def _models_unlike(self, other: BaseRunner) -> list[Model]:
+        """Lists the model, and its draft model unless the other runner has the same one."""
+        draft = self._draft if _draft_sources(self, other) else None
+        return [self._model, draft.model] if draft else [self._model]
 
     @property
     def _caches(self) -> list[LayerCache]:
@@ -470,6 +472,12 @@ def _layout(spec: ReplicaSpec) -> ReplicaSpec:
     """Returns what is left of a spec without its sources, adapters and threads."""
     weights, draft = replace(spec.weights, source=Dummy()), spec.draft and _layout(spec.draft)
     return replace(spec, weights=weights, draft=draft, adapters=(), threads=1, spin=False)
+
+
+def _draft_sources(*runners: BaseRunner) -> list[Source | None]:
+    """Lists the sources of two runners' draft models, if they differ."""
+    sources = [each.spec.draft.weights.source if each.spec.draft else None for each in runners]
+    return [] if sources[0] == sources[1] else sources
 
 
 def _with_weights_of(spec: ReplicaSpec, other: ReplicaSpec) -> ReplicaSpec:

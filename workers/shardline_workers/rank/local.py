@@ -18,7 +18,6 @@ from torch import Tensor
 from shardline_core.errors import SetupError
 from shardline_kernels.ops import Batch
 from shardline_kernels.sampling import Sampler
-from shardline_workers.checkpoints.host_memory import trim_heap
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.pooler import Pooler
@@ -114,7 +113,6 @@ class LocalReplica:
         finally:
             self._call_shards(LocalShard.discard)
             self._rendezvous.pop(1 if self.runners[0].group is group else 0).close()
-            trim_heap()
 
     def swap(self) -> None:
         """Runs the staged weights, or else raises and runs the old ones. Either way it needs a new engine."""

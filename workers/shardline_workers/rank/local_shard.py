@@ -5,6 +5,7 @@ from multiprocessing.connection import Connection, wait
 
 from shardline_core.errors import SetupError
 from shardline_kernels.gpu import local_gpu_ids, select_gpu
+from shardline_workers.checkpoints.host_memory import trim_heap
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.spec import ReplicaSpec
@@ -56,6 +57,10 @@ class LocalShard:
         standby, self._standby = self._standby, None
         if standby:
             standby.close()
+            # Only transformers' modules may hold cycles, and a collection would walk all of the trainer's objects too.
+            architecture = standby.spec.weights.architecture
+            del standby
+            trim_heap(collect=architecture.model_impl != "shardline" or bool(architecture.vision))
 
     def close(self) -> None:
         self.discard()

@@ -144,6 +144,7 @@ class ShardStatus(Struct, frozen=True):
     budget: GpuBudget | None = None
     unusable: dict[str, str] = {}  # why adapters could not be loaded with it, by id
     window_cache_tokens: int = 0
+    in_place: bool = False  # it took its weights in place, and so has the KV cache and the recording of earlier ones
 
 
 class Staged(Struct, frozen=True):
@@ -155,6 +156,7 @@ class Staged(Struct, frozen=True):
     peak_bytes: int  # the process's peak private memory during the load
     growth_bytes: int  # how far the peak was above the level before the load
     unusable: dict[str, str] = {}  # why adapters could not be loaded with the new shard, by id
+    in_place: bool = False  # the running shard can take these weights, and so keep its KV cache and its recording
 
 
 class Held(Struct, frozen=True):

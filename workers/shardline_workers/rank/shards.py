@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
 from shardline_workers.checkpoints.host_memory import PeakMemory, available_bytes, private_bytes, trim_heap
@@ -99,7 +101,8 @@ class Shards:
             group = open_group(order.spec, self._rank, order.rendezvous_uri, self._host)
             runner = runner_class(order.spec)(order.spec, group, on_progress, staged=not order.direct)
         seconds = time.perf_counter() - began
-        if not order.direct and not (self.current and self.current.may_exchange(runner)):
+        in_place = bool(self.current and self.current.may_exchange(runner))
+        if not (order.direct or in_place):
             runner.precompile(1, job.on_progress)  # on one thread, since the steps need the GIL too
         with self._lock:  # an abort comes before its `discard`, so nothing is staged after that
             if job.aborted.is_set():
@@ -107,7 +110,8 @@ class Shards:
                 raise CancelledError
             self._held[order.epoch], self._staged_as[runner] = runner, order.epoch
         trim_heap()
-        return Staged(self.status(), read, seconds, peak.bytes, peak.bytes - peak.before, runner.unusable_adapters)
+        growth = peak.bytes - peak.before
+        return Staged(self.status(), read, seconds, peak.bytes, growth, runner.unusable_adapters, in_place)
 
     def swap(self, epoch: int | None, overlap: bool = False) -> None:
         """Makes a shard current, even if it raises. Without `overlap`, the others first give up their devices."""
@@ -186,7 +190,8 @@ class Shards:
             return ShardStatus(held)
         spec, name, unusable = runner.spec, runner.backend_name, dict(runner.unusable_adapters)
         tokens, windows = spec.context_tokens, spec.blocks.window * BLOCK_TOKENS
-        return ShardStatus(held, runner.device, name, spec.threads, tokens, runner.budget, unusable, windows)
+        status = ShardStatus(held, runner.device, name, spec.threads, tokens, runner.budget, unusable, windows)
+        return replace(status, in_place=self._held.get(self._staged_as[runner]) is not runner)
 
     def holdings(self) -> Held:
         with self._lock:

@@ -1,5 +1,6 @@
 """Defines the forward pass of latent attention and its indexer, in the absorbed form that the ops describe."""
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -46,7 +47,8 @@ class LatentAttention:
         self._kv_norm = layers.norm(f"{name}.kv_a_layernorm", NORM_EPS, Axis(spec.kv_rank))
         query_axis = Axis(spec.query_rank)
         self._query_norm = layers.norm(f"{name}.q_a_layernorm", NORM_EPS, query_axis) if spec.query_rank else None
-        self._absorb, self._values = (layers.derive(expand, each) for each in (self._key_weights, self._value_weights))
+        self._absorb = layers.derive(expand, partial(_key_weights, spec, self._heads))
+        self._values = layers.derive(expand, partial(_value_weights, spec, self._heads))
         self._indexer = spec.indexer and Indexer(prefix, spec.indexer, linears[4:], keys[0], self._rope, layers)
         self._count = min(spec.picked, shard.architecture.max_positions)
         # The latest picks of each pass, since one may be compiled on another thread while steps run.
@@ -70,12 +72,14 @@ class LatentAttention:
     def _rotation(self, first: int) -> Rotation:
         return Rotation(self._rope, first, self._spec.rope.interleaved)
 
-    def _key_weights(self, kv_b: Tensor) -> Tensor:
-        return stack_heads(self._by_head(kv_b)[:, : self._spec.key_dim].mT)
 
-    def _value_weights(self, kv_b: Tensor) -> Tensor:
-        return stack_heads(self._by_head(kv_b)[:, self._spec.key_dim :])
+def _key_weights(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+    return stack_heads(_by_head(spec, heads, kv_b)[:, : spec.key_dim].mT)
 
-    def _by_head(self, kv_b: Tensor) -> Tensor:
-        spec = self._spec
-        return kv_b.reshape(self._heads, spec.key_dim + spec.value_dim, spec.kv_rank)
+
+def _value_weights(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+    return stack_heads(_by_head(spec, heads, kv_b)[:, spec.key_dim :])
+
+
+def _by_head(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+    return kv_b.reshape(heads, spec.key_dim + spec.value_dim, spec.kv_rank)
