@@ -122,3 +122,13 @@ def test_adapters_and_a_draft_of_the_model_itself_follow_an_update(model, traine
         assert llm._replica.spec.draft.weights.source == llm._replica.spec.weights.source
         with LLM(trainer.save(tmp_path / "last"), **settings) as fresh:
             assert answer(llm) != answer(llm, model="tuned") == answer(fresh, model="tuned")
+
+
+def test_a_draft_model_in_the_start_cache_is_not_written_to(model, trainer, tmp_path):
+    with LLM(model, speculate=str(model), threads=1) as llm:
+        llm.update_weights(trainer.step())
+        runners = llm._replica.runners
+        llm.update_weights(trainer.step())
+        assert llm._replica.runners == runners and llm._replica.spec.draft
+        with LLM(trainer.save(tmp_path), threads=1) as fresh:
+            assert answer(llm) == answer(fresh)

@@ -110,6 +110,25 @@ def test_an_open_request_continues_under_new_weights_and_after_a_rollback(server
     assert [each[1] for each in seen] == pytest.approx(wanted, abs=1e-4)
 
 
+def test_an_update_spares_the_weights_of_an_open_request_unless_it_is_to_continue(server, models):
+    def update(model, **change):
+        done = server.admin.update_weights(model.named_parameters(), **change)
+        return done.version, done.results[0]["in_place"]
+
+    first, _ = update(models[1])
+    with complete(server, max_tokens=100_000, stream=True) as stream:
+        second, in_place = update(models[0], in_flight="continue")
+        assert in_place
+        tokens, seen = drawn(stream), []
+        while not seen or seen[-1][2] != second:
+            seen.append(next(tokens))
+        assert not update(models[0])[1]
+        assert [each["version"] for each in server.status()["retired"]] == [second]
+    assert seen[0][2] == first
+    wanted = expected(models[0], PROMPT, [each[0] for each in seen])[-1]
+    assert seen[-1][1] == pytest.approx(wanted, abs=1e-4)
+
+
 def test_prime_rls_calls_generate_score_and_load_a_folder(server, models):
     def check(model):
         sampling = {"temperature": 0.7, "max_tokens": 6, "logprobs": 1, "prompt_logprobs": 1, "ignore_eos": True}

@@ -15,7 +15,7 @@ from tiny import write_servable_model
 from traffic import Traffic, ask, fresh_answers
 from updates import Trainer
 
-UP = "model.layers.1.mlp.up_proj.weight"
+UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,10 @@ def expected(trainer, tmp_path):
 def post(server, query="", **options):
     headers = {"Authorization": f"Bearer {server.admin_key}"}
     return requests.post(f"{server.url}/admin/weights?wait=true{query}", headers=headers, **options)
+
+
+def in_place(operation):
+    return all(row["in_place"] for row in operation.results)
 
 
 def updates_in_memory(server):
@@ -121,9 +125,9 @@ def test_only_the_served_update_and_the_one_before_stay_in_memory(server, traine
     for _ in range(3):
         server.admin.update_weights(trainer.step())
     before = ask(server)[:2]
-    server.admin.update_weights(trainer.step())
+    assert in_place(server.admin.update_weights(trainer.step()))
     wait_until(lambda: len(updates_in_memory(server)) == 2)
-    server.admin.rollback()
+    assert in_place(server.admin.rollback())
     assert ask(server)[:2] == before
 
 
@@ -147,8 +151,13 @@ def test_an_update_outlives_every_process_and_takes_every_other_change(server, t
 
     server.admin.scale(2)
     assert server.admin.rpc("checksum").summary["checksum"]  # it fails if the replicas differ
-    server.admin.update_weights(trainer.step())
-    assert server.admin.rpc("checksum").summary["checksum"]
+    assert in_place(server.admin.update_weights(trainer.step()))
+    checksum, tensors = server.admin.rpc("checksum").summary["checksum"], dict(trainer.step())
+    with pytest.raises(OperationError, match="logits in a test step were not finite"):  # found only once it is written
+        server.admin.update_weights(tensors | {NORM: torch.full_like(tensors[NORM], 3e38)})
+    assert server.admin.rpc("checksum").summary["checksum"] == checksum
+    assert not any(each["restarts"] for each in server.status()["replicas"][1:])
+    server.admin.update_weights(tensors)
     server.admin.scale(1)
     server.admin.quantize("int4-32")
     server.admin.reshard(2)

@@ -1,10 +1,14 @@
 """A trainer's tensors replace a running replica's weights. tests/cli/test_llm_updates.py has the refusals."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 from replicas import LocalReplica, make_spec
 from shardline_core.errors import SetupError
+from tiered import Tiered, wait_for_every_copy
 from tiny import write_model
 from updates import Trainer, update
 
@@ -21,7 +25,13 @@ def answer(replica):
 def test_updates_give_the_bits_of_a_fresh_replica(tmp_path, family):
     trainer = Trainer(model := write_model(tmp_path / "first", family=family))
     with LocalReplica(None, spec := make_spec(model, tp=2)) as replica:
-        update(replica, spec, trainer.step())
+        matrices = [weakref.ref(each) for each in replica.runners[0].layers.matrices]
+        gc.disable()  # an update runs no collection, so a cycle would keep the old weights
+        try:
+            update(replica, spec, trainer.step())
+            assert not any(each() for each in matrices)
+        finally:
+            gc.enable()
         before, runners = answer(replica), replica.runners
         update(replica, spec, trainer.step())
         assert replica.runners == runners
@@ -63,6 +73,22 @@ def test_a_head_that_the_trainer_unties_is_used(tmp_path):
         assert answer(replica).tokens != tied.tokens
         update(replica, spec, trainer.model.state_dict())
         assert answer(replica) == tied
+
+
+def test_no_tier_gives_a_block_of_other_weights(tmp_path, monkeypatch):
+    wait_for_every_copy(monkeypatch)
+    trainer = Trainer(model := write_model(tmp_path / "first"))
+    with Tiered(model, 0.01, tmp_path / "store") as replica:
+        spec = replica.spec
+        for _ in range(3):
+            assert answer(replica).cached_tokens == 0
+            replica.restart()
+            assert answer(replica).cached_tokens == 32  # from the store
+            replica.stop()
+            replica.backing = None
+            update(replica, spec, trainer.step())
+        with LocalReplica(trainer.save(tmp_path / "last")) as fresh:
+            assert answer(replica) == answer(fresh)
 
 
 def test_the_eager_runner_takes_updates(tmp_path):
