@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from disks import fill, small_disk
 from saving import flip
-from serving import Server, alive, wait_until
+from serving import Server, alive, command_of, wait_until
 from shardline import LLM
 from shardline_core.storage.keys import write_new_key
 from stores import use_s3
@@ -96,6 +96,12 @@ def test_a_kill_while_writing_and_flipped_bits_change_no_answer(long_model, expe
         wait_until(lambda: first <= blocks_in(tmp_path) and all(file.read_bytes() != damaged[file] for file in first))
         assert [ask(server, seed)[0] for seed in (1, 2)] == expected[1:3]
         assert ask(server, 0) == (expected[0], TOKENS)
+
+        [lost], waiting = server.ranks(), [each for each in server.family() if "ray::RankActor" in command_of(each.pid)]
+        lost.kill()
+        wait_until(lambda: server.status()["replicas"][0]["restarts"])
+        assert ask(server, 0) == (expected[0], TOKENS)
+        assert server.ranks()[0] in waiting  # a lone replica restarts in a spare
 
         server.admin.flush_cache()
         assert not list(tmp_path.glob("shardline-kv/*"))

@@ -14,7 +14,7 @@ from shardline_cluster.model.calibration_text import CalibrationText, read_calib
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.budget import Footprint, Need, check_fit
 from shardline_cluster.sizing.nodes import Node, check_lengths, fixed_bytes
-from shardline_cluster.sizing.residency import count_spares
+from shardline_cluster.sizing.residency import count_spares, spare_ranks
 from shardline_cluster.state import NodeFault, ReplicaLimits
 from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError, quote
@@ -47,13 +47,14 @@ class FirstStates(NamedTuple):
     @property
     def early_ranks(self) -> int:
         """Counts the CPU ranks that a private Ray will start at once, with the spares."""
-        sizes = [
-            (planner.first_limits, plan.desired.spec.weights.tp)
+        models = [
+            (plan.desired.spec, planner.first_limits)
             for planner, plan in self.plans
             if planner.private and plan.desired.spec.weights.device == "cpu"
         ]
-        spares = count_spares([limits.with_prefill(1) * tp for limits, tp in sizes if not limits.least])
-        return sum(limits.with_prefill(limits.least) * tp for limits, tp in sizes) + spares
+        stopped = [spare_ranks(spec, limits) for spec, limits in models if not limits.least]
+        spares = count_spares(stopped, [spare_ranks(spec, limits) for spec, limits in models])
+        return sum(limits.with_prefill(limits.least) * spec.weights.tp for spec, limits in models) + spares
 
 
 def limits_of(settings: ServeSettings) -> ReplicaLimits:

@@ -10,7 +10,7 @@ from shardline_cluster.control.keeper import NO_RESTART
 from shardline_cluster.control.publisher import Demand, Listing, Publisher
 from shardline_cluster.replica.placement import PLACEMENT_SECONDS
 from shardline_cluster.sizing.budget import Footprint, Need
-from shardline_cluster.sizing.residency import Resident
+from shardline_cluster.sizing.residency import Resident, spare_ranks
 from shardline_cluster.state import OperationFailed, ReplicaLimits
 from shardline_core.admin.record import Progress
 from shardline_core.errors import quote
@@ -73,7 +73,10 @@ class Tenant:
 
     @property
     def is_starting(self) -> bool:
-        up = self.supervisor.monitors and not self.supervisor.asleep
+        """Says whether requests may be waiting for it to start in spare ranks, or have only just stopped waiting."""
+        supervisor = self.supervisor
+        restarts = self.publisher.has_served and spare_ranks(supervisor.desired.spec, supervisor.limits)
+        up = (self.on_demand or restarts) and supervisor.monitors and not supervisor.asleep
         return bool(up) and self._ready_since + SPARE_DELAY_SECONDS > time.monotonic()
 
     def note(self, demand: Demand) -> None:
@@ -134,6 +137,8 @@ class Tenant:
                 self._ready_since = self.last_used = now
         elif self.on_demand and free and monitors and all(each.failed_starts >= START_ATTEMPTS for each in monitors):
             self._stopping = self._stopping or asyncio.create_task(self._give_up(monitors[0].error or "it died"))
+        elif not self.on_demand:
+            self._ready_since = math.inf
         asked = (self.demand.open or self.demand.waiting) and not (supervisor.asleep or self.publisher.closed)
         wanted = self._claim | self._least * bool(asked and self.on_demand and not monitors and not self._stopping)
         wanted = wanted.beyond(self.taken)

@@ -1,4 +1,4 @@
-"""Keeps CPU rank processes started and warm, so that a model which starts on demand only has to read its weights."""
+"""Keeps CPU rank processes started and warm, so that a replica which starts in them only has to read its weights."""
 
 import asyncio
 import time

@@ -15,6 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardline_cluster.sizing.budget import Footprint, total
+from shardline_cluster.state import ReplicaLimits
+from shardline_workers.engine.spec import ReplicaSpec
 
 TURN_STARTS = 4  # a turn lasts this many times as long as the model took to start
 LEAST_TURN_SECONDS, MOST_TURN_SECONDS = 3.0, 120.0
@@ -95,8 +97,18 @@ def decide(now: float, budget: Footprint, models: Sequence[Resident]) -> Decisio
     return decision
 
 
+def spare_ranks(spec: ReplicaSpec, limits: ReplicaLimits) -> int:
+    """Counts the CPU ranks that a model must be able to start at once.
+
+    Requests wait for a model that starts on demand. Streams wait for a lone replica's restart, which is all that
+    they wait for if there is a KV store.
+    """
+    urgent = not limits.least or (spec.kv_store and limits.with_prefill(limits.least) == 1)
+    return spec.weights.tp * limits.with_prefill(1) if urgent and spec.weights.device == "cpu" else 0
+
+
 def count_spares(stopped: Sequence[int], running: Sequence[int] = ()) -> int:
-    """Returns how many spare ranks to keep, given the TP size of each CPU model that starts on demand."""
+    """Returns how many spare ranks to keep, given the `spare_ranks` of each model."""
     return max([min(sum(stopped), MOST_SPARES), *stopped, *running])
 
 
