@@ -23,7 +23,7 @@ from shardline_core.errors import SetupError
 ADMIN_KEY = "a-key-for-the-benchmark"
 TOKENS_BEFORE, TOKENS_AFTER = 16, 32  # that every stream has before the event, and gets after it
 ANSWER_TOKENS = 2000  # more than any stream is read for
-LAYOUTS = (["--replicas", "1"], ["--replicas", "2"], ["--replicas", "1", "--prefill-replicas", "1"])
+LAYOUTS = ("--replicas 1", "--prefill-replicas 1", "--prefill-seconds 0.02", "--replicas 2")
 
 tokens_flag = click.option("--tokens", default=4096, show_default=True, help="In each long prompt.")
 
@@ -129,17 +129,18 @@ def scale_down(model: str, serve_args: list[str], tokens: int, streams: int) -> 
 @serve_args_flag
 @tokens_flag
 @click.option("--streams", default=4, show_default=True)
-def split(model: str, serve_args: list[str], tokens: int, streams: int) -> None:
+@click.option("--layout", "layouts", multiple=True, default=LAYOUTS, show_default=True, help="The flags of one server.")
+def split(model: str, serve_args: list[str], tokens: int, streams: int, layouts: tuple[str, ...]) -> None:
     rows, answers = [], []
-    for layout in LAYOUTS:
-        with start_shardline(model, [*layout, *serve_args]) as server:
+    for layout in layouts:
+        with start_shardline(model, [*layout.split(), *serve_args]) as server:
             running = [Stream(server.url, seed, 32) for seed in range(1, streams + 1)]
             wait_for_all(running, TOKENS_BEFORE)
             wait_for_all([long := Stream(server.url, 0, tokens), *running], TOKENS_BEFORE, close=True)
         answers.append([stream.choices[:TOKENS_BEFORE] for stream in (*running, long)])
         gaps, wait = [each.gaps(long.sent, long.arrivals[0]) for each in running], long.arrivals[0] - long.sent
         cells = [1e3 * max(map(max, gaps)), 1e3 * max(map(statistics.median, gaps)), sum(map(len, gaps)) / wait, wait]
-        rows.append([" ".join(layout), *map(number, cells), "identical" if answers[-1] == answers[0] else "DIFFERENT"])
+        rows.append([layout, *map(number, cells), "identical" if answers[-1] == answers[0] else "DIFFERENT"])
     title = f"{model} on {machine()}: {streams} streams, while a prompt of {tokens:,} tokens is read"
     columns = ["", "longest gap ms", "slowest stream's median ms", "their tokens/s", "its first token s", "answers"]
     Table(title, columns, rows).print()
