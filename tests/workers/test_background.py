@@ -88,10 +88,13 @@ def test_the_jobs_of_two_keys_share_the_places():
     assert sorted(each.key for each in sizes) == [*"aaaabbbb"]
 
 
-def test_a_jobs_own_steps_keep_to_the_prefill_budget():
-    replica = Replica(token_cost=0.1, prefill_seconds=4)
-    replica.send(2000, background=True)
-    assert 3 < max(replica.step()[1] for _ in range(30)) <= 4
+def test_a_jobs_own_steps_keep_to_the_prefill_budget_and_are_short_while_clients_come():
+    replica = Replica(token_cost=0.2, prefill_seconds=24)
+    replica.send(20_000, background=True)
+    for _ in range(2):
+        assert max(replica.step()[1] for _ in range(8)) <= 1 + 24 / 4  # each step has a fixed cost of 1
+        assert 20 < max(replica.step()[1] for _ in range(30)) <= 24
+        replica.steps_to_first_token(replica.send())
 
 
 def test_a_job_waits_while_a_clients_grammar_is_compiled():

@@ -19,6 +19,8 @@ from shardline_workers.kv_cache.window_pool import WindowPool
 from shardline_workers.vision.encoder import ImageEncoder
 
 JOB_CACHE_TOKENS = 16 << 10  # of blocks that only one background sequence has used, on a CPU
+# A job's own steps have only this share of the prefill budget, until it has been alone for that long.
+JOB_PREFILL_SHARE, ALONE_SECONDS = 0.25, 60
 
 
 class Chunk(NamedTuple):
@@ -90,6 +92,7 @@ class Scheduler:
         self._heavy: RequestShare | None = None  # the request that this step throttles
         self._throttles: dict[RequestShare, Throttle] = {}  # of the last such request
         self._background_throttle = Throttle()
+        self._alone_seconds = 0.0  # that steps have taken since the last with an interactive sequence
         self.expecting = False  # an interactive request is about to be added, so background work must wait
         self._handed_over: list[Sequence] = []  # since the last step
         self._preemptions = 0  # for want of blocks. A sequence that only yields its place finds its blocks cached
@@ -165,6 +168,7 @@ class Scheduler:
         sizes = [(chunk.sequence, chunk.start, chunk.end - chunk.start) for chunk in chunks]
         work = sum(self.prefill_budget.work(start, size) for _, start, size in sizes)
         self.prefill_budget.observe(sum(size for _, _, size in sizes), work, seconds)
+        self._alone_seconds = self._alone_seconds + seconds if all(each.background for each, _, _ in sizes) else 0
         if self._heavy:
             throttle = self._throttles[self._heavy]
             if any(size > 1 and not self._throttled(sequence, start) for sequence, start, size in sizes):
@@ -258,7 +262,8 @@ class Scheduler:
             return
         if interactive:
             step.tokens = min(step.tokens, streams + self._background_throttle.allowance)
-        step.background, step.work = True, self.prefill_budget.allowance or 1
+        share = JOB_PREFILL_SHARE if self._alone_seconds < ALONE_SECONDS else 1
+        step.background, step.work = True, share * self.prefill_budget.allowance or 1
         self._list_running(step)
         del step.decoding[step.tokens :]
         self._take_turns(step, admitting=not step.requeued and not any(key.queued for key in interactive))
