@@ -112,7 +112,7 @@ class ScriptedController:
 
         calls = {"submit": self.queue.submit, "wait": self.queue.wait, "operations": self.queue.all}
         calls |= {"operation": self.queue.find, "cancel": self.queue.cancel, "memory": lambda _: self.memory()}
-        calls |= {"note_demand": self.demands.put_nowait}
+        calls |= {"note_demand": lambda demands, _: self.demands.put_nowait(demands)}
         return SimpleNamespace(**{name: method(call) for name, call in calls.items()})
 
 

@@ -30,6 +30,11 @@ class NameTaken(SetupError):
     """Reports that another command has started a service of that name."""
 
 
+def router_part(number: int) -> str:
+    """Names the actor of one of several routers. ROUTER is then their coordinator."""
+    return f"{ROUTER} {number}"
+
+
 def node_address() -> str:
     return str(ray.util.get_node_ip_address())
 
@@ -40,9 +45,13 @@ def was_restarted() -> bool:
         return bool(ray.get_runtime_context().was_current_actor_reconstructed)
 
 
-def service_names() -> list[str]:
+def _named_actors() -> list[tuple[str, str, str]]:
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    names = (each["name"].rpartition("/") for each in actors if each["namespace"] == NAMESPACE)
+    return [each["name"].rpartition("/") for each in actors if each["namespace"] == NAMESPACE]
+
+
+def service_names() -> list[str]:
+    names = _named_actors()
     return sorted({name for name, _, part in names if part in (ROUTER, CONTROLLER) and not name.startswith(FOREGROUND)})
 
 
@@ -122,6 +131,12 @@ class Service:
         while self.has(part) and time.monotonic() < deadline:
             time.sleep(0.05)
 
+    def end_routers(self) -> None:
+        """Ends the routers that a coordinator has started."""
+        for name, _, part in _named_actors():
+            if name == self.name and part.startswith(f"{ROUTER} "):
+                self.end(part)
+
     def free_ranks(self) -> None:
         self.end(CONTROLLER)
         end_ranks(self.label)
@@ -130,6 +145,7 @@ class Service:
     def remove(self) -> None:
         """Kills the actors and deletes the ledger. The router goes first, or it would start another controller."""
         self.end(ROUTER)
+        self.end_routers()
         self.free_ranks()
         self.forget()
 

@@ -246,6 +246,10 @@ class ServeSettings(DeploymentSettings, frozen=True, kw_only=True):
     ] = False
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Port, about("0 picks a free one.")] = 8000
+    routers: Annotated[
+        Annotated[int, Meta(ge=1, le=256)],
+        about("Router processes. They share the port, and with --host 0.0.0.0 spread over the cluster's nodes."),
+    ] = 1
     grpc_port: Annotated[Port | None, about("Serve Triton's gRPC interface here too.", default="off")] = None
     trainer_routes: Annotated[
         bool, about("Serve the routes that TRL and prime-rl call on vLLM, on a port of their own. They take no key.")

@@ -13,6 +13,7 @@ from shardline_router.fleet.shares import Shares
 from shardline_router.metrics.trace import current, current_key, followed_model
 from shardline_router.processing.defaults import RequestDefaults
 from shardline_router.processing.grammar.checker import GrammarChecker
+from shardline_router.tallies import Counting
 
 _NAMES_IN_AN_ERROR = 16
 
@@ -32,6 +33,11 @@ class Deployment:
         self.requests = Shares()  # from when their model is known until their replies have been sent
         self.body_bytes = 0  # of the large bodies that wait for a replica, or to be tokenized
         self._arrivals = 0
+
+    @property
+    def shared(self) -> dict[str, Counting]:
+        """Names what several routers count together."""
+        return {f"{self.id} {name}": each for name, each in (self.fleet.shared | {"requests": self.requests}).items()}
 
     @property
     def names(self) -> list[str]:
@@ -61,8 +67,8 @@ class Deployment:
 
     @property
     def demand(self) -> Demand:
-        waiting = self.fleet.waiting_to_start
-        return Demand(self.requests.total - waiting, waiting, self._arrivals)
+        waiting = self.fleet.waiting.own
+        return Demand(self.requests.own - waiting, waiting, self._arrivals)
 
     def follow(self, published: Publication) -> RouterReport:
         """Applies what the controller has published, and returns what the controller must know in turn."""
@@ -91,7 +97,7 @@ class Deployment:
             return "serving"
         if self.error:
             return "failed"
-        return "starting" if fleet.state.replicas or fleet.waiting_to_start or not fleet.on_demand else "idle"
+        return "starting" if fleet.state.replicas or fleet.waiting.total or not fleet.on_demand else "idle"
 
     @property
     def error(self) -> str | None:

@@ -28,6 +28,7 @@ from shardline_router.limits import (
 from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import current, current_key, in_background
 from shardline_router.pacing import with_rests
+from shardline_router.peers.peers import Peers
 from shardline_router.processing.input import TokenizedRequest
 from shardline_router.processing.pooling import PoolingProcessor
 from shardline_router.processing.prompt_images import check_takes_images
@@ -41,6 +42,7 @@ T = TypeVar("T")
 INLINE_TEXT_BYTES = 4096
 INLINE_JSON_BYTES = 32 << 10
 _INLINE_TEXTS = 32  # prompts and bad words, each of which is a call to the tokenizer
+_NEARLY_FULL = 64  # with fewer places left in a model's queues, several routers take turns to admit
 
 
 class Frontend:
@@ -53,6 +55,7 @@ class Frontend:
         self.meters = ServerMeters()
         self.keyring = Keyring(settings.api_key, settings.api_keys_file)
         self.limiter = AdmissionLimiter(self.deployments, self.keyring)
+        self.peers = Peers(self.deployments, self.keyring, self.meters, self.limiter.requests)
         self._lanes = Lanes()
         self._images = ImageLoader(settings.allowed_media_domains)
 
@@ -74,6 +77,14 @@ class Frontend:
             state = await self._start(deployment, request, name, size)
             state.held = held.pop_all()
             return state
+
+    async def take_turn(self) -> None:
+        """Waits for this router's turn among several, if a limit may refuse the request. Admit it before any await."""
+        if self.peers.linked:
+            fleets = (each.fleet for each in self.deployments.all)
+            full = any(each.capacity - each.places.sequences.total < _NEARLY_FULL for each in fleets)
+            if full or self.keyring.accounts[current_key()].is_limited:
+                await self.peers.take_turn()
 
     async def load_images(self, chat: Conversation, name: str, held: contextlib.ExitStack) -> Conversation:
         """Returns a chat that is ready to be tokenized. Its files count against the budget until `held` is closed."""
@@ -103,6 +114,7 @@ class Frontend:
                     small = len(request.prompts) <= _INLINE_TEXTS and request.characters <= INLINE_TEXT_BYTES
                     tokenized = await self.run(small, PoolingProcessor(model, request).process)
                     sequences = min(tokenized.places, fleet.capacity)  # an empty queue takes any request
+            await self.take_turn()
         background = in_background()
         account.check_start(sequences, self.sequences_of(key, background), time.monotonic(), background)
         fleet.admit(tokenized.model, sequences)
@@ -207,6 +219,11 @@ class AdmissionLimiter:
     @property
     def open_requests(self) -> int:
         return self.requests.total
+
+    @property
+    def shared(self) -> dict[str, Shares]:
+        """Names what several routers count together. Bodies fill one process's memory, so each has its own budget."""
+        return {"requests": self.requests, "interactive": self._interactive, "background": self._background}
 
     def check_open(self) -> None:
         if self.closed:

@@ -23,6 +23,7 @@ class TextLines(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         tag = f"[{request_id}] " if (request_id := _request_id(record)) else ""
+        tag += f"router {record.router}: " if hasattr(record, "router") else ""
         tag += f"{model}: " if self.shows_models and (model := _model(record)) else ""
         return f"{self.formatTime(record, '%H:%M:%S')} {tag}{record.message}"
 
@@ -38,6 +39,7 @@ class JsonLines(logging.Formatter):
             "message": record.getMessage(),
             "request_id": _request_id(record),
             "model": _model(record),
+            "router": getattr(record, "router", None),
             **getattr(record, "fields", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else record.exc_text,
         }
@@ -87,6 +89,13 @@ def log_last_error(message: str) -> None:
         logging.getLogger("shardline").critical("%s", message)
     else:
         print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+def log_attributes(record: logging.LogRecord) -> dict[str, object]:
+    """Returns what another process needs in order to log a record that has been formatted here."""
+    kept = {name: getattr(record, name) for name in ("name", "levelno", "levelname", "created", "exc_text")}
+    context = {"request_id": _request_id(record), "model": _model(record), "fields": getattr(record, "fields", {})}
+    return kept | context | {"msg": record.message.encode(errors="backslashreplace").decode()}
 
 
 def _request_id(record: logging.LogRecord) -> str | None:

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import secrets
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from shardline_cluster.control.followers import Follower
 from shardline_cluster.control.publisher import Listing, Publication
 from shardline_core.errors import ApiError, SetupError, first_line, quote, shutting_down
 from shardline_core.settings import ServeSettings
+from shardline_core.wire import SECRET_BYTES, Address
 from shardline_router.admin.autoscaling import autoscale, report_demand
 from shardline_router.admin.routes import AdminRoutes
 from shardline_router.admin.status import StatusRoutes
@@ -25,15 +28,18 @@ from shardline_router.deployments import Deployment
 from shardline_router.frontend import Frontend
 from shardline_router.limits import HEADER_SECONDS, UNREAD_SECONDS
 from shardline_router.logs import TextLines
+from shardline_router.peers.hub import Hub
 from shardline_router.protocols import openapi
 from shardline_router.protocols.anthropic.routes import AnthropicRoutes
 from shardline_router.protocols.batches.routes import BatchRoutes
 from shardline_router.protocols.cors import allow_origins, parse_origins
+from shardline_router.protocols.forwarding import StateNode, require_secret, trust_key
 from shardline_router.protocols.kserve.http import TritonRoutes
-from shardline_router.protocols.middleware import require_keys, shape_errors, trace_requests
+from shardline_router.protocols.middleware import name_router, require_keys, shape_errors, take_turns, trace_requests
 from shardline_router.protocols.openai.routes import OpenAIRoutes
 from shardline_router.protocols.pooling.routes import PoolingRoutes
 from shardline_router.protocols.responses.routes import ResponsesRoutes
+from shardline_router.tallies import Counting
 from shardline_router.tls import Tls, load_tls
 
 if TYPE_CHECKING:
@@ -48,20 +54,34 @@ _READ_BYTES = 64 << 10  # aiohttp parses a sixteenth as many chunks of a body at
 # own 5 ms would add up to tens for each reply.
 _SWITCH_SECONDS = 0.001
 _DRAIN_POLL_SECONDS = 0.02
+_LEAVE_SECONDS = 0.5
 _SHUTDOWN_SECONDS = 0.4  # aiohttp waits this long twice: for handlers to end, then for those that it cancels
 
 
 class Router:
-    """Serves every route. Call its methods on the event loop that it serves on, and give it an admin key."""
+    """Serves every route. Call its methods on the event loop that it serves on, and give it an admin key.
 
-    def __init__(self, settings: ServeSettings, controller: "ControllerActor") -> None:
+    Several routers have the numbers from 1, and their coordinator has 0. One on another node needs the `state_node`.
+    """
+
+    def __init__(
+        self,
+        settings: ServeSettings,
+        controller: "ControllerActor",
+        number: int = 0,
+        state_node: StateNode | None = None,
+    ) -> None:
         assert settings.admin_key
         self._settings, self._controller = settings, controller
+        self._several, self._state_node = settings.routers > 1, state_node
+        self.follower = Follower(number, settings.routers + self._several)
         frontend = self._frontend = Frontend(settings)
-        self.deployments = frontend.deployments
+        self.deployments, self.peers = frontend.deployments, frontend.peers
+        self.peers.number = number
+        self.hub = Hub(settings.routers, frontend.keyring) if self._several and not number else None
         self._app = web.Application(middlewares=[shape_errors, require_keys(frontend.keyring, settings.admin_key)])
         status, self._admin = StatusRoutes(frontend), AdminRoutes(settings, self.deployments, controller)
-        self._responses = ResponsesRoutes(frontend, settings)
+        self._responses = ResponsesRoutes(frontend, settings, state_node)
         self._batches = BatchRoutes(frontend, self._responses, settings)
         for group in (
             OpenAIRoutes(frontend),
@@ -76,6 +96,10 @@ class Router:
         ):
             self._app.add_routes(group.routes())
         self._app.add_routes(openapi.routes())
+        if self._several:
+            self._share(frontend.limiter.shared)
+            self._app.middlewares.extend([*([state_node.forward_files()] if state_node else []), take_turns(frontend)])
+            name_router(self._app, number)
         allow_origins(self._app, parse_origins(settings.allowed_origins))
         trace_requests(self._app, frontend.meters)  # after the others, so that it sees what they refuse
         self._app.middlewares.insert(0, note_requests)
@@ -91,15 +115,26 @@ class Router:
         self.deployments.add(deployment := Deployment(listing, published))
         self._frontend.meters.models[deployment.name] = deployment.fleet.meters
         TextLines.shows_models = self.deployments.several
+        if self._several:
+            self._share(deployment.shared)
+            deployment.defaults.vary_seeds(self.follower.number)
         deployment.follow(published)
-        self._autoscalers[deployment] = asyncio.create_task(autoscale(deployment, self._controller))
+        if not self.follower.number:
+            self._autoscalers[deployment] = asyncio.create_task(autoscale(deployment, self._controller, self.hub))
         return deployment
+
+    def _share(self, topics: Mapping[str, Counting]) -> None:
+        for topic, counting in topics.items():
+            self.peers.tallies.join(topic, counting)
 
     async def remove(self, deployment: Deployment) -> None:
         """Stops serving a model, and ends any of its requests that are still open."""
         self.deployments.remove(deployment)
         del self._frontend.meters.models[deployment.name]
-        self._autoscalers.pop(deployment).cancel()
+        if autoscaler := self._autoscalers.pop(deployment, None):
+            autoscaler.cancel()
+        for topic in deployment.shared if self._several else ():
+            self.peers.tallies.leave(topic)
         message = f"An operator removed the model {quote(deployment.name)} before the reply was complete."
         await deployment.fleet.close(ApiError(503, "forced_change", message))
 
@@ -112,18 +147,30 @@ class Router:
         """Serves on sockets that are already listening. Add the first models before it."""
         tls = load_tls(self._settings)
         if grpc_sockets:
-            self._grpc = load_grpc()(self._frontend)
+            self._grpc = load_grpc()(self._frontend, shared_port=self._several)
             await self._grpc.start(grpc_sockets, tls)
         logger.addFilter(_is_not_malformed_http)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._tasks = [
-            asyncio.create_task(report_demand(self.deployments, self._controller)),
+            asyncio.create_task(report_demand(self.deployments, self._controller, self.follower)),
             asyncio.create_task(self._frontend.keyring.follow_file()),
         ]
-        self._batches.jobs.start()
+        if not self._state_node:
+            self._batches.jobs.start()
         await self._listen(self._app, sockets, tls)
         if trainer_sockets:
             await self._listen(self._trainer.application(), trainer_sockets, tls)
+
+    async def coordinate(self, host: str) -> tuple[Address, Address]:
+        """Opens the coordinator's two private ports: the hub's, and the state folder's for routers on other nodes."""
+        assert self.hub
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        state = Address(host, listener.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
+        checks = [require_secret(state.secret), trust_key(self._frontend.keyring), take_turns(self._frontend)]
+        app = web.Application(middlewares=[note_requests, shape_errors, *checks])
+        app.add_routes([*self._batches.routes(), self._responses.store_route()])
+        await self._listen(app, [listener], None)
+        return await self.hub.start(host), state
 
     async def _listen(self, app: web.Application, sockets: Sequence[socket.socket], tls: Tls | None) -> None:
         self._runners.append(
@@ -151,17 +198,27 @@ class Router:
         limiter, deadline = self._frontend.limiter, time.monotonic() + seconds
         limiter.closed = True
         await self._batches.jobs.stop()  # the next router goes on with them
-        if count := limiter.open_requests:
-            logger.info("Waiting up to %g s for %d open request(s). Signal again to end them", seconds, count)
-        else:
-            logger.info("Stopping")
+        if not self.follower.number:  # the coordinator speaks for the other routers
+            waiting = (
+                f"Waiting up to {seconds:g} s for {limiter.open_requests} open request(s). Signal again to end them"
+            )
+            logger.info(waiting if limiter.open_requests else "Stopping")
         while self._has_requests_to_finish() and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
+    async def leave(self, seconds: float) -> None:
+        """Drains one of several routers. It first stops listening, so that the others get its clients."""
+        for listener in self._listeners:
+            listener.close()
+        await asyncio.sleep(_LEAVE_SECONDS)  # for the requests of the connections that it has just accepted
+        for server in filter(None, (each.server for each in self._runners)):
+            server.pre_shutdown()  # closes each connection once it has no open request
+        await self.drain(seconds)
+
     def _has_requests_to_finish(self) -> bool:
         down = [each for each in self.deployments.all if not each.fleet.healthy or each.fleet.published.paused]
-        stuck = sum(each.requests.total for each in down)
-        return len(down) < len(self.deployments.all) and self._frontend.limiter.open_requests > stuck
+        stuck = sum(each.requests.own for each in down)
+        return len(down) < len(self.deployments.all) and self._frontend.limiter.requests.own > stuck
 
     async def close(self) -> None:
         """Ends open requests with an error and stops listening, within about a second."""
@@ -175,6 +232,7 @@ class Router:
             listener.close()
         closing = [runner.cleanup() for runner in self._runners]
         closing += [self._grpc.close(_SHUTDOWN_SECONDS)] if self._grpc else []
+        closing += [self._state_node.close()] if self._state_node else []
         self._runners, self._grpc = [], None
         await asyncio.gather(*closing)
         self._responses.close()

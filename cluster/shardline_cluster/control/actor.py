@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from shardline_cluster.blocking import off_loop
 from shardline_cluster.control.deployments import Deployments
+from shardline_cluster.control.followers import Follower
 from shardline_cluster.control.publisher import Catalog, Demand, Publication, RouterReport
 from shardline_cluster.liveness import NODE_LOST, register_actor, watch_actor
 from shardline_cluster.priority import restore_priority
@@ -23,12 +24,12 @@ from shardline_core.errors import SetupError, first_line
 
 logger = logging.getLogger("shardline_cluster.cluster")  # the name that operators' log filters know
 
-MOST_CALLS = 10_000  # at once: a long poll for each deployment, and every wait for an operation
+MOST_CALLS = 100_000  # at once: a long poll for each deployment and router, and every wait for an operation
 SOURCE_VARIABLES = ("HF_", "HUGGING", "AWS_", "S3_", "SHARDLINE_STORAGE_")
 
 
 class ControllerActor:
-    """Serves a router's calls. Ray restarts the actor when it dies, and retries the calls that were open.
+    """Serves the routers' calls. Ray restarts the actor when it dies, and retries the calls that were open.
 
     The ranks go on serving meanwhile, and the restarted actor adopts them from the ledger.
     """
@@ -54,19 +55,19 @@ class ControllerActor:
             self._watching = asyncio.create_task(watch_actor(service, ROUTER))
 
     @ray.method
-    async def catalog(self, seen: int) -> Catalog:
+    async def catalog(self, seen: int, router: Follower) -> Catalog:
         if not seen:  # a new router, which --replace may have started from another shell and with other settings
             self._enter_shell()
             self._deployments.adopt_settings()
-        return await self._deployments.catalog.watch(seen)
+        return await self._deployments.catalog.watch(seen, router)
 
     @ray.method
-    async def watch(self, deployment_id: str, report: RouterReport) -> Publication | None:
-        return await self._deployments.watch(deployment_id, report)
+    async def watch(self, deployment_id: str, report: RouterReport, router: Follower) -> Publication | None:
+        return await self._deployments.watch(deployment_id, report, router)
 
     @ray.method
-    async def note_demand(self, demands: dict[str, Demand]) -> None:
-        self._deployments.note_demand(demands)
+    async def note_demand(self, demands: dict[str, Demand], router: Follower) -> None:
+        self._deployments.note_demand(demands, router)
 
     @ray.method
     async def note_serving(self) -> None:
@@ -130,18 +131,18 @@ def find_or_start_controller(service: Service, folder: str, environment: dict[st
     return handle
 
 
-async def next_catalog(controller: ControllerActor, service: Service, seen: int) -> Catalog:
+async def next_catalog(controller: ControllerActor, service: Service, seen: int, router: Follower) -> Catalog:
     """Long-polls the controller. Raises SetupError if Ray will not restart it."""
     async with _explaining_loss(service):
-        return await controller.catalog.remote(seen)
+        return await controller.catalog.remote(seen, router)
 
 
 async def next_publication(
-    controller: ControllerActor, service: Service, deployment_id: str, report: RouterReport
+    controller: ControllerActor, service: Service, deployment_id: str, report: RouterReport, router: Follower
 ) -> Publication | None:
     """Long-polls the controller for one deployment, as `next_catalog` does. It gives None once that is removed."""
     async with _explaining_loss(service):
-        return await controller.watch.remote(deployment_id, report)
+        return await controller.watch.remote(deployment_id, report, router)
 
 
 @contextlib.asynccontextmanager

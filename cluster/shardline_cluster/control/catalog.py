@@ -1,4 +1,4 @@
-"""Tells the router which deployments there are, and forwards the controller's log lines to it. It imports no Ray."""
+"""Tells the routers which deployments there are, and forwards the controller's log to one. It imports no Ray."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from shardline_cluster.control.followers import Follower, Followers
 from shardline_cluster.control.publisher import Catalog, Listing
 from shardline_cluster.revision import Revision
 
@@ -26,24 +27,23 @@ def logging_about(listing: Listing) -> Iterator[None]:
 
 
 class CatalogPublisher(logging.Handler):
-    """Answers the router's long poll for the catalog. It is also the controller's log handler."""
+    """Answers the routers' long polls for the catalog. It is also the controller's log handler."""
 
     def __init__(self, has_served: bool) -> None:
         super().__init__()
         self.revision, self.has_served = Revision(), has_served
         self._listings: dict[str, Listing] = {}
-        self._seen, self._reports = 0, Revision()
+        self._routers = Followers[None]()
         self._logs: deque[tuple[int, logging.LogRecord]] = deque(maxlen=KEPT_LOG_LINES)
         self._loop = asyncio.get_running_loop()
 
-    async def watch(self, seen: int) -> Catalog:
-        """Waits for a revision that the router has not seen."""
-        self._seen = seen
-        self._reports.advance()
-        while self._logs and self._logs[0][0] <= seen:
+    async def watch(self, seen: int, router: Follower) -> Catalog:
+        """Waits for a revision that a router has not seen. Only number 0 gets the log."""
+        self._routers.note(router, seen, None)
+        while not router.number and self._logs and self._logs[0][0] <= seen:
             self._logs.popleft()
         await self.revision.until(lambda: self.revision.number > seen)
-        logs = tuple(record for _, record in self._logs)
+        logs = () if router.number else tuple(record for _, record in self._logs)
         return Catalog(self.revision.number, tuple(self._listings.values()), self.has_served, logs)
 
     def list(self, *listings: Listing) -> None:
@@ -51,9 +51,8 @@ class CatalogPublisher(logging.Handler):
         self.revision.advance()
 
     async def sync(self) -> None:
-        """Waits until the router has applied the present catalog."""
-        wanted = self.revision.number
-        await self._reports.until(lambda: self._seen >= wanted)
+        """Waits until every router has applied the present catalog."""
+        await self._routers.until_seen(self.revision.number)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.format(record)  # which turns its arguments and traceback, that may not pickle, into text

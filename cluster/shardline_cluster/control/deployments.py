@@ -1,6 +1,7 @@
 """Holds a server's deployments: it finds the one that a command is for, and adds and removes them."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from shardline_cluster.control.catalog import CatalogPublisher, logging_about
 from shardline_cluster.control.controller import Controller
 from shardline_cluster.control.cores import CoreSharing
 from shardline_cluster.control.desired import DesiredState, Outcome, Roster, ServerState, listings
+from shardline_cluster.control.followers import ABSENT_SECONDS, Follower
 from shardline_cluster.control.host import Host
 from shardline_cluster.control.operations import OperationQueue
 from shardline_cluster.control.packing import Packer
@@ -61,6 +63,7 @@ class Deployments(OperationRecord):
         self._all: dict[str, Deployment] = {}  # by id, with those that are being added
         self._adding: dict[str, Listing] = {}  # whose names are taken, from the submission on
         self._planning: dict[str, Progress] = {}
+        self._demands: dict[int, tuple[float, dict[str, Demand]]] = {}  # by router, with when it reported them
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
 
     def start(self) -> None:
@@ -91,16 +94,19 @@ class Deployments(OperationRecord):
             self._all[listing.id].controller.tenant.listing = listing
         self._publish()
 
-    async def watch(self, deployment_id: str, report: RouterReport) -> Publication | None:
-        """Answers the router's long poll for one deployment, with None once that has been removed."""
+    async def watch(self, deployment_id: str, report: RouterReport, router: Follower) -> Publication | None:
+        """Answers a router's long poll for one deployment, with None once that has been removed."""
         if deployment_id not in self._roster:
             return None
-        published = await self._all[deployment_id].controller.publisher.watch(report)
+        published = await self._all[deployment_id].controller.publisher.watch(report, router)
         return published if deployment_id in self._roster else None
 
-    def note_demand(self, demands: dict[str, Demand]) -> None:
+    def note_demand(self, demands: dict[str, Demand], router: Follower) -> None:
+        """Gives each model the sum of what the routers have lately reported."""
+        self._demands[router.number] = (now := time.monotonic()), demands
+        recent = [each for at, each in self._demands.values() if now - at < ABSENT_SECONDS]
         for key in demands.keys() & self._host.tenants.keys():
-            self._host.tenants[key].note(demands[key])
+            self._host.tenants[key].note(Demand.of_all([each[key] for each in recent if key in each]))
         self._host.review_soon()
 
     async def note_serving(self) -> None:

@@ -1,15 +1,17 @@
-"""Carries state from the controller to the router, and the router's reports back. It imports no Ray."""
+"""Carries state from the controller to the routers, and their reports back. It imports no Ray."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
-from shardline_cluster.revision import Revision
+from shardline_cluster.control.followers import LONE, Follower, Followers
 from shardline_cluster.state import ClusterState
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
@@ -43,6 +45,10 @@ class Demand(Struct, frozen=True):
     waiting: int = 0  # those that wait for a replica to start, or for `Publication.held` to end
     total: int = 0  # all that have arrived, so that one which came and went between two reports counts as a use
 
+    @classmethod
+    def of_all(cls, demands: Collection["Demand"]) -> "Demand":
+        return cls(*map(sum, zip(*map(astuple, demands), strict=True)))
+
 
 class Publication(Struct, frozen=True, kw_only=True):
     """Holds all that the router needs to know of one deployment, as of one revision."""
@@ -72,25 +78,38 @@ class RouterReport(Struct, frozen=True):
     handing_over: frozenset[str] = frozenset()  # the leaving replicas that sequences still run on or fetch from
     demand: Demand = Demand()  # counted after the publication was applied
 
+    @classmethod
+    def of_all(cls, reports: Collection["RouterReport"]) -> "RouterReport":
+        """Merges several routers' reports into the one that a lone router would have made."""
+        epochs = Counter[int]()
+        for each in reports:
+            epochs.update(each.epochs)
+        return cls(
+            seen=min(each.seen for each in reports),
+            stranded=frozenset(epoch for each in reports for epoch in each.stranded),
+            unlisted_adapters=frozenset(adapter for each in reports for adapter in each.unlisted_adapters),
+            epochs=dict(epochs),
+            handing_over=frozenset(replica for each in reports for replica in each.handing_over),
+            demand=Demand.of_all([each.demand for each in reports]),
+        )
+
 
 class Publisher:
-    """Answers the router's long poll for one deployment."""
+    """Answers the routers' long polls for one deployment."""
 
     def __init__(self, supervisor: "Supervisor") -> None:
         self.supervisor, self.revision = supervisor, supervisor.revision
-        self._report = RouterReport()
+        self._routers = Followers[RouterReport]()
         self.has_served = self.busy = self.changing = self._evicting = False
         self.held = self.closed = self.paused = False
         self.continue_on = 0
         self.operation = self.start_error = ""
         self._models: tuple[ServedModel, ...] = ()
         self._models_revision = 0
-        self._reports = Revision()
 
-    async def watch(self, report: RouterReport) -> Publication:
-        """Takes the router's report, and waits for a revision that it has not seen."""
-        self._report = report
-        self._reports.advance()
+    async def watch(self, report: RouterReport, router: Follower = LONE) -> Publication:
+        """Takes a router's report, and waits for a revision that it has not seen."""
+        self._routers.note(router, report.seen, report)
         await self.revision.until(lambda: self.revision.number > report.seen)
         return Publication(
             state=self.supervisor.describe(),
@@ -109,11 +128,9 @@ class Publisher:
         )
 
     async def sync(self) -> RouterReport:
-        """Waits until the router has applied the present state, and returns its report from then."""
+        """Waits until every router has applied the present state, and returns their merged reports from then."""
         self.revision.advance()
-        wanted = self.revision.number
-        await self._reports.until(lambda: self._report.seen >= wanted)
-        return self._report
+        return RouterReport.of_all(await self._routers.until_seen(self.revision.number))
 
     def list_models(self, *models: ServedModel) -> None:
         self.revision.advance()

@@ -5,11 +5,13 @@ import contextlib
 import time
 from typing import TYPE_CHECKING
 
+from shardline_cluster.control.followers import Follower
 from shardline_cluster.control.publisher import Demand
 from shardline_core.admin.commands import Autoscale, Submission
 from shardline_core.errors import ApiError
 from shardline_router.deployments import Deployment, Deployments
 from shardline_router.fleet.autoscaler import Autoscaler
+from shardline_router.peers.hub import Hub
 
 if TYPE_CHECKING:  # it imports Ray
     from shardline_cluster.control.actor import ControllerActor
@@ -18,7 +20,7 @@ TICK_SECONDS = 1.0
 DEMAND_SECONDS = 0.1
 
 
-async def autoscale(deployment: Deployment, controller: "ControllerActor") -> None:
+async def autoscale(deployment: Deployment, controller: "ControllerActor", hub: Hub | None) -> None:
     """Scales one model until it is cancelled. It waits out an operator's changes, which cause queues themselves.
 
     Starting the first replica and stopping the last are left to the controller, since they depend on other models.
@@ -33,7 +35,7 @@ async def autoscale(deployment: Deployment, controller: "ControllerActor") -> No
             continue
         if fleet.published.paused:  # its replicas are idle whatever the load
             continue
-        load = fleet.measure_load()
+        load = fleet.measure_load(hub.pressure(deployment.id) if hub else ())
         wanted = state.limits.clamp(autoscaler.decide(time.monotonic(), load))
         if wanted != load.replicas:
             command = Autoscale(
@@ -47,7 +49,7 @@ async def autoscale(deployment: Deployment, controller: "ControllerActor") -> No
                 await controller.submit.remote(Submission(command, "autoscaler"))
 
 
-async def report_demand(deployments: Deployments, controller: "ControllerActor") -> None:
+async def report_demand(deployments: Deployments, controller: "ControllerActor", router: Follower) -> None:
     """Tells the controller which models have requests, so that it can start them and move cores to them.
 
     A model's first request is reported at once, and any other change within DEMAND_SECONDS. The report is repeated
@@ -66,7 +68,7 @@ async def report_demand(deployments: Deployments, controller: "ControllerActor")
         urgent = any(_has_begun(each, told.get(name, Demand())) for name, each in demand.items())
         if urgent or age >= (TICK_SECONDS if demand == told else DEMAND_SECONDS):
             told, last_told = demand, time.monotonic()
-            await controller.note_demand.remote(demand)
+            await controller.note_demand.remote(demand, router)
 
 
 def _has_begun(now: Demand, before: Demand) -> bool:

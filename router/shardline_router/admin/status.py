@@ -13,6 +13,7 @@ from shardline_router.deployments import Deployment
 from shardline_router.fleet.fleet import Fleet
 from shardline_router.frontend import Frontend
 from shardline_router.metrics.exposition import CONTENT_TYPE, Exposition, KeyUsage, ModelLoad, RouterLoad
+from shardline_router.peers.totals import ModelTotals, Totals
 from shardline_router.protocols.replies import json_response
 
 
@@ -38,39 +39,43 @@ class StatusRoutes(msgspec.Struct, frozen=True):
         return json_response({"status": "ok"})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        frontend, deployments = self.frontend, self.frontend.deployments
-        models = {each.name: _model_load(each) for each in deployments.all}
-        keys = {(model, key): usage for key in self._key_names() for model, usage in self._key_usage(key).items()}
-        router = RouterLoad(frontend.limiter.open_requests, frontend.limiter.closed, frontend.keyring.fault is not None)
-        exposition = Exposition(models, frontend.meters, router, keys, deployments.several)
-        text = await asyncio.to_thread(generate_latest, exposition)
+        frontend, deployments, totals = self.frontend, self.frontend.deployments, await self.frontend.peers.totals()
+        models = {each.name: _model_load(each, totals.of(each.id)) for each in deployments.all}
+        counts = {each.name: totals.of(each.id).meters for each in deployments.all} | {"": totals.unnamed}
+        usage = {key: self._key_usage(key, totals) for key in self._key_names()}
+        keys = {(model, key): used for key, each in usage.items() for model, used in each.items()}
+        limiter, fault = frontend.limiter, frontend.keyring.fault is not None
+        router = RouterLoad(limiter.open_requests, limiter.closed, fault, totals.routers)
+        text = await asyncio.to_thread(generate_latest, Exposition(models, counts, router, keys, deployments.several))
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_response(self.describe(request.query.get("model", "")))
+        return json_response(self.describe(await self.frontend.peers.totals(), request.query.get("model", "")))
 
     async def _models(self, _: web.Request) -> web.Response:
-        return json_response({"models": list(map(_describe_model, self.frontend.deployments.all))})
+        totals = await self.frontend.peers.totals()
+        return json_response({"models": [_describe_model(each, totals) for each in self.frontend.deployments.all]})
 
-    def describe(self, name: str = "") -> dict[str, object]:
+    def describe(self, totals: Totals, name: str = "") -> dict[str, object]:
         """Returns the body of /admin/status. Its top level describes the named model, or else the first."""
         frontend = self.frontend
-        models = {each: _describe_model(each) for each in frontend.deployments.all}
-        totals = {key: map(sum, zip(*self._key_usage(key).values(), strict=True)) for key in self._key_names()}
+        models = {each: _describe_model(each, totals) for each in frontend.deployments.all}
+        keys = {key: map(sum, zip(*self._key_usage(key, totals).values(), strict=True)) for key in self._key_names()}
         return models[frontend.deployments.find(name)] | {
             "open_requests": frontend.limiter.open_requests,
             "stopping": frontend.limiter.closed,
-            "keys": [{"name": key, **KeyUsage(*total)._asdict()} for key, total in totals.items()],
+            "keys": [{"name": key, **KeyUsage(*total)._asdict()} for key, total in keys.items()],
             "keys_file_fault": frontend.keyring.fault,
+            "routers": totals.routers,
             "models": list(models.values()),
         }
 
     def _key_names(self) -> list[str]:
         return list(filter(None, self.frontend.keyring.accounts))
 
-    def _key_usage(self, key: str) -> dict[str, KeyUsage]:
+    def _key_usage(self, key: str, totals: Totals) -> dict[str, KeyUsage]:
         """Returns a key's use of each model that it has used. Requests that have yet to name one are under ""."""
-        usage = {model: KeyUsage(*astuple(each)) for model, each in self.frontend.keyring.accounts[key].tokens.items()}
+        usage = {model: KeyUsage(*astuple(each)) for model, each in totals.tokens.get(key, {}).items()}
         unnamed = self.frontend.limiter.requests.held[key]
         for each in self.frontend.deployments.all:
             if requests := each.requests.held[key]:
@@ -80,15 +85,15 @@ class StatusRoutes(msgspec.Struct, frozen=True):
         return usage | {"": KeyUsage(open_requests=unnamed)}
 
 
-def _model_load(deployment: Deployment) -> ModelLoad:
+def _model_load(deployment: Deployment, totals: ModelTotals) -> ModelLoad:
     fleet, replicas = deployment.fleet, deployment.fleet.state.replicas
     loads, up = [fleet.load(each.id) or Load() for each in replicas], list(map(fleet.is_up, replicas))
     tiers = [fleet.tiers(each.id) for each in replicas]
-    return ModelLoad(fleet.state, loads, up, tiers, deployment.requests.total, fleet.waiting_requests)
+    return ModelLoad(fleet.state, loads, up, tiers, deployment.requests.total, fleet.waiting.total + totals.parked)
 
 
-def _describe_model(deployment: Deployment) -> dict[str, object]:
-    fleet, settings = deployment.fleet, deployment.settings
+def _describe_model(deployment: Deployment, totals: Totals) -> dict[str, object]:
+    fleet, settings, counts = deployment.fleet, deployment.settings, totals.of(deployment.id)
     return {
         "name": deployment.name,
         "model": deployment.name,
@@ -100,10 +105,10 @@ def _describe_model(deployment: Deployment) -> dict[str, object]:
         "routing": settings.routing,
         "max_queue": settings.max_queue,
         "open_requests": deployment.requests.total,
-        "waiting_requests": fleet.waiting_requests,
-        "failovers": fleet.dispatcher.failovers,
-        "handovers": fleet.dispatcher.handovers.requests,
-        "refusals": fleet.refusals,
+        "waiting_requests": fleet.waiting.total + counts.parked,
+        "failovers": counts.failovers,
+        "handovers": counts.handovers,
+        "refusals": counts.refusals,
         **asdict(fleet.state),
         "replicas": [_describe_replica(fleet, each) for each in fleet.state.replicas],
         "adapters": [

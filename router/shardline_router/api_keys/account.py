@@ -2,13 +2,17 @@
 
 import math
 from collections import defaultdict
+from typing import Literal
 
 from msgspec import Struct
 
 from shardline_core.errors import ApiError, invalid
 from shardline_router.api_keys.file import ApiKey
+from shardline_router.tallies import Tally
 
 BACKGROUND_SHARE = 0.5  # of a minute's allowance. The rest is left to the key's interactive requests
+
+Rate = Literal["requests", "tokens"]
 
 
 class RateLimited(ApiError):
@@ -36,6 +40,10 @@ class LeakyBucket:
             self._level = max(0.0, self._level - (now - self._updated) * per_minute / 60) + amount
             self._updated = now
 
+    def level(self, per_minute: int | None, now: float) -> int:
+        self.add(0, per_minute, now)
+        return round(self._level)
+
     def wait(self, per_minute: int | None, now: float, background: bool) -> float:
         """Returns the seconds until there is room for one more."""
         self.add(0, per_minute, now)
@@ -60,17 +68,36 @@ class Account:
     starts nothing until it has made up for that, and no reply is cut short.
     """
 
-    def __init__(self, key: ApiKey) -> None:
-        self.key = key
+    def __init__(self, key: ApiKey, tally: Tally | None = None) -> None:
+        self.key, self._tally = key, tally or Tally()
         self.tokens = defaultdict[str, TokenCounts](TokenCounts)  # by model
         self._requests, self._tokens = LeakyBucket(), LeakyBucket()
+
+    @property
+    def is_limited(self) -> bool:
+        key = self.key
+        return bool(key.max_open_requests or key.max_sequences or key.requests_per_minute or key.tokens_per_minute)
+
+    def levels(self, now: float) -> dict[Rate, int]:
+        """Says how much of each allowance is used up."""
+        requests = self._requests.level(self.key.requests_per_minute, now)
+        return {"requests": requests, "tokens": self._tokens.level(self.key.tokens_per_minute, now)}
+
+    def hear(self, rate: Rate, amount: int, now: float) -> None:
+        """Charges what the key has spent at another router."""
+        if rate == "requests":
+            self._requests.add(amount, self.key.requests_per_minute, now)
+        else:
+            self._tokens.add(amount, self.key.tokens_per_minute, now)
 
     def open_request(self, already_open: int, now: float, background: bool = False) -> None:
         """Charges for one request, or raises RateLimited and charges nothing."""
         self._check_rates(self._requests.wait(self.key.requests_per_minute, now, background), now, background)
         if (limit := self.key.max_open_requests) and already_open >= limit:
             raise RateLimited(self.key, f"{limit} open request(s)")
-        self._requests.add(1, self.key.requests_per_minute, now)
+        if self.key.requests_per_minute:
+            self._requests.add(1, self.key.requests_per_minute, now)
+            self._tally.tell(self.key.name, "requests", 1)
 
     def check_start(self, sequences: int, held: int, now: float, background: bool = False) -> None:
         """Raises ApiError unless the key may start that many sequences beside those that it holds."""
@@ -90,7 +117,9 @@ class Account:
         return asked if self.key.min_priority is None else max(asked, self.key.min_priority)
 
     def charge(self, tokens: int, now: float) -> None:
-        self._tokens.add(tokens, self.key.tokens_per_minute, now)
+        if self.key.tokens_per_minute:
+            self._tokens.add(tokens, self.key.tokens_per_minute, now)
+            self._tally.tell(self.key.name, "tokens", tokens)
 
     def _check_rates(self, request_wait: float, now: float, background: bool) -> None:
         """Raises RateLimited for the rate that needs the longer wait."""

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import time
 from functools import cached_property
 from hashlib import pbkdf2_hmac, sha256
 from pathlib import Path
 
 from shardline_core.errors import ApiError, SetupError
-from shardline_router.api_keys.account import Account
+from shardline_router.api_keys.account import Account, Rate
 from shardline_router.api_keys.file import ApiKey, parse_keys, read_keys_file
 from shardline_router.metrics.trace import DEFAULT_KEY
+from shardline_router.tallies import Change, Tally
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ class Keyring:
     def __init__(self, key: str | None, file: str | None = None, what: str = "API key") -> None:
         """Reads the file, or raises SetupError."""
         self._key, self._what = key, what
+        self.tally = Tally()  # of what the keys spend against their rates
         self._path = None if file is None else Path(file)
         self._names: dict[bytes, str] = {}  # by the secret's hash, so that a lookup's time says nothing of a secret
         self.accounts = {"": Account(ApiKey(name=""))}  # a removed key's stays, for its open requests and its metrics
@@ -46,6 +49,15 @@ class Keyring:
     def has(self, name: str) -> bool:
         """Says whether a request could come with that name now."""
         return name in self._names.values() if self._key is not None or self._path else not name
+
+    def levels(self) -> list[Change]:
+        """Lists what the keys have lately spent, for a router that has just started."""
+        now, accounts = time.monotonic(), self.accounts.items()
+        return [(("", name, rate), used) for name, each in accounts for rate, used in each.levels(now).items() if used]
+
+    def hear(self, name: str, rate: Rate, amount: int) -> None:
+        if account := self.accounts.get(name):
+            account.hear(rate, amount, time.monotonic())
 
     def owner(self, name: str) -> str:
         """Names a key in stored data. Every server's --api-key has the same name, so a hash is added."""
@@ -96,7 +108,7 @@ class Keyring:
             keys = keys | {self._key: entry}
         self._names = {_digest(secret): entry.name for secret, entry in keys.items()}
         for entry in keys.values():
-            self.accounts.setdefault(entry.name, Account(entry)).key = entry
+            self.accounts.setdefault(entry.name, Account(entry, self.tally)).key = entry
 
 
 def _digest(key: str) -> bytes:

@@ -1,7 +1,5 @@
 """Serves the dashboard's page, which holds no data, and under /admin the data that it shows."""
 
-import secrets
-import time
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -40,7 +38,6 @@ class DashboardRoutes:
     def __init__(self, status: StatusRoutes, controller: "ControllerActor") -> None:
         self._status = status
         self._controller = controller
-        self._started, self._boot_id = time.monotonic(), secrets.token_hex(8)
         static = files(__package__).joinpath("static").iterdir()
         self._files = {file.name: file.read_bytes() for file in static if file.name.rpartition(".")[2] in _TYPES}
 
@@ -71,15 +68,15 @@ class DashboardRoutes:
         ended = [each for each in operations if each.state != "running"][::-1]
         failed = [each for each in ended if each.error and each.error.code != CANCELLED][:_ENDED_OPERATIONS]
         ended = [each for index, each in enumerate(ended) if index < _ENDED_OPERATIONS or each in failed]
-        chosen = self._chosen(request)
-        status, meters = self._status.describe(chosen.name), chosen.fleet.meters
+        totals, chosen = await self._status.frontend.peers.totals(), self._chosen(request)
+        status, meters = self._status.describe(totals, chosen.name), totals.of(chosen.id).meters
         data = {
-            "uptime": time.monotonic() - self._started,
-            "boot_id": self._boot_id,
+            "uptime": totals.uptime,
+            "boot_id": totals.boot_id,
             "id": chosen.id,
             "deployments": status["models"],
             "models": self._status.frontend.deployments.names,
-            "refusals": meters.refusals.total(),
+            "refusals": sum(meters.refusals.values()),
             "totals": {replica: _totals(meter) for replica, meter in meters.replicas.items()},
             "operations": [replace(each, results=[], summary={}) for each in running + ended],
         }
@@ -93,7 +90,7 @@ class DashboardRoutes:
             rows = await self._controller.memory.remote(chosen.id)
         except OperationFailed as failure:
             rows = [row for row in failure.results if "result" in row]
-        data = {"uptime": time.monotonic() - self._started, "id": chosen.id, "ranks": rows}
+        data = {"uptime": (await self._status.frontend.peers.totals()).uptime, "id": chosen.id, "ranks": rows}
         return json_response(data, headers=_UNCACHED)
 
     def _chosen(self, request: web.Request) -> Deployment:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 QUEUE_SECONDS = 2.0  # a longer queue wait counts as pressure
@@ -10,6 +11,30 @@ PRESSURE_SECONDS = 3.0  # how long pressure must last before a scale-up
 CALM_QUEUE_SECONDS = 0.5
 CALM_SHARE = 0.6  # a scale-down may leave replicas with at most this share of the load that caused pressure
 LONGEST_CALM = 8  # the wait before a scale-down grows to at most this many times the usual one
+
+
+class Backlog(NamedTuple):
+    """Counts the sequences that one router, or all, have on a replica."""
+
+    interactive: int = 0
+    background: int = 0
+    queue_seconds: float = 0.0  # the longest wait of an interactive one that has yet to run
+
+    @classmethod
+    def of_all(cls, backlogs: Iterable["Backlog"]) -> "Backlog":
+        interactive, background, seconds = zip(*backlogs, strict=True)
+        return cls(sum(interactive), sum(background), max(seconds))
+
+    @property
+    def interactive_share(self) -> float:
+        return 1 - self.background / max(1, self.interactive + self.background)
+
+
+class Pressure(NamedTuple):
+    """Holds what only one router knows of a fleet's load."""
+
+    replicas: dict[str, Backlog]
+    refusals: int
 
 
 class FleetLoad(NamedTuple):

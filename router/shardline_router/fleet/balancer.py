@@ -1,6 +1,7 @@
 """Picks a replica for each prompt, by what each tier of KV holds and how busy the replicas are. It does no I/O."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Literal, NamedTuple
@@ -9,11 +10,12 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.hashing import BLOCK_TOKENS, HASH_BYTES
 from shardline_core.window import SNAPSHOT, Window, is_window_key, window_key
 from shardline_router.fleet.prefix_index import Depths, PrefixIndex
 from shardline_router.fleet.prices import Prices
 from shardline_router.fleet.shares import QueuePlaces
+from shardline_router.tallies import Tally
 
 Routing = Literal["prefix", "least-loaded", "round-robin"]
 Slots = NDArray[np.int64]
@@ -49,6 +51,7 @@ class Ticket(Struct, eq=False):
     background: bool = False  # it gives way on the replica, so it is load only to other background sequences
     peer: str = ""  # a replica that holds more of the prompt, if any does
     reused_blocks: int = 0  # the most of the prompt that any tier of any replica holds
+    coming: bytes = b""  # the blocks that other routers have been told to expect there, end to end
 
 
 class Transfer(NamedTuple):
@@ -92,6 +95,8 @@ class Balancer:
         self._state = np.zeros(8, _STATE)
         self._turn = 0
         self._undecayed = 0  # tokens stored since churn last decayed
+        self.tally = Tally()
+        self._elsewhere = defaultdict[str, Counter[str | bytes]](Counter)  # what other routers have told, by replica
 
     def add(self, replica: str) -> None:
         slot = self._slots[replica] = next(slot for slot in count() if slot not in self._names)
@@ -99,6 +104,27 @@ class Balancer:
         if slot == len(self._state):
             self._state = np.concatenate([self._state, np.zeros_like(self._state)])
         self._state[slot] = 0
+        for what, amount in self._elsewhere[replica].items():
+            self._apply(slot, what, amount)
+
+    def hear(self, replica: str, what: str | bytes, amount: int) -> None:
+        """Counts another router's load on a replica: a field of its state, or blocks that it is about to compute."""
+        told = self._elsewhere[replica]
+        if total := told.pop(what, 0) + amount:
+            told[what] = total
+        if replica in self._slots:
+            self._apply(self._slots[replica], what, amount)
+
+    def _apply(self, slot: int, what: str | bytes, amount: int) -> None:
+        if isinstance(what, str):
+            self._state[what][slot] += amount
+            return
+        blocks = [what[start : start + HASH_BYTES] for start in range(0, len(what), HASH_BYTES)] * abs(amount)
+        (self.index.expect if amount > 0 else self.index.cease_expecting)(slot, blocks)
+
+    def _count(self, replica: str, field: str, amount: int) -> None:
+        self._state[field][self._slots[replica]] += amount
+        self.tally.tell(replica, field, amount)
 
     def remove(self, replica: str) -> None:
         """Forgets a replica, whose tickets must have been released."""
@@ -140,7 +166,7 @@ class Balancer:
         background: bool = False,
     ) -> list[Ticket]:
         """Places `count` sequences of one prompt, together if any replica has room. With none, it overfills one."""
-        slots, sequences = self._among(among), self._state["background" if background else "sequences"]
+        slots, sequences = self._among(among), self._state[kind := "background" if background else "sequences"]
         tickets: list[Ticket] = []
         while wanted := count - len(tickets):
             room = self.capacity - sequences[slots]
@@ -155,12 +181,14 @@ class Balancer:
             # The first sequence's prefill, and its hold on the blocks, stand for the others'.
             uncached = 0 if background else prompt_tokens - int(self._saved(reach, 0)[slot]) * BLOCK_TOKENS
             peer, reused = self._peer(reach, slot), max(reach.store, int(reach.held.max()))
-            tickets.append(Ticket(self._names[slot], hashes, uncached, background, peer, reused))
-            tickets += [Ticket(self._names[slot], (), 0, background, peer) for _ in range(together - 1)]
+            name, coming = self._names[slot], b"".join(hashes[reach.held[slot] :]) if self.tally.shared else b""
+            tickets.append(Ticket(name, hashes, uncached, background, peer, reused, coming))
+            tickets += [Ticket(name, (), 0, background, peer) for _ in range(together - 1)]
             self.index.expect(slot, hashes)
             self._state["last_turn"][slot] = self._turn = self._turn + 1
-            self._state["prefill_tokens"][slot] += uncached
-            sequences[slot] += together
+            self._count(name, "prefill_tokens", uncached)
+            self._count(name, kind, together)
+            self.tally.tell(name, coming, bool(coming))
         return tickets
 
     def place_prefill(self, ticket: Ticket, prompt_tokens: int, among: Collection[str]) -> Ticket | None:
@@ -199,13 +227,14 @@ class Balancer:
                 return
 
     def prefilled(self, ticket: Ticket) -> None:
-        self._state["prefill_tokens"][self._slots[ticket.replica]] -= ticket.prefill_tokens
+        self._count(ticket.replica, "prefill_tokens", -ticket.prefill_tokens)
         ticket.prefill_tokens = 0
 
     def release(self, ticket: Ticket) -> None:
         self.prefilled(ticket)
-        self._state["background" if ticket.background else "sequences"][slot := self._slots[ticket.replica]] -= 1
-        self.index.cease_expecting(slot, ticket.hashes)
+        self._count(ticket.replica, "background" if ticket.background else "sequences", -1)
+        self.index.cease_expecting(self._slots[ticket.replica], ticket.hashes)
+        self.tally.tell(ticket.replica, ticket.coming, -bool(ticket.coming))
 
     def _among(self, names: Collection[str] | None) -> Slots:
         return np.fromiter(self._names if names is None else map(self._slots.__getitem__, names), np.int64)

@@ -6,6 +6,7 @@ import copy
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterable
 
 from shardline_cluster.control.publisher import Publication
 from shardline_cluster.state import ClusterState, ReplicaState, Role
@@ -14,7 +15,7 @@ from shardline_core.messages import PAUSED, Load, Tier, TierStats
 from shardline_core.served import ServedModel
 from shardline_core.settings import ServeSettings
 from shardline_core.wire import Address
-from shardline_router.fleet.autoscaler import FleetLoad
+from shardline_router.fleet.autoscaler import Backlog, FleetLoad, Pressure
 from shardline_router.fleet.balancer import Balancer
 from shardline_router.fleet.dispatch import Dispatcher, replica_lost
 from shardline_router.fleet.link import Link
@@ -22,6 +23,7 @@ from shardline_router.fleet.request_state import RequestState
 from shardline_router.fleet.shares import QueuePlaces, Shares
 from shardline_router.metrics.meters import Meters
 from shardline_router.metrics.trace import current_key
+from shardline_router.tallies import Counting
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Fleet:
         self._connectors: dict[str, tuple[Address, asyncio.Task[None]]] = {}  # each task keeps a replica linked
         self._links: dict[str, Link] = {}
         self._models = {model.epoch: model for model in published.models}
-        self._waiting = Shares()  # requests in `next_model`
+        self.waiting = Shares()  # the new requests that no replica can take yet
         self.refusals = 0  # requests refused because the replicas were full
         self.start_error = ""  # why its last start on demand failed, until a replica is up
         self._distrusted_until = 0.0
@@ -97,14 +99,10 @@ class Fleet:
         return not self.state.asleep and (self.any_up or would_start)
 
     @property
-    def waiting_to_start(self) -> int:
-        """Counts the new requests that no replica can take yet."""
-        return self._waiting.total
-
-    @property
-    def waiting_requests(self) -> int:
-        """Counts the requests that wait in the router, for a change or a pause to end or for a replica to start."""
-        return self._waiting.total + len(self.dispatcher.parked)
+    def shared(self) -> dict[str, Counting]:
+        """Names what several routers count together."""
+        queues = {"places": self.places, "background": self.background_places}
+        return {"load": self._balancer, "waiting": self.waiting, **queues}
 
     def follow(self, published: Publication) -> None:
         """Applies what the controller has published. Open requests keep the model that they were tokenized for."""
@@ -178,22 +176,27 @@ class Fleet:
     def is_up(self, replica: ReplicaState) -> bool:
         return replica.state in ("ready", "draining") and self.load(replica.id) is not None
 
-    def measure_load(self) -> FleetLoad:
-        """Sums up the load on the replicas that decode. What the prefill replicas cannot take falls to them too."""
+    def pressure(self) -> Pressure:
+        return Pressure({name: link.backlog for name, link in self._links.items() if link.sequences}, self.refusals)
+
+    def measure_load(self, others: Iterable[Pressure] = ()) -> FleetLoad:
+        """Sums up the load on the replicas that decode. What the prefill replicas cannot take falls to them too.
+
+        `others` are the other routers'. Only the interactive part of a replica's load is pressure.
+        """
         links = [link for link in self._links.values() if link.epoch != PAUSED and link.role == "decode"]
-        sequences = [round(len(link.sequences) * link.interactive_share) for link in links]
-        running = sum(
-            link.load.running if link.interactive_share == 1 else min(link.load.running, own)
-            for link, own in zip(links, sequences, strict=True)
-        )
+        pressures = [self.pressure(), *others]
+        backlogs = [Backlog.of_all(each.replicas.get(link.replica, Backlog()) for each in pressures) for link in links]
+        loads = [(link.load, backlog) for link, backlog in zip(links, backlogs, strict=True)]
+        running = sum(min(load.running, own.interactive) if own.background else load.running for load, own in loads)
         return FleetLoad(
             replicas=len(self.state.decoders),
             serving=len(links),
             running=running,
-            waiting=max(0, sum(sequences) - running),
-            queue_seconds=sum(link.queue_seconds for link in links) / max(1, len(links)),
-            kv_use=sum(link.load.kv_use * link.interactive_share for link in links),
-            refusals=self.refusals,
+            waiting=max(0, sum(each.interactive for each in backlogs) - running),
+            queue_seconds=sum(each.queue_seconds for each in backlogs) / max(1, len(links)),
+            kv_use=sum(load.kv_use * own.interactive_share for load, own in loads),
+            refusals=sum(each.refusals for each in pressures),
         )
 
     def check_room(self) -> None:
@@ -306,15 +309,15 @@ class Fleet:
         await self._wait(seconds)
 
     async def _wait(self, seconds: float | None) -> None:
-        if not self._waiting.allows(key := current_key(), 1, self.capacity):
+        if not self.waiting.allows(key := current_key(), 1, self.capacity):
             raise overloaded(f"{self.capacity} requests wait for a change or a pause to end, or for a replica to start")
-        self._waiting.add(key, 1)
+        self.waiting.add(key, 1)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._changed.wait()
         finally:
-            self._waiting.add(key, -1)
+            self.waiting.add(key, -1)
 
     async def _keep_linked(self, replica: str, role: Role, address: Address) -> None:
         failures, meter = 0, self.meters.replicas[replica]

@@ -13,6 +13,7 @@ from shardline_cluster.state import Role
 from shardline_core import wire
 from shardline_core.errors import ApiError
 from shardline_core.messages import PAUSED, CacheStats, Cancel, Command, Load, Output, Paused, Report, Submit
+from shardline_router.fleet.autoscaler import Backlog
 from shardline_router.fleet.balancer import Balancer, Ticket
 from shardline_router.fleet.prefill import Prefill
 from shardline_router.metrics.meters import Meter
@@ -74,15 +75,10 @@ class Link(asyncio.Protocol):
         return self.replica in self._dispatcher.handovers.leaving
 
     @property
-    def queue_seconds(self) -> float:
-        """Gives the longest wait of an interactive sequence that has yet to run."""
-        now, sequences = time.monotonic(), self.sequences.values()
-        return now - next((each.queued for each in sequences if each.queued and not each.ticket.background), now)
-
-    @property
-    def interactive_share(self) -> float:
-        """Gives the share of its sequences that are not in the background. Only that part of its load is pressure."""
-        return 1 - sum(each.ticket.background for each in self.sequences.values()) / max(1, len(self.sequences))
+    def backlog(self) -> Backlog:
+        now, interactive = time.monotonic(), [each for each in self.sequences.values() if not each.ticket.background]
+        longest = now - next((each.queued for each in interactive if each.queued), now)
+        return Backlog(len(interactive), len(self.sequences) - len(interactive), longest)
 
     @property
     def epochs(self) -> set[int]:

@@ -8,6 +8,8 @@ come to hold the same. Network switches share their buffers in this way, and cal
 
 from collections import Counter, defaultdict
 
+from shardline_router.tallies import Tally
+
 
 def _is_fair(own: int, total: int, limit: int) -> bool:
     """Applies the rule to what one holder, and all of them together, would hold."""
@@ -20,12 +22,19 @@ class Shares:
     def __init__(self) -> None:
         self.held = Counter[str]()
         self.total = 0
+        self.own = 0  # this router's part of the total
+        self.tally = Tally()
 
     def allows(self, key: str, amount: int, limit: int) -> bool:
         return _is_fair(self.held[key] + amount, self.total + amount, limit)
 
     def add(self, key: str, amount: int) -> None:
         """Records that a key has taken that much, or given it back if it is negative."""
+        self.own += amount
+        self.tally.tell(key, None, amount)
+        self.hear(key, None, amount)
+
+    def hear(self, key: str, _: None, amount: int) -> None:
         self.held[key] += amount
         self.total += amount
 
@@ -41,6 +50,7 @@ class QueuePlaces:
         self._max_running = max_running
         self._sizes = defaultdict[str, Counter[int]](Counter)  # by key, how many requests have each size
         self.sequences = Shares()
+        self.tally = Tally()
 
     def allows(self, key: str, count: int, capacity: int) -> bool:
         most = max(count, self._max_running)
@@ -49,9 +59,14 @@ class QueuePlaces:
 
     def resize(self, key: str, old: int, new: int) -> None:
         """Records that one request's unfinished sequences went from `old` to `new`. Either may be 0."""
-        sizes = self._sizes[key]
         for size, change in (old, -1), (new, 1):
-            sizes[size] += change
-            if not size or not sizes[size]:
-                del sizes[size]
-        self.sequences.add(key, new - old)
+            if size:
+                self.tally.tell(key, size, change)
+                self.hear(key, size, change)
+
+    def hear(self, key: str, size: int, requests: int) -> None:
+        sizes = self._sizes[key]
+        sizes[size] += requests
+        if not sizes[size]:
+            del sizes[size]
+        self.sequences.hear(key, None, size * requests)

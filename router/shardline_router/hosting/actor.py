@@ -1,4 +1,4 @@
-"""Holds the Ray actor around a detached router. Ray restarts it with the same launch whenever it ends."""
+"""Holds the Ray actor around a detached router, or the coordinator of several. Ray restarts it whenever it ends."""
 
 import asyncio
 import contextlib
@@ -109,8 +109,9 @@ class DetachedRouter:
         configure_logs(settings.log_format, settings.log_requests, Path(launch.log_file))
         if was_restarted():
             log.warning("The router had ended, and Ray has started it again")
-        with contextlib.closing(listen_for(settings)) as sockets:  # first, so that clients wait and are not refused
-            from shardline_router.hosting.session import Session
+        sockets = listen_for(settings, "hold" if settings.routers > 1 else "own")
+        with contextlib.closing(sockets):  # first, so that clients wait and are not refused
+            from shardline_router.hosting.coordinator import open_session
 
             deadline = time.monotonic() + LEDGER_SECONDS
             while not self._service.read("deployments"):
@@ -118,7 +119,7 @@ class DetachedRouter:
                     raise SetupError("The command that started the service ended before it had given the plan.")
                 time.sleep(0.1)
             register_actor(self._service, ROUTER)
-            session = self._session = Session(settings, self._service, launch.folder, launch.environment)
+            session = self._session = open_session(settings, self._service, launch.folder, launch.environment)
 
             async def run() -> None:  # an async method would make Ray build the actor off the main thread
                 stopping = asyncio.create_task(off_loop(self._stopping.wait))

@@ -1,4 +1,7 @@
-"""Runs `shardline serve` in the foreground: this process is the router, and all that it starts ends with it."""
+"""Runs `shardline serve` in the foreground: this process is the router or the routers' coordinator.
+
+All that it starts ends with it.
+"""
 
 import asyncio
 import contextlib
@@ -23,7 +26,7 @@ from shardline_core.settings import ServeSettings
 from shardline_kernels.gpu import count_gpus, emulated_gpus
 from shardline_router.hosting.launch import passed_environment
 from shardline_router.hosting.replica_log import ProgressBars
-from shardline_router.hosting.sockets import Sockets, listen_for
+from shardline_router.hosting.sockets import Sockets, take_ports
 
 if TYPE_CHECKING:
     from shardline_cluster.service import Service
@@ -40,7 +43,7 @@ def serve(settings: ServeSettings, bars: ProgressBars | None) -> None:
         number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     ]
     _handle(signals, signal.default_int_handler)
-    sockets = listen_for(settings)
+    sockets = take_ports(settings)
     with contextlib.ExitStack() as stack:
         with _child_for_torch() as child:
             pinning = child.submit(pin_models, settings)
@@ -66,7 +69,7 @@ def serve(settings: ServeSettings, bars: ProgressBars | None) -> None:
         service = Service.of_this_job()
         _held = start_early_ranks(service.label, first.early_ranks)
         from shardline_cluster.control.desired import write_first_state
-        from shardline_router.hosting.session import Session
+        from shardline_router.hosting.coordinator import open_session
 
         if not settings.admin_key:
             log.info("The admin key is in %s", key_path(sockets.port))
@@ -74,7 +77,7 @@ def serve(settings: ServeSettings, bars: ProgressBars | None) -> None:
         if settings.ray_address:
             stack.callback(_remove, service)
             stack.callback(_handle, signals, signal.SIG_IGN)  # nor must that removal
-        session = Session(replace(settings, admin_key=admin_key), service, str(Path.cwd()), passed_environment())
+        session = open_session(replace(settings, admin_key=admin_key), service, str(Path.cwd()), passed_environment())
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(_until_signalled(session, sockets, bars, signals))
 

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
-from shardline_router.hosting.sockets import url_of
+from shardline_core.wire import Address
+from shardline_router.hosting.sockets import EVERYWHERE, url_of
 
 # What the controller needs of the shell that started the server, to read the models that `admin load` names.
 PASSED_VARIABLES = re.compile(
@@ -28,7 +29,7 @@ ROUTER_SETTINGS = {
     *("routing", "max_queue", "failover_seconds", "scale_down_seconds", "shutdown_seconds"),
     *("log_format", "log_requests", "api_keys_file", "state_dir", "ssl_certfile", "ssl_keyfile", "strict_requests"),
     *("generation_config", "override_generation_config", "default_chat_template_kwargs", "seed", ALIASES),
-    *("logprobs_mode", "omit_event_ids", "trainer_routes", "trainer_host", "trainer_port"),
+    *("routers", "logprobs_mode", "omit_event_ids", "trainer_routes", "trainer_host", "trainer_port"),
 }
 
 
@@ -59,8 +60,24 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def url(self) -> str:
-        host = self.node if self.settings["host"] in ("", "0.0.0.0", "::") else self.settings["host"]
+        host = self.node if self.settings["host"] in EVERYWHERE else self.settings["host"]
         return url_of(host, self.port, bool(self.settings.get("ssl_certfile")))
+
+
+MEMBERS = "routers' launch"  # the ledger's entry for a `MemberLaunch`
+
+
+class MemberLaunch(Struct, frozen=True):
+    """Holds what each of several routers is started with. A coordinator writes it anew whenever it starts."""
+
+    settings: ServeSettings  # with the ports that were chosen
+    folder: str
+    environment: dict[str, str]
+    hub: Address
+    state: Address  # the coordinator's private HTTP port, for routers on other nodes
+
+    def __repr__(self) -> str:
+        return "MemberLaunch()"
 
 
 State = Literal["starting", "serving", "asleep", "recovering", "stopping", "stopped", "failed"]

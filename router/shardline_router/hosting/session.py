@@ -11,7 +11,7 @@ from shardline_cluster.blocking import off_loop, uninterrupted
 from shardline_cluster.control.actor import find_or_start_controller, next_catalog, next_publication
 from shardline_cluster.control.publisher import Catalog, Publication, RouterReport
 from shardline_cluster.liveness import watch_actor, watch_cluster, watch_embedded_ray
-from shardline_cluster.service import CONTROLLER, Service
+from shardline_cluster.service import CONTROLLER, Service, node_address
 from shardline_core.admin.commands import Submission, TakeOver
 from shardline_core.errors import ApiError, SetupError
 from shardline_core.settings import ServeSettings
@@ -20,6 +20,7 @@ from shardline_router.hosting.replica_log import ProgressBars, ReplicaLog, Share
 from shardline_router.hosting.sockets import Sockets, is_loopback, url_of
 from shardline_router.metrics.trace import followed_model
 from shardline_router.processing.tools.round_trip import check_tool_calls
+from shardline_router.protocols.forwarding import StateNode
 from shardline_router.server import Router
 
 log = logging.getLogger("shardline")
@@ -28,12 +29,21 @@ START_SECONDS = 300  # for the controller's first answer
 
 
 class Session:
-    """Connects one router to its service's controller."""
+    """Connects one router to its service's controller. With several routers, each process runs a subclass."""
 
-    def __init__(self, settings: ServeSettings, service: Service, folder: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        service: Service,
+        folder: str,
+        environment: dict[str, str],
+        number: int = 0,
+        state_node: StateNode | None = None,
+    ) -> None:
         self._settings, self._service = settings, service
         self._controller = find_or_start_controller(service, folder, environment)
-        self._router = Router(settings, self._controller)
+        self._router = Router(settings, self._controller, number, state_node)
+        self._router.peers.node, self._follower = node_address(), self._router.follower
         self.serving = False
         self.draining = asyncio.Event()  # set it, and `run` returns once the open requests have ended
 
@@ -49,7 +59,7 @@ class Session:
         """
         ray_lost = watch_cluster() if self._settings.ray_address else watch_embedded_ray()
         try:
-            await _until_one_ends(self._serve(sockets, bars), ray_lost, watch_actor(self._service, CONTROLLER))
+            await until_one_ends(self._serve(sockets, bars), ray_lost, watch_actor(self._service, CONTROLLER))
         except SetupError:
             if not self.draining.is_set():  # or else the signal went to Ray's processes too
                 raise
@@ -59,17 +69,21 @@ class Session:
         try:
             try:
                 async with asyncio.timeout(START_SECONDS):
-                    catalog = await next_catalog(self._controller, self._service, 0)
+                    catalog = await next_catalog(self._controller, self._service, 0, self._follower)
                     await self._apply(catalog)
             except TimeoutError:
                 raise SetupError(f"The controller gave no answer in {START_SECONDS} s.") from None
-            for each in self.deployments if catalog.has_served else ():
+            for each in self.deployments if catalog.has_served and not self._follower.number else ():
                 with contextlib.suppress(ApiError):  # it has just been removed
                     await self._controller.submit.remote(Submission(TakeOver(model=each.name), "router"))
-            await router.start(sockets.http, sockets.grpc, sockets.trainer)
-            await _until_one_ends(self._follow(catalog, bars), self._drain(), self._announce(sockets))
+            await router.start(*self._listening(sockets))
+            await until_one_ends(self._follow(catalog, bars), self._drain(), self._announce(sockets))
         finally:
             await uninterrupted(router.close())
+
+    def _listening(self, sockets: Sockets) -> Sockets:
+        """Gives the sockets on which this process takes clients."""
+        return sockets
 
     async def _follow(self, catalog: Catalog, bars: ProgressBars | None) -> None:
         """Follows the list of models, and each model in a task of its own, so that a slow one holds up no other."""
@@ -82,7 +96,8 @@ class Session:
                         if each not in followed:
                             tasks.create_task(self._follow_model(each, shared_bars))
                     followed = list(self.deployments)
-                    await self._apply(catalog := await next_catalog(self._controller, self._service, catalog.revision))
+                    catalog = await next_catalog(self._controller, self._service, catalog.revision, self._follower)
+                    await self._apply(catalog)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -103,6 +118,8 @@ class Session:
         followed_model.set(deployment.name)
         published: Publication | None = deployment.fleet.published
         replica_log = ReplicaLog(deployment.fleet.state, bars, not deployment.fleet.model.pooling)
+        while published and self._follower.number:  # the coordinator tells of the replicas
+            published = await self._next(deployment.id, deployment.follow(published))
         while published:
             must_start = not (self.serving or published.has_served) and published.state.min_replicas
             for replica in published.state.replicas if must_start else ():
@@ -115,7 +132,7 @@ class Session:
             bars.show({})
 
     async def _next(self, deployment_id: str, report: RouterReport) -> Publication | None:
-        published = await next_publication(self._controller, self._service, deployment_id, report)
+        published = await next_publication(self._controller, self._service, deployment_id, report, self._follower)
         models = published.models if published else ()
         for tokenizer in {each.tokenizer for model in models for each in (model, *model.adapters.values())}:
             await off_loop(tokenizer.warm_up)
@@ -126,8 +143,11 @@ class Session:
         await self.draining.wait()
         await self._router.drain(self._settings.shutdown_seconds)
 
-    async def _announce(self, sockets: Sockets) -> None:
+    async def _ready(self) -> None:
         await self._router.ready()
+
+    async def _announce(self, sockets: Sockets) -> None:
+        await self._ready()
         for each in self.deployments:
             followed_model.set(each.name)
             each.defaults.announce(each.fleet.model)
@@ -146,7 +166,7 @@ class Session:
         await asyncio.Event().wait()
 
 
-async def _until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
+async def until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
     """Runs `work` concurrently until one part returns or raises, and then cancels the others."""
     tasks = list(map(asyncio.create_task, work))
     try:

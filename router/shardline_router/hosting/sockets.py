@@ -5,12 +5,19 @@ import errno
 import ipaddress
 import resource
 import socket
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
 
 BACKLOG = 4096
+EVERYWHERE = ("", "0.0.0.0", "::")
+
+# Several routers `share` a port, and the kernel divides its connections among them. Their coordinator `hold`s it
+# without listening, so that no other server can take it while they start.
+Use = Literal["own", "share", "hold"]
 
 
 class Sockets(NamedTuple):
@@ -24,23 +31,43 @@ class Sockets(NamedTuple):
     def port(self) -> int:
         return int(self.http[0].getsockname()[1])
 
+    @property
+    def ports(self) -> dict[str, int]:
+        """Gives the settings that name these very ports."""
+        sockets = {"port": self.http, "grpc_port": self.grpc, "trainer_port": self.trainer}
+        return {name: each[0].getsockname()[1] for name, each in sockets.items() if each}
+
     def close(self) -> None:
         for each in (*self.http, *self.grpc, *self.trainer):
             each.close()
 
 
-def listen_for(settings: ServeSettings) -> Sockets:
+def take_ports(settings: ServeSettings) -> Sockets:
+    """Listens for a lone router. For several, it checks that the ports are free, and then holds them."""
+    sockets = listen_for(settings)
+    if settings.routers == 1:
+        return sockets
+    with contextlib.closing(sockets):
+        chosen = replace(settings, **sockets.ports)
+    return listen_for(chosen, "hold")
+
+
+def listen_for(settings: ServeSettings, use: Use = "own") -> Sockets:
     host, loopback_only = settings.host, not (settings.api_key or settings.api_keys_file or settings.allow_anonymous)
-    http = listen(host, settings.port, loopback_only)
-    grpc = [] if settings.grpc_port is None else listen(host, settings.grpc_port, loopback_only, "--grpc-port")
+    http = listen(host, settings.port, loopback_only, use)
+    # gRPC makes its own sockets, so a shared one that listened here would lose the connections that it was given.
+    grpc_use: Use = "own" if use == "own" else "hold"
+    grpc = (
+        [] if settings.grpc_port is None else listen(host, settings.grpc_port, loopback_only, grpc_use, "--grpc-port")
+    )
     if not settings.trainer_routes:
         return Sockets(http, grpc, [])
-    trainer = listen(settings.trainer_host, settings.trainer_port, False, "--trainer-port", "--trainer-host")
+    trainer = listen(settings.trainer_host, settings.trainer_port, False, use, "--trainer-port", "--trainer-host")
     return Sockets(http, grpc, trainer)
 
 
 def listen(
-    host: str, port: int, loopback_only: bool, flag: str = "--port", host_flag: str = "--host"
+    host: str, port: int, loopback_only: bool, use: Use = "own", flag: str = "--port", host_flag: str = "--host"
 ) -> list[socket.socket]:
     """Returns a listening socket for each address of `host`, all on one port."""
     try:
@@ -59,7 +86,7 @@ def listen(
     sockets: list[socket.socket] = []
     for family, address in addresses:
         try:
-            sockets.append(socket.create_server((address, port), family=family, backlog=BACKLOG))
+            sockets.append(_open(family, address, port, use))
             port = sockets[0].getsockname()[1]
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
@@ -68,6 +95,26 @@ def listen(
     if not sockets:
         raise SetupError(f"Cannot listen on {host}, port {port}: {reason}.")
     return sockets
+
+
+def _open(family: socket.AddressFamily, address: str, port: int, use: Use) -> socket.socket:
+    if use != "hold":
+        return socket.create_server((address, port), family=family, backlog=BACKLOG, reuse_port=use == "share")
+    held = socket.socket(family)
+    try:
+        if family == socket.AF_INET6:
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        for option in (
+            socket.SO_REUSEPORT,
+            socket.SO_REUSEADDR,
+        ):  # the second, for an earlier server's closed connections
+            held.setsockopt(socket.SOL_SOCKET, option, 1)
+        held.bind((address, port))
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError:
+        held.close()
+        raise
+    return held
 
 
 def is_loopback(sockets: list[socket.socket]) -> bool:

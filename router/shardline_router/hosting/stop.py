@@ -25,6 +25,7 @@ def end_router(service: Service, drain: bool = True) -> Launch | None:
             time.sleep(0.1)
             report = report_of(service, drain=True)
     service.end(ROUTER)
+    service.end_routers()
     return first.launch if first else None
 
 

@@ -16,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from shardline_cluster.state import ClusterState, ReplicaState
 from shardline_core.messages import Load, Tier, TierStats
-from shardline_router.metrics.meters import TIER_COUNTS, Histogram, ServerMeters
+from shardline_router.metrics.meters import TIER_COUNTS, Histogram, Meter, Meters, RouterState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -60,6 +60,13 @@ _KEY_GAUGES = {
     "open_requests": "An API key's requests inside the router.",
     "sequences": "An API key's sequences, running and queued.",
 }
+# By the field of `RouterState` that holds each.
+_ROUTER_METRICS: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str]] = {
+    "up": (GaugeMetricFamily, "shardline_router_up", "1 while this router serves."),
+    "restarts": (CounterMetricFamily, "shardline_router_restarts", "How often one of several routers was replaced."),
+    "cpu_seconds": (CounterMetricFamily, "process_cpu_seconds", "This router's user and system CPU time."),
+    "memory_bytes": (GaugeMetricFamily, "process_resident_memory_bytes", "This router's resident memory."),
+}
 
 
 class KeyUsage(NamedTuple):
@@ -89,6 +96,7 @@ class RouterLoad(NamedTuple):
     open_requests: int
     stopping: bool
     keys_file_fault: bool
+    routers: list[RouterState]
 
 
 class _Replica(NamedTuple):
@@ -133,20 +141,19 @@ class Exposition:
     def __init__(
         self,
         models: dict[str, ModelLoad],
-        meters: ServerMeters,
+        counts: dict[str, Meters],
         router: RouterLoad,
         keys: dict[tuple[str, str], KeyUsage],
         several: bool,
     ) -> None:
-        """`keys` is by model and key. The label `model` is left out unless there are `several`."""
+        """`counts` is by model, and `keys` by model and key. The label `model` is left out unless there are `several`."""
         self._models, self._router, self._keys = models, router, keys
         self._model_label = ["model"] if several else []
-        counts = meters.models | {"": meters.unnamed}
         self._requests = [(model, *row) for model, each in counts.items() for row in each.requests.items()]
         self._key_requests = [(model, *row) for model, each in counts.items() for row in each.key_requests.items()]
         self._refusals = [(model, (why,), n) for model, each in counts.items() for why, n in each.refusals.items()]
         self._meters = {
-            (model, replica): counts[model].replicas[replica]
+            (model, replica): counts[model].replicas.get(replica) or Meter()
             for model, load in models.items()
             for replica in [*(each.id for each in load.state.replicas), *counts[model].replicas]
         }
@@ -166,7 +173,19 @@ class Exposition:
         yield from self._collect_keys()
         yield from self._collect_replicas()
         yield from self._collect_tiers()
-        yield from ProcessCollector(registry=None).collect()
+        yield from self._collect_routers()
+
+    def _collect_routers(self) -> Iterator[Metric]:
+        """A lone router has Prometheus's usual metrics of a process. Several have the chief two, by router."""
+        routers = self._router.routers
+        if len(routers) == 1:
+            yield from ProcessCollector(registry=None).collect()
+        for field, (kind, name, meaning) in _ROUTER_METRICS.items():
+            if len(routers) > 1 or not name.startswith("process_"):
+                family = kind(name, meaning, labels=["router"])
+                for each in routers:
+                    family.add_metric([str(each.id)], getattr(each, field))
+                yield family
 
     def _collect_models(self) -> Iterator[Metric]:
         models = self._models.items()

@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import ClassVar
 
 from msgspec import Struct, field
 
@@ -21,15 +22,17 @@ TIER_FAULTS = ("damaged", "full", "slow", "unreachable")
 TIER_COUNTS = ("read_tokens", "read_bytes", "written_bytes")  # the fields of `TierStats` that only grow
 
 
-class Histogram:
+class Histogram(Struct):
     """Counts observations in buckets with the given upper bounds."""
 
-    __slots__ = ("bounds", "counts", "sum")
+    unsummed: ClassVar = ("bounds",)
 
-    def __init__(self, bounds: tuple[float, ...] = WAIT_BOUNDS) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)  # not cumulative
-        self.sum = 0.0
+    bounds: tuple[float, ...] = WAIT_BOUNDS
+    counts: list[int] = []  # not cumulative
+    sum: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.counts = self.counts or [0] * (len(self.bounds) + 1)
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(self.bounds, seconds)] += 1
@@ -38,6 +41,9 @@ class Histogram:
 
 class Meter(Struct):
     """Holds one replica's totals, across all of its restarts."""
+
+    # The replica reports these to every router, so they are not added up over the routers.
+    unsummed: ClassVar = ("preemptions", "tiers", "_reported_tiers", "_reported_preemptions")
 
     first_token: Histogram = field(default_factory=Histogram)
     token_gap: Histogram = field(default_factory=lambda: Histogram(GAP_BOUNDS))
@@ -74,15 +80,27 @@ class Meter(Struct):
         self._reported_preemptions = reported
 
 
-class Meters:
+class RouterState(Struct, frozen=True, kw_only=True):
+    """Describes one router process."""
+
+    id: int
+    pid: int | None = None
+    node: str = ""
+    up: bool = False
+    restarts: int = 0
+    open_requests: int = 0
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+
+
+class Meters(Struct):
     """Holds one model's counts, with a meter for each of its replicas."""
 
-    def __init__(self) -> None:
-        # A new replica takes the lowest free name, so these are as many as there have ever been at once.
-        self.replicas: defaultdict[str, Meter] = defaultdict(Meter)
-        self.requests = Counter[tuple[str, int]]()  # by route and status
-        self.key_requests = Counter[tuple[str, int]]()  # by the name of their API key, and status
-        self.refusals = Counter(dict.fromkeys(REFUSALS, 0))
+    # A new replica takes the lowest free name, so these are as many as there have ever been at once.
+    replicas: dict[str, Meter] = field(default_factory=lambda: defaultdict(Meter))
+    requests: dict[tuple[str, int], int] = field(default_factory=Counter)  # by route and status
+    key_requests: dict[tuple[str, int], int] = field(default_factory=Counter)  # by their API key's name, and status
+    refusals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(REFUSALS, 0))
 
     def record(self, trace: Trace, seconds: float) -> None:
         self.requests[trace.route, trace.status] += 1

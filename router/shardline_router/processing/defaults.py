@@ -32,6 +32,11 @@ class RequestDefaults:
             raise SetupError(f"--override-generation-config is not valid: {error}.") from None
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
 
+    def vary_seeds(self, router: int) -> None:
+        """Gives one of several routers seeds of its own, or else they would all draw the same samples."""
+        if self._seeds:
+            self._seeds.seed(f"{self._settings.seed} {router}")
+
     def apply(self, request: Request, model: ServedModel) -> Request:
         defaults: dict[str, Any] = self._sampling(model)
         prompts = (self.conversation(each) if isinstance(each, Conversation) else each for each in request.prompts)

@@ -6,6 +6,7 @@ from aiohttp.typedefs import Handler, Middleware
 from shardline_core.errors import ApiError, quote
 from shardline_router.api_keys.account import retry_seconds
 from shardline_router.api_keys.keyring import Keyring
+from shardline_router.frontend import Frontend
 from shardline_router.metrics.meters import ServerMeters
 from shardline_router.metrics.trace import REQUEST_ID_HEADER, current
 from shardline_router.protocols.anthropic.replies import AnthropicReply
@@ -17,6 +18,7 @@ from shardline_router.protocols.replies import as_api_error, json_response
 from shardline_router.protocols.validation import Json
 
 BACKGROUND_HEADER = "X-Shardline-Background"
+ROUTER_HEADER = "X-Shardline-Router"
 _READS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -63,6 +65,25 @@ def require_keys(api_keys: Keyring, admin_key: str) -> Middleware:
         return await handler(request)
 
     return check
+
+
+def take_turns(frontend: Frontend) -> Middleware:
+    """Has a request that one of several routers might refuse wait for its turn. Its handler admits it at once."""
+
+    @web.middleware
+    async def take_turn(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if key_for(request.path) == "API key":
+            await frontend.take_turn()
+        return await handler(request)
+
+    return take_turn
+
+
+def name_router(app: web.Application, number: int) -> None:
+    async def add_header(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers[ROUTER_HEADER] = str(number)
+
+    app.on_response_prepare.append(add_header)
 
 
 @web.middleware

@@ -55,7 +55,6 @@ _METHODS = {
 _PROBES = ("ServerLive", "ServerReady", "Check")  # these need no key
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_BODY_BYTES,
-    "grpc.so_reuseport": 0,  # or two servers would share a port, and its clients
     "grpc.keepalive_permit_without_calls": 1,  # by default, a client that pings often is cut off
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
     "grpc.http2.max_ping_strikes": 0,
@@ -204,6 +203,7 @@ class Exchange:
             if call is None:
                 return None
             if stack is not None:
+                await frontend.take_turn()
                 stack.enter_context(frontend.limiter.admit())
                 frontend.check_room()
             return await submit(frontend, call, len(data))
@@ -230,10 +230,11 @@ class Exchange:
 class GrpcServer:
     """Listens for gRPC calls, checks their keys, and turns their errors into status codes."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, shared_port: bool) -> None:
         self._frontend = frontend
         self._open_calls = Shares()
-        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
+        # gRPC's default would let two servers share a port, and its clients.
+        self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.so_reuseport", int(shared_port))])
         for service, names in _METHODS.items():
             # Each is served as a stream, which is the same on the wire, so that the key is checked before any read.
             handlers = {name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name)) for name in names}

@@ -12,6 +12,7 @@ from shardline_router.protocols.blocks import Block, BlockReply
 from shardline_router.protocols.chats import pack_reasoning
 from shardline_router.protocols.pieces import LazyArray, in_runs
 from shardline_router.protocols.replies import openai_error, token_logprobs
+from shardline_router.protocols.responses.remote_store import RemoteResponseStore
 from shardline_router.protocols.responses.schema import Item, ResponsesBody
 from shardline_router.protocols.responses.store import ResponseStore
 from shardline_router.protocols.responses.tools import Callee, FreeText, is_hosted
@@ -40,7 +41,7 @@ class ResponsesReply(BlockReply):
         body: ResponsesBody,
         name: str,
         callees: dict[str, Callee],
-        store: ResponseStore,
+        store: ResponseStore | RemoteResponseStore,
         owner: str,
         inputs: list[Item],
     ) -> None:

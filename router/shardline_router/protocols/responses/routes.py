@@ -1,6 +1,7 @@
 """Handles the routes of the Responses API: it generates, counts tokens, and shows and deletes what is stored."""
 
 import re
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -15,7 +16,9 @@ from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
 from shardline_router.protocols.cursor import stream_of
 from shardline_router.protocols.database import state_dir
+from shardline_router.protocols.forwarding import StateNode
 from shardline_router.protocols.replies import json_response
+from shardline_router.protocols.responses.remote_store import STORE_PATH, RemoteResponseStore, answer_call
 from shardline_router.protocols.responses.replies import ResponsesReply, listed_item
 from shardline_router.protocols.responses.schema import Item, ResponsesBody
 from shardline_router.protocols.responses.store import ResponseStore
@@ -28,9 +31,10 @@ _PAGE, MAX_PAGE = 20, 100
 class ResponsesRoutes:
     """Serves /v1/responses."""
 
-    def __init__(self, frontend: Frontend, settings: ServeSettings) -> None:
+    def __init__(self, frontend: Frontend, settings: ServeSettings, state_node: StateNode | None = None) -> None:
         self._frontend = frontend
-        self._store = ResponseStore(state_dir(settings))
+        self._local = ResponseStore(state_dir(settings))
+        self._store = RemoteResponseStore(state_node) if state_node else self._local
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -42,8 +46,12 @@ class ResponsesRoutes:
             web.get("/v1/responses/{id}/input_items", self._list_inputs),
         ]
 
+    def store_route(self) -> web.RouteDef:
+        """Gives the route by which routers on other nodes use this one's store. It is for a private port."""
+        return web.post(STORE_PATH, partial(answer_call, self._local))
+
     def close(self) -> None:
-        self._store.close()
+        self._local.close()
 
     async def answer(self, data: bytes, held: HeldBody) -> Json:
         """Runs a body that came by another way than its route, and returns the whole reply."""

@@ -74,7 +74,7 @@ class ResponseStore:
 
         Raises ApiError if those would pass the limit.
         """
-        if not previous and all(item.kind != "item_reference" for item in items):
+        if not needs_recall(previous, items):
             return items, 0
         return await self._call(_Tables.recall, key, previous, items, limit)
 
@@ -87,6 +87,10 @@ class ResponseStore:
             return work(tables, *arguments)
 
         return await self._database.run(transaction, create)
+
+
+def needs_recall(previous: str | None, items: list[Item]) -> bool:
+    return bool(previous) or any(item.kind == "item_reference" for item in items)
 
 
 class _Tables(Tables):
