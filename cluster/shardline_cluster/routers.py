@@ -11,7 +11,7 @@ ROUTER_RESOURCE = "shardline_router"  # if any node has it, each router takes on
 
 
 def placements(count: int, spread: bool) -> list[dict[str, Any]]:
-    """Returns the Ray options that place each router. The first is on this node, and so are all unless they `spread`."""
+    """Returns each router's Ray options. The first is on this node, and so are all unless they `spread`."""
     here = ray.get_runtime_context().get_node_id()
     nodes = sorted((each for each in ray.nodes() if each["Alive"]), key=lambda each: each["NodeID"] != here)
     if not spread:

@@ -33,7 +33,7 @@ from shardline_router.protocols import openapi
 from shardline_router.protocols.anthropic.routes import AnthropicRoutes
 from shardline_router.protocols.batches.routes import BatchRoutes
 from shardline_router.protocols.cors import allow_origins, parse_origins
-from shardline_router.protocols.forwarding import StateNode, require_secret, trust_key
+from shardline_router.protocols.forwarding import CoordinatorPort, trust_routers
 from shardline_router.protocols.kserve.http import TritonRoutes
 from shardline_router.protocols.middleware import name_router, require_keys, shape_errors, take_turns, trace_requests
 from shardline_router.protocols.openai.routes import OpenAIRoutes
@@ -61,7 +61,7 @@ _SHUTDOWN_SECONDS = 0.4  # aiohttp waits this long twice: for handlers to end, t
 class Router:
     """Serves every route. Call its methods on the event loop that it serves on, and give it an admin key.
 
-    Several routers have the numbers from 1, and their coordinator has 0. One on another node needs the `state_node`.
+    Several routers have the numbers from 1, and each has the port of their `coordinator`, which is number 0.
     """
 
     def __init__(
@@ -69,11 +69,12 @@ class Router:
         settings: ServeSettings,
         controller: "ControllerActor",
         number: int = 0,
-        state_node: StateNode | None = None,
+        coordinator: CoordinatorPort | None = None,
     ) -> None:
         assert settings.admin_key
         self._settings, self._controller = settings, controller
-        self._several, self._state_node = settings.routers > 1, state_node
+        self._several, self._coordinator = settings.routers > 1, coordinator
+        self._remote_state = coordinator if coordinator and coordinator.on_other_node else None
         self.follower = Follower(number, settings.routers + self._several)
         frontend = self._frontend = Frontend(settings)
         self.deployments, self.peers = frontend.deployments, frontend.peers
@@ -81,7 +82,7 @@ class Router:
         self.hub = Hub(settings.routers, frontend.keyring) if self._several and not number else None
         self._app = web.Application(middlewares=[shape_errors, require_keys(frontend.keyring, settings.admin_key)])
         status, self._admin = StatusRoutes(frontend), AdminRoutes(settings, self.deployments, controller)
-        self._responses = ResponsesRoutes(frontend, settings, state_node)
+        self._responses = ResponsesRoutes(frontend, settings, self._remote_state)
         self._batches = BatchRoutes(frontend, self._responses, settings)
         for group in (
             OpenAIRoutes(frontend),
@@ -98,7 +99,7 @@ class Router:
         self._app.add_routes(openapi.routes())
         if self._several:
             self._share(frontend.limiter.shared)
-            self._app.middlewares.extend([*([state_node.forward_files()] if state_node else []), take_turns(frontend)])
+            self._app.middlewares.extend([*([coordinator.middleware()] if coordinator else []), take_turns(frontend)])
             name_router(self._app, number)
         allow_origins(self._app, parse_origins(settings.allowed_origins))
         trace_requests(self._app, frontend.meters)  # after the others, so that it sees what they refuse
@@ -155,20 +156,20 @@ class Router:
             asyncio.create_task(report_demand(self.deployments, self._controller, self.follower)),
             asyncio.create_task(self._frontend.keyring.follow_file()),
         ]
-        if not self._state_node:
+        if not self._remote_state:
             self._batches.jobs.start()
         await self._listen(self._app, sockets, tls)
         if trainer_sockets:
             await self._listen(self._trainer.application(), trainer_sockets, tls)
 
     async def coordinate(self, host: str) -> tuple[Address, Address]:
-        """Opens the coordinator's two private ports: the hub's, and the state folder's for routers on other nodes."""
+        """Opens the coordinator's two private ports: the hub's, and the one to which routers forward requests."""
         assert self.hub
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         state = Address(host, listener.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
-        checks = [require_secret(state.secret), trust_key(self._frontend.keyring), take_turns(self._frontend)]
+        checks = [trust_routers(state.secret, self._frontend.keyring), take_turns(self._frontend)]
         app = web.Application(middlewares=[note_requests, shape_errors, *checks])
-        app.add_routes([*self._batches.routes(), self._responses.store_route()])
+        app.add_routes([*self._admin.routes(), *self._batches.routes(), self._responses.store_route()])
         await self._listen(app, [listener], None)
         return await self.hub.start(host), state
 
@@ -232,7 +233,7 @@ class Router:
             listener.close()
         closing = [runner.cleanup() for runner in self._runners]
         closing += [self._grpc.close(_SHUTDOWN_SECONDS)] if self._grpc else []
-        closing += [self._state_node.close()] if self._state_node else []
+        closing += [self._coordinator.close()] if self._coordinator else []
         self._runners, self._grpc = [], None
         await asyncio.gather(*closing)
         self._responses.close()

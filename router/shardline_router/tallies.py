@@ -4,7 +4,6 @@ An object that counts something, such as a key's open requests, *tells* its `Tal
 *hears* the other routers' changes. So its rules see the whole server, and a lone router's tallies go nowhere.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 

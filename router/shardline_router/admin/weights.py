@@ -13,6 +13,7 @@ from shardline_core.errors import ApiError, SetupError, invalid, quote
 from shardline_core.storage.memory_file import MemoryFile
 from shardline_router.children import start_child
 from shardline_router.limits import BODY_SECONDS
+from shardline_router.protocols.forwarding import local_address
 from shardline_router.protocols.json_reader import malformed
 from shardline_router.protocols.replies import json_response
 from shardline_workers.checkpoints.host_memory import require_room
@@ -81,7 +82,7 @@ class BroadcastReceiver:
             if not (self._child and self._child[1].poll() is None and request.query.get("store") == self._store):
                 self.close()
                 self._child = link, _ = start_child(_RECEIVER)
-                link.sendall(f"{request.get_extra_info('sockname')[0]} {device}".encode())
+                link.sendall(f"{local_address(request)} {device}".encode())
                 link.setblocking(False)
                 self._store = (await asyncio.get_running_loop().sock_recv(link, 4096)).decode()
             if not self._store:

@@ -34,7 +34,7 @@ def open_session(settings: ServeSettings, service: Service, folder: str, environ
 
 
 class CoordinatorSession(Session):
-    """Follows the controller and the replicas as any router does, and runs the hub. Its sockets only hold the ports.
+    """Follows the controller and the replicas as any router does, and runs the hub.
 
     The routers do not need it to serve. While it is down, each goes by its own counts.
     """
@@ -48,9 +48,10 @@ class CoordinatorSession(Session):
         self._handles: dict[int, object] = {}
 
     async def _serve(self, sockets: Sockets, bars: ProgressBars | None) -> None:
-        hub, state = await self._router.coordinate(node_address())
-        settings = replace(self._settings, state_dir=str(state_dir(self._settings)), **sockets.ports)
-        await off_loop(self._service.write, MEMBERS, MemberLaunch(settings, *self._shell, hub, state))
+        hub, http = await self._router.coordinate(node_address())
+        settings = replace(self._settings, state_dir=str(state_dir(self._settings)), trainer_routes=False)
+        settings = replace(settings, **sockets.ports)
+        await off_loop(self._service.write, MEMBERS, MemberLaunch(settings, *self._shell, hub, http))
         places = await off_loop(placements, settings.routers, settings.host in EVERYWHERE)
         keeping = [self._keep(number, place) for number, place in enumerate(places, 1)]
         try:
@@ -61,7 +62,8 @@ class CoordinatorSession(Session):
             self._hub.close()
 
     def _listening(self, sockets: Sockets) -> Sockets:
-        return Sockets([], [], [])
+        """Keeps the trainer routes, since a trainer's broadcasts go to one process."""
+        return Sockets([], [], sockets.trainer)
 
     async def _ready(self) -> None:
         """Waits for every router. One that Ray has no room for is waited for only as long as nodes are."""

@@ -73,8 +73,8 @@ class MemberLaunch(Struct, frozen=True):
     settings: ServeSettings  # with the ports that were chosen
     folder: str
     environment: dict[str, str]
-    hub: Address
-    state: Address  # the coordinator's private HTTP port, for routers on other nodes
+    hub: Address  # these two are the coordinator's private ports
+    http: Address
 
     def __repr__(self) -> str:
         return "MemberLaunch()"

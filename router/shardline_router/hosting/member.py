@@ -10,7 +10,6 @@ import threading
 import time
 
 import uvloop
-from msgspec.structs import replace
 
 from shardline_cluster.blocking import off_loop
 from shardline_cluster.liveness import register_actor
@@ -23,7 +22,7 @@ from shardline_router.hosting.session import Session, until_one_ends
 from shardline_router.hosting.sockets import Sockets, listen_for
 from shardline_router.logs import configure_logs
 from shardline_router.peers.peers import ForwardedLog
-from shardline_router.protocols.forwarding import StateNode
+from shardline_router.protocols.forwarding import CoordinatorPort
 
 RELINK_SECONDS = 0.5
 RETRY_SECONDS = 5  # from a failure to the next try, and from a stop to the exit if nobody has killed it
@@ -59,10 +58,9 @@ class MemberSession(Session):
     """Serves clients. The coordinator watches Ray, logs what the replicas do, and announces the server."""
 
     def __init__(self, launch: MemberLaunch, service: Service, number: int) -> None:
-        self._launch, at_home = launch, node_address() == launch.hub.host
-        self._state_node = None if at_home else StateNode(launch.state)
-        settings = replace(launch.settings, trainer_routes=launch.settings.trainer_routes and at_home)
-        super().__init__(settings, service, launch.folder, launch.environment, number, self._state_node)
+        self._launch = launch
+        self._coordinator = CoordinatorPort(launch.http, on_other_node=node_address() != launch.http.host)
+        super().__init__(launch.settings, service, launch.folder, launch.environment, number, self._coordinator)
 
     async def run_member(self, signalled: threading.Event) -> None:
         peers = self._router.peers
@@ -87,8 +85,7 @@ class MemberSession(Session):
             await asyncio.sleep(RELINK_SECONDS)
             with contextlib.suppress(Exception):  # Ray's head may be down too
                 self._launch = await off_loop(self._service.read, MEMBERS) or self._launch
-            if self._state_node:
-                self._state_node.address = self._launch.state
+            self._coordinator.address = self._launch.http
 
     async def _leave_when(self, signalled: threading.Event) -> None:
         await off_loop(signalled.wait)

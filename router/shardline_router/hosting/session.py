@@ -20,7 +20,7 @@ from shardline_router.hosting.replica_log import ProgressBars, ReplicaLog, Share
 from shardline_router.hosting.sockets import Sockets, is_loopback, url_of
 from shardline_router.metrics.trace import followed_model
 from shardline_router.processing.tools.round_trip import check_tool_calls
-from shardline_router.protocols.forwarding import StateNode
+from shardline_router.protocols.forwarding import CoordinatorPort
 from shardline_router.server import Router
 
 log = logging.getLogger("shardline")
@@ -38,11 +38,11 @@ class Session:
         folder: str,
         environment: dict[str, str],
         number: int = 0,
-        state_node: StateNode | None = None,
+        coordinator: CoordinatorPort | None = None,
     ) -> None:
         self._settings, self._service = settings, service
         self._controller = find_or_start_controller(service, folder, environment)
-        self._router = Router(settings, self._controller, number, state_node)
+        self._router = Router(settings, self._controller, number, coordinator)
         self._router.peers.node, self._follower = node_address(), self._router.follower
         self.serving = False
         self.draining = asyncio.Event()  # set it, and `run` returns once the open requests have ended

@@ -62,7 +62,7 @@ def listen_for(settings: ServeSettings, use: Use = "own") -> Sockets:
     )
     if not settings.trainer_routes:
         return Sockets(http, grpc, [])
-    trainer = listen(settings.trainer_host, settings.trainer_port, False, use, "--trainer-port", "--trainer-host")
+    trainer = listen(settings.trainer_host, settings.trainer_port, False, "own", "--trainer-port", "--trainer-host")
     return Sockets(http, grpc, trainer)
 
 

@@ -146,7 +146,7 @@ class Exposition:
         keys: dict[tuple[str, str], KeyUsage],
         several: bool,
     ) -> None:
-        """`counts` is by model, and `keys` by model and key. The label `model` is left out unless there are `several`."""
+        """`counts` is by model, and `keys` by model and key. Only `several` models have the label `model`."""
         self._models, self._router, self._keys = models, router, keys
         self._model_label = ["model"] if several else []
         self._requests = [(model, *row) for model, each in counts.items() for row in each.requests.items()]

@@ -146,6 +146,7 @@ class Exchange:
         return model_metadata(name) if method == "ModelMetadata" else {"config": model_config(name)}
 
     async def infer(self) -> None:
+        await self._frontend.take_turn()
         with self._frontend.limiter.admit():
             self._frontend.check_room()
             reply = await self._submit(await self.read_one(MAX_BODY_BYTES), StreamEnvelope())

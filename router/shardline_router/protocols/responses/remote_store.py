@@ -1,6 +1,7 @@
 """Carries the calls of a `ResponseStore` from a router on another node to the coordinator's."""
 
 import asyncio
+import io
 
 import msgspec
 from aiohttp import web
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from shardline_core.errors import ApiError
 from shardline_router.limits import MAX_BODY_BYTES
-from shardline_router.protocols.forwarding import StateNode
+from shardline_router.protocols.forwarding import CoordinatorPort
 from shardline_router.protocols.responses.schema import Item
 from shardline_router.protocols.responses.store import ResponseStore, needs_recall
 from shardline_router.protocols.validation import Json
@@ -60,8 +61,8 @@ class Result(Struct, omit_defaults=True):
 class RemoteResponseStore:
     """Has the methods of `ResponseStore`, and calls the coordinator's."""
 
-    def __init__(self, node: StateNode) -> None:
-        self._node = node
+    def __init__(self, coordinator: CoordinatorPort) -> None:
+        self._coordinator = coordinator
 
     async def save(self, key: str, response: Json, inputs: list[Item]) -> bool:
         try:
@@ -87,7 +88,8 @@ class RemoteResponseStore:
         return result.items, result.size
 
     async def _call(self, call: Call) -> Result:
-        async with self._node.call("POST", STORE_PATH, await asyncio.to_thread(msgspec.json.encode, call), {}) as reply:
+        body = await asyncio.to_thread(msgspec.json.encode, call)
+        async with self._coordinator.call("POST", STORE_PATH, io.BytesIO(body), {}) as reply:
             reply.raise_for_status()
             data = await reply.read()
         result = await asyncio.to_thread(msgspec.json.decode, data, type=Result)

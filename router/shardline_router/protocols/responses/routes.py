@@ -16,7 +16,7 @@ from shardline_router.protocols.body import parse_object, read_body
 from shardline_router.protocols.chats import count_tokens
 from shardline_router.protocols.cursor import stream_of
 from shardline_router.protocols.database import state_dir
-from shardline_router.protocols.forwarding import StateNode
+from shardline_router.protocols.forwarding import CoordinatorPort
 from shardline_router.protocols.replies import json_response
 from shardline_router.protocols.responses.remote_store import STORE_PATH, RemoteResponseStore, answer_call
 from shardline_router.protocols.responses.replies import ResponsesReply, listed_item
@@ -31,10 +31,10 @@ _PAGE, MAX_PAGE = 20, 100
 class ResponsesRoutes:
     """Serves /v1/responses."""
 
-    def __init__(self, frontend: Frontend, settings: ServeSettings, state_node: StateNode | None = None) -> None:
+    def __init__(self, frontend: Frontend, settings: ServeSettings, coordinator: CoordinatorPort | None = None) -> None:
         self._frontend = frontend
         self._local = ResponseStore(state_dir(settings))
-        self._store = RemoteResponseStore(state_node) if state_node else self._local
+        self._store = RemoteResponseStore(coordinator) if coordinator else self._local
 
     def routes(self) -> list[web.RouteDef]:
         return [
