@@ -5,6 +5,8 @@ import openai
 
 from serving import wait_until
 
+ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=None)
+
 
 class OneRouter:
     """A server as it is seen over one connection, which the kernel has given to that router."""
@@ -14,10 +16,10 @@ class OneRouter:
         self._admin = {"Authorization": f"Bearer {server.admin_key}"}
 
         def connect():
-            self.http = httpx.Client(base_url=self.url, limits=httpx.Limits(1, 1, None), timeout=120)
-            if self.http.get("/live").headers["X-Shardline-Router"] == str(number):
-                return True
-            self.http.close()
+            self.http = httpx.Client(base_url=self.url, limits=ONE_CONNECTION, timeout=120)
+            if not (found := self.http.get("/live").headers["X-Shardline-Router"] == str(number)):
+                self.http.close()
+            return found
 
         wait_until(connect)
         key = api_key or server.api_key or "none"
