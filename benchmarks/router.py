@@ -98,14 +98,30 @@ class Reader(asyncio.Protocol):
             self.events += events
             self.heard.set()
 
-    def ask(self, route: str, body: dict[str, Any]) -> None:
-        data = msgspec.json.encode(body | {"stream": True})
+    def ask(self, request: bytes) -> None:
         self.heard.clear()
-        head = f"POST /v1/{route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
-        self.transport.write(head.encode() + data)
+        self.transport.write(request)
 
 
-def route(model: str, listener: socket.socket, address: wire.Address, core: int) -> None:
+def stream_request(route: str, body: dict[str, Any]) -> bytes:
+    data = msgspec.json.encode(body | {"stream": True})
+    return f"POST /v1/{route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
+def chat_request() -> bytes:
+    return stream_request("chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
+
+
+def route(
+    model: str,
+    listener: socket.socket,
+    address: wire.Address,
+    core: int,
+    routers: int = 1,
+    number: int = 0,
+    hubs: Any = None,
+) -> None:
+    """Runs a router. Number 0 of several is their coordinator, which passes its hub's address through a queue."""
     os.sched_setaffinity(0, {core})
     pinned = resolve_model(ModelSettings(model=model))
     sizes: dict[str, Any] = {"epoch": 1, "vocab_size": pinned.weights.architecture.vocab_size, "max_model_len": CONTEXT}
@@ -117,12 +133,17 @@ def route(model: str, listener: socket.socket, address: wire.Address, core: int)
 
     async def serve() -> None:
         published = Publication(state=state, models=(served,))
-        router = Router(settings := ServeSettings(model=model, admin_key="-"), cast(Any, None))
+        settings = ServeSettings(model=model, admin_key="-", routers=routers)
+        router = Router(settings, cast(Any, None), number)
         router.add(Listing("0", settings), published)
         await router.start([listener])
         gc.set_threshold(GC_THRESHOLD)  # as `shardline serve` does
         gc.freeze()
-        await asyncio.Event().wait()
+        if router.hub:
+            hub, _ = await router.coordinate(HOST)
+            for _ in range(routers + 1):
+                hubs.put(hub)
+        await (router.peers.follow(hubs.get()) if routers > 1 else asyncio.Event().wait())
 
     uvloop.run(serve())
 
@@ -142,7 +163,7 @@ async def measure(model: str, rate: int, seconds: int) -> list[list[str]]:
         rows = await first_tokens(readers[0])
         for reader in readers:
             reader.events = 0
-            reader.ask("chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
+            reader.ask(chat_request())
         while len(replica.running) < STREAMS:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         return [*rows, await relay(replica, readers, psutil.Process(child.pid), rate, seconds)]
@@ -161,7 +182,7 @@ async def first_tokens(reader: Reader) -> list[list[str]]:
         for _ in range(SAMPLES):
             await asyncio.sleep(0.002)
             began = time.perf_counter()
-            reader.ask(path, {"max_tokens": 1, key: value})
+            reader.ask(stream_request(path, {"max_tokens": 1, key: value}))
             await reader.heard.wait()
             times.append(time.perf_counter() - began)
         rows.append([f"Request to first token, {title}", _milliseconds(times)])

@@ -7,6 +7,7 @@ import heapq
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, takewhile
 from random import Random
 
@@ -19,6 +20,8 @@ from shardline_core.hashing import BLOCK_TOKENS, block_hashes, root_hash
 from shardline_core.messages import CacheStats, Sampling, Submit, TierStats
 from shardline_core.settings import ModelSettings
 from shardline_router.fleet.balancer import Balancer
+from shardline_router.peers.channel import NEWS_SECONDS
+from shardline_router.tallies import Sums, Tallies
 from shardline_workers.engine.budgets import PrefillBudget
 from shardline_workers.engine.scheduler import Scheduler
 from shardline_workers.engine.sequence import Sequence
@@ -28,6 +31,8 @@ from shardline_workers.kv_cache.block_pool import BlockPool
 STEP_SECONDS, TOKEN_SECONDS = 0.008, 0.00008
 # A fetch waits for a round trip, and then brings so many tokens a second. A replica makes one at a time.
 FETCH_SECONDS, SPEEDS = 0.001, {"host": 400_000, "peer": 100_000, "store": 50_000}
+# What one router has placed reaches the others this late. It may wait for its turn on each of two links.
+GOSSIP_SECONDS = 2 * NEWS_SECONDS + 0.002
 STEP_TOKENS, MAX_RUNNING, ANSWER_TOKENS = 2048, 64, 8
 STALL_SECONDS = 0.1
 ROUTINGS = ("prefix", "least-loaded", "round-robin")
@@ -78,6 +83,7 @@ class Replica:
 @dataclass
 class Request:
     user: object
+    balancer: Balancer  # its router's
     prompt: list
     ticket: object
     sent: float
@@ -88,22 +94,41 @@ class Request:
 
 
 class Simulation:
-    """`replicas` decode, and `prefill` more read the long prompts. The tiers' sizes are in tokens."""
+    """`replicas` decode, and `prefill` more read the long prompts. The tiers' sizes are in tokens.
+
+    Each request goes to one of the `routers` at random.
+    """
 
     def __init__(
-        self, routing, replicas, cache_tokens, *, host=0, store=0, peers=True, prefill=0, prefill_seconds=None
+        self,
+        routing,
+        replicas,
+        cache_tokens,
+        *,
+        host=0,
+        store=0,
+        peers=True,
+        prefill=0,
+        prefill_seconds=None,
+        routers=1,
     ):
-        self.balancer = Balancer(routing, max_running=MAX_RUNNING, max_queue=1024, cache_tokens=cache_tokens)
+        sizes = {"max_running": MAX_RUNNING, "max_queue": 1024, "cache_tokens": cache_tokens}
+        self.balancers = [Balancer(routing, **sizes) for _ in range(routers)]
+        self._tallies = [Tallies(partial(self._tell, number)) for number in range(routers)]
+        self._unsent, self._load_balancer = [None] * routers, Random(1)
         self._speeds = SPEEDS if peers else SPEEDS | {"peer": 1}
         tiers = {tier: TierStats(tokens_per_second=speed) for tier, speed in self._speeds.items()}
-        self.balancer.prices.observe(CacheStats(tiers, 1 / TOKEN_SECONDS))
         self._decoders, self._readers = [f"r{n}" for n in range(replicas)], [f"p{n}" for n in range(prefill)]
         prefill_seconds = ModelSettings().prefill_seconds if prefill_seconds is None else prefill_seconds
         self._replicas = {
             name: Replica(name, cache_tokens, host, prefill_seconds) for name in self._decoders + self._readers
         }
-        for name in self._replicas:
-            self.balancer.add(name)
+        for balancer, tallies in zip(self.balancers, self._tallies, strict=True):
+            balancer.prices.observe(CacheStats(tiers, 1 / TOKEN_SECONDS))
+            for name in self._replicas:
+                balancer.add(name)
+            if routers > 1:
+                tallies.join("load", balancer)
         self._store, self._events, self._open, self._ids = Tier(store), [], {}, count()
         self._now, self._asked, self._cached, self._done = 0.0, 0, 0, []
 
@@ -126,14 +151,26 @@ class Simulation:
         else:
             action(*arguments)
 
+    def _tell(self, router, change):
+        if self._unsent[router] is None:
+            self._unsent[router] = Sums()
+            self._at(self._now + NEWS_SECONDS, self._gossip, router)
+        self._unsent[router].add([change])
+
+    def _gossip(self, router):
+        changes, self._unsent[router] = list(self._unsent[router].items()), None
+        for tallies in self._tallies[:router] + self._tallies[router + 1 :]:
+            self._at(self._now + GOSSIP_SECONDS - NEWS_SECONDS, tallies.hear, changes)
+
     def _think(self, user):
         if prompt := next(user, None):
             self._at(self._now + self._think_seconds * self._random.expovariate(1), self._send, user, prompt)
 
     def _send(self, user, prompt):
-        [ticket] = self.balancer.place(block_hashes(root_hash("v", ""), prompt), len(prompt), among=self._decoders)
-        request, self._asked = Request(user, prompt, ticket, self._now), self._asked + len(prompt)
-        request.reading = self.balancer.place_prefill(ticket, len(prompt), self._readers)
+        balancer = self._load_balancer.choice(self.balancers)
+        [ticket] = balancer.place(block_hashes(root_hash("v", ""), prompt), len(prompt), among=self._decoders)
+        request, self._asked = Request(user, balancer, prompt, ticket, self._now), self._asked + len(prompt)
+        request.reading = balancer.place_prefill(ticket, len(prompt), self._readers)
         first = request.reading or ticket
         self._submit(request, first.replica, first.peer)
 
@@ -170,9 +207,11 @@ class Simulation:
 
     def _end_step(self, replica, chunks):
         stored, evicted = replica.pool.take_changes()
-        self.balancer.observe(replica.name, stored, evicted)
-        self.balancer.observe_host(replica.name, *replica.host.keep(evicted))
-        self.balancer.observe_store(*self._store.keep(stored[::-1]))
+        in_host, in_store = replica.host.keep(evicted), self._store.keep(stored[::-1])
+        for balancer in self.balancers:
+            balancer.observe(replica.name, stored, evicted)
+            balancer.observe_host(replica.name, *in_host)
+            balancer.observe_store(*in_store)
         for chunk in chunks:
             request = self._open[chunk.sequence.id]
             if not request.counted:
@@ -184,7 +223,7 @@ class Simulation:
     def _read(self, reader, request, chunk):
         """Streams a step's blocks to the decoder, and after the last step sends it the request."""
         decoder, hashes, start = self._replicas[request.ticket.replica], request.ticket.hashes, request.forwarded
-        request.forwarded, wanted = self.balancer.made(request.reading, start, decoder.name)
+        request.forwarded, wanted = request.balancer.made(request.reading, start, decoder.name)
         self._fetch(decoder, hashes[: request.forwarded], reader.name, request.forwarded - len(wanted))
         if chunk.end == len(request.prompt):
             self._end(reader, chunk.sequence, request.reading)
@@ -196,7 +235,7 @@ class Simulation:
             return
         replica.scheduler.accept(chunk.sequence, [1])
         request.tokens.append(self._now)
-        self.balancer.prefilled(request.ticket)
+        request.balancer.prefilled(request.ticket)
         if len(request.tokens) == self._answer_tokens:
             self._end(replica, chunk.sequence, request.ticket)
             self._done.append(request)
@@ -204,9 +243,10 @@ class Simulation:
 
     def _end(self, replica, sequence, ticket):
         replica.scheduler.remove(sequence.id)
-        self.balancer.observe_store(*self._store.keep(ticket.hashes[::-1]))
-        self.balancer.release(ticket)
-        del self._open[sequence.id]
+        in_store = self._store.keep(ticket.hashes[::-1])
+        for balancer in self.balancers:
+            balancer.observe_store(*in_store)
+        self._open.pop(sequence.id).balancer.release(ticket)
 
 
 def one_cache(users, replicas, cache_tokens):
@@ -239,6 +279,22 @@ def routing_table(sizes, cache_tokens, fill, skew, users, requests):
     return Table("Simulated, not measured: questions about documents of 1,024 tokens", columns, rows)
 
 
+def routers_table(sizes, cache_tokens, fill, skew, users, requests):
+    rows = []
+    for size in sizes:
+        documents = prefixes.documents(
+            int(fill * size * cache_tokens / 1024), 1024, users * size, requests * size, skew
+        )
+        for name, traffic in ("documents", documents), ("chats", prefixes.chats(users * size, 1)):
+            for routers in 1, 4:
+                result = Simulation("prefix", size, cache_tokens, routers=routers).run(traffic)
+                rows.append([str(size), name, str(routers), *_cells(result)])
+    columns = ["replicas", "traffic", "routers", "hit rate", "requests/s", "first token ms, p50 / p99"]
+    return Table(
+        f"Simulated, not measured: routers that hear of each other {GOSSIP_SECONDS * 1e3:.0f} ms late", columns, rows
+    )
+
+
 def tiers_table(size, cache_tokens):
     traffic = prefixes.chats(math.ceil(4 * size * cache_tokens / ((prefixes.TURNS + 1) * prefixes.TURN_TOKENS)), 1)
     tiers = {"none": {}, "host": {"host": 4 * cache_tokens}, "store": {"store": 5 * size * cache_tokens}}
@@ -266,8 +322,8 @@ def split_table(size, cache_tokens):
 
 
 @click.command(help=__doc__)
-@click.option("--tables", default="routing,tiers,split", show_default=True)
-@click.option("--replicas", "sizes", default="8,64,512", show_default=True, help="For the table of routings.")
+@click.option("--tables", default="routing,routers,tiers,split", show_default=True)
+@click.option("--replicas", "sizes", default="8,64,512", show_default=True, help="For the first two tables.")
 @click.option("--fleet", default=64, show_default=True, help="The replicas for the other tables, of both roles.")
 @click.option("--cache-tokens", default=16384, show_default=True, help="For each replica.")
 @click.option("--fill", default=0.7, show_default=True, help="The share of the caches that the documents would fill.")
@@ -277,6 +333,8 @@ def split_table(size, cache_tokens):
 def simulate(tables, sizes, fleet, cache_tokens, **traffic):
     if "routing" in tables:
         routing_table(map(int, sizes.split(",")), cache_tokens, **traffic).print()
+    if "routers" in tables:
+        routers_table(map(int, sizes.split(",")), cache_tokens, **traffic).print()
     if "tiers" in tables:
         tiers_table(fleet, cache_tokens // 4).print()
     if "split" in tables:

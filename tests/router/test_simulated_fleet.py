@@ -20,7 +20,14 @@ def test_prefix_routing_comes_near_one_cache_and_beats_round_robin(replicas, tra
     prefix, blind = simulation.run(users), Simulation("round-robin", replicas, CACHE, peers=False).run(users)
     assert prefix.hit_rate >= 0.95 * one_cache(users, replicas, CACHE).hit_rate
     assert prefix.requests_per_second > 1.3 * blind.requests_per_second
-    assert len(simulation.balancer.index) <= replicas * CACHE // 16
+    assert len(simulation.balancers[0].index) <= replicas * CACHE // 16
+
+
+def test_four_routers_come_near_one_and_are_left_with_no_trace_of_each_others_load():
+    users = prefixes.documents(89, 1024, users=48, requests=600, skew=1)
+    four = Simulation("prefix", 16, CACHE, routers=4)
+    assert four.run(users).hit_rate >= 0.97 * Simulation("prefix", 16, CACHE).run(users).hit_rate
+    assert {(each.room(), len(each.index)) for each in four.balancers} == {(16 * 1088, len(four.balancers[0].index))}
 
 
 @pytest.mark.parametrize("tier", ["host", "store"])
