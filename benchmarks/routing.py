@@ -31,15 +31,15 @@ async def play(url: str, users: prefixes.Users) -> tuple[list[list[int]], int, f
         cached = 0
         for prompt in prompts:
             sent.append(prompt)
-            async with Endpoint(url) as endpoint:  # a connection of its own, and so any router
-                reply = await endpoint.complete(Prompt(prompt, ANSWER_TOKENS))
+            reply = await endpoint.complete(Prompt(prompt, ANSWER_TOKENS))
             if reply.outcome != "completed":
                 raise SetupError(f"A request failed: {reply.reason}")
             cached += reply.cached_tokens or 0
         return cached
 
-    began = time.perf_counter()
-    return sent, sum(await asyncio.gather(*map(use, users))), time.perf_counter() - began
+    async with Endpoint(url) as endpoint:
+        began = time.perf_counter()
+        return sent, sum(await asyncio.gather(*map(use, users))), time.perf_counter() - began
 
 
 def one_cache_hits(prompts: list[list[int]], cache_tokens: int) -> int:

@@ -3,7 +3,7 @@
 name: shardline
 
 x-shardline: &shardline
-  command: shardline serve ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct} --host 0.0.0.0 ${ARGS:-}
+  command: shardline serve ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct} --host 0.0.0.0 --routers ${ROUTERS:-2} ${ARGS:-}
   environment:
     SHARDLINE_API_KEY: ${SHARDLINE_API_KEY:?set it to a secret of your own}
     SHARDLINE_ADMIN_KEY: ${SHARDLINE_ADMIN_KEY:?set it to a secret of your own}

@@ -1,5 +1,5 @@
-# Shardline on KubeRay 1.6 or later, with a GPU worker for each replica. Set the image on the line marked CHANGE.
-# docs/deploy-files.md has the Secret that it needs.
+# Shardline on KubeRay 1.6 or later, with a GPU worker for each replica, and a router on the head and on a worker of its
+# own. Set the image on the line marked CHANGE. docs/deploy-files.md has the Secret that it needs.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,6 +11,7 @@ data:
     tp: 1 # at most a worker's GPUs
     replicas: 1:4
     host: 0.0.0.0
+    routers: 2 # the head's, and one for each pod of the group `routers`
     log-format: json
     ray-address: 127.0.0.1:6379
     wait-for-nodes: 1800
@@ -22,7 +23,7 @@ metadata:
 spec:
   selector:
     ray.io/cluster: shardline
-    ray.io/node-type: head
+    shardline/router: "true"
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
@@ -45,9 +46,13 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions: {idleTimeoutSeconds: 300}
   headGroupSpec:
-    rayStartParams: {num-cpus: "0", object-store-memory: "200000000"} # it holds the router, and no rank
+    rayStartParams: &router-node # it holds a router, and no rank
+      num-cpus: "0"
+      object-store-memory: "200000000"
+      resources: '"{\"shardline_router\": 1}"'
     template:
       metadata:
+        labels: &router-labels {shardline/router: "true"}
         annotations:
           ray.io/overwrite-container-cmd: "true"
       spec:
@@ -73,8 +78,8 @@ spec:
               - {name: http, containerPort: 8000}
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}
-            # Not /health: with no replica up, the router still holds requests for one, and answers /admin and /metrics.
-            readinessProbe:
+            # Not /health: with no replica up, a router still holds requests for one, and answers /admin and /metrics.
+            readinessProbe: &routing
               httpGet: {path: /live, port: http}
               periodSeconds: 5
               timeoutSeconds: 5
@@ -108,6 +113,32 @@ spec:
           - name: shared-mem
             emptyDir: {medium: Memory, sizeLimit: 1Gi}
   workerGroupSpecs:
+    - groupName: routers
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 1
+      rayStartParams: *router-node
+      template:
+        metadata:
+          labels: *router-labels
+        spec:
+          securityContext: *user
+          containers:
+            - name: router
+              image: *image
+              ports:
+                - {name: http, containerPort: 8000}
+              startupProbe: *started
+              readinessProbe: *routing
+              livenessProbe: *alive
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {memory: 4Gi}
+              volumeMounts:
+                - {name: shared-mem, mountPath: /dev/shm}
+          volumes:
+            - name: shared-mem
+              emptyDir: {medium: Memory, sizeLimit: 1Gi}
     - groupName: gpu
       replicas: 1
       minReplicas: 1

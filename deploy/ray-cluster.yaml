@@ -21,7 +21,7 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0} # so that it holds the router and the controller, and no rank
+    resources: {CPU: 0, shardline_router: 2} # so that it holds both routers and the controller, and no rank
     node_config: &machine
       InstanceType: m6i.xlarge
       ImageId: ami-00000000000000000 # CHANGE: an Ubuntu image with Docker and NVIDIA's driver and container toolkit
@@ -48,7 +48,7 @@ head_start_ray_commands:
   - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
   - >-
     set -a && . ~/shardline.env &&
-    shardline serve HuggingFaceTB/SmolLM2-1.7B-Instruct --device cuda --replicas 1:4 --host 0.0.0.0
+    shardline serve HuggingFaceTB/SmolLM2-1.7B-Instruct --device cuda --replicas 1:4 --host 0.0.0.0 --routers 2
     --ray-address auto --detach --replace --wait-for-nodes 1800
 worker_start_ray_commands:
   - ray stop

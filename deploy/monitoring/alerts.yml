@@ -111,13 +111,21 @@ groups:
           summary: The KV tier "{{ $labels.tier }}" keeps failing as {{ $labels.kind }}.
           description: Answers are not affected, but prefixes are recomputed. Check the store's disk or the network.
 
+      - alert: ShardlineRouterDown
+        expr: shardline_router_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Router {{ $labels.router }} has not been replaced.
+          description: The other routers serve. The log says why it fails, unless the cluster has no room for it.
+
       - alert: ShardlineRouterBusy
         expr: rate(process_cpu_seconds_total{job="shardline"}[5m]) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The router uses {{ $value | humanizePercentage }} of a core.
-          description: It relays every token on one core, so more replicas will not help. Run a second server.
+          summary: A router uses {{ $value | humanizePercentage }} of a core.
+          description: It relays every token on one core, so more replicas will not help. Raise --routers.
 
       - alert: ShardlineSourceFault
         expr: shardline_source_faults > 0

@@ -19,6 +19,7 @@ from programs import from_conda_forge, installed
 from serving import SHARDLINE
 from shardline.main import shardline
 from shardline_cluster.priority import NICENESS
+from shardline_cluster.routers import ROUTER_RESOURCE
 from shardline_cluster.state import ReplicaLimits
 from shardline_workers.checkpoints.schemes import parse_scheme
 
@@ -89,7 +90,7 @@ def test_compose_reads_its_file_and_the_services_find_each_other(profile):
     services = json.loads(result.stdout)["services"]
     assert set(services) == {profile, "prometheus", "grafana"}
     server, flags = services[profile], parse(services[profile]["command"])
-    assert (flags["tp"], flags["host"]) == (2, "0.0.0.0")
+    assert (flags["tp"], flags["host"], flags["routers"]) == (2, "0.0.0.0", 2)
     assert Path(server["build"]["context"], server["build"]["dockerfile"]).is_file()
     for service in services.values():
         assert all(Path(each["source"]).is_dir() for each in service["volumes"] if each["type"] == "bind")
@@ -111,14 +112,15 @@ def test_the_launchers_config_meets_rays_schema_and_has_a_gpu_for_each_rank():
     check_shell(script)
     flags, workers = parse_serve(script), config["available_node_types"]["gpu"]
     assert flags["detach"]
+    assert flags["routers"] == config["available_node_types"]["head"]["resources"][ROUTER_RESOURCE] > 1
     assert flags["replicas"].most * flags["tp"] == workers["max_workers"] * workers["resources"]["GPU"]
     assert workers["max_workers"] <= config["max_workers"]
 
 
 def test_the_kuberay_manifests_meet_the_schemas_of_kubernetes_and_of_rays_autoscaler(tmp_path):
     config, service, claim, cluster = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
-    head, worker = (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"])
-    pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in (head, worker)]
+    head, routers, worker = (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"])
+    pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in (head, routers, worker)]
     for each in (config, service, claim, *pods):
         kubernetes_validate.validate(each, "1.30", strict=True)
     for pod in pods:
@@ -139,7 +141,14 @@ def test_the_kuberay_manifests_meet_the_schemas_of_kubernetes_and_of_rays_autosc
     assert head["template"]["spec"]["terminationGracePeriodSeconds"] > flags["shutdown_seconds"]
 
     cluster["metadata"]["namespace"] = "default"  # as Kubernetes would fill it in
-    workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
+    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    places = [
+        kinds[name]["resources"][ROUTER_RESOURCE] for name in ("headgroup", *["routers"] * routers["minReplicas"])
+    ]
+    assert flags["routers"] == sum(places)
+    labelled = [pod.get("metadata", {}).get("labels", {}) | {"ray.io/cluster": "shardline"} for pod in pods]
+    assert [each == service["spec"]["selector"] for each in labelled] == [True, True, False]
+    workers = kinds["gpu"]
     assert flags["replicas"].most * flags["tp"] == workers["max_workers"] * workers["resources"]["GPU"]
 
 

@@ -136,6 +136,7 @@ TROUBLES = [
     ({"shardline_kv_cache_usage_ratio{replica='r0',": "0.99x40"}, ["KvCacheFull"]),
     ({"shardline_preemptions_total{replica='r0',": "0+30x40"}, ["Preempting"]),
     ({"process_cpu_seconds_total{": "0+59x40"}, ["RouterBusy"]),
+    ({"shardline_router_up{router='2',": "0x40"}, ["RouterDown"]),
     ({"shardline_kv_tier_faults_total{replica='r0',tier='store',kind='full',": "0+1x40"}, ["KvTierFaults"]),
     ({"shardline_source_faults{": "1x40"}, ["SourceFault"]),
     ({"shardline_keys_file_fault{": "1x40"}, ["KeysFileFault"]),

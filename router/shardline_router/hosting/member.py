@@ -19,7 +19,7 @@ from shardline_core.errors import SetupError, first_line
 from shardline_core.settings import GC_THRESHOLD
 from shardline_router.hosting.launch import MEMBERS, MemberLaunch
 from shardline_router.hosting.session import Session, until_one_ends
-from shardline_router.hosting.sockets import Sockets, listen_for
+from shardline_router.hosting.sockets import Sockets, claim_port, listen_for
 from shardline_router.logs import configure_logs
 from shardline_router.peers.peers import ForwardedLog
 from shardline_router.protocols.forwarding import CoordinatorPort
@@ -77,6 +77,7 @@ class MemberSession(Session):
 
     def _listening(self, sockets: Sockets) -> Sockets:
         """Listens only once it can serve, since the kernel gives a share of the connections to every listener."""
+        self._claim = claim_port(self._settings.port, self._service.name)
         return listen_for(self._settings, "share")
 
     async def _keep_linked(self) -> None:

@@ -3,8 +3,12 @@
 import contextlib
 import errno
 import ipaddress
+import os
+import re
 import resource
 import socket
+from hashlib import sha256
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -95,6 +99,19 @@ def listen(
     if not sockets:
         raise SetupError(f"Cannot listen on {host}, port {port}: {reason}.")
     return sockets
+
+
+def claim_port(port: int, server: str) -> socket.socket:
+    """Marks a shared port as one server's on this machine, for as long as the result is open, or raises SetupError.
+
+    The kernel would let the routers of two servers share a port, and their clients. The mark is an abstract socket.
+    """
+    prefix, owner = f"shardline-port-{port}-", sha256(server.encode()).hexdigest()[:16]
+    (mark := socket.socket(socket.AF_UNIX)).bind(f"\0{prefix}{owner}-{os.getpid()}")
+    if set(re.findall(rf"@{prefix}(\w+)-", Path("/proc/net/unix").read_text(errors="replace"))) - {owner}:
+        mark.close()
+        raise SetupError(f"Port {port} is in use by another server's router. Choose another with --port.")
+    return mark
 
 
 def _open(family: socket.AddressFamily, address: str, port: int, use: Use) -> socket.socket:

@@ -67,6 +67,7 @@ export function showFleet(data) {
   const scaling = data.min_replicas < data.max_replicas && `autoscaling ${data.min_replicas} to ${data.max_replicas}`;
   write(byId("counts"), joined(
     scaling, `${data.routing} routing`, counted(data.failovers, "failover"), counted(data.refusals, "refusal"),
+    data.routers.length > 1 && `${data.routers.filter((each) => each.up).length} of ${data.routers.length} routers up`,
     data.handovers && counted(data.handovers, "handover"),
     ...data.retired.map((old) => `version ${old.version.slice(0, 8)} is finishing ${counted(old.requests, "request")}`),
   ));
