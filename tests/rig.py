@@ -140,10 +140,10 @@ async def deployed(router, settings, controller, replica, cluster_state):
 
 
 @asynccontextmanager
-async def serving(model, cluster_state, state, grpc=False, **options):
+async def serving(model, cluster_state, state, grpc=False, member=(), **options):
     replica = await ScriptedReplica("r0").listen()
     controller = ScriptedController(model, cluster_state(replicas=(replica.state(state),)))
-    router = Router(settings := replace(OPTIONS, **options), controller.handle())
+    router = Router(settings := replace(OPTIONS, **options), controller.handle(), *member)
     stack = AsyncExitStack()
     first = await stack.enter_async_context(deployed(router, settings, controller, replica, cluster_state))
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -14,9 +15,10 @@ from tritonclient.grpc import InferenceServerClient
 
 import namespaces
 from adapters import write_adapter
+from balancing import OneRouter
 from guide import URL, DeployGuide
 from serving import Server, alive, command_of, shardline, wait_until
-from shardline import OperationError
+from shardline import Client, OperationError
 from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory, undisturbed
 from updates import Trainer
 
@@ -180,6 +182,45 @@ def test_the_deployment_guide_gives_a_service_that_outlives_its_router_and_its_s
     assert (stopped.returncode, guide.key_file.exists(), len(family), guide.unrun) == (0, False, 4, [])
     wait_until(lambda: not any(map(alive, family)) and not holders(network))
     wait_until(lambda: not list(Path(network.env["RAY_TMPDIR"]).glob("shardline-held-*")))
+
+
+def test_routers_spread_over_the_nodes_and_serve_on_while_their_coordinator_is_replaced(network, long_model, tmp_path):
+    def command(*arguments):
+        result = shardline(*arguments, "--ray-address", namespaces.HEAD, env=network.env | keys)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    keys = {"SHARDLINE_API_KEY": "api-key", "SHARDLINE_ADMIN_KEY": "admin-key"}
+    server = SimpleNamespace(model=str(long_model), api_key="api-key", admin_key="admin-key")
+    flags = ["--routers", 2, "--host", "0.0.0.0", "--kv-cache-tokens", 1 << 15, "--state-dir", tmp_path, "--detach"]
+    try:
+        command("serve", long_model, *flags)
+        [service] = json.loads(command("service", "status", "--json"))
+        nodes = [each["node"] for each in service["routers"]]
+        assert nodes[0] == network.address("head") != nodes[1]
+        home, remote, streaming = (OneRouter(server, n, f"http://{nodes[n - 1]}:8000") for n in (1, 2, 2))
+        network.hide("a" if nodes[1] == network.address("a") else "b", tmp_path)
+        stored = remote.client.responses.create(model=server.model, input="Hi", max_output_tokens=16)
+        assert home.client.responses.retrieve(stored.id).output == stored.output
+        updated = Client(remote.url, admin_key="admin-key").update_weights(Trainer(long_model).step())
+        assert ask(home)[0] == updated.version
+
+        with Reader(streaming, 0) as reader:
+            reader.first(4)
+            boot = home.admin("dashboard")["boot_id"]
+            psutil.Process(service["router_pid"]).kill()
+            wait_until(lambda: (page := home.admin("dashboard"))["boot_id"] != boot and len(page["routers"]) == 2)
+            wait_until(
+                lambda: home.status()["open_requests"] == 1 and all(each["up"] for each in remote.status()["routers"])
+            )
+            reader.first(len(reader) + 8)
+        assert [each["pid"] for each in home.status()["routers"]] == [each["pid"] for each in service["routers"]]
+        assert remote.client.responses.retrieve(stored.id).output == stored.output
+    finally:
+        command("service", "stop", "--force")
+    wait_until(
+        lambda: not any(psutil.pid_exists(each["pid"]) and command_of(each["pid"]) for each in service["routers"])
+    )
 
 
 def test_a_server_does_not_start_without_an_adapter_that_its_ranks_cannot_read(network, long_model, tmp_path):

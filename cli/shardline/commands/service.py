@@ -79,6 +79,7 @@ def _row(name: str, report: ServiceReport | None) -> dict[str, Any]:
         "replicas": report.replicas,
         "node": launch.node,
         "router_pid": report.pid,
+        "routers": report.routers,
         "log": launch.log_file,
         "admin_key_file": launch.key_file,
         "node_faults": report.node_faults,
@@ -89,5 +90,10 @@ def _lines(row: dict[str, Any]) -> str:
     replicas = ", ".join(f"{name} {state}" for name, state in row.get("replicas", {}).items())
     models = [f"{name} {status}" for name, status in row.get("models", {}).items()]
     row = row | ({"model": None, "models": ", ".join(models)} if len(models) > 1 else {"models": None})
-    shown = row | {"replicas": replicas, "node_faults": f"\n{'':16}".join(row.get("node_faults", ()))}
+    routers = [
+        f"{each['id']} on {each['node']}, pid {each['pid']}" if each["up"] else f"{each['id']} is down"
+        for each in row.get("routers", ())
+    ]
+    lists = {"routers": routers, "node_faults": row.get("node_faults", ())}
+    shown = row | {"replicas": replicas} | {name: f"\n{'':16}".join(lines) for name, lines in lists.items()}
     return "\n".join(f"{name.replace('_', ' '):16}{value}" for name, value in shown.items() if value)

@@ -22,6 +22,7 @@ from shardline_router.fleet.link import Link
 from shardline_router.fleet.placer import Placer
 from shardline_router.fleet.prefill import Prefill
 from shardline_router.fleet.request_state import RequestState, Sequence
+from shardline_router.fleet.trial_claims import TrialClaims
 from shardline_router.processing.input import TokenizedRequest
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Dispatcher:
         self._links: dict[str, Link] = {}  # those that have reported an epoch or a pause
         self.parked: dict[RequestState, asyncio.TimerHandle] = {}  # the oldest first
         self._trial: _Trial | None = None
+        self.claims = TrialClaims(self)
         self._settling: asyncio.TimerHandle | None = None
         self.taking: dict[int, list[str]] = {}  # by epoch, the replicas that take new sequences
         self._running: dict[int, list[str]] = {}  # by epoch, those that can go on with its sequences
@@ -79,7 +81,7 @@ class Dispatcher:
         """Moves the sequences off the replicas that are now to be removed."""
         if replicas != self.handovers.leaving:
             self.handovers.set_leaving(replicas)
-            self._review()
+            self.review()
 
     def end(self, request: RequestState, index: int | None = None) -> None:
         """Frees one of a request's sequences, or all. Every sequence needs it, even one that has finished."""
@@ -102,7 +104,7 @@ class Dispatcher:
             for request in sorted(self.requests, key=lambda request: request.number):
                 self._unpark(request)  # so that the time for which it may be parked begins again
                 self._withdraw(request.unfinished.values())
-            self._review()
+            self.review()
 
     def continue_on(self, model: ServedModel) -> None:
         """Moves the requests of other epochs to this model, whose replicas compute their KV again."""
@@ -115,7 +117,7 @@ class Dispatcher:
                 self._withdraw(request.unfinished.values())
                 request.switch(view)
                 self._trial = None
-        self._review()
+        self.review()
 
     def before_pause(self, link: Link) -> None:
         """Prepares for a link to drain. If its sequences are to continue under new weights, it need not finish them.
@@ -133,7 +135,7 @@ class Dispatcher:
 
     def on_epoch(self, link: Link) -> None:
         self._links[link.replica] = link
-        self._review()
+        self.review()
         if link.replica in self.taking.get(link.epoch, ()):
             self.placer.share_queues(link, self.taking[link.epoch])
         if link.epoch != PAUSED and not link.warmed:
@@ -145,7 +147,7 @@ class Dispatcher:
             return
         if len(cleared := trial.cleared()) == len(trial.request.unfinished):
             trial.request.crashes, self._trial = 0, None
-            self._review()
+            self.review()
             return
         for sequence in cleared:  # the request may have more sequences than a replica runs at once
             self._recall(sequence)
@@ -180,7 +182,7 @@ class Dispatcher:
             if self._settling:
                 self._settling.cancel()
             self._settling = asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._settle)
-        self._review()
+        self.review()
 
     def _count_failover(self, link: Link, request: RequestState) -> None:
         self.failovers += 1
@@ -191,7 +193,7 @@ class Dispatcher:
 
     def _settle(self) -> None:
         self._settling = None
-        self._review()
+        self.review()
 
     def _maybe_running(self, sequences: list[Sequence]) -> set[RequestState]:
         """Returns the requests that may have been in the replica's last step: those begun, and each key's next few."""
@@ -204,17 +206,24 @@ class Dispatcher:
             begun.update(requests[: self._balancer.max_running])
         return begun
 
-    def _review(self) -> None:
+    def review(self) -> None:
         """Works out which replicas take which epoch, and finds a place for whatever is parked."""
         self._list_takers()
-        if not self._paused:
+        if self._paused:
+            self.claims.release()
+        else:
             self._place_parked()
         self._fleet.notify()
 
     def _place_parked(self) -> None:
+        for replica in self.claims.taken & self._links.keys():
+            if not (self._trial and self._trial.link.replica == replica):
+                self._withdraw(self._links[replica].sequences.values())
         suspects = (each for each in self.parked if each.crashes >= SUSPECT_CRASHES and each.epoch in self._running)
         if self._trial is None and self._settling is None and (suspect := next(suspects, None)):
             self._try_alone(suspect)
+        elif self._trial is None:
+            self.claims.release()
         for request in list(self.parked):
             if request.crashes < SUSPECT_CRASHES and request.epoch in self._running:
                 self._resume(request, self._running[request.epoch])
@@ -228,16 +237,21 @@ class Dispatcher:
 
     def _list_takers(self) -> None:
         """Lists the replicas for each kind of work. A prefill replica decodes only what no other replica can."""
-        on_trial = self._trial.link if self._trial else None
+        on_trial = self.claims.taken | ({self._trial.link.replica} if self._trial else set())
         links = [
-            each for each in self._links.values() if not (each.epoch == PAUSED or each.leaving or each is on_trial)
+            each
+            for each in self._links.values()
+            if not (each.epoch == PAUSED or each.leaving or each.replica in on_trial)
         ]
         taking, running = _by_epoch(link for link in links if link.role == "decode")
         self.placer.readers, as_last_resort = _by_epoch(link for link in links if link.role == "prefill")
         self.taking, self._running = taking or self.placer.readers, as_last_resort | running
 
     def _try_alone(self, request: RequestState) -> None:
-        link = min((self._links[name] for name in self._running[request.epoch]), key=lambda link: len(link.sequences))
+        emptiest = sorted(self._running[request.epoch], key=lambda name: len(self._links[name].sequences))
+        if (replica := self.claims.grant(emptiest)) is None:
+            return
+        link = self._links[replica]
         what = "A request that was present at two crashes is tried alone on replica %s"
         logger.warning(what, link.replica, extra=request.trace.tag)
         self._withdraw([*link.sequences.values(), *request.unfinished.values()])

@@ -102,7 +102,7 @@ class Fleet:
     def shared(self) -> dict[str, Counting]:
         """Names what several routers count together."""
         queues = {"places": self.places, "background": self.background_places}
-        return {"load": self._balancer, "waiting": self.waiting, **queues}
+        return {"load": self._balancer, "waiting": self.waiting, "trials": self.dispatcher.claims, **queues}
 
     def follow(self, published: Publication) -> None:
         """Applies what the controller has published. Open requests keep the model that they were tokenized for."""

@@ -49,7 +49,10 @@ class DetachedRouter:
         threading.Thread(target=self._run, daemon=True).start()
 
     def report(self) -> bytes:
-        report = ServiceReport(launch=self._launch, state=self._state(), pid=os.getpid(), error=self._error)
+        routers = msgspec.to_builtins(self._session.routers if self._session else [])
+        report = ServiceReport(
+            launch=self._launch, state=self._state(), pid=os.getpid(), error=self._error, routers=routers
+        )
         if deployments := self._session.deployments if self._session else ():
             several, states = len(deployments) > 1, {each.name: each.fleet.state for each in deployments}
             report = msgspec.structs.replace(
@@ -83,7 +86,8 @@ class DetachedRouter:
         fleets = [each.fleet for each in self._session.deployments]
         if all(each.state.asleep for each in fleets):
             return "asleep"
-        return "serving" if any(each.healthy for each in fleets) else "recovering"
+        routing = not self._session.routers or any(each.up for each in self._session.routers)
+        return "serving" if routing and any(each.healthy for each in fleets) else "recovering"
 
     def _run(self) -> None:
         """Serves until it is stopped. After a failure, only a service that has served is tried again."""

@@ -94,6 +94,7 @@ class ServiceReport(Struct, frozen=True, kw_only=True):
     version: str | None = None  # of the first model's weights
     replicas: dict[str, str] = {}  # each one's state, by its id or with several models by MODEL/ID
     node_faults: list[str] = []
+    routers: list[dict[str, Any]] = []  # if there are several, and then `pid` is their coordinator's
 
 
 def passed_environment() -> dict[str, str]:

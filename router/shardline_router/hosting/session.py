@@ -18,6 +18,7 @@ from shardline_core.settings import ServeSettings
 from shardline_router.deployments import Deployment
 from shardline_router.hosting.replica_log import ProgressBars, ReplicaLog, SharedBars
 from shardline_router.hosting.sockets import Sockets, is_loopback, url_of
+from shardline_router.metrics.meters import RouterState
 from shardline_router.metrics.trace import followed_model
 from shardline_router.processing.tools.round_trip import check_tool_calls
 from shardline_router.protocols.forwarding import CoordinatorPort
@@ -50,6 +51,11 @@ class Session:
     @property
     def deployments(self) -> tuple[Deployment, ...]:
         return self._router.deployments.all
+
+    @property
+    def routers(self) -> list[RouterState]:
+        """Describes the routers that this process coordinates, if there are several."""
+        return self._router.hub.routers() if self._router.hub else []
 
     async def run(self, sockets: Sockets, bars: ProgressBars | None = None) -> None:
         """Serves until it is drained.

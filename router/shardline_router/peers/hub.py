@@ -40,7 +40,7 @@ class Member:
 
     @property
     def serving(self) -> bool:
-        return bool(self.channel and not self.fresh and self.latest and self.latest.serving)
+        return bool(self.channel and not self.fresh and self.latest and self.latest.router and self.latest.router.up)
 
 
 class Hub:
@@ -63,6 +63,14 @@ class Hub:
         self._spawn(self._give_turns())
         self._spawn(self._beat())
         return self.address
+
+    def routers(self) -> list[RouterState]:
+        states = []
+        for number, member in enumerate(self.members[1:], 1):
+            state = (member.latest and member.latest.router) or RouterState(id=number)
+            up, restarts = member.serving and member.silent_beats <= 1, max(0, member.restarts)
+            states.append(replace(state, up=up, restarts=restarts, open_requests=state.open_requests * up))
+        return states
 
     def pressure(self, deployment_id: str) -> list[Pressure]:
         """Returns what the routers last said of a model's queues."""
@@ -135,13 +143,11 @@ class Hub:
 
     def _note_totals(self, member: Member, answer: Answer) -> None:
         """Keeps a router's totals. Those of the one that it replaces stay in the sum, so that no counter falls."""
-        if member.fresh:
-            old = member.latest and _decode(member.latest.totals)
-            if not old or old.boot_id != _decode(answer.totals).boot_id:
-                member.restarts += 1
-                if old and (own := self.members[0].latest):
-                    old = summed(self._departed, old) if self._departed else old
-                    self._departed = old.departed(set(_decode(own.totals).models))
+        if not member.latest or member.latest.boot_id != answer.boot_id:
+            member.restarts += 1
+            if member.latest and (own := self.members[0].latest):
+                old = reduce(summed, filter(None, [self._departed, _decode(member.latest.totals)]))
+                self._departed = old.departed(set(_decode(own.totals).models))
         member.latest, member.fresh = answer, False
 
     async def _ask_all(self, totals: bool, but: Channel | None = None) -> None:
@@ -169,22 +175,16 @@ class Hub:
 
     async def _answer_with_totals(self, channel: Channel, number: int) -> None:
         await self._ask_all(totals=True)
-        members = [Member(**vars(each)) for each in self.members]  # copies, since they change while the thread works
-        channel.send(Answer(number, await asyncio.to_thread(_sum_up, members, self._departed)))
+        latest = [(each.latest.totals, bool(each.channel)) for each in self.members if each.latest]
+        known = bool(self.members[0].latest)  # as it is from just after the start
+        totals = await asyncio.to_thread(_sum_up, latest, self._departed, self.routers()) if known else b""
+        channel.send(Answer(number, totals))
 
 
-def _sum_up(members: list[Member], departed: Totals | None) -> bytes:
-    """Sums every router's totals. The coordinator's come first, so it alone gives the fields that are not summed."""
-    if not members[0].latest:
-        return b""
-    parts, routers = [_decode(members[0].latest.totals)], []
-    for number, member in enumerate(members[1:], 1):
-        own = member.latest and _decode(member.latest.totals)
-        state = own.routers[0] if own else RouterState(id=number)
-        up = member.serving and member.silent_beats <= 1
-        routers.append(replace(state, up=up, restarts=max(0, member.restarts), open_requests=state.open_requests * up))
-        if own:
-            parts.append(own if member.channel else own.departed(set(own.models)))
+def _sum_up(latest: list[tuple[bytes, bool]], departed: Totals | None, routers: list[RouterState]) -> bytes:
+    """Sums the routers' totals. The coordinator's come first, so it alone gives the fields that are not summed."""
+    decoded = ((_decode(data), linked) for data, linked in latest)
+    parts = [own if linked else own.departed(set(own.models)) for own, linked in decoded]
     return wire.encode(replace(reduce(summed, filter(None, [*parts, departed])), routers=routers))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from shardline_router.fleet.autoscaler import Pressure
+from shardline_router.metrics.meters import RouterState
 from shardline_router.tallies import Change
 
 
@@ -27,7 +28,8 @@ class Answer(Struct, tag=True):
 
     id: int
     totals: bytes = b""  # `Totals` in msgpack, which only a reader of the metrics unpacks
-    serving: bool = False  # these two are from a router
+    router: RouterState | None = None  # these three are from a router
+    boot_id: str = ""
     pressure: dict[str, Pressure] = {}  # by deployment id, for those that autoscale
 
 

@@ -10,6 +10,7 @@ from collections import deque
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from shardline_core import wire
 from shardline_router.api_keys.keyring import Keyring
@@ -115,7 +116,8 @@ class Peers:
             return Answer(ask.id)
         fleets = {each.id: each.fleet for each in self._deployments.all}
         pressure = {key: each.pressure() for key, each in fleets.items() if each.state.max_replicas > 1}
-        return Answer(ask.id, wire.encode(self._own_totals()), self.serving, pressure)
+        totals = self._own_totals()
+        return Answer(ask.id, wire.encode(totals), replace(totals.routers[0], up=self.serving), self._boot_id, pressure)
 
     def _own_totals(self) -> Totals:
         models = {}
