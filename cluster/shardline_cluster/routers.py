@@ -25,8 +25,7 @@ def placements(count: int, spread: bool) -> list[dict[str, Any]]:
     return [there[turn] if (turn := number % len(ids)) else {} for number in range(count)]
 
 
-def find_or_start_router(service: Service, router: type, number: int, placement: dict[str, Any]) -> object:
-    """Returns the router's handle, without which a foreground server's would end. Ray restarts it when it dies."""
+def start_router(service: Service, router: type, number: int, placement: dict[str, Any]) -> object:
+    """Returns the new router's handle, without which a foreground server's would end. Ray restarts it when it dies."""
     actor_class: Any = ray.remote(router)
-    options = service.options(router_part(number)) | placement
-    return actor_class.options(**options, get_if_exists=True).remote(service, number)
+    return actor_class.options(**service.options(router_part(number)) | placement).remote(service, number)

@@ -158,7 +158,8 @@ def test_shared_queue_places_decide_as_one_routers_do():
         each.join("places", places)
     for _ in range(2000):
         router, key, new = chance.randrange(2), chance.choice("abc"), chance.randint(1, 20)
-        assert parts[router].allows(key, new, 40) == (allowed := whole.allows(key, new, 40))
+        allowed = whole.allows(key, new, 40)
+        assert parts[router].allows(key, new, 40) == allowed
         if old := 0 if allowed else held[-1][2]:
             (router, key, _), new = held.pop(), chance.randrange(old)
         for places in whole, parts[router]:

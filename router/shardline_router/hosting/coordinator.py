@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardline_cluster.blocking import off_loop, uninterrupted
 from shardline_cluster.replica.process import Process
-from shardline_cluster.routers import find_or_start_router, placements
+from shardline_cluster.routers import start_router, placements
 from shardline_cluster.service import Service, node_address, router_part
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
@@ -107,10 +107,8 @@ class CoordinatorSession(Session):
         while True:
             failure = None
             try:
-                if not (member.channel or self.draining.is_set()):
-                    self._handles[number] = await off_loop(
-                        find_or_start_router, service, MemberActor, number, placement
-                    )
+                if not (member.channel or self.draining.is_set() or await off_loop(service.has, part)):
+                    self._handles[number] = await off_loop(start_router, service, MemberActor, number, placement)
                 await asyncio.sleep(BEAT_SECONDS)
                 if not member.channel and (failure := await off_loop(service.read, f"{part} error")):
                     await off_loop(service.write, f"{part} error", None)
