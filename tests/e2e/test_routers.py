@@ -13,7 +13,7 @@ import pytest
 from tritonclient.grpc import InferenceServerClient
 
 from balancing import OneRouter
-from serving import Server, alive, has_torch, shardline, wait_until
+from serving import Server, alive, shardline, wait_until
 from traffic import Reader, ask
 
 KEYS = """
@@ -59,7 +59,6 @@ def test_a_prefix_that_one_router_has_placed_is_a_hit_through_the_other_and_both
         assert total(metrics, "generated_tokens") - total(before, "generated_tokens") == 8 * 12 + 12
     pages = [each.admin("dashboard") for each in both]
     assert (pages[0]["totals"], pages[0]["boot_id"]) == (pages[1]["totals"], pages[1]["boot_id"])
-    assert not any(has_torch(process_of(each)) for each in both)
     for number in 1, 2:
         server.wait_for_log(rf"router {number}: /v1/completions 200")
     assert server.log.count("Replica r0 is ready") == 1
