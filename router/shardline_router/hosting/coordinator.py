@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardline_cluster.blocking import off_loop, uninterrupted
 from shardline_cluster.replica.process import Process
-from shardline_cluster.routers import start_router, placements
+from shardline_cluster.routers import placements, start_router
 from shardline_cluster.service import Service, node_address, router_part
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
