@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import secrets
 import select
+import selectors
 import socket
 import statistics
 import time
@@ -35,7 +36,10 @@ class Streams:
         self.clients = [socket.create_connection(listener.getsockname()) for _ in range(count)]
         for client in self.clients:
             client.sendall(chat_request())
-        [self._link] = select.select(links, [], [])[0]
+        with selectors.DefaultSelector() as selector:
+            for link in links:
+                selector.register(link, selectors.EVENT_READ, link)
+            self._link: socket.socket = selector.select()[0][0].data
         decoder, ids = wire.Decoder[Command](Command), list[int]()
         while len(ids) < count:
             ids += [each.id for each in decoder.feed(self._link.recv(1 << 20)) if isinstance(each, Submit)]

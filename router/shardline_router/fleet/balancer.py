@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from hashlib import sha256
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -34,11 +35,19 @@ _SHORT_REGRET = 32
 _COPY_COST = 0.25  # beyond its time, a token from a peer or the store takes room in a second cache
 _LEAST_FETCH_BLOCKS = 4  # fewer are not worth a round trip to a peer
 _WARM_SHARE = 0.5  # of a new replica's cache, which the hottest prefixes may fill
+_SCRAMBLE = 0x5851F42D4C957F2D  # any large odd number
 LONG_PROMPT_TOKENS = 256  # with fewer left to compute, a prompt skips the trip to a prefill replica
 _PREFILL_PATIENCE = 4  # and so does one that would take this many times longer there, behind other prompts
 
 _STATE = np.dtype(
-    [("sequences", "i8"), ("background", "i8"), ("prefill_tokens", "i8"), ("last_turn", "i8"), ("stored", "f8")]
+    [
+        ("sequences", "i8"),
+        ("background", "i8"),
+        ("prefill_tokens", "i8"),
+        ("last_turn", "i8"),
+        ("stored", "f8"),
+        ("mark", "i8"),
+    ]
 )
 
 
@@ -104,6 +113,7 @@ class Balancer:
         if slot == len(self._state):
             self._state = np.concatenate([self._state, np.zeros_like(self._state)])
         self._state[slot] = 0
+        self._state["mark"][slot] = int.from_bytes(sha256(replica.encode()).digest()[:7])
         for what, amount in self._elsewhere[replica].items():
             self._apply(slot, what, amount)
 
@@ -291,11 +301,12 @@ class Balancer:
             + state["sequences"] * _RUNNING_COST
             + np.maximum(state["sequences"] + count - self.max_running, 0) * _QUEUED_COST
         )
+        turns = _lots(state["mark"], hashes) if self.tally.shared and hashes else state["last_turn"]
         if not longest:
-            return int(slots[_least(wait, state["last_turn"])])
+            return int(slots[_least(wait, turns)])
         regrets, prefix, lacking = self.index.regrets, hashes[longest - 1], matched < longest
         regret = regrets.pop(prefix, 0.0)
-        chosen = _least(wait - regret * lacking, state["last_turn"])
+        chosen = _least(wait - regret * lacking, turns)
         if not lacking[chosen] and lacking.any():
             regrets[prefix] = regret + eviction[chosen] + _SHORT_REGRET * (longest <= _SHORT_BLOCKS)
         return int(slots[chosen])
@@ -303,6 +314,16 @@ class Balancer:
 
 def _unless_trivial(matched: Depths, blocks: int) -> Depths:
     return np.where(matched > max(_TRIVIAL_BLOCKS, blocks * _TRIVIAL_SHARE), matched, 0)
+
+
+def _lots(marks: Slots, hashes: Sequence[bytes]) -> Slots:
+    """Orders the replicas by a block in the second half of a prompt, to break a tie among several routers.
+
+    By taking turns, routers that have yet to hear of each other would all pick the same replica. This way they do so
+    only for prompts with the same prefix.
+    """
+    block = hashes[(1 << len(hashes).bit_length() - 1) - 1]
+    return (marks ^ int.from_bytes(block[:7])) * _SCRAMBLE
 
 
 def _least(costs: NDArray[np.float64], turns: Slots) -> int:
