@@ -31,8 +31,8 @@ from shardline_workers.kv_cache.block_pool import BlockPool
 STEP_SECONDS, TOKEN_SECONDS = 0.008, 0.00008
 # A fetch waits for a round trip, and then brings so many tokens a second. A replica makes one at a time.
 FETCH_SECONDS, SPEEDS = 0.001, {"host": 400_000, "peer": 100_000, "store": 50_000}
-# What one router has placed reaches the others this late. It may wait for its turn on each of two links.
-GOSSIP_SECONDS = 2 * NEWS_SECONDS + 0.002
+# A router's news waits for its turn on each of two links, unless it is urgent, and then takes this long to arrive.
+TRANSIT_SECONDS = 0.001
 STEP_TOKENS, MAX_RUNNING, ANSWER_TOKENS = 2048, 64, 8
 STALL_SECONDS = 0.1
 ROUTINGS = ("prefix", "least-loaded", "round-robin")
@@ -115,7 +115,7 @@ class Simulation:
         sizes = {"max_running": MAX_RUNNING, "max_queue": 1024, "cache_tokens": cache_tokens}
         self.balancers = [Balancer(routing, **sizes) for _ in range(routers)]
         self._tallies = [Tallies(partial(self._tell, number)) for number in range(routers)]
-        self._unsent, self._load_balancer = [None] * routers, Random(1)
+        self._links, self._load_balancer = [Sums() for _ in range(2 * routers)], Random(1)
         self._speeds = SPEEDS if peers else SPEEDS | {"peer": 1}
         tiers = {tier: TierStats(tokens_per_second=speed) for tier, speed in self._speeds.items()}
         self._decoders, self._readers = [f"r{n}" for n in range(replicas)], [f"p{n}" for n in range(prefill)]
@@ -151,16 +151,26 @@ class Simulation:
         else:
             action(*arguments)
 
-    def _tell(self, router, change):
-        if self._unsent[router] is None:
-            self._unsent[router] = Sums()
-            self._at(self._now + NEWS_SECONDS, self._gossip, router)
-        self._unsent[router].add([change])
+    def _tell(self, router, change, urgent):
+        """Sends a change to the coordinator, which passes it on."""
+        self._send_news(self._links[router], [change], urgent, partial(self._relay, router))
 
-    def _gossip(self, router):
-        changes, self._unsent[router] = list(self._unsent[router].items()), None
-        for tallies in self._tallies[:router] + self._tallies[router + 1 :]:
-            self._at(self._now + GOSSIP_SECONDS - NEWS_SECONDS, tallies.hear, changes)
+    def _relay(self, source, changes, urgent):
+        for router, tallies in enumerate(self._tallies):
+            if router != source:
+                link = self._links[len(self._tallies) + router]
+                self._send_news(link, changes, urgent, lambda changes, _, tallies=tallies: tallies.hear(changes))
+
+    def _send_news(self, unsent, changes, urgent, receive):
+        def flush():
+            if news := list(unsent.items()):
+                unsent.clear()
+                self._at(self._now + TRANSIT_SECONDS / 2, receive, news, urgent)
+
+        waiting = bool(unsent)
+        unsent.add(changes)
+        if urgent or not waiting:
+            self._at(self._now + (0 if urgent else NEWS_SECONDS), flush)
 
     def _think(self, user):
         if prompt := next(user, None):
@@ -290,9 +300,7 @@ def routers_table(sizes, cache_tokens, fill, skew, users, requests):
                 result = Simulation("prefix", size, cache_tokens, routers=routers).run(traffic)
                 rows.append([str(size), name, str(routers), *_cells(result)])
     columns = ["replicas", "traffic", "routers", "hit rate", "requests/s", "first token ms, p50 / p99"]
-    return Table(
-        f"Simulated, not measured: routers that hear of each other {GOSSIP_SECONDS * 1e3:.0f} ms late", columns, rows
-    )
+    return Table("Simulated, not measured: each request goes to a router at random", columns, rows)
 
 
 def tiers_table(size, cache_tokens):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 Entry = tuple[str, str, Any]  # a topic, a name within it, and a detail: a string, a number or bytes
 Change = tuple[Entry, int]
+Recorder = Callable[[Change, bool], None]  # takes a change, and whether it is urgent
 
 
 class Sums(dict[Entry, int]):
@@ -28,18 +29,19 @@ class Tally:
 
     def __init__(self) -> None:
         self._topic = ""
-        self._record: Callable[[Change], None] | None = None
+        self._record: Recorder | None = None
 
     @property
     def shared(self) -> bool:
         return self._record is not None
 
-    def share(self, topic: str, record: Callable[[Change], None]) -> None:
+    def share(self, topic: str, record: Recorder) -> None:
         self._topic, self._record = topic, record
 
-    def tell(self, name: str, detail: object, amount: int) -> None:
+    def tell(self, name: str, detail: object, amount: int, urgent: bool = False) -> None:
+        """Records a change. It waits a moment for others to travel with, unless it is `urgent`."""
         if self._record and amount:
-            self._record(((self._topic, name, detail), amount))
+            self._record(((self._topic, name, detail), amount), urgent)
 
 
 class Counting(Protocol):
@@ -54,7 +56,7 @@ class Counting(Protocol):
 class Tallies:
     """Holds one router's own counts and the sum of the others', so that either side can start again from them."""
 
-    def __init__(self, on_change: Callable[[Change], None]) -> None:
+    def __init__(self, on_change: Recorder) -> None:
         self._on_change = on_change
         self.own, self._others = Sums(), Sums()
         self._counting: dict[str, Counting] = {}
@@ -79,6 +81,6 @@ class Tallies:
     def forget_others(self) -> None:
         self.hear(self._others.undone())
 
-    def _record(self, change: Change) -> None:
+    def _record(self, change: Change, urgent: bool) -> None:
         self.own.add([change])
-        self._on_change(change)
+        self._on_change(change, urgent)

@@ -300,7 +300,8 @@ def test_metrics_and_log_lines_name_their_model(run, caplog):
         assert by_model("key_generated_tokens_total") == {"": 0, "b": 3}
         assert by_model("requests_total") == {"": 1, "b": 2}
         unlabelled = {each.name for each in samples if each.name.startswith("shardline") and "model" not in each.labels}
-        assert unlabelled == {"shardline_stopping", "shardline_keys_file_fault"}
+        routers = {"shardline_router_up", "shardline_router_restarts_total"}
+        assert unlabelled == {"shardline_stopping", "shardline_keys_file_fault", *routers}
 
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append((TextLines().format(record), json.loads(JsonLines().format(record))))

@@ -153,7 +153,7 @@ def test_the_hub_drops_a_peer_without_its_secret(several):
 
 def test_shared_queue_places_decide_as_one_routers_do():
     chance, whole, parts, held = random.Random(0), QueuePlaces(4), [QueuePlaces(4), QueuePlaces(4)], []
-    tallies = [Tallies(lambda change, other=other: tallies[other].hear([change])) for other in (1, 0)]
+    tallies = [Tallies(lambda change, _, other=other: tallies[other].hear([change])) for other in (1, 0)]
     for each, places in zip(tallies, parts, strict=True):
         each.join("places", places)
     for _ in range(2000):

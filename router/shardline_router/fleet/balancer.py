@@ -36,6 +36,7 @@ _COPY_COST = 0.25  # beyond its time, a token from a peer or the store takes roo
 _LEAST_FETCH_BLOCKS = 4  # fewer are not worth a round trip to a peer
 _WARM_SHARE = 0.5  # of a new replica's cache, which the hottest prefixes may fill
 _SCRAMBLE = 0x5851F42D4C957F2D  # any large odd number
+_URGENT_TOKENS = 256  # other routers hear at once of a prefill this long, so that they do not repeat it elsewhere
 LONG_PROMPT_TOKENS = 256  # with fewer left to compute, a prompt skips the trip to a prefill replica
 _PREFILL_PATIENCE = 4  # and so does one that would take this many times longer there, behind other prompts
 
@@ -198,7 +199,7 @@ class Balancer:
             self._state["last_turn"][slot] = self._turn = self._turn + 1
             self._count(name, "prefill_tokens", uncached)
             self._count(name, kind, together)
-            self.tally.tell(name, coming, bool(coming))
+            self.tally.tell(name, coming, bool(coming), urgent=uncached >= _URGENT_TOKENS)
         return tickets
 
     def place_prefill(self, ticket: Ticket, prompt_tokens: int, among: Collection[str]) -> Ticket | None:

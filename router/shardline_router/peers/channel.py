@@ -9,7 +9,7 @@ from shardline_core import wire
 from shardline_router.peers.messages import Answer, Ask, Message, News
 from shardline_router.tallies import Change, Sums
 
-NEWS_SECONDS = 0.004  # the least time between two messages of news, unless something is asked
+NEWS_SECONDS = 0.004  # the least time between two messages of news, unless something is urgent or asked
 
 
 class Channel:
@@ -20,18 +20,21 @@ class Channel:
         wire.keep_alive(writer.get_extra_info("socket"))
         self._held, self._spent = Sums(), Sums()
         self._flushing: asyncio.Handle | None = None
-        self._flushed = 0.0
+        self._flushed, self._urgent = 0.0, False
         self._ids = count()
         self._asked: dict[int, asyncio.Future[Answer | None]] = {}
         self._late = False  # the other end has let a question time out, and has said nothing since
 
-    def tell(self, held: Iterable[Change] = (), spent: Iterable[Change] = ()) -> None:
+    def tell(self, held: Iterable[Change] = (), spent: Iterable[Change] = (), urgent: bool = False) -> None:
         self._held.add(held)
         self._spent.add(spent)
-        if not self._flushing:
-            self._flushing = self._loop.call_later(
-                max(0, self._flushed + NEWS_SECONDS - self._loop.time()), self._flush
-            )
+        if urgent and not self._urgent:
+            if self._flushing:
+                self._flushing.cancel()
+            self._urgent, self._flushing = True, self._loop.call_soon(self._flush)
+        elif not self._flushing:
+            seconds = max(0, self._flushed + NEWS_SECONDS - self._loop.time())
+            self._flushing = self._loop.call_later(seconds, self._flush)
 
     def send(self, message: Message) -> None:
         self._flush()
@@ -77,8 +80,9 @@ class Channel:
             self._flushing.cancel()
             self._flushing = None
         if self._held or self._spent:
-            self._write(News(list(self._held.items()), list(self._spent.items())))
+            self._write(News(list(self._held.items()), list(self._spent.items()), self._urgent))
             self._held, self._spent, self._flushed = Sums(), Sums(), self._loop.time()
+        self._urgent = False
 
     def _write(self, message: Message) -> None:
         if not self._writer.is_closing():

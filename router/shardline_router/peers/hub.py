@@ -20,7 +20,7 @@ from shardline_router.metrics.meters import RouterState
 from shardline_router.peers.channel import Channel
 from shardline_router.peers.messages import Answer, Ask, LogLine, News, Stop
 from shardline_router.peers.totals import Totals, summed
-from shardline_router.tallies import Change, Sums
+from shardline_router.tallies import Sums
 
 ANSWER_SECONDS = 1.0  # for a router to answer, after which the others go on with what it last said
 BEAT_SECONDS = 1.0
@@ -113,9 +113,9 @@ class Hub:
                     return
                 member.silent_beats = 0
                 match message:
-                    case News(held, spent):
+                    case News(held):
                         member.held.add(held)
-                        self._relay(member, held, spent)
+                        self._relay(member, message)
                     case Ask(number, totals=False):
                         self._waiting.setdefault(channel, []).append(number)
                         self._asked.set()
@@ -134,12 +134,12 @@ class Hub:
         if member.channel:
             member.channel.close()
         held, member.held, member.channel, member.silent_beats = member.held, Sums(), None, 0
-        self._relay(member, held.undone(), [])
+        self._relay(member, News(held.undone(), []))
 
-    def _relay(self, source: Member, held: list[Change], spent: list[Change]) -> None:
+    def _relay(self, source: Member, news: News) -> None:
         for each in self.members:
             if each.channel and each is not source:
-                each.channel.tell(held, spent)
+                each.channel.tell(news.held, news.spent, news.urgent)
 
     def _note_totals(self, member: Member, answer: Answer) -> None:
         """Keeps a router's totals. Those of the one that it replaces stay in the sum, so that no counter falls."""

@@ -14,6 +14,7 @@ class News(Struct, tag=True):
 
     held: list[Change]  # such as open requests, which end with their router
     spent: list[Change]  # against the keys' rates, which stays spent
+    urgent: bool = False
 
 
 class Ask(Struct, tag=True):

@@ -103,13 +103,13 @@ class Peers:
                 case Stop(drain):
                     (self.draining if drain else self.stopping).set()
 
-    def _tell_held(self, change: Change) -> None:
+    def _tell_held(self, change: Change, urgent: bool) -> None:
         if self._channel:
-            self._channel.tell([change])
+            self._channel.tell([change], urgent=urgent)
 
-    def _tell_spent(self, change: Change) -> None:
+    def _tell_spent(self, change: Change, urgent: bool) -> None:
         if self._channel:
-            self._channel.tell(spent=[change])
+            self._channel.tell(spent=[change], urgent=urgent)
 
     def _answer(self, ask: Ask) -> Answer:
         if not ask.totals:
