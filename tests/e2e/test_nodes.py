@@ -194,7 +194,8 @@ def test_routers_spread_over_the_nodes_and_serve_on_while_their_coordinator_is_r
     server = SimpleNamespace(model=str(long_model), api_key="api-key", admin_key="admin-key")
     flags = ["--routers", 2, "--host", "0.0.0.0", "--kv-cache-tokens", 1 << 15, "--state-dir", tmp_path, "--detach"]
     try:
-        command("serve", long_model, *flags)
+        (keys_file := tmp_path / "keys.yaml").write_text("keys: [{name: other, key: another-key}]\n")
+        command("serve", long_model, *flags, "--api-keys-file", keys_file)
         [service] = json.loads(command("service", "status", "--json"))
         nodes = [each["node"] for each in service["routers"]]
         assert nodes[0] == network.address("head") != nodes[1]
@@ -216,11 +217,14 @@ def test_routers_spread_over_the_nodes_and_serve_on_while_their_coordinator_is_r
             reader.first(len(reader) + 8)
         assert [each["pid"] for each in home.status()["routers"]] == [each["pid"] for each in service["routers"]]
         assert remote.client.responses.retrieve(stored.id).output == stored.output
+
+        psutil.Process(service["routers"][1]["pid"]).kill()  # its node no longer has the file of keys
+        wait_until(lambda: [each["node"] for each in home.status()["routers"] if each["up"]] == nodes[:1] * 2)
+        assert re.search(rf"Router 2 has failed on node {nodes[1]}: .*keys.yaml", Path(service["log"]).read_text())
+        assert len(actors(network, "MemberActor")) == 2
     finally:
         command("service", "stop", "--force")
-    wait_until(
-        lambda: not any(psutil.pid_exists(each["pid"]) and command_of(each["pid"]) for each in service["routers"])
-    )
+    wait_until(lambda: not actors(network, "MemberActor"))
 
 
 def test_a_server_does_not_start_without_an_adapter_that_its_ranks_cannot_read(network, long_model, tmp_path):

@@ -1,6 +1,7 @@
 """Runs the coordinator of several routers: a router that takes no clients, and keeps the others running."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any
@@ -14,7 +15,7 @@ from shardline_cluster.service import Service, node_address, router_part
 from shardline_core.errors import SetupError
 from shardline_core.settings import ServeSettings
 from shardline_router.hosting.launch import MEMBERS, MemberLaunch
-from shardline_router.hosting.member import MemberActor
+from shardline_router.hosting.member import RETRY_SECONDS, MemberActor
 from shardline_router.hosting.replica_log import ProgressBars
 from shardline_router.hosting.session import Session, until_one_ends
 from shardline_router.hosting.sockets import EVERYWHERE, Sockets
@@ -24,7 +25,8 @@ from shardline_router.protocols.database import state_dir
 log = logging.getLogger("shardline")
 
 STOPPED_BEATS, HUNG_BEATS = 3, 15  # of silence, after which a router that is stopped, or any, is killed
-START_BEATS = 120  # for a router to link, after which it is started anew
+START_BEATS = 120  # for a router to link, after which it is killed too
+LATE_SECONDS = 30  # after the replicas and --wait-for-nodes, the server starts without the routers that are missing
 CLOSE_SECONDS = 1.5
 _POLL_SECONDS = 0.02
 
@@ -68,7 +70,7 @@ class CoordinatorSession(Session):
     async def _ready(self) -> None:
         """Waits for every router. One that Ray has no room for is waited for only as long as nodes are."""
         await super()._ready()
-        deadline = time.monotonic() + self._settings.wait_for_nodes + START_BEATS * BEAT_SECONDS / 4
+        deadline = time.monotonic() + self._settings.wait_for_nodes + LATE_SECONDS
         while not all(up := [each.serving for each in self._members]):
             if any(up) and time.monotonic() > deadline:
                 log.warning(
@@ -101,46 +103,53 @@ class CoordinatorSession(Session):
 
     async def _keep(self, number: int, placement: dict[str, Any]) -> None:
         """Keeps one router running. Ray restarts a dead one, and a silent one is killed so that Ray will."""
-        member, service, part = self._hub.members[number], self._service, router_part(number)
-        await off_loop(service.write, f"{part} error", None)
-        was_serving = False
+        member, was_serving = self._hub.members[number], False
+        await off_loop(self._service.write, f"{router_part(number)} error", None)
         while True:
             failure = None
-            try:
-                if not (member.channel or self.draining.is_set() or await off_loop(service.has, part)):
-                    self._handles[number] = await off_loop(start_router, service, MemberActor, number, placement)
-                await asyncio.sleep(BEAT_SECONDS)
-                if not member.channel and (failure := await off_loop(service.read, f"{part} error")):
-                    await off_loop(service.write, f"{part} error", None)
-                if await self._kill_if_silent(number, member) or (failure and placement):
-                    await off_loop(service.end, part)
-                    placement = {} if failure else placement  # a node on which it fails gives way to this one
-            except Exception:  # Ray's head may be restarting. The session ends if it is gone for good
-                log.debug("Router %d could not be looked after", number, exc_info=True)
-                await asyncio.sleep(BEAT_SECONDS)
+            with contextlib.suppress(
+                Exception
+            ):  # Ray's head may be restarting. The session ends if it is gone for good
+                if member.silent_beats > STOPPED_BEATS:
+                    await self._kill_if_hung(number, member)
+                if not (member.channel or self.draining.is_set()):
+                    failure = await off_loop(self._start_or_explain, number, placement)
             if failure and not (self.serving or any(each.fleet.published.has_served for each in self.deployments)):
                 raise SetupError(failure)
             if failure:
-                log.error("%s", failure)
+                log.error("%s. Starting it on the coordinator's node", failure.rstrip("."))
+                placement = {}
+                await asyncio.sleep(RETRY_SECONDS)
             if member.serving != was_serving and not self.draining.is_set():
-                self._log_change(number, member)
+                if was_serving:
+                    log.error("Router %d has ended with any requests that it had open, and will be replaced", number)
+                elif member.restarts > 0:
+                    log.info("Router %d is serving again", number)
             was_serving = member.serving
+            await asyncio.sleep(BEAT_SECONDS)
 
-    def _log_change(self, number: int, member: Member) -> None:
-        if not member.serving:
-            log.error("Router %d was lost with its open requests, and will be replaced", number)
-        elif member.restarts > 0:
-            log.info("Router %d is serving again", number)
+    def _start_or_explain(self, number: int, placement: dict[str, Any]) -> str | None:
+        """Starts a router that has no actor, or else ends one that has failed and says why it did."""
+        service, part = self._service, router_part(number)
+        if failure := service.read(f"{part} error"):
+            service.write(f"{part} error", None)
+            service.end(part)
+        elif not service.has(part):
+            if number not in self._handles:
+                self._handles[number] = start_router(service, MemberActor, number, placement)
+                return None
+            failure = f"Ray has given up on router {number}. Has its node the same Shardline?"
+        if failure:
+            self._handles.pop(number, None)
+        return str(failure) if failure else None
 
-    async def _kill_if_silent(self, number: int, member: Member) -> bool:
-        """Kills a router that has hung. Returns True if one has not linked in time, and so must be started anew."""
-        if (beats := member.silent_beats) <= STOPPED_BEATS:
-            return False
+    async def _kill_if_hung(self, number: int, member: Member) -> None:
+        """Kills a silent router if it is stopped, or has been silent for long. One that is starting gets longer."""
         process: Process | None = await off_loop(self._service.read, f"{router_part(number)} process")
-        if process and ((member.channel and beats > HUNG_BEATS) or await process.process_state() == "stopped"):
+        state, beats = process and await process.process_state(), member.silent_beats
+        if state in (None, "gone"):
+            if not member.channel:  # its replacement has yet to get a node, and that time is not held against it
+                member.silent_beats = 0
+        elif process and (state == "stopped" or beats > (HUNG_BEATS if member.channel else START_BEATS)):
             log.error("Router %d (pid %d) has not answered for %d s. Killing it", number, process.pid, beats)
             await process.kill()
-        elif beats <= START_BEATS:
-            return False
-        member.silent_beats = 0
-        return beats > START_BEATS

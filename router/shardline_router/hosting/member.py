@@ -25,7 +25,7 @@ from shardline_router.peers.peers import ForwardedLog
 from shardline_router.protocols.forwarding import CoordinatorPort
 
 RELINK_SECONDS = 0.5
-RETRY_SECONDS = 5  # from a failure to the next try, and from a stop to the exit if nobody has killed it
+RETRY_SECONDS = 5  # from a failure to the next try
 
 
 class MemberActor:
