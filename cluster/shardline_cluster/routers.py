@@ -20,9 +20,11 @@ def placements(count: int, spread: bool) -> list[dict[str, Any]]:
         one = {ROUTER_RESOURCE: 1}
         own = {f"node:{node_address()}": 0.0001} | (one if nodes[0]["Resources"].get(ROUTER_RESOURCE, 0) >= 1 else {})
         return [{"resources": own}] + [{"resources": one, "scheduling_strategy": "SPREAD"}] * (count - 1)
-    ids = [each["NodeID"] for each in nodes]
-    there = [{"resources": {}, "scheduling_strategy": NodeAffinitySchedulingStrategy(each, soft=True)} for each in ids]
-    return [there[turn] if (turn := number % len(ids)) else {} for number in range(count)]
+    free = {"resources": {}, "memory": 1 << 20}  # Ray puts an actor that asks for nothing on a random node
+    there = [
+        free | {"scheduling_strategy": NodeAffinitySchedulingStrategy(each["NodeID"], soft=True)} for each in nodes
+    ]
+    return [there[turn] if (turn := number % len(nodes)) else {} for number in range(count)]
 
 
 def start_router(service: Service, router: type, number: int, placement: dict[str, Any]) -> object:
