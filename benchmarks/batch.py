@@ -22,7 +22,7 @@ from benchmarks.script import machine, model_flag, run_script, serve_args_flag
 from benchmarks.servers import VOCAB_SIZE, start_shardline
 from shardline.bench.report.table import Table, number
 from shardline_core.errors import SetupError
-from shardline_router.protocols.middleware import BACKGROUND_HEADER
+from shardline_router.metrics.trace import BACKGROUND_HEADER
 
 PATH = "/v1/completions"
 QUESTION_TOKENS = 12

@@ -11,10 +11,9 @@ from shardline.batch.settings import URL_CONCURRENCY, BatchSettings
 from shardline.client import Client
 from shardline.inputs.flags import check_key
 from shardline_core.errors import SetupError, first_line, shorten, without_secrets
-from shardline_router.metrics.trace import REQUEST_ID_HEADER
+from shardline_router.metrics.trace import BACKGROUND_HEADER, REQUEST_ID_HEADER
 from shardline_router.protocols.batches.lines import Answer, error_in
 from shardline_router.protocols.batches.runner import RETRIED
-from shardline_router.protocols.middleware import BACKGROUND_HEADER
 
 _CONNECT_SECONDS = 10
 _AWAY = 503

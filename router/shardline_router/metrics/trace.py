@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 REQUEST_LOGGER = "shardline_router.requests"
 REQUEST_ID_HEADER = "X-Request-Id"
+BACKGROUND_HEADER = "X-Shardline-Background"
 IGNORED_HEADER = "X-Shardline-Ignored"
 DEFAULT_KEY = "default"  # the name of --api-key
 CANCELLED = 499  # nginx's status for a client that went away

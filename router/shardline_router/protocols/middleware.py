@@ -8,7 +8,7 @@ from shardline_router.api_keys.account import retry_seconds
 from shardline_router.api_keys.keyring import Keyring
 from shardline_router.frontend import Frontend
 from shardline_router.metrics.meters import ServerMeters
-from shardline_router.metrics.trace import REQUEST_ID_HEADER, current
+from shardline_router.metrics.trace import BACKGROUND_HEADER, REQUEST_ID_HEADER, current
 from shardline_router.protocols.anthropic.replies import AnthropicReply
 from shardline_router.protocols.keys import key_for
 from shardline_router.protocols.kserve.replies import TritonReply
@@ -17,7 +17,6 @@ from shardline_router.protocols.other_servers import route_advice
 from shardline_router.protocols.replies import as_api_error, json_response
 from shardline_router.protocols.validation import Json
 
-BACKGROUND_HEADER = "X-Shardline-Background"
 ROUTER_HEADER = "X-Shardline-Router"
 _READS = ("GET", "HEAD", "OPTIONS")
 

@@ -127,6 +127,11 @@ class Jobs:
         try:
             job = await self._store.call(BatchTables.job, batch_id)  # another router may have had it meanwhile
             if job.batch.is_open:
+                if not ending:
+                    so_far = job.batch.request_counts
+                    logger.info(
+                        "Running the batch %s, with %d line(s) done", batch_id, so_far.completed + so_far.failed
+                    )
                 batch = await self._store.call(BatchTables.end, batch_id, *await self._outcome(job, ending))
                 counts, line = batch.request_counts, "The batch %s has ended as %s: %d of %d line(s) done, %d failed"
                 logger.info(line, batch_id, batch.status, counts.completed, counts.total, counts.failed)
