@@ -119,7 +119,7 @@ def memory(model: str, serve_args: list[str], lines: list[int]) -> None:
     rows = []
     for count in lines:
         with tempfile.TemporaryDirectory() as folder:
-            source = write_lines(Path(folder, "in"), (body(tokens(20), 2) for _ in range(count)))
+            source = write_lines(Path(folder, "in"), (body(tokens(40), 1) for _ in range(count)))
             seconds, peak = run_command(source, ["--model", model, *serve_args])[:2]
         rows.append([f"{count:,}", f"{peak / 1e6:.0f}", number(seconds)])
     Table(f"{model} on {machine()}", ["lines", "peak MB", "seconds"], rows).print()
@@ -165,13 +165,12 @@ async def beside_a_job(url: str, source: Path, count: int, prompt_len: int) -> T
     for name, probes in ("idle", idle), ("beside the job", busy):
         firsts = [arrivals[0] - sent for sent, arrivals in probes]
         gap = median((arrivals[-1] - arrivals[0]) / (len(arrivals) - 1) for _, arrivals in probes)
-        waited = max(sum(sent < each < arrivals[0] for each in steps) for sent, arrivals in probes)
-        rows.append([name, *(number(1000 * each) for each in (median(firsts), max(firsts), gap)), str(waited)])
+        rows.append([name, *(number(1000 * each) for each in (median(firsts), max(firsts), gap))])
     own = [b - a for a, b in pairwise(steps) if a > busy[0][0] and not any(x[0] < b and a < x[-1] for _, x in busy)]
     waited_for = [min(b for b in steps if b > sent) - max(a for a in steps if a <= sent) for sent, _ in busy[:-1]]
     lengths = [*own, *waited_for]
     title = f"The job's steps took {1000 * median(lengths):.0f} ms, and at most {1000 * max(lengths):.0f}"
-    return Table(title, ["", "first token ms", "at worst", "ms a token", "most steps of the job waited for"], rows)
+    return Table(title, ["", "first token ms", "at worst", "ms a token"], rows)
 
 
 @batch.command()

@@ -250,6 +250,19 @@ def test_a_server_that_is_full_or_away_costs_no_line(echo, files):
     assert (texts(out), len(results(out))) == ({n: n for n in "abcde"}, 5)
 
 
+def test_a_run_that_is_told_to_stop_uploads_its_results_so_far(echo, files, tmp_path, monkeypatch):
+    s3, echo.script = use_s3(monkeypatch), [200, 200, *[503] * 9999]
+    command = ["batch", str(files[0]), f"s3://{s3.bucket}/stopped", *echo.flags, "--concurrency", "1"]
+    with Path(os.devnull).open("r+") as null:
+        process = start([SHARDLINE, *command], os.environ, tmp_path, *[null] * 3)
+    wait_until(lambda: len(echo.script) < 9999)
+    process.terminate()
+    assert process.wait(60) == 1
+    echo.script = []
+    run(*command[1:])
+    assert [each["prompt"] for each in echo.bodies] == [*"abcde"]
+
+
 def test_files_may_be_on_a_web_server_and_in_s3(echo, files, tmp_path, monkeypatch):
     s3, (source, out), stop = use_s3(monkeypatch), files, ("--retry-seconds", 0, "--concurrency", 1)
     target = f"s3://{s3.bucket}/batch/out.jsonl"

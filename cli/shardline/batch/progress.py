@@ -14,6 +14,7 @@ log = logging.getLogger("shardline")
 
 LOG_SECONDS = 10  # between two lines of progress, where there is no terminal for a bar
 _RECENT_SECONDS = 120  # the time left goes by the speed over this long
+_FIRST_ESTIMATE_SECONDS = 2
 _ERRORS_SHOWN = 5
 
 
@@ -36,12 +37,12 @@ class Progress:
         while now - self._recent[0][0] > _RECENT_SECONDS and len(self._recent) > 2:
             self._recent.popleft()
         (then, before), text = self._recent[0], self.counts
-        if self.done > before:
+        if timed := self.done > before and now - then >= _FIRST_ESTIMATE_SECONDS:
             rate = (self.done - before) / (now - then)
             text += f", {rate:,.1f} lines/s, {timedelta(seconds=round((self.total - self.done) / rate))} left"
         if self._bars.visible:
             self._bars.show_stage(text, self.done, self.total)
-        elif self.done > before and now - self._logged >= LOG_SECONDS:
+        elif timed and now - self._logged >= LOG_SECONDS:
             self._logged = now
             log.info("%s", text)
 

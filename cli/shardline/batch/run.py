@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
@@ -91,7 +92,10 @@ class _Job:
 
     async def _run(self, backend: Backend, lines: Iterator[Line], watched: Sequence[asyncio.Task[None]] = ()) -> None:
         running = asyncio.create_task(Runner(backend, self.write, self._settings.window).run(lines))
-        own = [running, asyncio.create_task(self._show_progress()), asyncio.create_task(self._make_checkpoints())]
+        own = [
+            running,
+            *map(asyncio.create_task, [self._show_progress(), self._make_checkpoints(), _stop_on_sigterm()]),
+        ]
         try:
             for task in (await asyncio.wait([*own, *watched], return_when=asyncio.FIRST_COMPLETED))[0]:
                 task.result()
@@ -110,6 +114,16 @@ class _Job:
         for count in itertools.count():
             await asyncio.sleep(min(CHECKPOINT_SECONDS * (1 + count / 20), LONGEST_CHECKPOINT_SECONDS))
             await asyncio.to_thread(self._output.checkpoint)
+
+
+async def _stop_on_sigterm() -> None:
+    """Makes the run end with a checkpoint, as it does on Ctrl-C."""
+    (loop := asyncio.get_running_loop()).add_signal_handler(signal.SIGTERM, (signalled := asyncio.Event()).set)
+    try:
+        await signalled.wait()
+    finally:
+        loop.remove_signal_handler(signal.SIGTERM)
+    raise SetupError("The run was told to stop. Run this again to go on.")
 
 
 def _check_model(output: Output, settings: ServeSettings) -> None:
