@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from delay import delayed_cable
 from forking import forked_workers
 from serving import command_of
 from shardline_cluster.connection import QUIET_WHEN_IDLE, private_environment, temporary_folder
@@ -67,10 +68,28 @@ class Network:
     def address(self, node):
         return f"10.77.0.{self._nodes.index(node) + 1}"
 
-    def join(self, node, cores=1):
-        """What a test puts in `packages(node)` comes first on that node's import path."""
+    def join(self, node, cores=1, delay=0.0):
+        """What a test puts in `packages(node)` comes first on that node's import path. `delay` is in seconds."""
         namespace = self._add_namespace(node)
-        ip("-n", self._head, "link", "add", "name", node, "type", "veth", "peer", "name", "eth0", "netns", namespace)
+        if delay:
+            self._stack.enter_context(delayed_cable([node, "far"], delay))
+            ip("-n", self._head, "link", "set", "dev", "far", "netns", namespace, "name", "eth0")
+        else:
+            ip(
+                "-n",
+                self._head,
+                "link",
+                "add",
+                "name",
+                node,
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "eth0",
+                "netns",
+                namespace,
+            )
         ip("-n", self._head, "link", "set", "dev", node, "master", "bridge0", "up")
         ip("-n", namespace, "address", "add", f"{self.address(node)}/24", "dev", "eth0")
         ip("-n", namespace, "link", "set", "eth0", "up")

@@ -13,7 +13,6 @@ from shardline_workers.checkpoints.saves.local_weights import checksum
 from shardline_workers.checkpoints.saves.target import abandon_save, begin_save, combine_checksums, finish_save
 from shardline_workers.checkpoints.saves.writer import write_shard
 from shardline_workers.models.decoder import build_model
-from shardline_workers.models.sharding import Shard
 
 
 def travelled(message):
@@ -27,7 +26,7 @@ def resolve(source, tokenizer=None, key_file=None, **flags):
 
 def load_rank(weights, rank=0, backend=None, on_progress=lambda *_: None):
     opened = open_backend(backend or available_backends()[0], 1, False)
-    layers = build_model(Shard(weights.architecture, rank, weights.tp)).layers
+    layers = build_model(weights.shard(rank)).layers
     load_weights(travelled(weights), layers, opened, 1, on_progress)
     return layers, opened
 
@@ -36,7 +35,7 @@ class Shards:
     def __init__(self, source, backend=None, **flags):
         self.model = resolve(source, **flags)
         self.weights = self.model.weights
-        self.ranks = [load_rank(self.weights, rank, backend) for rank in range(self.weights.tp)]
+        self.ranks = [load_rank(self.weights, rank, backend) for rank in range(self.weights.ranks)]
 
     @property
     def checksum(self):

@@ -196,8 +196,11 @@ class Client:
         """`calibrate` is "auto", or a text or JSONL file that the server can read."""
         return self._start("quantize", wait, scheme=scheme, calibrate=calibrate, **change)
 
-    def reshard(self, tp: int, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
-        return self._start("reshard", wait, tp=tp, **change)
+    def reshard(
+        self, tp: int | None = None, *, pp: int | None = None, wait: bool = True, **change: Unpack[Change]
+    ) -> Operation:
+        """Changes the TP size, the number of pipeline stages, or both. One that is not given stays as it is."""
+        return self._start("reshard", wait, tp=tp, pp=pp, **change)
 
     def scale(self, replicas: int | str, *, wait: bool = True, **change: Unpack[Change]) -> Operation:
         """Sets the number of replicas, or a range to autoscale in, such as "1:4". With "0:4" it starts on demand."""

@@ -114,7 +114,7 @@ class LLM:
             raise SetupError("An LLM is one replica in this process. For replicas or Ray, use `shardline serve`.")
         self._defaults = RequestDefaults(given)
         self._images = _image_loader(given.allowed_media_domains) if given.allowed_media_domains else None
-        nodes = [local_node(given.device, given.tp)]
+        nodes = [local_node(given.device, given.tp * given.pp)]
         self._planner, plan = first_plan(given, ReplicaLimits(1, 1), pin_model(given), nodes)
         self._name, self._lenient, self._closed = given.model_name, not given.strict_requests, False
         self._grammars, self._loop, self._loaded = (

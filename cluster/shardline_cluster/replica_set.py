@@ -158,7 +158,7 @@ class ReplicaMonitor:
         if (state := self.describe()).state not in ("ready", "draining", "asleep"):
             return None
         ranks = self.replica.ranks
-        return ReplicaRecord(replace(state, leaving=False), tuple(ranks.processes[: ranks.usable]), ranks.group_id)
+        return ReplicaRecord(replace(state, leaving=False), tuple(ranks.processes[: ranks.usable]), ranks.group_ids)
 
     def describe(self) -> ReplicaState:
         if self.adopting:
@@ -168,6 +168,7 @@ class ReplicaMonitor:
             state="failed" if self._failed else "starting",
             version=self._owner.desired.spec.version,
             tp=self._owner.desired.spec.weights.tp,
+            pp=self._owner.desired.spec.weights.pp,
             role=self.role,
             progress=self._progress.current,
             error=self.error,
@@ -183,7 +184,7 @@ class ReplicaMonitor:
             await replica.adopt(desired, asleep, self._owner.known)
         else:
             self._progress.set(Progress("waiting for a place"))
-            await replica.ranks.grow(desired.spec.weights.tp, self.placement_seconds)
+            await replica.ranks.grow(desired.spec.weights, self.placement_seconds)
         self.replica, self.placement_seconds, self.adopting = replica, None, None
         self._progress.set(None)
         # Ranks whose source cannot be read stay up, so that an operator can load another into them.

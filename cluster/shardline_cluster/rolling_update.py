@@ -176,9 +176,9 @@ async def _memory_shortage(
         if target is None:
             continue
         weights, kv_tokens = target.spec.weights, target.spec.kv_cache_tokens * with_cache
-        for rank in range(weights.tp):  # a new rank is most likely placed beside rank 0
-            node = processes[rank if rank < len(processes) else 0].node
-            needed[node] += weights.estimated_bytes // weights.tp + kv_tokens * weights.rank_kv_bytes(rank)
+        for rank in range(weights.ranks):  # new ranks are most likely placed beside the others, in turn
+            node = processes[rank % len(processes)].node
+            needed[node] += weights.rank_bytes(rank) + kv_tokens * weights.rank_kv_bytes(rank)
             needed[node] += target.spec.draft_bytes(rank) + weights.least_cache_bytes(rank) * with_cache
             needed[node] += (rank >= len(processes)) * RANK_OVERHEAD_BYTES
     for node, size in needed.items():
@@ -231,7 +231,7 @@ async def call_every_rank(
     """
 
     async def call(replica: Replica) -> RankResults:
-        ranks = replica.tp if replica.current and not isinstance(method, Memory) else replica.ranks.usable
+        ranks = replica.size if replica.current and not isinstance(method, Memory) else replica.ranks.usable
         with reporting_faults(replica):
             results = await replica.ranks.call(method, range(ranks), WORK_SECONDS, progress)
         return [{"replica": replica.id, "rank": rank, "result": result} for rank, result in enumerate(results)]

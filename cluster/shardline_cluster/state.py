@@ -87,6 +87,8 @@ class RankState(Struct, frozen=True):
     threads: int
     weight_bytes: int
     budget: GpuBudget | None = None  # on a GPU
+    stage: int | None = None  # of the pipeline, unless it has no part of the current weights
+    layers: tuple[int, int] = (0, 0)  # that stage's first and last
 
 
 class ReplicaState(Struct, frozen=True, kw_only=True):
@@ -94,6 +96,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
     state: Literal["starting", "ready", "draining", "asleep", "failed"]
     version: str
     tp: int
+    pp: int = 1
     role: Role = "decode"
     backend: str = ""
     kv_cache_tokens: int = 0  # of context

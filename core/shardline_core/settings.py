@@ -72,7 +72,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "shardline", "transformers"],
         about("shardline runs its own model families, transformers the eager runner, and auto the first that can."),
     ] = "auto"
-    tp: Annotated[Count, about("Ranks in each replica.", alias="--tensor-parallel-size -tp")] = 1
+    tp: Annotated[Count, about("Ranks in each replica, or in each stage.", alias="--tensor-parallel-size -tp")] = 1
+    pp: Annotated[Count, about("Pipeline stages in each replica.", alias="--pipeline-parallel-size -pp")] = 1
     threads: Annotated[Count | None, about("Threads in each rank.", default="the cores, shared out")] = None
     kv_cache_tokens: Annotated[
         Positive | None,

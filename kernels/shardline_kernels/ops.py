@@ -59,11 +59,13 @@ class Batch(NamedTuple):
     # [tokens, 2]: each token's row in an encoder's tables of positions and of token types. Without it, all are 0.
     table_rows: Indices | None = None
     draft: bool = False  # whether it is for the draft model, which has caches of its own. A back end ignores it
+    # [tokens, bytes]: what the pipeline stage before has sent to this rank, in the type of the back end's activations.
+    activations: NDArray[np.uint8] | None = None
 
     @property
     def arrays(self) -> tuple[Any, ...]:
-        """Lists the fields that a back end reads, in order."""
-        return self[:-1]
+        """Lists the arrays that are the same on every rank, in order."""
+        return self[:-2]
 
     @classmethod
     def plain(cls, tokens: Indices, positions: Indices, starts: Indices, tables: Indices, rows: Indices) -> "Batch":
@@ -87,7 +89,7 @@ class Batch(NamedTuple):
     def from_bytes(cls, data: bytes) -> "Batch":
         *parts, draft = msgpack.decode(data)
         arrays: list[Any] = [part and np.frombuffer(part[2], part[0]).reshape(part[1]) for part in parts]
-        return cls._make([*arrays, draft])
+        return cls._make([*arrays, draft, None])
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Limits:
     mixed_graphs: tuple[int, ...] = ()  # and the numbers of tokens for which it does so when some are prefills
     window_tables: bool = False  # whether a batch may have them; only a GPU needs to know
     states: bool = False  # likewise for the slots of recurrent state
+    received: int = 0  # likewise: the columns that the pass takes from `receive`
+    sends: bool = False  # likewise: the pass is for a later stage, so it returns a row for each token
 
 
 class Matrix(Protocol):
@@ -214,6 +218,9 @@ class Ops(RecurrentOps, LatentOps, Protocol):
 
     def embed(self, table: Any, first_token: int) -> Tensor:
         """Looks up row `token - first_token` of the table for each token, or zeros if the table does not hold it."""
+
+    def receive(self, columns: range, width: int) -> Tensor:
+        """Gives [rows, width]: the batch's `activations` in those columns, among zeros. With none, all are zeros."""
 
     def embed_images(self, x: Tensor, level: int) -> None:
         """Puts that level of `image_embeddings` in x's image rows. Level 0 replaces them; a later one is added."""

@@ -106,6 +106,12 @@ class ReferenceOps(RecurrentReference, LatentReference):
         out[held] = table.widen(index[held])
         return out
 
+    def receive(self, columns: range, width: int) -> Tensor:
+        out = torch.zeros(len(self._tokens), width, device=self._tokens.device)
+        if (activations := self._batch.activations) is not None:
+            out[:, columns.start : columns.stop] = torch.from_numpy(activations.view(np.float32))
+        return out
+
     def embed_images(self, x: Tensor, level: int) -> None:
         rows, embeddings, hidden = self._batch.image_rows, self._batch.image_embeddings, x.shape[1]
         if rows is None or embeddings is None or not len(rows):

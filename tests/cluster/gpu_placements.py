@@ -31,8 +31,8 @@ async def main():
             ReplicaConfig((), True, {"NCCL_DEBUG": "WARN"}), NodeChecker(None, Dummy(), Revision()), turn
         )
 
-    async def start(name, where, count):
-        actors = await where.start(range(count), 60)
+    async def start(name, where, count, held=0, tp=None):
+        actors = await where.start(range(held, held + count), tp or held + count, 60)
         seen[name] = await asyncio.gather(*(actor.__ray_call__.remote(look) for actor in actors))
         return actors
 
@@ -42,13 +42,14 @@ async def main():
         wait_until(lambda: free_gpus() == then_free)
 
     first, second = replica(), replica()
+    end(await start("stages", replica(), 4, tp=2), then_free=5)
     three, two = await asyncio.gather(start("three", first, 3), start("two", second, 2))
     end([*three[1:], two[1]], then_free=3)
-    grown = await start("grown", second, 1)
+    grown = await start("grown", second, 1, held=1)
     end(grown, then_free=3)
     await start("spread", replica(), 3)
     try:
-        await replica().start(range(6), 0.5)
+        await replica().start(range(6), 6, 0.5)
     except SetupError as error:
         seen["refusal"] = str(error)
     seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]

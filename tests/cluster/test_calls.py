@@ -52,7 +52,7 @@ class Ranks:
 
     def stage(self, spec, seconds=SECONDS, epoch=2):
         [uri] = self.call(rpc.OpenRendezvous(epoch, spec))
-        return self.begin(rpc.StageShard(epoch, spec, uri, False), range(spec.weights.tp), seconds)
+        return self.begin(rpc.StageShard(epoch, spec, (uri,), False), range(spec.weights.tp), seconds)
 
     def weight_bytes(self):
         return [use["weight_bytes"] for use in self.call(rpc.Memory(), BOTH)]

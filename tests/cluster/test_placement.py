@@ -51,6 +51,11 @@ def test_a_rank_sees_its_neighbours_gpus_and_the_servers_nccl_variables(seen):
     assert {(rank["CUDA_VISIBLE_DEVICES"], rank["NCCL_DEBUG"]) for rank in seen["three"]} == {("1,0,7", "WARN")}
 
 
+def test_each_stage_of_a_replica_that_fits_no_node_is_inside_one(seen):
+    nodes = [rank["NODE"] for rank in seen["stages"]]
+    assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
+
+
 def test_a_replica_grows_on_its_own_node(seen):
     assert places(seen["grown"]) == places(seen["two"][1:])
 

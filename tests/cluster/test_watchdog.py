@@ -34,6 +34,14 @@ def test_a_step_in_which_nothing_moves_is_blamed_on_the_rank_that_the_others_awa
     assert (second, stall.rank, "no progress" in stall.cause) == (IDLE_SECONDS + 2, behind, True)
 
 
+@pytest.mark.parametrize("hung", [0, 1])
+def test_a_pipeline_in_which_nothing_moves_is_blamed_on_the_stage_that_is_not_waiting(hung):
+    def pulses(now):
+        return [Heartbeat(0, now, 5, stage=1, awaits_stage=hung == 1), Heartbeat(1, now * hung, 9 - 7 * (hung == 0))]
+
+    assert first_stall(pulses, 99)[2].rank == hung
+
+
 @pytest.mark.parametrize(
     ("heartbeats", "on_gpus"),
     [

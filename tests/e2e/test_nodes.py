@@ -237,6 +237,24 @@ def test_a_server_does_not_start_without_an_adapter_that_its_ranks_cannot_read(n
     assert re.search(rf"Replica r0 could not start: .*{adapter}", refused.stderr), refused.stderr
 
 
+def test_stages_go_on_different_nodes_and_tp_stays_inside_each(network, long_model):
+    def stages():
+        found = {(rank["stage"], rank["node"]) for rank in server.status()["replicas"][0]["ranks"]}
+        return [sorted(each) for each in zip(*found, strict=True)]
+
+    flags = ["--ray-address", namespaces.HEAD, "--pp", 2, "--kv-cache-tokens", 1 << 15]
+    with Server(long_model, *flags, env=network.env) as server:
+        for tp in 1, 2:
+            assert stages() == [[0, 1], [network.address("a"), network.address("b")]]
+            version, logprobs, _ = ask(server)
+            assert logprobs == fresh_answers(long_model, tp=tp)[version][0]
+            if tp == 1:
+                with undisturbed(server):
+                    actors(network, "ControllerActor")[0].kill()
+                server.admin.reshard(2)
+        assert "Warning: it spans" not in server.log
+
+
 def test_a_replica_spans_nodes_and_no_request_is_lost_with_a_node_or_its_link(network, long_model, tmp_path):
     def nodes(replica):
         return sorted(rank["node"] for rank in server.status()["replicas"][replica]["ranks"])

@@ -42,7 +42,7 @@ def model(tmp_path_factory):
 
 
 def reference_for(spec):
-    weights = replace(spec.weights, device="cpu", tp=1)
+    weights = replace(spec.weights, device="cpu", tp=1, pp=1)
     return LocalReplica(None, replace(spec, weights=weights, backend="reference"))
 
 

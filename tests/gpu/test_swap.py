@@ -41,12 +41,12 @@ def test_new_weights_are_staged_beside_the_steps_and_the_swap_compiles_nothing(
     write_model(tmp_path, **SIZES)
     plain, narrow = (make_spec(tmp_path, gpu=gpu, quantize=scheme, **LIMITS) for scheme in ("none", "int8"))
     shards, job, steps = Shards(0, "127.0.0.1"), Job(lambda *_: None), []
-    shards.stage(StageShard(1, plain, "", direct=True), job)
+    shards.stage(StageShard(1, plain, ("",), direct=True), job)
     shards.swap(1)
     before = ask(shards.current, [])
 
     with ThreadPoolExecutor(1) as pool:
-        staging = pool.submit(shards.stage, StageShard(2, narrow, "", direct=False), job)
+        staging = pool.submit(shards.stage, StageShard(2, narrow, ("",), direct=False), job)
         while not steps or not staging.done():
             assert ask(shards.current, steps) == before
         staging.result()

@@ -180,7 +180,7 @@ def test_nemotron_in_nvfp4_and_fp8_loads_as_nvidia_releases_it(written, tmp_path
 def test_memory_is_planned_by_the_makers_names_for_what_is_not_quantized(tmp_path, family, skipped):
     tiny_config(family, quantization_config={"quant_algo": "NVFP4", "ignore": skipped}).save_pretrained(tmp_path)
     weights, sizes = resolve(tmp_path, load_format="dummy").weights, Counter()
-    for projection, count in weights.architecture.projections:
+    for projection, count in weights.shard(0).projections:
         for name, rows in () if projection.precise else projection.outputs.items():
             sizes["expert" in name] += rows.size * projection.inputs.size * projection.copies * count
     assert weights.scheme.layers.average == pytest.approx((2 * sizes[False] + 4.625 / 8 * sizes[True]) / sizes.total())

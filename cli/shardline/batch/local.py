@@ -97,7 +97,7 @@ class LocalModel:
     """Plans a model, which needs an event loop of its own, and then loads it in `serve`."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        self._settings, nodes = settings, [local_node(settings.device, settings.tp)]
+        self._settings, nodes = settings, [local_node(settings.device, settings.tp * settings.pp)]
         _, self._plan = first_plan(settings, ReplicaLimits(1, 1), pin_model(settings), nodes)
 
     @contextlib.asynccontextmanager
@@ -111,7 +111,9 @@ class LocalModel:
             served.tokenizer.warm_up()
             check_tool_calls(served.tokenizer)
             spec, address = await engine.start(stack)
-            replica = ReplicaState(id="r0", state="ready", version=spec.version, tp=settings.tp, address=address)
+            replica = ReplicaState(
+                id="r0", state="ready", version=spec.version, tp=settings.tp, pp=settings.pp, address=address
+            )
             state = ClusterState(
                 epoch=served.epoch,
                 version=spec.version,

@@ -12,17 +12,18 @@ class Reads:
         vocabulary, float_bytes = weights.scheme.vocabulary, 4 if weights.dtype == "float32" else 2
         width = vocabulary.bytes_per_weight if vocabulary else float_bytes
         self.head_bytes = model.head_weights * width
-        layers = weight_bytes - weights.tower_bytes - model.vocabulary_weights * width
+        tables = sum(weights.shard(rank).vocabulary_weights for rank in range(weights.ranks))
+        layers = weight_bytes - weights.tower_bytes - (tables if weights.pp > 1 else model.vocabulary_weights) * width
         self._layer_bytes = layers - model.derived_weights * float_bytes  # a step does not read their sources
-        ranks = [Shard(weights.architecture, rank, weights.tp) for rank in range(weights.tp)]
+        ranks = [weights.shard(rank) for rank in range(weights.ranks)]
         precise, held = (sum(each.router_weights for each in ranks), sum(each.layer_weights for each in ranks))
         narrow = weights.scheme.layers and weights.scheme.layers.experts
         expert_width = narrow or (layers - precise * float_bytes) / held
         self._idle_bytes = (held - sum(each.active_layer_weights for each in ranks)) * expert_width
         self._expert_share = model.expert_share
         self._caches = {each: each.token_bytes(weights.cache_format) * layers for each, layers in model.caches.items()}
-        self._page_bytes = sum(map(weights.rank_page_bytes, range(weights.tp)))
-        self._state_bytes = sum(map(weights.rank_state_bytes, range(weights.tp)))
+        self._page_bytes = sum(map(weights.rank_page_bytes, range(weights.ranks)))
+        self._state_bytes = sum(map(weights.rank_state_bytes, range(weights.ranks)))
 
     def layer_bytes(self, tokens: int) -> float:
         """Returns the layers' bytes that a step reads, if tokens pick experts uniformly and independently."""

@@ -202,9 +202,13 @@ def quantize(client: Client, scheme: str, calibrate: str | None, **parameters: A
     return client.quantize(scheme, calibrate=text, **parameters, wait=False)
 
 
-@operation(click.argument("tp", type=int), *CHANGE_FLAGS)
-def reshard(client: Client, tp: int, **parameters: Any) -> Operation:
-    """Change the number of ranks in each replica."""
+@operation(
+    click.argument("tp", type=int, required=False),
+    click.option("--pp", type=int, help="Pipeline stages in each replica."),
+    *CHANGE_FLAGS,
+)
+def reshard(client: Client, tp: int | None, **parameters: Any) -> Operation:
+    """Change each replica's TP size, its pipeline stages, or both."""
     return client.reshard(tp, **parameters, wait=False)
 
 
@@ -316,7 +320,8 @@ def _model_row(model: dict[str, Any]) -> list[str]:
         model["max_replicas"],
     )
     replicas = f"{ready} of {least}" + f":{most}" * (least < most)
-    tp = next((str(each["tp"]) for each in model["replicas"]), "-")
+    sizes = ((each["tp"], each.get("pp", 1)) for each in model["replicas"])
+    tp = next((f"{tp}" + f", PP {pp}" * (pp > 1) for tp, pp in sizes), "-")
     weights = model["dtype"] if model["quantize"] == "none" else model["quantize"]
     return [
         model["name"],

@@ -176,8 +176,11 @@ class Controller:
                 return await self._set_adapters(adapters, (adapters[command.name].adapter,), draining)
             case commands.RemoveAdapter():
                 return await self._set_adapters(self._planner.remove_adapter(now, command.name), (), draining)
-            case commands.Reshard(tp=tp) if now.share.gpu and self._host.commons.several:
-                resharded = replace(now.desired.spec, weights=replace(now.desired.spec.weights, tp=tp))
+            case commands.Reshard(tp=tp, pp=pp) if now.share.gpu and self._host.commons.several:
+                weights = now.desired.spec.weights
+                resharded = replace(
+                    now.desired.spec, weights=replace(weights, tp=tp or weights.tp, pp=pp or weights.pp)
+                )
                 await cancellable(self._claim(resharded, draining))
                 await cancellable(off_loop(await_release))  # since the planner counts the GPUs that Ray has free
         cluster = self.supervisor.describe()
@@ -225,7 +228,7 @@ class Controller:
             case commands.Quantize():
                 return self._planner.quantize(self._state.plan, command.scheme, command.calibrate, on_progress)
             case commands.Reshard():
-                return self._planner.reshard(self._state.plan, command.tp, cluster)
+                return self._planner.reshard(self._state.plan, command, cluster)
             case commands.Rollback() if self._state.previous:
                 return self._planner.roll_back(self._state.plan, self._state.previous, cluster)
         raise OperationFailed("Nothing has changed since the server started, so there is nothing to roll back.", True)

@@ -42,7 +42,7 @@ class CoreSharing:
         }
         ranks = defaultdict[str, Counter[str]](Counter)  # by node, and then by deployment
         for replica, (key, _) in replicas.items():
-            for process in replica.ranks.processes[: replica.tp] if key in busy else ():
+            for process in replica.ranks.processes[: replica.size] if key in busy else ():
                 ranks[process.node_id][key] += 1
         if ranks.keys() - self._cores.keys():
             self._cores = dict.fromkeys(ranks, self._most_cores) | await off_loop(node_cores)

@@ -53,7 +53,14 @@ class DesiredState:
         step_seconds = planner.settings.step_timeout or (GPU_STEP_SECONDS if gpus else CPU_STEP_SECONDS)
         server: ServerState = service.read("server")
         config = ReplicaConfig(
-            (cores,) * weights.tp, gpus, server.gpu_variables, spans, service.label, step_seconds, server.release
+            (cores,) * weights.tp,
+            gpus,
+            server.gpu_variables,
+            spans,
+            service.label,
+            step_seconds,
+            server.release,
+            weights.pp,
         )
         return cls(planner, config, plan, limits, limits.least)
 

@@ -87,7 +87,7 @@ class Packer:
 
     def _is_due(self, spec: ReplicaSpec) -> bool:
         weights, source = spec.weights, spec.weights.source
-        if spec.version in self._packed or weights.device != "cpu" or weights.tp > 1 or weights.architecture.eager:
+        if spec.version in self._packed or weights.device != "cpu" or weights.ranks > 1 or weights.architecture.eager:
             return False
         return (
             (isinstance(source, HubModel) or (isinstance(source, Located) and source.location.is_local))

@@ -21,7 +21,7 @@ from shardline_cluster.model.specs import replica_spec
 from shardline_cluster.sizing.budget import with_fair_cache
 from shardline_cluster.sizing.nodes import Node, Share, reshare, share_nodes, size_cache
 from shardline_cluster.state import ClusterState, EpochSpec, ReplicaLimits
-from shardline_core.admin.commands import AddAdapter, LoadModel, Save
+from shardline_core.admin.commands import AddAdapter, LoadModel, Reshard, Save
 from shardline_core.cache import StartCache
 from shardline_core.errors import ApiError, SetupError, first_line, quote, without_secrets
 from shardline_core.kv_store.spec import KvStoreSpec
@@ -111,7 +111,9 @@ class Planner:
         self.private = settings.ray_address is None
         sharers = limits.most if self.private else max(limits.least, 1)
         self.fair_bytes: int | None = None  # the memory that other models leave for each replica, if there are any
-        self._first_share = share_nodes(nodes, sharers, settings.tp, settings.threads, settings.device, limits.prefill)
+        self._first_share = share_nodes(
+            nodes, sharers, settings.tp, settings.threads, settings.device, limits.prefill, settings.pp
+        )
 
     def first(
         self,
@@ -169,6 +171,7 @@ class Planner:
             readers=command.readers or self.settings.readers,
             quantize="none",
             tp=weights.tp,
+            pp=weights.pp,
         )
         with reading_source(self._roots):
             model = resolve_model(settings, command.tokenizer, now.model)
@@ -217,21 +220,24 @@ class Planner:
             text = read_calibration_text(calibrate, model)
         return self._calibrated(self._refit(model, now.tokenizer, now.share), text, on_progress)
 
-    def reshard(self, now: DeploymentPlan, tp: int, cluster: ClusterState) -> DeploymentPlan:
-        now.model.weights.source.check_unchanged()
-        plan = self._refit(_with_weights(now.model, tp=tp), now.tokenizer, self._share(now, tp, cluster))
+    def reshard(self, now: DeploymentPlan, command: Reshard, cluster: ClusterState) -> DeploymentPlan:
+        (held := now.model.weights).source.check_unchanged()
+        model = _with_weights(now.model, tp=command.tp or held.tp, pp=command.pp or held.pp)
+        plan = self._refit(model, now.tokenizer, self._share(now, model.weights, cluster))
         return dataclasses.replace(plan, calibration=now.calibration)
 
     def roll_back(self, now: DeploymentPlan, earlier: DeploymentPlan, cluster: ClusterState) -> DeploymentPlan:
         earlier.model.weights.source.check_unchanged()
         plan = dataclasses.replace(earlier, desired=EpochSpec(self._next_epoch(), earlier.desired.spec))
-        return self._with_share(plan, self._share(now, earlier.model.weights.tp, cluster))
+        return self._with_share(plan, self._share(now, earlier.model.weights, cluster))
 
     def scale(self, now: DeploymentPlan, limits: ReplicaLimits) -> DeploymentPlan:
         if not self.private:
             return now
         weights = now.desired.spec.weights
-        share = share_nodes(self._nodes, limits.most, weights.tp, self.settings.threads, weights.device, limits.prefill)
+        share = share_nodes(
+            self._nodes, limits.most, weights.tp, self.settings.threads, weights.device, limits.prefill, weights.pp
+        )
         return self._with_share(now, share)
 
     def _calibrated(
@@ -287,29 +293,35 @@ class Planner:
         """Plans a smaller KV cache. The context shrinks too if it must, unless --max-model-len set it."""
         spec = plan.desired.spec
         with contextlib.suppress(SetupError):
-            settings = replace(self.settings, tp=spec.weights.tp, max_model_len=spec.max_model_len)
+            settings = replace(self.settings, max_model_len=spec.max_model_len)
             return self._fit(settings, plan.model, plan.tokenizer, share)
         return self._refit(plan.model, plan.tokenizer, share)
 
-    def _share(self, now: DeploymentPlan, tp: int, cluster: ClusterState) -> Share:
-        """Returns each rank's resources at another TP size."""
-        replicas, held, threads = len(cluster.replicas), now.model.weights.tp, self.settings.threads
+    def _share(self, now: DeploymentPlan, weights: Weights, cluster: ClusterState) -> Share:
+        """Returns each rank's resources at another TP size or number of stages."""
+        replicas, held, threads = len(cluster.replicas), now.model.weights.ranks, self.settings.threads
+        tp, pp, ranks = weights.tp, weights.pp, weights.ranks
         if not now.share.gpu and self.private:
-            return share_nodes(self._nodes, cluster.limits.largest, tp, threads)
-        if not now.share.gpu:
-            return reshare(self._first_share, self.settings.tp, tp, threads)
+            return share_nodes(self._nodes, cluster.limits.largest, tp, threads, pp=pp)
+        if not now.share.gpu:  # each first stage reserved cores, and fewer ranks stay on the first of those
+            most = max(-(-ranks // self.settings.pp), min(ranks, self.settings.tp))
+            return reshare(self._first_share, self.settings.tp, most, threads)
         from shardline_cluster.nodes import free_gpus  # it imports Ray, which the first plan does without
 
-        if (more := replicas * (tp - held)) > (free := free_gpus()):
-            raise SetupError(
-                f"TP {tp} needs {more} more GPUs for {replicas} replica(s); the cluster has {free} free. "
-                f"The most that fits is TP {held + free // replicas}."
+        if (more := replicas * (ranks - held)) > (free := free_gpus()):
+            most = held + free // replicas
+            asked, fitting = (
+                (f"TP {tp} with PP {pp}", f"{most} GPU(s) a replica") if pp > 1 else (f"TP {tp}", f"TP {most}")
             )
-        return dataclasses.replace(now.share, replica_memory_bytes=now.share.replica_memory_bytes * tp // held)
+            raise SetupError(
+                f"{asked} needs {more} more GPUs for {replicas} replica(s); the cluster has {free} free. "
+                f"The most that fits is {fitting}."
+            )
+        return dataclasses.replace(now.share, replica_memory_bytes=now.share.replica_memory_bytes * ranks // held)
 
     def _refit(self, model: Model, tokenizer: Tokenizer, share: Share) -> DeploymentPlan:
         """Sizes a changed model. A flag cannot change while serving, so a --max-model-len past its limit is cut."""
-        settings, positions = replace(self.settings, tp=model.weights.tp), model.weights.architecture.max_positions
+        settings, positions = self.settings, model.weights.architecture.max_positions
         if (settings.max_model_len or 0) > positions:
             log.info("The context will be the model's %d tokens, not --max-model-len", positions)
             settings = replace(settings, max_model_len=positions)

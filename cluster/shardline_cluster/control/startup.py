@@ -54,7 +54,7 @@ class FirstStates(NamedTuple):
         ]
         stopped = [spare_ranks(spec, limits) for spec, limits in models if not limits.least]
         spares = count_spares(stopped, [spare_ranks(spec, limits) for spec, limits in models])
-        return sum(limits.with_prefill(limits.least) * spec.weights.tp for spec, limits in models) + spares
+        return sum(limits.with_prefill(limits.least) * spec.weights.ranks for spec, limits in models) + spares
 
 
 def limits_of(settings: ServeSettings) -> ReplicaLimits:
@@ -199,7 +199,7 @@ def _naming(model: ServeSettings, server: ServeSettings) -> Iterator[None]:
 def _first_ranks(settings: ServeSettings) -> int:
     """Counts the ranks with which a model starts."""
     limits = limits_of(settings)
-    return limits.with_prefill(max(limits.least, 1)) * settings.tp
+    return limits.with_prefill(max(limits.least, 1)) * settings.tp * settings.pp
 
 
 def _rank_resource(settings: ServeSettings) -> str:

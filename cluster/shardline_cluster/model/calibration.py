@@ -70,7 +70,7 @@ class Calibration:
     def __init__(
         self, model: Model, tokenizer: Tokenizer, text: CalibrationText, entry: CacheEntry, background: bool
     ) -> None:
-        self._weights = replace(model.weights, tp=1, device="cpu", kv_dtype="auto")
+        self._weights = replace(model.weights, tp=1, pp=1, device="cpu", kv_dtype="auto")
         self._files, self._tokenizer, self._text, self._entry = model.files, tokenizer, text, entry
         self._background, self._threads = background, len(os.sched_getaffinity(0))
         self._progress = Progress(lambda *_: None, "calibrating")

@@ -22,7 +22,7 @@ def draft_spec(settings: ModelSettings, model: Model, spec: ReplicaSpec) -> Repl
     """Describes the draft model for a replica, whose `spec` has its device and limits but not yet its sizes."""
     if not spec.speculate or not (weights := _draft_weights(settings, model, spec.weights)):
         return None
-    weights = replace(weights, architecture=replace(weights.architecture, vision=None))
+    weights = replace(weights, architecture=replace(weights.architecture, vision=None), pp=1)  # in the last stage
     least, most = CACHE_TOKENS
     tokens = min(max(int(CACHE_SHARE * spec.weights.estimated_bytes) // weights.kv_bytes_per_token, least), most)
     tokens = min(tokens, settings.kv_cache_tokens or most)

@@ -157,6 +157,7 @@ def resolve_model(
         dtype=dtype or _stored_dtype(source, config.architecture),
         scheme=scheme,
         tp=settings.tp,
+        pp=settings.pp,
         kv_dtype=_kv_dtype(settings.kv_dtype, architecture),
     )
     return Model(

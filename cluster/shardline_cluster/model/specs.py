@@ -29,9 +29,9 @@ class Defaults(NamedTuple):
     step_tokens: int
 
 
-def local_node(device: str = "cpu", tp: int = 1) -> Node:
+def local_node(device: str = "cpu", ranks: int = 1) -> Node:
     """Describes this machine without Ray, with the GPUs that a replica would take: the first visible ones."""
-    gpus = () if device == "cpu" else tuple(map(describe_gpu, local_gpu_ids()[:tp]))
+    gpus = () if device == "cpu" else tuple(map(describe_gpu, local_gpu_ids()[:ranks]))
     return Node(len(os.sched_getaffinity(0)), psutil.virtual_memory().available, gpus)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from shardline_cluster.replica.actor import end_ranks, start_rank
 from shardline_cluster.replica.early import take_early_rank, unused_early_ranks
 from shardline_cluster.replica.record import ReplicaRecord
 from shardline_cluster.replica.spares import SpareRanks
+from shardline_cluster.replica.stages import plan_growth
 from shardline_cluster.sizing.nodes import GIB
 from shardline_core.errors import SetupError
 
@@ -28,19 +29,21 @@ PLACEMENT_SECONDS = 60
 ONE_NODE_SECONDS = 5  # how long a replica waits for GPUs on one node before it takes them on several
 CROWDING_SECONDS = 5  # how long the only replica waits for cores of its own before it shares others'
 SHARING_SECONDS = 0.1  # and how long any replica does, if the server has several models
+APART_SECONDS = 0.5  # how long a stage waits for cores on a node that has no other stage of its replica
 TOKEN_CORES = 0.001  # reserves nothing, and still keeps a rank off the nodes that offer no CPU
 
 
 class ReplicaConfig(Struct, frozen=True):
     """Holds what never changes about the replicas: what each reserves from Ray, and the limits on it."""
 
-    cores: tuple[float, ...]  # in the parts that Ray can reserve: whole numbers, or fractions of one
+    cores: tuple[float, ...]  # of each stage, in the parts that Ray can reserve: whole numbers, or fractions of one
     gpus: bool = False
     environment: dict[str, str] = {}  # of a rank with a GPU
-    spans: bool = False  # its cores may be on several nodes
+    spans: bool = False  # a stage's cores may be on several nodes
     label: str = "shardline"  # begins the names of the server's placement groups
     step_seconds: float = CPU_STEP_SECONDS
     release: Release | None = None  # the build that every node must have; with None, no node is checked
+    stages: int = 1
 
     def request_group(self, bundles: list[dict[str, float]], strategy: str, where: str = "") -> PlacementGroup:
         """Requests a placement group. `where` selects its nodes by their ids."""
@@ -62,7 +65,7 @@ class Commons:
 def release_unclaimed(label: str, adopted: Collection[ReplicaRecord]) -> None:
     """Ends the ranks and placement groups that a dead supervisor left, apart from those of the adopted replicas."""
     end_ranks(label, [*unused_early_ranks(label), *(each.actor for record in adopted for each in record.processes)])
-    release_groups(label, {record.group_id for record in adopted})
+    release_groups(label, {each for record in adopted for each in record.group_ids})
 
 
 def release_groups(label: str, keep: Collection[str] = ()) -> None:
@@ -79,7 +82,7 @@ def gpu_options(environment: dict[str, str]) -> dict[str, Any]:
 
 
 class CorePlacement:
-    """Reserves a CPU replica's cores in one placement group, which its ranks share at every TP size.
+    """Reserves a CPU replica's cores in a placement group for each stage. Its ranks share those after any reshard.
 
     A pending group makes Ray's autoscaler add a node. While `needed()`, as when no other replica serves, it
     oversubscribes a node rather than wait for one. Several models always do, and reserve their memory instead.
@@ -98,35 +101,60 @@ class CorePlacement:
         self._memory_bytes = memory_bytes
         self._checker = checker
         self._needed = needed
-        self._group: PlacementGroup | None = None
+        self._groups: list[PlacementGroup] = []
+        self._homes: list[PlacementGroup] = []  # each rank's
 
-    async def start(self, ranks: range, seconds: float | None) -> list[Any]:
-        group = self._group or await self._reserve(seconds)
-        nodes = placement_group_table(group)["bundles_to_node_id"]
-        return [
-            take_early_rank(self._config.label)
-            or self._commons.spares.take(nodes.get(bundle))
-            or start_rank(self.label, num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
-            for bundle in (rank % len(self._config.cores) for rank in ranks)
-        ]
+    async def start(self, ranks: range, tp: int, seconds: float | None) -> list[Any]:
+        began, actors = time.monotonic(), []
+        while len(self._groups) < self._config.stages:
+            if not await self._reserve_apart():
+                await self._reserve(began, seconds)
+        del self._homes[ranks.start :]
+        for home, count in plan_growth(self._homes, ranks.stop, tp):
+            group = home or min(self._groups, key=self._homes.count)
+            actors += [self._start_rank(group) for _ in range(count)]
+        return actors
 
     @property
-    def group_id(self) -> str:
-        return self._group.id.hex() if self._group else ""
+    def group_ids(self) -> tuple[str, ...]:
+        return tuple(group.id.hex() for group in self._groups)
 
     def adopt(self, record: ReplicaRecord) -> None:
-        self._group = _group_of(record.group_id)
+        self._groups = list(map(_group_of, record.group_ids))
+        for process in record.processes:
+            near = [group for group in self._groups if process.node_id in _nodes_of(group)]
+            self._homes.append(min(near or self._groups, key=self._homes.count))
 
     def release(self) -> None:
-        if self._group:
-            remove_placement_group(self._group)
+        while self._groups:
+            remove_placement_group(self._groups.pop())
 
-    async def _reserve(self, seconds: float | None) -> PlacementGroup:
-        began, crowding = time.monotonic(), False
+    def _start_rank(self, group: PlacementGroup) -> Any:
+        bundle = self._homes.count(group) % len(self._config.cores)
+        self._homes.append(group)
+        return (
+            take_early_rank(self._config.label)
+            or self._commons.spares.take(placement_group_table(group)["bundles_to_node_id"].get(bundle))
+            or start_rank(self.label, num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
+        )
+
+    async def _reserve_apart(self) -> bool:
+        """Tries to give a stage a node that the earlier ones are not on, since they may need the memory of theirs."""
+        taken = self._checker.avoided.union(*map(_nodes_of, self._groups))
+        if not self._groups or all(node["NodeID"] in taken for node in _nodes_with("CPU", sum(self._config.cores))):
+            return False
+        self._groups.append(group := self._request(taken, crowding=False))
+        if await is_placed(group, APART_SECONDS) and await self._checker.check(_nodes_of(group)):
+            return True
+        remove_placement_group(self._groups.pop())
+        return False
+
+    async def _reserve(self, began: float, seconds: float | None) -> None:
+        crowding = False
         while True:
             avoided, several = self._checker.avoided, self._commons.several
             patience = SHARING_SECONDS if several and not crowding else CROWDING_SECONDS
-            group = self._group = self._request(avoided, crowding)
+            self._groups.append(group := self._request(avoided, crowding))
             while not (placed := await is_placed(group, patience)) and avoided == self._checker.avoided:
                 if seconds is not None and time.monotonic() - began > seconds:
                     raise SetupError(self._shortage(seconds) + self._checker.explain())
@@ -136,8 +164,8 @@ class CorePlacement:
                     crowding = True
                     break
             if placed and await self._checker.check(_nodes_of(group)):
-                return group
-            self.release()
+                return
+            remove_placement_group(self._groups.pop())
 
     @property
     def _reserves_memory(self) -> bool:
@@ -146,7 +174,8 @@ class CorePlacement:
 
     def _request(self, avoided: frozenset[str], crowding: bool) -> PlacementGroup:
         cores, spans = self._config.cores, self._config.spans
-        memory: dict[str, float] = {"memory": self._memory_bytes // len(cores)} if self._reserves_memory else {}
+        share = self._memory_bytes // (len(cores) * self._config.stages)
+        memory: dict[str, float] = {"memory": share} if self._reserves_memory else {}
         bundles = [{"CPU": TOKEN_CORES if crowding else each, **memory} for each in cores]
         if crowding and memory:  # another model may have reserved the last fraction of a core
             bundles = [memory] * len(cores)
@@ -166,7 +195,7 @@ class CorePlacement:
 
 
 class GpuPlacement:
-    """Finds GPUs with a placement group, all or none, and then hands them over to the rank actors.
+    """Finds GPUs with a placement group for each stage, all or none, and then hands them over to the rank actors.
 
     A group cannot give part of itself back, and a replica that is resharded to fewer ranks must free their GPUs. `turn`
     keeps the server's other replicas from taking the GPUs during the handover. One that `yields` gives up its
@@ -176,18 +205,20 @@ class GpuPlacement:
     def __init__(self, config: ReplicaConfig, checker: NodeChecker, turn: asyncio.Lock, yields: bool = False) -> None:
         self._yields = yields
         self._config, self.label = config, config.label
-        self.group_id = ""  # it keeps none
+        self.group_ids: tuple[str, ...] = ()  # it keeps none
         self._checker = checker
         self._options = gpu_options(config.environment)
         self._turn = turn
-        self._home: str | None = None  # rank 0's node
+        self._homes: list[str] = []  # each rank's node
 
-    async def start(self, ranks: range, seconds: float | None) -> list[Any]:
+    async def start(self, ranks: range, tp: int, seconds: float | None) -> list[Any]:
+        del self._homes[ranks.start :]
+        wanted = plan_growth(self._homes, ranks.stop, tp)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 async with asyncio.timeout(seconds):
                     await stack.enter_async_context(self._turn)
-                    while not (nodes := await self._find(len(ranks))) or not await self._checker.check(nodes):
+                    while not (nodes := await self._find_all(wanted)) or not await self._checker.check(nodes):
                         if self._yields:
                             await stack.aclose()
                             await stack.enter_async_context(self._turn)
@@ -197,13 +228,13 @@ class GpuPlacement:
             return await self._hand_over(nodes)
 
     def adopt(self, record: ReplicaRecord) -> None:
-        self._home = record.processes[0].node_id
+        self._homes = [process.node_id for process in record.processes]
 
     def release(self) -> None:
         """Does nothing, since the actors hold the GPUs and free them as they end."""
 
     async def _hand_over(self, nodes: list[str]) -> list[Any]:
-        self._home = self._home or nodes[0]
+        self._homes += nodes
         actors: list[Any] = [
             start_rank(self.label, **self._options, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False))
             for node in nodes
@@ -218,33 +249,45 @@ class GpuPlacement:
             raise
         return actors
 
-    async def _find(self, count: int) -> list[str]:
-        """Finds a node for each of `count` more ranks: rank 0's if it has room, else any one node, else the fewest.
+    async def _find_all(self, wanted: list[tuple[str | None, int]]) -> list[str]:
+        """Finds a node for each new rank, or none. It holds each stage's GPUs while it looks for the next stage's."""
+        nodes: list[str] = []
+        with contextlib.ExitStack() as held:
+            for home, count in wanted:
+                if not (group := await self._find(count, home, held)):
+                    return []
+                nodes += _nodes_of(group)
+        return nodes
+
+    async def _find(self, count: int, home: str | None, held: contextlib.ExitStack) -> PlacementGroup | None:
+        """Finds GPUs for `count` ranks of a stage: on its `home` if that has room, else any one node, else the fewest.
 
         It gives none if the nodes that must be avoided change meanwhile, or if it is time to yield.
         """
         avoided = self._checker.avoided
-        roomy = {node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU", 0) >= count}
-        attempts = [self._home] if self._home and self._home in roomy - avoided else []
-        for where in attempts + [_none_of(avoided)] * bool(roomy - avoided):
-            with self._group(count, "STRICT_PACK", where) as group:
-                if await is_placed(group, ONE_NODE_SECONDS):
-                    return _nodes_of(group)
-        with self._group(count, "PACK", _none_of(avoided)) as group:  # while it is pending, Ray's autoscaler adds nodes
-            while avoided == self._checker.avoided:
-                if await is_placed(group, ONE_NODE_SECONDS):
-                    return _nodes_of(group)
-                if self._yields:
-                    break
-        return []
-
-    @contextlib.contextmanager
-    def _group(self, count: int, strategy: str, where: str) -> Iterator[PlacementGroup]:
-        group = self._config.request_group([{"GPU": 1}] * count, strategy, where)
-        try:
-            yield group
-        finally:
+        roomy = {node["NodeID"] for node in _nodes_with("GPU", count)} - avoided
+        for where in ([home] if home and home in roomy else []) + [_none_of(avoided)] * bool(roomy):
+            if await is_placed(group := self._request(count, "STRICT_PACK", where, held), ONE_NODE_SECONDS):
+                return group
             remove_placement_group(group)
+        group = self._request(
+            count, "PACK", _none_of(avoided), held
+        )  # while it is pending, Ray's autoscaler adds nodes
+        while avoided == self._checker.avoided:
+            if await is_placed(group, ONE_NODE_SECONDS):
+                return group
+            if self._yields:
+                break
+        return None
+
+    def _request(self, count: int, strategy: str, where: str, held: contextlib.ExitStack) -> PlacementGroup:
+        group = self._config.request_group([{"GPU": 1}] * count, strategy, where)
+        held.callback(remove_placement_group, group)
+        return group
+
+
+def _nodes_with(resource: str, amount: float) -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= amount]
 
 
 def _group_of(group_id: str) -> PlacementGroup:

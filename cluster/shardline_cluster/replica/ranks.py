@@ -20,6 +20,7 @@ from shardline_cluster.replica.watchdog import Stall, Watchdog
 from shardline_cluster.revision import ProgressTracker
 from shardline_core.errors import SetupError, first_line
 from shardline_core.wire import Address
+from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.rank.rpc import HEARTBEAT_SECONDS, Method
 
 T = TypeVar("T")
@@ -70,8 +71,8 @@ class Ranks:
         return min((rank for rank in self._errors if rank >= self.required), default=len(self._ranks))
 
     @property
-    def group_id(self) -> str:
-        return self._placement.group_id
+    def group_ids(self) -> tuple[str, ...]:
+        return self._placement.group_ids
 
     async def adopt(self, record: ReplicaRecord) -> None:
         """Takes over the running ranks of a supervisor that died. Raises ReplicaFailed if one has gone."""
@@ -88,17 +89,17 @@ class Ranks:
         except OSError as error:
             raise ReplicaFailed("the supervisor could not reach rank 0") from error
 
-    async def grow(self, count: int, seconds: float | None = PLACEMENT_SECONDS) -> None:
-        """Starts ranks until there are `count`, waiting `seconds` for room. Raises SetupError or ReplicaFailed."""
+    async def grow(self, weights: Weights, seconds: float | None = PLACEMENT_SECONDS) -> None:
+        """Starts the ranks that `weights` lack, waiting `seconds` for room. Raises SetupError or ReplicaFailed."""
         async with self._growing:
             self.shrink(self.usable)
-            if count > len(self._ranks):
-                await self._add_ranks(count, seconds)
+            if weights.ranks > len(self._ranks):
+                await self._add_ranks(weights.ranks, weights.tp, seconds)
 
-    async def _add_ranks(self, count: int, seconds: float | None) -> None:
+    async def _add_ranks(self, count: int, tp: int, seconds: float | None) -> None:
         actors = []
         try:
-            actors = await self._placement.start(range(len(self._ranks), count), seconds)
+            actors = await self._placement.start(range(len(self._ranks), count), tp, seconds)
             for actor in actors[1:]:
                 actor.prepare.remote()
             while actors:

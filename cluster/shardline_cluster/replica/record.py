@@ -11,4 +11,4 @@ class ReplicaRecord(Struct, frozen=True):
 
     state: ReplicaState  # published until they have answered, so that no router drops its link
     processes: tuple[Process, ...]
-    group_id: str  # of its placement group, if it keeps one
+    group_ids: tuple[str, ...]  # of the placement groups that it keeps

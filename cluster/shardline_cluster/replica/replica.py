@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from shardline_cluster.replica.ranks import Ranks, ReplicaFailed
 from shardline_cluster.replica.rpc import RpcFailed
+from shardline_cluster.replica.stages import form_stages
 from shardline_cluster.revision import ProgressTracker, Revision
 from shardline_cluster.sizing.cores import Threads
 from shardline_cluster.state import EpochSpec, RankState, ReplicaState
 from shardline_core.errors import SetupError
+from shardline_core.wire import Address
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank import rpc
 from shardline_workers.rank.rpc import Held, ShardStatus, Staged
@@ -55,13 +57,14 @@ class Replica:
         return {epoch: each for epoch, each in self.running.items() if epoch not in others}
 
     @property
-    def tp(self) -> int:
-        return _tp(self.current)
+    def size(self) -> int:
+        """Counts the ranks that hold the current weights."""
+        return _size(self.current)
 
     @property
     def unusable(self) -> dict[str, str]:
         """Says, by adapter id, why some rank could not load that adapter as it started."""
-        statuses = (self._statuses.get(rank, ShardStatus()) for rank in range(_tp(self.current)))
+        statuses = (self._statuses.get(rank, ShardStatus()) for rank in range(_size(self.current)))
         return {adapter: why for status in statuses for adapter, why in status.unusable.items()}
 
     @property
@@ -77,12 +80,12 @@ class Replica:
         held = msgspec.convert(await self.call(rpc.Holdings(), range(self.ranks.usable)), list[Held])
         self._statuses = {rank: each.status for rank, each in enumerate(held)}
         for weights in (*known.values(), desired):
-            if len(held) >= _tp(weights) and all(weights.epoch in each.running for each in held[: _tp(weights)]):
+            if len(held) >= _size(weights) and all(weights.epoch in each.running for each in held[: _size(weights)]):
                 self.running[weights.epoch] = weights
         if any(each.running for each in held) if asleep else desired.epoch not in self.running:
             raise ReplicaFailed("the supervisor died in the middle of a change of its weights")
         if asleep:
-            kept = len(held) >= _tp(desired) and all(desired.epoch in each.epochs for each in held[: _tp(desired)])
+            kept = len(held) >= _size(desired) and all(desired.epoch in each.epochs for each in held[: _size(desired)])
             self.standby = desired if kept else None
         else:
             self.current = desired
@@ -122,7 +125,7 @@ class Replica:
 
         With `overlap`, the weights that ran go on running. Without it, the replica must have been drained.
         """
-        if self.ranks.usable < _tp(self.standby):
+        if self.ranks.usable < _size(self.standby):
             self.ranks.fail(f"rank {self.ranks.usable} died")
         self.current, self.standby, self.threads = self.standby, self.current, None
         if not overlap:
@@ -146,19 +149,19 @@ class Replica:
     async def tune(self, threads: Threads) -> None:
         """Sets the current weights' threads from the next step on. It needs no lock, and changes no answer."""
         self.threads = threads
-        await self._apply(rpc.Tune(*threads), self.tp, self._quick_seconds)
+        await self._apply(rpc.Tune(*threads), self.size, self._quick_seconds)
 
     async def fetch_adapter(self, adapter: Adapter, progress: ProgressTracker | None) -> None:
-        await self._apply(rpc.FetchAdapter(adapter), _tp(self.current), WORK_SECONDS, progress)
+        await self._apply(rpc.FetchAdapter(adapter), _size(self.current), WORK_SECONDS, progress)
 
     async def set_adapters(self, desired: EpochSpec) -> None:
         """Changes to `desired`, which differs only in its adapters. Those must have been fetched."""
         self.current, method = desired, rpc.HoldAdapters(desired.spec.adapters, self.unusable)
-        await self._apply(method, _tp(desired), START_SECONDS)
+        await self._apply(method, _size(desired), START_SECONDS)
 
     async def release_unused(self, desired: EpochSpec, keep_standby: bool = False) -> None:
         """Frees what a change left over: the standby, unless it runs on as retired weights, and spare ranks."""
-        if not (keep_standby and self.standby == desired and self.ranks.usable >= _tp(desired)):
+        if not (keep_standby and self.standby == desired and self.ranks.usable >= _size(desired)):
             self.standby = None
         await self._discard()
         await self.end_spare_ranks(desired)
@@ -175,7 +178,7 @@ class Replica:
     async def end_spare_ranks(self, desired: EpochSpec) -> None:
         """Ends the ranks that neither `desired` nor any weights that it holds have a use for."""
         async with self._freeing:
-            wanted = max(map(_tp, [desired, *self._held]))
+            wanted = max(map(_size, [desired, *self._held]))
             self.ranks.shrink(max(self.ranks.required, min(self.ranks.usable, wanted)))
         self._revision.advance()
 
@@ -186,7 +189,17 @@ class Replica:
         """Adds the ranks and their weights to `base`, which is the monitor's view of the replica."""
         statuses = [self._statuses.get(rank, ShardStatus()) for rank in range(len(self.ranks.processes))]
         ranks = tuple(
-            RankState(rank, process.pid, process.node, held.device, held.threads, held.weight_bytes, held.budget)
+            RankState(
+                rank,
+                process.pid,
+                process.node,
+                held.device,
+                held.threads,
+                held.weight_bytes,
+                held.budget,
+                held.stage,
+                held.layers,
+            )
             for rank, (process, held) in enumerate(zip(self.ranks.processes, statuses, strict=True))
         )
         nodes = len({process.node_id for process in self.ranks.processes})
@@ -197,7 +210,12 @@ class Replica:
             return replace(state, state="asleep") if sleeps else state
         spec, first = self.current.spec, statuses[0]
         state = replace(
-            state, version=spec.version, tp=spec.weights.tp, backend=first.backend, unusable_adapters=self.unusable
+            state,
+            version=spec.version,
+            tp=spec.weights.tp,
+            pp=spec.weights.pp,
+            backend=first.backend,
+            unusable_adapters=self.unusable,
         )
         if not self.has_served:
             return state
@@ -212,9 +230,9 @@ class Replica:
         """Makes the running `desired` weights the ranks' current ones, with their own threads and adapters."""
         spec = desired.spec
         self._require_running_ranks()
-        if any(each.current != desired.epoch for each in held[: self.tp]):
+        if any(each.current != desired.epoch for each in held[: self.size]):
             await self._apply(rpc.Swap(desired.epoch, overlap=True), self.ranks.usable, START_SECONDS)
-        elif any(each.adapters != [adapter.id for adapter in spec.adapters] for each in held[: self.tp]):
+        elif any(each.adapters != [adapter.id for adapter in spec.adapters] for each in held[: self.size]):
             for adapter in spec.adapters:
                 await self.fetch_adapter(adapter, None)
             await self.set_adapters(desired)
@@ -224,14 +242,22 @@ class Replica:
             await self.call(rpc.ServeRetired(epoch), [0])
 
     async def _load(self, weights: EpochSpec, progress: ProgressTracker | None, direct: bool) -> list[Staged]:
-        """Has every rank load its shard, after starting any more ranks that the TP size needs."""
-        epoch, spec, tp = weights.epoch, weights.spec, _tp(weights)
+        """Has every rank load its shard, after starting any more ranks that it needs, and links the stages."""
+        epoch, spec, ranks = weights.epoch, weights.spec, range(_size(weights))
         self._staging[epoch] = weights
         try:
-            await self.ranks.grow(tp)
-            spans = len({process.node_id for process in self.ranks.processes[:tp]}) > 1
-            [uri] = await self.call(rpc.OpenRendezvous(epoch, spec, spans), [0])
-            results = await self.ranks.call(rpc.StageShard(epoch, spec, uri, direct), range(tp), WORK_SECONDS, progress)
+            await self.ranks.grow(spec.weights)
+            nodes = [process.node_id for process in self.ranks.processes[: len(ranks)]]
+            groups, uris = form_stages(nodes, spec.weights.tp), []
+            for group in groups:
+                spans = len({nodes[rank] for rank in group}) > 1
+                uris += await self.call(rpc.OpenRendezvous(epoch, spec, spans), [group[0]])
+            order = tuple(rank for group in groups for rank in group)
+            stage = rpc.StageShard(epoch, spec, tuple(uris), direct, order)
+            results = await self.ranks.call(stage, ranks, WORK_SECONDS, progress)
+            if spec.weights.pp > 1:
+                found = msgspec.convert(await self.call(rpc.ListenToStage(epoch), ranks), list[Address | None])
+                await self.call(rpc.ConnectToStage(epoch, tuple(found[rank] for rank in order)), ranks)
         finally:
             del self._staging[epoch]
         staged = msgspec.convert(results, list[Staged])
@@ -252,7 +278,7 @@ class Replica:
         self._require_running_ranks()
         try:
             if weights and starts:
-                await self.ranks.call(rpc.StartShard(weights.epoch), range(_tp(weights)), START_SECONDS)
+                await self.ranks.call(rpc.StartShard(weights.epoch), range(_size(weights)), START_SECONDS)
             await self._apply(method, ranks, START_SECONDS)
         except BaseException:
             if weights:
@@ -267,7 +293,7 @@ class Replica:
             await self._apply(rpc.Discard(keep), self.ranks.usable, self._quick_seconds)
 
     def _require_running_ranks(self) -> None:
-        self.ranks.required = max([1, self.tp, *map(_tp, self.running.values())])
+        self.ranks.required = max([1, self.size, *map(_size, self.running.values())])
 
     async def _apply(
         self, method: rpc.Method, ranks: int, seconds: float, progress: ProgressTracker | None = None
@@ -278,5 +304,5 @@ class Replica:
         self._revision.advance()
 
 
-def _tp(desired: EpochSpec | None) -> int:
-    return desired.spec.weights.tp if desired else 0
+def _size(desired: EpochSpec | None) -> int:
+    return desired.spec.weights.ranks if desired else 0

@@ -43,7 +43,7 @@ class Watchdog:
             return None
         step_seconds, heard_all = heartbeats[0].step_seconds, all(rank >= required for rank in late)
         self._idle = 0 if moved or step_seconds <= HEARTBEAT_SECONDS else self._idle + heard_all
-        awaited = min(range(required), key=lambda rank: self._last.get(rank, Heartbeat(rank)).rounds)
+        awaited = _awaited([self._last.get(rank, Heartbeat(rank)) for rank in range(required)])
         if step_seconds > self._step_seconds:
             return Stall(awaited, f"held a step up for over {self._step_seconds:g} s (--step-timeout)")
         if self._idle * HEARTBEAT_SECONDS > self._idle_seconds:
@@ -65,3 +65,14 @@ class Watchdog:
         if seconds >= (self._step_seconds if state == "working" else self._idle_seconds):
             return Stall(rank, f"was silent for {seconds:g} s")
         return None
+
+
+def _awaited(pulses: list[Heartbeat]) -> int:
+    """Finds the rank that the others wait for: the one that is furthest behind, in a stage that is running a batch."""
+    if any(each.awaits_stage for each in pulses):
+        running = {each.stage for each in pulses if each.step_seconds and not each.awaits_stage}
+        first = min(running or {each.stage for each in pulses if not each.awaits_stage} or {0})
+        pulses = [each for each in pulses if each.stage == first] or pulses
+    else:
+        pulses = [each for each in pulses if each.stage == pulses[0].stage]
+    return min(pulses, key=lambda each: each.rounds).rank

@@ -28,7 +28,7 @@ class Footprint:
         """Counts the whole KV cache, though a CPU's takes its pages only as it fills."""
         weights = spec.weights
         if weights.device != "cpu":
-            return cls(RANK_OVERHEAD_BYTES * weights.tp, weights.tp)
+            return cls(RANK_OVERHEAD_BYTES * weights.ranks, weights.ranks)
         return cls(fixed_bytes(weights) + _draft_bytes(spec) + spec.kv_cache_tokens * weights.kv_bytes_per_token)
 
     def __add__(self, other: "Footprint") -> "Footprint":

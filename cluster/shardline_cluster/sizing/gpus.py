@@ -14,7 +14,6 @@ from shardline_kernels.gpu import KERNEL_CAPABILITY, PADDED_SIDE, Gpu
 from shardline_workers.checkpoints.schemes import parse_scheme
 from shardline_workers.checkpoints.weights import Weights
 from shardline_workers.engine.spec import LEAST_CONTEXT, ReplicaSpec
-from shardline_workers.models.sharding import Shard
 
 RUNTIME_BYTES = 896 << 20  # graphs, kernels, cuBLAS's workspaces and the allocator's slack
 NCCL_BYTES = 512 << 20
@@ -41,29 +40,34 @@ class GpuCapacity:
     def usable_bytes(self) -> int:
         return max(self.gpu.free_bytes - int(self.gpu.total_bytes * (1 - self.utilization)), 0)
 
-    def fixed_bytes(self, weights: Weights) -> int:
-        """Returns the bytes that a rank needs before its KV cache."""
-        model, tp = weights.architecture, weights.tp
-        context = self.context or weights.cache_split(None).context(self.usable_bytes // weights.rank_kv_bytes(0))
+    def fullest_rank(self, weights: Weights) -> int:
+        """Returns the rank with room for the least KV. Within a stage, none needs more than the first."""
+        firsts = range(0, weights.ranks, weights.tp)
+        return min(firsts, key=lambda rank: self._room(weights, rank)) if weights.pp > 1 else 0
+
+    def fixed_bytes(self, weights: Weights, rank: int | None = None) -> int:
+        """Returns the bytes that a stage's first rank, or else the fullest, needs before its KV cache."""
+        model, tp, rank = weights.architecture, weights.tp, self.fullest_rank(weights) if rank is None else rank
+        own = weights.shard(rank)
+        context = self.context or weights.cache_split(None).context(self.usable_bytes // _token_bytes(weights, rank))
         rows = self.step_tokens + (min(context, model.max_positions) if model.encoder else 0)
-        floats = Shard(model, 0, tp).workspace_floats(rows, context)
-        floats += LOGIT_COPIES * self.logit_rows * (model.vocab_size if model.has_lm_head else model.hidden)
-        padding = padding_bytes(weights) * (self.gpu.capability >= KERNEL_CAPABILITY)
-        held = _largest_shard(weights) + padding + weights.least_cache_bytes(0)
+        floats = own.workspace_floats(rows, context)
+        floats += (
+            LOGIT_COPIES * self.logit_rows * (model.vocab_size if model.has_lm_head else model.hidden) * own.is_last
+        )
+        padding = padding_bytes(weights, rank) * (self.gpu.capability >= KERNEL_CAPABILITY)
+        held = _largest_shard(weights, rank) + padding + weights.least_cache_bytes(rank)
         return held + 4 * floats + RUNTIME_BYTES + NCCL_BYTES * (tp > 1)
 
     def kv_tokens(self, weights: Weights) -> int:
-        tokens = max(self.usable_bytes - self.fixed_bytes(weights), 0) // weights.rank_kv_bytes(0)
+        tokens = max(self._room(weights, self.fullest_rank(weights)), 0)
         return tokens - tokens % BLOCK_TOKENS
 
     def spare_weight_bytes(self, weights: Weights, kv_tokens: int | None) -> int:
         """Returns how much a replica's weights could grow, beside a KV cache of `kv_tokens` or of a modest context."""
-        kv_bytes = (kv_tokens or min(weights.architecture.max_positions, MODEST_CONTEXT)) * weights.rank_kv_bytes(0)
-        return (
-            (self.usable_bytes - self.fixed_bytes(weights) - kv_bytes)
-            * weights.estimated_bytes
-            // _largest_shard(weights)
-        )
+        tokens, rank = kv_tokens or min(weights.architecture.max_positions, MODEST_CONTEXT), self.fullest_rank(weights)
+        spare = self.usable_bytes - self.fixed_bytes(weights, rank) - tokens * weights.rank_kv_bytes(rank)
+        return spare * weights.estimated_bytes // _largest_shard(weights, rank)
 
     def size_cache(self, weights: Weights, tokens: int | None, max_model_len: int | None) -> tuple[int, int]:
         """Returns a replica's KV cache size and longest sequence, in tokens. Either may have been asked for."""
@@ -78,12 +82,17 @@ class GpuCapacity:
         most = room if tokens else longest_context(weights, room)
         lower = [f"{flag} {most}"] if (tokens or max_model_len) and room else []
         advice = " or ".join([*lower, *self._remedies(weights, needed)])
+        rank, which = self.fullest_rank(weights), f" and --pp {weights.pp}, a" if weights.pp > 1 else ", each"
         raise SetupError(
-            f"At --tp {weights.tp}, each GPU needs {self.fixed_bytes(weights) / GIB:.1f} GiB for weights and workspace "
-            f"and {needed * weights.rank_kv_bytes(0) / GIB:.1f} GiB for {asked} tokens of KV. The {self.gpu.name} has "
-            f"{self.usable_bytes / GIB:.1f} GiB under --gpu-memory-utilization {self.utilization:g}. "
+            f"At --tp {weights.tp}{which} GPU needs {self.fixed_bytes(weights) / GIB:.1f} GiB for weights and "
+            f"workspace and {needed * weights.rank_kv_bytes(rank) / GIB:.1f} GiB for {asked} tokens of KV. The "
+            f"{self.gpu.name} has {self.usable_bytes / GIB:.1f} GiB under --gpu-memory-utilization "
+            f"{self.utilization:g}. "
             + (f"It fits with {advice}." if advice else "Free its memory, or use a smaller model or a larger GPU.")
         )
+
+    def _room(self, weights: Weights, rank: int) -> int:
+        return (self.usable_bytes - self.fixed_bytes(weights, rank)) // _token_bytes(weights, rank)
 
     def _remedies(self, weights: Weights, tokens: int) -> list[str]:
         """Suggests the smallest --tp that fits, and the most precise --quantize that fits at a lower TP size."""
@@ -100,9 +109,9 @@ class GpuCapacity:
         return remedies
 
 
-def padding_bytes(weights: Weights) -> int:
-    """Returns the padding that the kernels add to rank 0's quantized matrices, which are the largest."""
-    own, scheme = Shard(weights.architecture, 0, weights.tp), weights.scheme
+def padding_bytes(weights: Weights, rank: int = 0) -> int:
+    """Returns the padding that the kernels add to a rank's quantized matrices."""
+    own, scheme = weights.shard(rank), weights.scheme
 
     def padding(rows: int, columns: int, count: int) -> int:
         return count * ((rows + -rows % PADDED_SIDE) * (columns + -columns % PADDED_SIDE) - rows * columns)
@@ -112,5 +121,10 @@ def padding_bytes(weights: Weights) -> int:
     return int(sum(count * precision.bytes_per_weight for count, precision in padded if precision))
 
 
-def _largest_shard(weights: Weights) -> int:
-    return max(map(weights.rank_bytes, range(weights.tp)))
+def _largest_shard(weights: Weights, first: int) -> int:
+    return max(map(weights.rank_bytes, range(first, first + weights.tp)))
+
+
+def _token_bytes(weights: Weights, rank: int) -> int:
+    """A stage may have no layer with a cache."""
+    return max(weights.rank_kv_bytes(rank), 1)

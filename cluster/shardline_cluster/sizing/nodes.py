@@ -33,15 +33,15 @@ class Share:
     spin: bool
     replica_memory_bytes: int  # of the host
     gpu: Gpu | None = None  # the least of the ranks' GPUs, or None on the CPU
-    spans: bool = False  # a replica's cores are on several nodes
+    spans: bool = False  # a TP group's cores are on several nodes
 
 
 def share_nodes(
-    nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu", prefill: int = 0
+    nodes: list[Node], replicas: int, tp: int, threads: int | None, device: str = "cpu", prefill: int = 0, pp: int = 1
 ) -> Share:
     """Divides the nodes among the ranks of `replicas`, and of `prefill` further ones.
 
-    `device` is cpu, cuda, or auto, which takes GPUs if any node has one.
+    `device` is cpu, cuda, or auto, which takes GPUs if any node has one. Each of `pp` stages may have its own node.
     """
     on_gpus = device == "cuda" or (device == "auto" and any(node.gpus for node in nodes))
     nodes = [node for node in nodes if node.cores > 0]
@@ -49,9 +49,10 @@ def share_nodes(
         raise SetupError(
             "No node of the Ray cluster has a free CPU. Add one, or give the jobs on it fewer (--threads)."
         )
-    if on_gpus and (free := sum(len(node.gpus) for node in nodes)) < (replicas + prefill) * tp:
-        raise SetupError(_too_few_gpus(free, replicas, prefill, tp))
-    return (_share_gpus if on_gpus else _share_cores)(nodes, replicas + prefill, tp, threads)
+    if on_gpus and (free := sum(len(node.gpus) for node in nodes)) < (replicas + prefill) * tp * pp:
+        raise SetupError(_too_few_gpus(free, replicas, prefill, tp, pp))
+    share = (_share_gpus if on_gpus else _share_cores)(nodes, (replicas + prefill) * pp, tp, threads)
+    return replace(share, replica_memory_bytes=share.replica_memory_bytes * pp)
 
 
 def _share_gpus(nodes: list[Node], replicas: int, tp: int, threads: int | None) -> Share:
@@ -71,11 +72,17 @@ def _share_gpus(nodes: list[Node], replicas: int, tp: int, threads: int | None) 
     return Share(min(cores, threads), threads, threads <= cores, memory, gpu)
 
 
-def _too_few_gpus(free: int, replicas: int, prefill: int, tp: int) -> str:
+def _too_few_gpus(free: int, replicas: int, prefill: int, tp: int, pp: int) -> str:
     if not free:
         return (
             "--device cuda needs a GPU, and none is free. Check that nvidia-smi shows one, that torch is a CUDA build "
             "and that no other job holds it, or use --device cpu."
+        )
+    if pp > 1:
+        count = replicas + prefill
+        return (
+            f"{count} replica(s) at --tp {tp} and --pp {pp} need {count * tp * pp} GPUs; the cluster has {free} free. "
+            "Lower one of the three."
         )
     if prefill:
         return (
@@ -165,5 +172,5 @@ def longest_context(weights: Weights, tokens: int) -> int:
 
 def fixed_bytes(weights: Weights) -> int:
     """Returns the bytes that a replica needs before its KV cache."""
-    ranks = sum(RANK_OVERHEAD_BYTES + weights.least_cache_bytes(rank) for rank in range(weights.tp))
+    ranks = sum(RANK_OVERHEAD_BYTES + weights.least_cache_bytes(rank) for rank in range(weights.ranks))
     return weights.estimated_bytes + ranks + EMBEDDING_CACHE_BYTES * bool(weights.tower_bytes)

@@ -104,7 +104,7 @@ def spare_ranks(spec: ReplicaSpec, limits: ReplicaLimits) -> int:
     they wait for if there is a KV store.
     """
     urgent = not limits.least or (spec.kv_store and limits.with_prefill(limits.least) == 1)
-    return spec.weights.tp * limits.with_prefill(1) if urgent and spec.weights.device == "cpu" else 0
+    return spec.weights.ranks * limits.with_prefill(1) if urgent and spec.weights.device == "cpu" else 0
 
 
 def count_spares(stopped: Sequence[int], running: Sequence[int] = ()) -> int:

@@ -73,12 +73,19 @@ class Quantize(Command, frozen=True, kw_only=True):
 
 
 class Reshard(Command, frozen=True, kw_only=True):
-    """Changes the tensor-parallel size."""
+    """Changes the tensor-parallel size, the number of pipeline stages, or both."""
 
     route = "reshard"
     changes_weights = True
 
-    tp: Annotated[int, Meta(ge=1, le=4096)]
+    tp: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    pp: Annotated[int, Meta(ge=1, le=4096)] | None = None
+
+    @classmethod
+    def check_fields(cls, fields: dict[str, Any]) -> None:
+        super().check_fields(fields)
+        if fields.get("tp") is None and fields.get("pp") is None:
+            raise invalid("tp", "A reshard needs tp, pp or both.")
 
 
 class Scale(Command, frozen=True, kw_only=True):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
@@ -31,11 +33,18 @@ class Recorder(LatentRecorder, RecurrentRecorder):
     """Implements `Ops` by appending to a program."""
 
     _windowed = False  # whether the program's attention ops take the window tables, from here on
+    received: tuple[NDArray[np.float32], range] | None = None  # the buffer and the columns that a batch must fill
 
     def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
         out = self._new(table.inputs, selected=False)
         self._program.embed(table.native, first_token, self._rows(out))
         self._held.append(table)
+        return out
+
+    def receive(self, columns: range, width: int) -> Tensor:
+        """Must be the pass's first op, since its buffer is filled before the program runs."""
+        out = self._new(width, selected=False)
+        self.received = self._buffers[id(out)], columns
         return out
 
     def embed_images(self, x: Tensor, level: int) -> None:
@@ -235,6 +244,11 @@ class RecordedPass:
         self._selected = self._recorder.is_selected(self._result)
 
     def __call__(self, batch: Batch) -> Tensor:
+        if received := self._recorder.received:
+            rows, columns = received[0][: len(batch.tokens)], received[1]
+            rows[:, : columns.start] = rows[:, columns.stop :] = 0
+            given = batch.activations
+            rows[:, columns.start : columns.stop] = 0 if given is None else given.view(np.float32)
         self._program.run(*batch.arrays)
         return self._result[: len(batch.logit_rows if self._selected else batch.tokens)]
 

@@ -71,7 +71,9 @@ class CudaBackend:
             for batch in covering_batches(limits):
                 bucket = eager_bucket(Bucket.for_batch(batch, self._deterministic))
                 view = DeviceBatch.view(torch.empty(bucket.size, dtype=torch.int32, device=META), bucket)
-                sampling.precompile(forward(CudaOps(view, resources))[:1])
+                result = forward(CudaOps(view, resources))
+                if not limits.sends:
+                    sampling.precompile(result[:1])
 
         compile_all(launch_all, threads)
 
@@ -83,7 +85,8 @@ class CudaBackend:
         device = self._offloader.device
         self._offloader.settle()
         resources = PassResources(self._target(), self._offloader.copy_of, device.place, self.autotuner)
-        recording = GraphedPass(device, partial(self._run, forward, resources), self._deterministic, self._check)
+        run = partial(self._run, forward, resources)
+        recording = GraphedPass(device, run, self._deterministic, self._check, limits.sends)
         if forward not in self._tuned and not self._deterministic:
             with self.autotuner.measuring(device):
                 for batch in tuning_batches(device.warmup_limits(limits)):
@@ -92,7 +95,7 @@ class CudaBackend:
             self._tuned.add(forward)
         for batch in covering_batches(device.warmup_limits(limits)):
             recording(batch, stores=False)
-        recording.capture(limits)
+        recording.capture(limits, limits.received * self._dtype.itemsize)
         return recording
 
     def sampler(self) -> DeviceSampler:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardline_kernels.cuda.device import Device
+from shardline_kernels.cuda.device import Device, upload
 from shardline_kernels.cuda.kernels.batch import Bucket, DeviceBatch, fill
 from shardline_kernels.cuda.kernels.tiles import FUSED_ROWS
 from shardline_kernels.ops import Batch, Limits, Recording
@@ -18,10 +18,17 @@ ALIGNED_ROWS = 16  # a large eager step is padded to a multiple of this, as FP8 
 
 
 class GraphedPass(Recording):
-    """Replays or calls `run`, which must return a row for each logit row. Only `capture` waits for the device."""
+    """Replays or calls `run`. Only `capture` waits for the device.
 
-    def __init__(self, device: Device, run: Pass, deterministic: bool, check: Callable[[], None]) -> None:
+    `run` returns a row for each logit row, or if it `sends` its result to a later stage, for each token.
+    """
+
+    def __init__(
+        self, device: Device, run: Pass, deterministic: bool, check: Callable[[], None], sends: bool = False
+    ) -> None:
         self._device, self._run, self._deterministic, self._check = device, run, deterministic, check
+        self._sends = sends
+        self._activations: Tensor | None = None  # where the graphs read what an earlier stage has sent
         self._replays: dict[Bucket, Callable[[], None]] = {}  # the decode buckets first, and the smallest first
 
     def __call__(self, batch: Batch, stores: bool = True) -> Tensor:
@@ -32,15 +39,18 @@ class GraphedPass(Recording):
             if bucket.holds(needed):
                 self._load(batch, bucket, stores)
                 replay()
-                return self._result[: needed.logit_rows]
+                return self._result[: self._rows(needed)]
         bucket = eager_bucket(needed)
         buffer = self._stage(batch, bucket, stores).to(self._device.place, non_blocking=True)
-        return self._run(DeviceBatch.view(buffer, bucket, batch))
+        view = DeviceBatch.view(buffer, bucket, batch)
+        if batch.activations is not None:
+            view = view._replace(activations=upload(self._device, batch.activations))
+        return self._run(view)[: needed.tokens] if self._sends else self._run(view)
 
-    def capture(self, limits: Limits) -> None:
+    def capture(self, limits: Limits, received_bytes: int = 0) -> None:
         """Captures a graph for each bucket, all over the same input and output buffers.
 
-        The largest is captured first, so that the rest fit in its memory.
+        The largest is captured first, so that the rest fit in its memory. A row's activations have `received_bytes`.
         """
         options = self._deterministic, limits.window_tables, limits.states
         buckets = [Bucket.decode(rows, limits.positions, *options) for rows in limits.graphs]
@@ -49,19 +59,32 @@ class GraphedPass(Recording):
         if not buckets:
             return
         example = self(batch := Batch.alone([0]), stores=False)
-        self._result = example.new_empty(max(bucket.logit_rows for bucket in buckets), example.shape[1])
+        self._result = example.new_empty(max(map(self._rows, buckets)), example.shape[1])
+        if received_bytes:
+            self._activations = example.new_zeros(
+                max(each.tokens for each in buckets), received_bytes, dtype=torch.uint8
+            )
         self._buffer = torch.zeros(max(each.size for each in buckets), dtype=torch.int32, device=self._device.place)
         replays = {}
         for bucket in sorted(buckets, key=lambda bucket: bucket.tokens, reverse=True):
             self._load(batch, bucket, stores=False)
-            view, result = DeviceBatch.view(self._buffer, bucket), self._result[: bucket.logit_rows]
+            view, result = DeviceBatch.view(self._buffer, bucket), self._result[: self._rows(bucket)]
+            if self._activations is not None:
+                view = view._replace(activations=self._activations[: bucket.tokens])
             replays[bucket] = self._device.capture(partial(_run_into, self._run, view, result))
         self._replays = {bucket: replays[bucket] for bucket in buckets}
+
+    def _rows(self, bucket: Bucket) -> int:
+        return bucket.tokens if self._sends else bucket.logit_rows
 
     def _load(self, batch: Batch, bucket: Bucket, stores: bool) -> None:
         """Queues the batch's copy into the graphs' buffer, behind the last step, which may still be reading it."""
         staged = self._stage(batch, bucket, stores)
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+        if self._activations is not None:
+            self._activations[: bucket.tokens].zero_()
+            if batch.activations is not None:
+                self._activations[: len(batch.tokens)] = upload(self._device, batch.activations)
 
     def _stage(self, batch: Batch, bucket: Bucket, stores: bool) -> Tensor:
         size = bucket.sections["tables"].start + batch.tables.size * (1 + bucket.windowed)

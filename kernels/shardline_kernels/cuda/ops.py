@@ -71,6 +71,13 @@ class CudaOps(CudaLatentOps):
         [part] = table.parts
         return rowwise.embed(self._batch.tokens, part, first_token, self._target.dtype)
 
+    def receive(self, columns: range, width: int) -> Tensor:
+        tokens, activations = self._batch.tokens, self._batch.activations
+        out = tokens.new_zeros(len(tokens), width, dtype=self._target.dtype)
+        if activations is not None:
+            out[: len(activations), columns.start : columns.stop] = activations.view(out.dtype)
+        return out
+
     def embed_images(self, x: Tensor, level: int) -> None:
         rows, embeddings, hidden = self._batch.image_rows, self._batch.image_embeddings, x.shape[1]
         if len(rows) and embeddings is not None:

@@ -14,7 +14,7 @@ log = logging.getLogger("shardline")
 
 _SPANNING = (
     "\n  Warning: it spans {} nodes. Every layer of every step crosses the network twice, which is much slower than "
-    "one node, and is not authenticated. Prefer a --tp that fits one node, and more replicas"
+    "one node, and is not authenticated. Prefer a --tp that fits one node, with --pp or more replicas"
 )
 
 
@@ -98,9 +98,15 @@ class ReplicaLog:
         held += f", a KV cache of {replica.kv_cache_tokens} tokens" if self._generates else ""
         held += f" ({replica.window_cache_tokens} in sliding layers)" if replica.window_cache_tokens else ""
         budgets = "".join(_budget(rank) for rank in replica.ranks)
-        warnings = _SPANNING.format(replica.nodes) if replica.nodes > 1 else ""
+        stages = [[rank for rank in replica.ranks if rank.stage == stage] for stage in range(replica.pp)]
+        budgets += "".join(map(_stage, stages)) if replica.pp > 1 and all(stages) else ""
+        spanning = replica.nodes > 1 and (
+            replica.pp == 1 or any(len({rank.node for rank in own}) > 1 for own in stages)
+        )
+        warnings = _SPANNING.format(replica.nodes) if spanning else ""
         warnings += "".join(f"\n  It serves without an adapter: {why}" for why in replica.unusable_adapters.values())
-        line = f"is ready: {replica.backend}, TP {replica.tp}, {threads}, {held}, version {replica.version}"
+        sizes = f"TP {replica.tp}" + f", PP {replica.pp}" * (replica.pp > 1)
+        line = f"is ready: {replica.backend}, {sizes}, {threads}, {held}, version {replica.version}"
         self._say(replica.id, line + budgets + warnings, varying=threads)  # the threads follow the other models' load
 
     def _say(self, name: str, line: str, varying: str = "") -> None:
@@ -108,6 +114,11 @@ class ReplicaLog:
         if self._said.get(name) != (gist := line.replace(varying, "")):
             self._said[name] = gist
             log.info("Replica %s %s", name, line)
+
+
+def _stage(ranks: list[RankState]) -> str:
+    (first, last), nodes = ranks[0].layers, ", ".join(dict.fromkeys(rank.node for rank in ranks))
+    return f"\n  Stage {ranks[0].stage}: layers {first} to {last}, on {nodes}"
 
 
 def _budget(rank: RankState) -> str:

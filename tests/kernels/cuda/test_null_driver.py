@@ -78,7 +78,7 @@ def observe(folder):
             family, scheme = case.split()
             model, shards = write_model(folder / case, family=family, hidden_size=96), Shards(0, "127.0.0.1")
             compiled.clear(), launched.clear()
-            shards.stage(StageShard(1, make_spec(model, quantize=scheme, **flags), "", direct=False), job)
+            shards.stage(StageShard(1, make_spec(model, quantize=scheme, **flags), ("",), direct=False), job)
             assert not launched
             staged = len(compiled)
             shards.swap(1)

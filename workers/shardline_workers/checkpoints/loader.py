@@ -27,6 +27,7 @@ from shardline_workers.checkpoints.opening import open_checkpoint
 from shardline_workers.checkpoints.schemes import Precision
 from shardline_workers.checkpoints.tower import read_tower
 from shardline_workers.checkpoints.weights import Weights
+from shardline_workers.models.decoder import whole_layers
 from shardline_workers.models.layers import HEAD, TABLE, Layers, Linear
 
 if TYPE_CHECKING:
@@ -71,14 +72,14 @@ def load_weights(
             progress.enter("downloading", done, total)
 
         checkpoint = pool.run(
-            partial(open_checkpoint, weights.source, layers, cleanup, on_bytes, pool.stop, weights.dtype)
+            partial(open_checkpoint, weights.source, whole_layers(layers), cleanup, on_bytes, pool.stop, weights.dtype)
         )
         if checkpoint.scheme not in (None, weights.scheme):
             raise SetupError(
                 f"{checkpoint.what} is already quantized, so it cannot be held as {weights.scheme.name}. "
                 "Load an unquantized source."
             )
-        layers.tower = read_tower(checkpoint, weights, layers.shard.rank, pool)
+        layers.tower = read_tower(checkpoint, weights, layers.shard.number, pool)
         tower_bytes = sum(each.nbytes for each in layers.tower.values())
         loader = Loader(weights, layers, checkpoint, backend, pool, progress)
         if not backend.name.startswith("cpu-"):
@@ -184,7 +185,7 @@ class Loader:
         from shardline_workers.checkpoints.packed_cache import RecordingArena, StaleEntry, find_entry, map_entry
 
         def from_cache() -> int | None:
-            if entry and (mapped := map_entry(entry, self._weights.tp, self._pool)):
+            if entry and (mapped := map_entry(entry, self._weights.ranks, self._pool)):
                 self._differing = mapped.differing
                 try:
                     return self.load(mapped, filled=True)
@@ -214,9 +215,12 @@ class Loader:
             list(self._pool.map(lambda each: each.form(), filter(None, (each.quantized for each in tensors.values()))))
         # A tied checkpoint may store the head as well. If that copy differs, it is used, as in transformers.
         head, table = f"{HEAD}.weight", f"{TABLE}.weight"
-        compared = head in tensors and vocabulary.tied and not (tensors[head].quantized or tensors[table].quantized)
-        plans = [self._plan(vocabulary.table, scheme.vocabulary, head if compared else None)]
-        if head in tensors and not compared:
+        stored = head in tensors and layers.shard.holds_head
+        compared = stored and vocabulary.tied and not (tensors[head].quantized or tensors[table].quantized)
+        plans = []
+        if layers.shard.holds_table:
+            plans.append(self._plan(vocabulary.table, scheme.vocabulary, head if compared else None))
+        if stored and not compared:
             plans.append(self._plan(vocabulary.head, scheme.vocabulary))
         plans += [self._plan(linear, scheme.precision(linear.name, linear.precise)) for linear in layers.linears]
 
@@ -237,7 +241,7 @@ class Loader:
             self._progress.total += _cost(plans[-1:])
             self._progress.done += _cost(plans[-1:]) if filled else 0
             self._fill(plans[-1:])
-        elif not any(plan.linear is vocabulary.head for plan in plans):
+        elif layers.shard.holds_head and not any(plan.linear is vocabulary.head for plan in plans):
             vocabulary.head.matrix = vocabulary.table.matrix
         computed = self._pool.map(lambda each: each.compute(self._backend, self._dtype), layers.derived)
         for derived, weight in zip(layers.derived, computed, strict=True):

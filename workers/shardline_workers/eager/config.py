@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 from shardline_core.errors import SetupError, first_line, quote, shorten
 from shardline_kernels.ops import Batch
 from shardline_workers.eager.attention import LayerKv, Mask, PagedModel, Unservable
+from shardline_workers.eager.pipeline import find_stack, is_chain, recording_calls
 from shardline_workers.eager.skeleton import ZeroWeights, build_skeleton, drop_towers, parse_config, use_attention
 from shardline_workers.eager.tensor_parallel import EXPERTS, PAIRED, Cut, Sharder, plan_cuts
 from shardline_workers.models.architecture import Architecture
@@ -172,7 +173,9 @@ def _trace(name: str, config: str, raw: dict[str, Any]) -> Architecture:
     if any(hasattr(module, "create_position_ids_from_input_ids") for module in names):
         raise Unservable("it counts positions in its own way, which depends on its padding token")
     use_attention(model)
-    caches, logits = _run(model)
+    layers = list(model.get_submodule(stack)) if (stack := find_stack(model)) else []
+    with recording_calls(layers) as calls:
+        caches, logits = _run(model)
 
     table, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
     vocab_size, hidden, tied = min(len(table), logits.shape[1]), table.shape[1], head is None or head is table
@@ -183,15 +186,23 @@ def _trace(name: str, config: str, raw: dict[str, Any]) -> Architecture:
     units, parts = _measure_cuts(model, [(names[cache.module], cache) for cache in caches])
     parts[1, False] += layer_weights - parts.total()
     experts, chosen = max(count * routed for count, routed in parts), getattr(text, "num_experts_per_tok", None)
+    layer_of = {module: index for index, layer in enumerate(layers) for module in layer.modules()}
+    if not (is_chain(layers, calls, hidden) and all(cache.module in layer_of for cache in caches)):
+        layers, layer_of = [], {}
     eager = Eager(
         model_class=name,
         config=config,
         parts=tuple(EagerPart(weights, *kind) for kind, weights in parts.items()),
         kv=tuple(
-            EagerKv(names[module], heads, k.shape[1], k.shape[2] + v.shape[2], units[names[module]])
+            EagerKv(
+                names[module], heads, k.shape[1], k.shape[2] + v.shape[2], units[names[module]], layer_of.get(module, 0)
+            )
             for module, heads, k, v in caches
         ),
         expert_share=min(chosen / experts, 1.0) if experts and isinstance(chosen, int) else 1.0,
+        layers=len(layers) or 1,
+        stack=stack or "",
+        returns_tuple=bool(layers) and isinstance(calls[0].result, tuple),
     )
     return Architecture(
         family=model.config.model_type,

@@ -29,12 +29,15 @@ from shardline_workers.eager.tensor_parallel import Sharder
 LAYER = re.compile(r".*?\.(\d{1,9})\.")
 
 
-def load_model(weights: Weights, model: Any, towers: list[str], sharder: Sharder, on_progress: OnProgress) -> None:
-    """Loads one layer at a time, and cuts it before it reads the next, so that a rank never holds the whole model."""
+def load_model(weights: Weights, model: Any, unused: list[str], sharder: Sharder, on_progress: OnProgress) -> None:
+    """Loads one layer at a time, and cuts it before it reads the next, so that a rank never holds the whole model.
+
+    `unused` has the prefixes of the modules that need no weights: the towers, and other stages' layers.
+    """
     progress, dtype = Progress(on_progress), getattr(torch, weights.dtype)
     conversions: Any = get_model_conversion_mapping(model)
     config = LoadStateDictConfig(dtype=dtype, dtype_plan=model._get_dtype_plan(dtype), weight_mapping=conversions)
-    missing = {name for name in model.state_dict() if not name.startswith(tuple(towers))}
+    missing = {name for name in model.state_dict() if not name.startswith(tuple(unused))}
     _compute_buffers(model)
     with contextlib.ExitStack() as cleanup, Pool(weights.source.concurrency, progress.report) as pool:
 
@@ -51,11 +54,10 @@ def load_model(weights: Weights, model: Any, towers: list[str], sharder: Sharder
             )
         cleanup.enter_context(_no_progress_bar())
         layers = defaultdict[str, list[str]](list)
-        for name in checkpoint.tensors:
+        read = [name for name in checkpoint.tensors if not name.startswith(tuple(unused))]
+        for name in read:
             layers[layer[0] if (layer := LAYER.match(name)) else ""].append(name)
-        progress.enter(
-            "loading", 0, sum(checkpoint.cost(name, *_extent(checkpoint, name)) for name in checkpoint.tensors)
-        )
+        progress.enter("loading", 0, sum(checkpoint.cost(name, *_extent(checkpoint, name)) for name in read))
         for names in layers.values():
             tensors = {WRAPPERS.sub("", name): each for name, each in _read(checkpoint, names, pool, progress).items()}
             if isinstance(source, Dummy):
@@ -69,7 +71,7 @@ def load_model(weights: Weights, model: Any, towers: list[str], sharder: Sharder
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     stored = model.state_dict()
     if lacking := [
-        name for name in stored if not name.startswith(tuple(towers)) and (name in missing or stored[name].is_meta)
+        name for name in stored if not name.startswith(tuple(unused)) and (name in missing or stored[name].is_meta)
     ]:
         raise SetupError(f"{checkpoint.what} lacks the tensor {_some(lacking)}, which its config calls for.")
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardline_core.errors import SetupError
 from shardline_kernels.ops import BLOCK_TOKENS, Batch, Group, Limits, Recording
@@ -14,17 +16,20 @@ from shardline_workers.eager.attention import PagedModel, Unservable
 from shardline_workers.eager.check import TOLERANCES, paging_error
 from shardline_workers.eager.config import explain
 from shardline_workers.eager.loader import load_model
+from shardline_workers.eager.pipeline import EagerStage
 from shardline_workers.eager.skeleton import build_skeleton, drop_towers, use_attention
 from shardline_workers.eager.tensor_parallel import Sharder, plan_cuts
 from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.tiers.pages import MAIN, Pages, head_pages
 from shardline_workers.kv_cache.spec import CacheBlocks
+from shardline_workers.models.sharding import Shard
 
 
 class EagerRunner(BaseRunner):
     """Runs a model op by op in torch. The back end only samples."""
 
     _checked = False
+    _stage: EagerStage | None = None
 
     @property
     def backend_name(self) -> str:
@@ -46,9 +51,11 @@ class EagerRunner(BaseRunner):
         self._model, towers = build_skeleton(eager.model_class, eager.config, getattr(torch, weights.dtype))
         model = self._model
         cuts = plan_cuts(model, {kv.module: kv.units for kv in eager.kv}, towers)
-        load_model(
-            weights, model, towers, Sharder(model, cuts, self.rank, weights.tp, partial(_sum, self.group)), on_progress
-        )
+        sharder, own = Sharder(model, cuts, self.shard.rank, weights.tp, partial(_sum, self.group)), self.shard.layers
+        others = [f"{eager.stack}.{index}." for index in range(eager.layers) if index not in own]
+        load_model(weights, model, towers + others, sharder, on_progress)
+        if others:
+            self._stage = EagerStage(model.get_submodule(eager.stack), own, eager.returns_tuple)
         drop_towers(model, towers)
         use_attention(model)
         self._model_bytes = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
@@ -62,19 +69,19 @@ class EagerRunner(BaseRunner):
             self._checked = True
         self.forward = PagedPass(
             PagedModel(self._model, blocks.full, device, self.spec.weights.kv_dtype),
-            self.spec.weights.architecture.vocab_size,
+            self.shard,
+            self._stage,
             self.group,
             self.spec.threads,
         )
 
     def _pages(self) -> Iterator[Pages]:
         weights, forward = self.spec.weights, self.forward
-        assert weights.architecture.eager
         assert isinstance(forward, PagedPass)
-        for call, cache in zip(weights.architecture.eager.kv, forward.paged.caches, strict=True):
+        for call, cache in zip(self.shard.eager_kv, forward.paged.caches, strict=True):
             for slots in cache.keys, cache.values:
                 pages = slots.unflatten(0, (-1, BLOCK_TOKENS)).transpose(1, 2)
-                yield head_pages(MAIN, pages, call.cache(self.rank, weights.tp).heads)
+                yield head_pages(MAIN, pages, call.cache(self.shard.rank, weights.tp).heads)
 
     def tune(self, threads: int, spin: bool) -> None:
         super().tune(threads, spin)
@@ -100,18 +107,27 @@ class EagerRunner(BaseRunner):
 
 
 class PagedPass(Recording):
-    """Stands in for a recording, and gives logits as the sampler takes them."""
+    """Stands in for a recording, and gives logits as the sampler takes them, or what its stage sends on, in float32."""
 
-    def __init__(self, paged: PagedModel, vocab_size: int, group: Group | None, threads: int) -> None:
-        self.paged, self.threads, self._vocab_size, self._group = paged, threads, vocab_size, group
+    def __init__(
+        self, paged: PagedModel, shard: Shard, stage: EagerStage | None, group: Group | None, threads: int
+    ) -> None:
+        self.paged, self.threads, self._shard, self._stage, self._group = paged, threads, shard, stage, group
 
     def __call__(self, batch: Batch) -> Tensor:
         if torch.get_num_threads() != self.threads:  # a native model that shares this thread lowers it
             torch.set_num_threads(self.threads)
-        if self._group and self._group.rank:
+        shard, stage = self._shard, self._stage
+        own = shard.span(carried := shard.carried(0))
+        if stage and batch.activations is not None:
+            received = torch.from_numpy(batch.activations.view(np.float32)).to(self.paged.device)
+            stage.received = _sum(self._group, functional.pad(received, (own.start, carried.size - own.stop)))
+        if shard.number:
             batch = batch._replace(logit_rows=batch.logit_rows[:0])
-        logits = self.paged(batch)[:, : self._vocab_size].float().contiguous()
+        logits = self.paged(batch)[:, : shard.architecture.vocab_size].float().contiguous()
         _sum(self._group, logits.new_zeros(1))  # keeps the ranks in step, even if each holds the whole model
+        if stage and stage.result is not None and not shard.is_last:
+            return stage.result[:, own.start : own.stop].float().contiguous()
         return logits
 
 

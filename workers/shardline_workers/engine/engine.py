@@ -1,11 +1,14 @@
 """Runs the engine's step on rank 0: schedule, forward pass, sample and report."""
 
 import time
+from collections import deque
 from collections.abc import Mapping
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from shardline_core.messages import Cancel, Lexicon, Load, Output, Prefetch, Report, Submit
+from shardline_kernels.ops import Batch
 from shardline_workers.engine.batches import build_batch, for_encoder
 from shardline_workers.engine.encoder_scheduler import EncoderScheduler
 from shardline_workers.engine.grammar_state import GrammarState
@@ -38,6 +41,9 @@ class Engine:
 
     A step with drafts is waited for at once, since the next one cannot be planned before it is known which were right.
 
+    In a pipeline, rank 0 is in the last stage. A step feeds its batch to the first, and once every stage has one, or
+    nothing else can run, it finishes the oldest. No sequence runs ahead of its sampled token there.
+
     Grammars are compiled and advanced on other threads. A token is reported once its grammar has taken it, since that
     may end the sequence. If that takes long, the sequence sits out steps meanwhile.
 
@@ -57,6 +63,8 @@ class Engine:
         self._scheduler = (EncoderScheduler if self._model.encoder else Scheduler).of(spec, self._encoder)
         self._speculator = Speculator(spec, runner) if spec.speculate else None
         self._in_flight: SampledStep | PooledStep | None = None
+        self._stages = spec.weights.pp
+        self._fed: deque[tuple[list[Chunk], Batch]] = deque()  # to the earlier stages, oldest first
         self._finished = 0.0  # when the last step's results arrived
         self._slots = {"": 0}  # each LoRA adapter's slot, by its id
         self._unusable: Mapping[str, str] = {}
@@ -73,7 +81,7 @@ class Engine:
     @property
     def in_flight(self) -> int:
         """Counts the steps that have been launched and not yet reported."""
-        return int(self._in_flight is not None)
+        return len(self._fed) + (self._in_flight is not None)
 
     @property
     def load(self) -> Load:
@@ -173,12 +181,23 @@ class Engine:
 
     def execute(self, chunks: list[Chunk]) -> Report:
         """Runs the model on the chunks and samples. On a GPU, the outputs that it reports are the previous step's."""
+        if self._stages > 1:
+            if chunks:
+                self._feed(chunks)
+            if self._fed and (not chunks or len(self._fed) == self._stages):
+                self._finish_fed()
+            return self.report()
         step = self._launch(chunks) if chunks else None
         self._finish_in_flight()
         self._in_flight = step
         if not self._sampler.overlaps or any(chunk.sequence.drafts for chunk in chunks):
             self._finish_in_flight()
         return self.report()
+
+    def empty_pipeline(self) -> None:
+        """Finishes the batches that are in earlier stages, so that all ranks are between the same two steps."""
+        while self._fed:
+            self._finish_fed()
 
     def report(self) -> Report:
         """Takes the outputs and the changes to the prefix cache since the last report."""
@@ -220,7 +239,7 @@ class Engine:
     def _embed_images(self, encoder: ImageEncoder) -> None:
         """Lets the vision tower work for what the last step left of the time of one prefill chunk."""
         self._finish_in_flight()
-        chunk = self._scheduler.chunk_seconds
+        chunk = self._scheduler.chunk_seconds / self._stages  # a stream waits for a step of each batch in flight
         failed = encoder.run(max(chunk - self._prefill_seconds, chunk / 4, IMAGE_SECONDS))
         self._prefill_seconds = 0.0
         for sequence in self._scheduler.sequences if failed else ():
@@ -260,15 +279,35 @@ class Engine:
     def _launch(self, chunks: list[Chunk]) -> SampledStep | PooledStep:
         """Starts the forward pass and the sampling. On a GPU it waits for neither."""
         began = time.perf_counter()
+        return self._sample(chunks, self._runner.forward(self._build(chunks)), began)
+
+    def _feed(self, chunks: list[Chunk]) -> None:
+        self._runner.feed(batch := self._build(chunks))
+        self._fed.append((chunks, batch))
+        for chunk in chunks:
+            chunk.sequence.in_stages += 1
+
+    def _finish_fed(self) -> None:
+        """Runs the last stage on the oldest batch. The step's time is that of all stages, without their waits."""
+        earlier, (chunks, batch) = self._runner.await_stages(), self._fed.popleft()
+        for chunk in chunks:
+            chunk.sequence.in_stages -= 1
+        began = time.perf_counter()
+        self._finish(self._sample(chunks, self._runner.forward(batch), began), earlier)
+
+    def _build(self, chunks: list[Chunk]) -> Batch:
         self._grammars.see_step(chunk.sequence.grammar_state for chunk in chunks)
         batch = build_batch(chunks, self._slots)
         if self._pooler:
             batch = for_encoder(batch, chunks, self._model.encoder) if self._model.encoder else batch
-            rows = self._runner.forward(self._pooler.select(batch, chunks))
-            return PooledStep(self._pooler, self._sampler, chunks, rows, began)
+            return self._pooler.select(batch, chunks)
         if self._encoder and any(layouts := [chunk.sequence.layout for chunk in chunks]):
-            batch = self._encoder.fill(batch, layouts)
-        logits = self._runner.forward(batch)
+            return self._encoder.fill(batch, layouts)
+        return batch
+
+    def _sample(self, chunks: list[Chunk], logits: Tensor, began: float) -> SampledStep | PooledStep:
+        if self._pooler:
+            return PooledStep(self._pooler, self._sampler, chunks, logits, began)
         if self._in_flight and any(chunk.sequence.needs_last_token for chunk in chunks):
             self._finish_in_flight()
         return SampledStep(self._sampler, chunks, logits, began)
@@ -278,7 +317,7 @@ class Engine:
             self._in_flight = None
             self._finish(step)
 
-    def _finish(self, step: SampledStep | PooledStep) -> None:
+    def _finish(self, step: SampledStep | PooledStep, earlier_seconds: float = 0.0) -> None:
         """Waits for a step's tokens, gives them to their sequences, and tells the scheduler the step's time."""
         speculator = self._speculator
         for (sequence, start, *_), output in zip(step.chunks, step.outputs(), strict=True):
@@ -307,7 +346,7 @@ class Engine:
             self._grammars.wait_for_masks(share * (time.perf_counter() - began))
             self._collect_grammars()
         self._finished = time.perf_counter()
-        self._scheduler.observe(step.chunks, seconds := self._finished - began)
+        self._scheduler.observe(step.chunks, seconds := self._finished - began + earlier_seconds)
         self._prefill_seconds = seconds * any(chunk.first_logit > chunk.start for chunk in step.chunks)
         if speculator:
             speculator.observe(step.chunks, seconds)

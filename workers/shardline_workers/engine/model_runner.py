@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -28,6 +29,7 @@ from shardline_workers.checkpoints.sources.pinned import Dummy, Sent, Source
 from shardline_workers.engine.draft_shard import DraftShard, WithDraft
 from shardline_workers.engine.pooler import Pooler
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec, fit_to_room, graph_sizes, kv_room, mixed_graph_sizes
+from shardline_workers.engine.stage_links import StageLinks
 from shardline_workers.engine.tiers.copier import RankCopier
 from shardline_workers.engine.tiers.pages import Pages, pages_of
 from shardline_workers.kv_cache.spec import CacheBlocks
@@ -36,7 +38,6 @@ from shardline_workers.lora.slots import AdapterSlots
 from shardline_workers.models.decoder import build_model
 from shardline_workers.models.exchange import Exchange, Model
 from shardline_workers.models.layers import LayerCache, Norm
-from shardline_workers.models.sharding import Shard
 from shardline_workers.vision.encoder import ImageEncoder
 from shardline_workers.vision.tower import CPU, Tower, random_tensors
 
@@ -47,7 +48,16 @@ class ModelRunner(Protocol):
     """Defines what the engine needs of a model. `GroupRunner` implements it by calling every rank's runner."""
 
     def forward(self, batch: Batch, /) -> Tensor:
-        """Runs a batch on every rank, and returns its logits, which are valid until the next call."""
+        """Runs a batch on every rank, and returns its logits, which are valid until the next call.
+
+        In a pipeline it runs only the last stage, on the oldest batch that was fed, or on a draft's.
+        """
+
+    def feed(self, batch: Batch, /) -> None:
+        """Has the pipeline stages before the last run a batch, and does not wait. Only a pipeline's engine calls it."""
+
+    def await_stages(self) -> float:
+        """Waits until the oldest batch that was fed reaches the last stage, and returns the others' seconds on it."""
 
     def sampler(self) -> Sampler:
         """Makes a sampler for the device that holds those logits."""
@@ -67,13 +77,13 @@ def limits_of(spec: ReplicaSpec) -> Limits:
 
 
 class BaseRunner(ABC):
-    """Holds one rank's weights, KV cache and forward pass. `group` is None at TP 1.
+    """Holds one rank's weights, KV cache and forward pass. `group` is its stage's, and None at TP 1.
 
     The constructor loads the weights. That involves no other rank, so it may run while another runner serves. A
     `staged` runner keeps its weights in host memory, and does not touch the GPU until it starts.
     """
 
-    forward: Recording  # runs the model, once started. All ranks pass the same batch; only rank 0 gets logits
+    forward: Recording  # runs its stage, once started. All ranks pass the same batch; only rank 0 gets logits
     _model_bytes: int
     _has_started = False  # ever
 
@@ -83,18 +93,22 @@ class BaseRunner(ABC):
         group: Group | None = None,
         on_progress: OnProgress = lambda *_: None,
         staged: bool = False,
+        stage: int = 0,
     ) -> None:
         torch.set_num_threads(spec.threads)
         weights = spec.weights
         self.spec = spec  # `start` updates it with the measured sizes of the KV cache and the context
         self._layout = _layout(spec)
-        self.group, self.rank = group, group.rank if group else 0
+        self.group, self.rank = group, (weights.pp - 1 - stage) * weights.tp + (group.rank if group else 0)
+        self.shard = weights.shard(self.rank)
         self.budget: GpuBudget | None = None  # on a GPU, once started
         self.copier: RankCopier | None = None  # while it is started
         self._peers = group if isinstance(group, DistributedGroup) else None
         self._offloader = WeightOffloader(open_device()) if weights.device == "cuda" else None
         self.device = self._offloader.device.name if self._offloader else "cpu"
         self.backend = self._open_backend()
+        gpu = self._offloader.device if self._offloader else None
+        self.links = StageLinks(self.shard, gpu) if weights.pp > 1 else None
         self._tower: Tower | str = "its model takes no images"  # a clause says why there is none
         self._cache = replace(spec.start_cache, read_only=staged)  # a trainer may change the weights every minute
         self._encoders = WeakSet[ImageEncoder]()
@@ -147,18 +161,37 @@ class BaseRunner(ABC):
                 self._enter_gpu(self._offloader)
             elif self._peers:
                 self._peers.join(torch.device("cpu"))
-            self._record(self.spec.blocks, limits_of(self.spec))
+            self._record(self.spec.blocks, self._limits)
         self.test_step()
         device = self._offloader.device if self._offloader else None
         pages = () if self.spec.weights.architecture.encoder else self._pages()
-        self.copier = RankCopier(pages, self._rounding, device)
+        self.copier = RankCopier(pages, self._rounding, device, self.shard.stage)
 
     def step(self, batch: Batch) -> Tensor:
         """Runs one of an engine's batches, which later copies of blocks must then follow."""
-        logits = self.forward(batch)
         assert self.copier
+        if self.links and batch.draft:  # no other stage hears of it
+            return self.forward(batch)
+        logits = self._run_stage(batch)
         self.copier.count_step()
         return logits
+
+    def count_fed(self) -> None:
+        """Notes on rank 0 that the first stage has been given a batch, which later copies of blocks must follow."""
+        assert self.copier
+        self.copier.fed += 1
+
+    def await_stages(self) -> float:
+        """Does as `ModelRunner.await_stages` says."""
+        assert self.links
+        return self.links.peek()[0].seconds
+
+    def abort(self) -> None:
+        """Ends every wait for this rank, and its own for others, for good. Any thread may call it."""
+        if self.group:
+            self.group.abort()
+        if self.links:
+            self.links.close()
 
     def may_exchange(self, staged: "BaseRunner") -> bool:
         """Says whether a staged runner differs only by a trainer's update, so that `exchange` is worth trying."""
@@ -174,8 +207,8 @@ class BaseRunner(ABC):
     def test_step(self) -> None:
         """Raises SetupError if a step gives logits that are not finite. All ranks call it together."""
         with self._explaining_memory():
-            finite = bool(self.forward(Batch.alone([0])).isfinite().all()) or self.rank > 0
-        if not (self._peers.min_over_ranks(int(finite)) if self._peers else finite):
+            finite = bool(self._run_stage(Batch.alone([0])).isfinite().all()) or self.rank > 0
+        if not self._min_over_stages(self._peers.min_over_ranks(int(finite)) if self._peers else finite):
             advice = "" if self.spec.weights.dtype != "float16" else ", or overflow float16; try another --dtype"
             raise SetupError(f"The model's logits in a test step were not finite. Its weights are corrupt{advice}.")
 
@@ -200,6 +233,8 @@ class BaseRunner(ABC):
     def close(self) -> None:
         """Frees the KV cache and the GPU for good, without waiting for other ranks."""
         self._leave(keep=False)
+        if self.links:
+            self.links.close()
 
     @abstractmethod
     def _load(self, on_progress: OnProgress) -> None:
@@ -219,6 +254,29 @@ class BaseRunner(ABC):
         place = self._offloader.device.model if self._offloader else torch.backends.cpu.get_cpu_capability()
         deterministic = bool(self._offloader) and self.spec.deterministic
         return f"{self.backend_name} on {place}, torch {torch.__version__}, deterministic={deterministic}"
+
+    @property
+    def _limits(self) -> Limits:
+        """Gives the limits of this stage's pass."""
+        shard = self.shard
+        received = 0 if shard.is_first else len(shard.span(shard.carried(shard.layers.start)))
+        return dataclasses.replace(limits_of(self.spec), received=received, sends=not shard.is_last)
+
+    def _run_stage(self, batch: Batch) -> Tensor:
+        """Runs the pass on what the stage before has sent, and sends its result to the next."""
+        if not self.links:
+            return self.forward(batch)
+        earlier = 0.0
+        if not self.shard.is_first:
+            header, activations = self.links.receive()
+            batch, earlier = batch._replace(activations=activations), header.seconds
+        began, result = time.perf_counter(), self.forward(batch)
+        if not self.shard.is_last:
+            self.links.send(result, began - earlier)
+        return result
+
+    def _min_over_stages(self, value: int) -> int:
+        return self.links.min_over_stages(int(value)) if self.links else value
 
     def _open_tower(self, device: torch.device) -> None:
         """Sets `_tower`, if this rank has one."""
@@ -255,14 +313,15 @@ class BaseRunner(ABC):
         self.precompile(self.spec.threads)
         free, total = self._profile_memory(gpu)
         token_bytes = self.spec.weights.rank_kv_bytes(self.rank)
-        room, reserved = kv_room(self.spec, free, total, token_bytes)
-        self.spec = fit_to_room(self.spec, self._peers.min_over_ranks(room) if self._peers else room)
+        room, reserved = kv_room(self.spec, free, total, token_bytes, self.rank)
+        room = self._min_over_stages(self._peers.min_over_ranks(room) if self._peers else room)
+        self.spec = fit_to_room(self.spec, room)
         kv_bytes = self.spec.kv_cache_tokens * token_bytes
         self.budget = GpuBudget(total, self.weight_bytes, kv_bytes, total - free - self.weight_bytes + reserved)
 
     def _profile_memory(self, gpu: WeightOffloader) -> tuple[int, int]:
         """Returns the free and total bytes after a warmup with the largest step and graphs, and one KV block."""
-        limits = limits_of(self.spec)
+        limits = self._limits
         largest = dataclasses.replace(limits, graphs=limits.graphs[-1:], mixed_graphs=limits.mixed_graphs[-1:])
         self._record(CacheBlocks(1), largest)
         logits = self.forward(largest_batch(gpu.device.warmup_limits(limits)))
@@ -340,13 +399,15 @@ class Runner(BaseRunner):
             vars(self).pop("forward", None)
             self.adapters.fill(adapters)
             with self._explaining_memory():
-                self._record_passes(limits_of(self.spec))
+                self._record_passes(self._limits)
 
     def exchange(self, staged: BaseRunner) -> bool:
-        if not (isinstance(staged, Runner) and self.may_exchange(staged)):
+        if not (isinstance(staged, Runner) and self._layout == staged._layout):
+            return False
+        if not self._min_over_stages(self.may_exchange(staged)):  # only the last stage knows of a draft model
             return False
         exchange = Exchange(self._models_unlike(staged), staged._models_unlike(self))
-        if not self._on_all_ranks(exchange.fits):
+        if not self._min_over_stages(self._on_all_ranks(exchange.fits)):
             return False
         for vector in exchange.run():
             if self._offloader:
@@ -360,7 +421,7 @@ class Runner(BaseRunner):
             self._open_tower(self._offloader.device.place if self._offloader else CPU)
         plain = not self.layers.derived and all(isinstance(each, Norm) for each in self.layers.vectors)
         if not (self._offloader or plain):  # a CPU's recording has copies of some vectors, such as attention's sinks
-            self._record_passes(limits_of(self.spec))
+            self._record_passes(self._limits)
         self.tune(staged.spec.threads, staged.spec.spin)
         return True
 
@@ -398,7 +459,7 @@ class Runner(BaseRunner):
             self.backend, CacheBlocks(0), getattr(torch, weights.cache_dtype), weights.kv_dtype
         )
         for forward in (model, model.mtp) if model.mtp else (model,):
-            self.backend.precompile(forward, limits_of(self.spec), threads)
+            self.backend.precompile(forward, self._limits, threads)
 
     def _open_tower(self, device: torch.device) -> None:
         if (vision := self.spec.weights.architecture.vision) and self.rank == 0:
@@ -415,7 +476,7 @@ class Runner(BaseRunner):
     def _record(self, blocks: CacheBlocks, limits: Limits) -> None:
         weights = self.spec.weights
         self.layers.allocate_caches(self.backend, blocks, getattr(torch, weights.cache_dtype), weights.kv_dtype)
-        if self.spec.draft and not self._on_all_ranks(bool(self._draft)):
+        if self.spec.draft and self.shard.is_last and not self._on_all_ranks(bool(self._draft)):
             self.spec, self._draft = replace(self.spec, draft=None), None
         if self._draft:
             self._draft.allocate()
@@ -429,7 +490,8 @@ class Runner(BaseRunner):
         if self._draft and self.spec.draft:
             self.forward = WithDraft(self.forward, self.backend.record(self._draft.model, limits_of(self.spec.draft)))
         elif head := self._model.mtp:
-            self.forward = WithDraft(self.forward, self.backend.record(head, dataclasses.replace(limits, states=False)))
+            own = dataclasses.replace(limits, states=False, received=0)
+            self.forward = WithDraft(self.forward, self.backend.record(head, own))
 
     def _on_all_ranks(self, holds: bool) -> bool:
         if self._peers:
@@ -446,7 +508,7 @@ class Runner(BaseRunner):
 
     def _load(self, on_progress: OnProgress) -> None:
         spec, weights = self.spec, self.spec.weights
-        self._model = build_model(Shard(weights.architecture, self.rank, weights.tp), self.group, spec.max_model_len)
+        self._model = build_model(self.shard, self.group, spec.max_model_len)
         self.layers = self._model.layers
         self.adapters = AdapterSlots(self.layers, self.backend, getattr(torch, weights.dtype), bool(self._offloader))
         self._model_bytes = load_weights(weights, self.layers, self.backend, spec.threads, on_progress, self._cache)
@@ -455,9 +517,8 @@ class Runner(BaseRunner):
             self._model_bytes += sum(each.nbytes for each in self.layers.tower.values())
         self._open_tower(CPU)  # on a GPU too, so that a swap does not wait for transformers' code to be imported
         try:
-            self._draft = (
-                DraftShard(spec.draft, self.group, self.backend, on_progress, self._cache) if spec.draft else None
-            )
+            if spec.draft and self.shard.is_last:
+                self._draft = DraftShard(spec.draft, self.group, self.backend, on_progress, self._cache)
         except SetupError as error:  # no answer depends on it, so a replica whose draft's files have gone still starts
             log.warning("The draft model cannot be loaded, so only seen text gives drafts: %s", error)
         for adapter in spec.adapters:

@@ -39,7 +39,9 @@ class SampledStep:
             first_row, end_row = end_row, end_row + end - first_logit
             scored = sequence.tokens[first_logit + 1 : end + 1]
             queries += [Query(row, token, top or 0) for row, token in enumerate(scored, first_row)]
-            draws = 1 + len(sequence.drafts) if end == sequence.length and sequence.sampling.max_tokens else 0
+            draws = (
+                1 + len(sequence.drafts) if first_logit < end == sequence.length and sequence.sampling.max_tokens else 0
+            )
             if draws and sequence.awaits_mask:
                 draws = 0
                 sequence.rewind()

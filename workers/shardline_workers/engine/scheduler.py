@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple, Protocol
 
 from shardline_core.hashing import BLOCK_TOKENS
@@ -78,8 +79,10 @@ class Scheduler:
         windows: WindowPool | None = None,
         states: StatePool | None = None,
         encoder: ImageEncoder | None = None,
+        stages: int = 1,
     ) -> None:
-        self._encoder = encoder
+        self._encoder, self._stages = encoder, stages
+        self._left_over: dict[Sequence, int] = {}  # the decodes that a pipeline's last batch had no room for, in turn
         self._pool, self._windows, self._states = pool, windows, states
         self.pools = [each for each in (pool, windows, states) if each]
         self.tiers: CacheTiers | None = None  # where blocks go that `pools` evict, and come from that they lack
@@ -107,7 +110,7 @@ class Scheduler:
         # A CPU's cache takes memory only as it is used, so a job gets no more than it needs to find its prefixes.
         most_demoted = max(spec.max_model_len, JOB_CACHE_TOKENS) // BLOCK_TOKENS
         pool = BlockPool(blocks.full, most_demoted if spec.weights.device == "cpu" else math.inf)
-        return cls(pool, budget, *limits, windows, states, encoder)
+        return cls(pool, budget, *limits, windows, states, encoder, spec.weights.pp)
 
     @property
     def load(self) -> Load:
@@ -197,7 +200,9 @@ class Scheduler:
         5. Background sequences have sat out steps 2 to 4, and now go through them with what is left.
         6. If there is no prefill, the `proposer` adds drafts to the decodes, as far as blocks are plentiful.
 
-        This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further.
+        This needs only counts of tokens, so it may run one step ahead of the sampled tokens, but no further. A
+        pipeline has a batch in flight for each stage, and the decodes are shared evenly among those. All stages run
+        the batches in one order, so a prompt's chunks may follow each other, and only a sampled token is waited for.
         """
         step = StepPlan(self._step_tokens, self._logit_rows)
         for each in self.tiers.collect() if self.tiers else ():
@@ -205,9 +210,11 @@ class Scheduler:
         self._make_room(step)
         admitting = all(each.background for each in step.requeued)
         self._list_running(step)
-        if streams := {each.owner for each in step.decoding if each.length > each.prompt_length}:
+        decoding = step.decoding + self._in_stages(background=False)
+        if streams := {each.owner for each in decoding if each.length > each.prompt_length}:
             step.work = self.prefill_budget.allowance or 1
         self._throttle(step, streams)
+        self._share_decodes(step)
         self._take_turns(step, admitting)
         if self._shares.keys(True):
             self._add_background(step)
@@ -238,6 +245,21 @@ class Scheduler:
             elif each.pending and not each.awaits_mask:
                 step.decoding.append(each)
 
+    def _in_stages(self, background: bool) -> list[Sequence]:
+        """Lists the sequences whose next token a pipeline's batch in flight is to give."""
+        running = self._running.values() if self._stages > 1 else ()
+        return [each for each in running if each.in_stages and not each.pending and each.background == background]
+
+    def _share_decodes(self, step: StepPlan, kept: int = 0) -> None:
+        """Leaves a pipeline's batch its share of the decodes after the first `kept`. Those left over go first next."""
+        if self._stages == 1:
+            return
+        waited = self._left_over
+        ready = sorted(step.decoding[kept:], key=lambda each: waited.get(each, math.inf))
+        share = -(-(len(ready) + len(self._in_stages(step.background))) // self._stages)
+        others = [each for each in waited if each.background != step.background and self.holds(each)]
+        step.decoding[kept:], self._left_over = ready[:share], dict(zip(others + ready[share:], count()))
+
     def _take_turns(self, step: StepPlan, admitting: bool) -> None:
         """Admits waiting sequences and gives prompts their chunks, until the step is full."""
         while True:
@@ -265,6 +287,7 @@ class Scheduler:
         share = JOB_PREFILL_SHARE if self._alone_seconds < ALONE_SECONDS else 1
         step.background, step.work = True, share * self.prefill_budget.allowance or 1
         self._list_running(step)
+        self._share_decodes(step, kept=streams)
         del step.decoding[step.tokens :]
         self._take_turns(step, admitting=not step.requeued and not any(key.queued for key in interactive))
 
@@ -354,6 +377,8 @@ class Scheduler:
             sequence, owing = request.head, self._shares.place_for(request) if full else None
             if sequence in step.requeued or (full and (owing is None or owing in step.chunks)):
                 continue
+            if self._stages > 1 and (sequence.in_stages or sequence.awaits_mask):
+                continue  # it was preempted, and what it must run is not known until that token is
             if sequence.layout and any(map(self._sits_out, request.running.values())):
                 continue  # or each of its choices would prefill the image
             if stuck and not _may_pass(request, stuck):

@@ -42,6 +42,7 @@ class Sequence:
         self.published = 0  # how many of the blocks are in the prefix cache
         self.computed = 0  # tokens whose KV is in `blocks`, or is scheduled to be
         self.started = False
+        self.in_stages = 0  # how many of its chunks a pipeline's stages are running
         self.pool = request.pool
         self.pooled: dict[str, NDArray[np.float32]] = {}  # by pooling mode, over the rows so far
         self.first_pooled = 0  # the first position that is pooled
@@ -89,7 +90,7 @@ class Sequence:
     @property
     def draft_room(self) -> int:
         """The most draft tokens that it can take: none may be its answer's last, or cross LongRoPE's threshold."""
-        if self.placeholders or not self.generated:
+        if self.placeholders or self.in_stages or not self.generated:
             return 0
         room = self.sampling.max_tokens - self.generated - 1
         room = min(room, len(self.grammar_state.guess.tokens)) if self.grammar_state else room

@@ -63,8 +63,8 @@ class ReplicaSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.weights.version
 
     def draft_bytes(self, rank: int) -> int:
-        """Counts the memory that a rank needs for any draft model, with its cache."""
-        if not self.draft:
+        """Counts the memory that a rank needs for any draft model, with its cache. The last stage runs it."""
+        if not self.draft or rank >= self.weights.tp:
             return 0
         own = self.draft.weights
         return own.rank_bytes(rank) + own.least_cache_bytes(rank) + self.draft.kv_cache_tokens * own.rank_kv_bytes(rank)
@@ -126,11 +126,11 @@ def _up_to(sizes: tuple[int, ...], limit: int) -> tuple[int, ...]:
     return (*(size for size in sizes if size < most), most)
 
 
-def kv_room(spec: ReplicaSpec, free_bytes: int, total_bytes: int, token_bytes: int) -> tuple[int, int]:
+def kv_room(spec: ReplicaSpec, free_bytes: int, total_bytes: int, token_bytes: int, rank: int = 0) -> tuple[int, int]:
     """Returns how many tokens of KV fit in the free memory, and the bytes reserved for what was not measured."""
     reserved = SLACK_BYTES + GRAPH_BYTES * len(graph_sizes(spec) + mixed_graph_sizes(spec))
     spare = free_bytes - reserved - int(total_bytes * (1 - spec.gpu_memory_utilization))
-    spare -= spec.weights.least_cache_bytes(0)
+    spare -= spec.weights.least_cache_bytes(rank)
     return max(spare, 0) // (max(token_bytes, 1) * BLOCK_TOKENS) * BLOCK_TOKENS, reserved
 
 

@@ -14,6 +14,7 @@ from shardline_workers.checkpoints.sources.hub import OnBytes
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.lora.changes import Changes, LoraPair, read_changes
 from shardline_workers.lora.files import read_pinned
+from shardline_workers.models.decoder import whole_layers
 from shardline_workers.models.layers import HEAD, TABLE, Layers, Linear
 
 
@@ -32,7 +33,7 @@ class AdapterSlots:
     def fetch(self, adapter: Adapter, on_bytes: OnBytes, stop: threading.Event | None = None) -> None:
         """Reads and shards an adapter, unless it is held already. Steps may run meanwhile."""
         if adapter.id not in self._shards:
-            changes = read_changes(read_pinned(adapter, on_bytes, stop), self._layers)
+            changes = read_changes(read_pinned(adapter, on_bytes, stop), whole_layers(self._layers))
             # A CPU back end frees all of its memory at once, so each adapter is packed by one of its own.
             packer = self._backend if self._on_gpu else open_backend(self._backend.name, 1, False)
             self._shards[adapter.id] = AdapterSharder(changes, self._layers, self._backend, packer, self._dtype).cut()
@@ -75,12 +76,13 @@ class AdapterSharder:
 
     def cut(self) -> AdapterShard:
         shard, vocabulary = self._shard, self._layers.vocabulary
-        for linear in (*self._layers.linears, vocabulary.head):
+        holds_table, holds_head = self._layers.shard.holds_table, self._layers.shard.holds_head
+        for linear in self._layers.linears + [vocabulary.head] * holds_head:
             if change := self._low_rank(linear):
                 shard.changes[linear.name] = change
         tokens = vocabulary.span(self._changes.vocab_size)
-        shard.table = self._token_rows(TABLE, vocabulary.table, tokens, 0)
-        shard.head = self._token_rows(HEAD, vocabulary.head, tokens, tokens.start)
+        shard.table = self._token_rows(TABLE, vocabulary.table, tokens, 0) if holds_table else None
+        shard.head = self._token_rows(HEAD, vocabulary.head, tokens, tokens.start) if holds_head else None
         return shard
 
     def _low_rank(self, linear: Linear) -> LowRank | None:

@@ -120,6 +120,10 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
                 "code. Only Shardline's own model families can."
             )
 
+    @property
+    def layer_count(self) -> int:
+        return self.eager.layers if self.eager else len(self.layer_specs)
+
     @cached_property
     def kinds(self) -> Counter[LayerSpec]:
         """Counts the layers of each kind, with those of any MTP head."""
@@ -134,14 +138,6 @@ class Architecture(Spec, frozen=True, kw_only=True, dict=True):
     def mtp_columns(self) -> Axis:
         """Says which columns of the hidden states each rank caches for the MTP head."""
         return Units(self.hidden, self.hidden)
-
-    @cached_property
-    def projections(self) -> list[tuple[Projection, int]]:
-        """Lists the projections of each kind of layer, with the number of layers of that kind."""
-        hidden, inputs = Axis(self.hidden), self.layer_input
-        own = [(inputs.model_projection(hidden, len(self.layer_specs)), 1)] if inputs else []
-        own += [(self.mtp_projection, 1)] if self.mtp_layers else []
-        return [(each, count) for kind, count in self.kinds.items() for each in kind.projections(hidden)] + own
 
     def output_axis(self, module: str) -> Axis | None:
         """Finds the rows of a layer's matrix, such as model.layers.0.self_attn.q_proj, if the model has it."""

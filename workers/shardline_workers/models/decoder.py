@@ -23,6 +23,11 @@ def build_model(shard: Shard, group: Group | None = None, max_positions: int = 1
     return Encoder(encoder, layers) if encoder else Decoder(layers)
 
 
+def whole_layers(layers: Layers) -> Layers:
+    """Declares the layers of all stages, against which a checkpoint or an adapter is checked."""
+    return build_model(Shard(layers.shard.architecture)).layers if layers.shard.cuts else layers
+
+
 class DecoderLayer:
     """Runs one layer in two halves. A block's result is added to the residual by the norm of the next block."""
 
@@ -108,6 +113,7 @@ class Decoder:
     """Runs the forward pass: the embedding, the layers, the final norm and the LM head.
 
     The residual is held divided by its gain, which a pre-norm sees only in its epsilon, so no layer has to scale.
+    A pipeline stage runs only its own part of all this, and sends the residual on.
     """
 
     def __init__(self, layers: Layers) -> None:
@@ -115,23 +121,26 @@ class Decoder:
         self.layers = layers
         eps = model.norm_eps / model.residual_gain**2
         self._inputs = LayerInputs(model.layer_input, layers) if model.layer_input else None
-        self._stack: list[DecoderLayer] = []
-        for index, spec in enumerate(model.layer_specs):
-            earlier = [layer.mixer for layer in self._stack]
-            self._stack.append(DecoderLayer(f"model.layers.{index}", spec, eps, layers, earlier))
-        self._norm = layers.norm("model.norm", eps, layers.hidden)
+        self._stack: dict[int, DecoderLayer] = {}
+        own, is_last = layers.shard.layers, layers.shard.is_last
+        for index in own:
+            earlier = [None] * own.start + [layer.mixer for layer in self._stack.values()]
+            self._stack[index] = DecoderLayer(f"model.layers.{index}", model.layer_specs[index], eps, layers, earlier)
+        self._norm = layers.norm("model.norm", eps, layers.hidden) if is_last else None
         self._levels = model.vision.levels if model.vision else 0
-        last_mixer = max(index for index, layer in enumerate(self._stack) if layer.mixer)
-        self.mtp = MtpHead(layers) if model.mtp_layers else None
+        last_mixer = max((index for index, layer in self._stack.items() if layer.mixer), default=own.start)
+        self.mtp = MtpHead(layers) if layers.shard.mtp_layers else None
         # After the last mixer every token is cached, and only the logit rows go on, unless images are yet to be added
         # or an MTP head needs every row's state.
-        self._selecting = last_mixer if last_mixer + 1 >= self._levels and not self.mtp else None
+        self._selecting = last_mixer if is_last and last_mixer + 1 >= self._levels and not self.mtp else None
 
     def __call__(self, ops: Ops) -> Tensor:
-        """Returns the logits, [logit rows, vocabulary], or with no LM head, those rows' last hidden states."""
-        x, residual = None, self._embed(ops)
-        terms = self._inputs.terms(ops, residual) if self._inputs else None
-        for index, layer in enumerate(self._stack):
+        """Returns the logits, [logit rows, vocabulary], or with no LM head, those rows' last hidden states.
+
+        A stage before the last returns what it sends on, with a row for each token.
+        """
+        x, (residual, terms) = None, self._begin(ops)
+        for index, layer in self._stack.items():
             mixed = layer.mix(ops, x, residual)
             own = self._inputs.take(ops, terms, index) if self._inputs and terms else None
             if index == self._selecting:
@@ -139,6 +148,10 @@ class Decoder:
             x = layer.feed_forward(ops, mixed, residual, own)
             if index + 1 < self._levels:
                 ops.embed_images(residual, index + 1)
+        if not self._norm:
+            residual = _block_input(ops, None, x, residual)  # the next norm would add them with the same rounding
+            carried = self._inputs.pack(ops, residual, terms) if self._inputs and terms else residual
+            return self.layers.outgoing(ops, carried)
         states = self._norm(ops, x, residual)
         if self.mtp:
             self.mtp.store(ops, states)
@@ -146,6 +159,14 @@ class Decoder:
         if not self._model.has_lm_head:
             return states
         return self.layers.vocabulary.logits(ops, _scaled(ops, states, self._model.logit_gain))
+
+    def _begin(self, ops: Ops) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """Gives the residual before the stage's first layer, and the terms of any per-layer inputs."""
+        if self.layers.shard.is_first:
+            residual = self._embed(ops)
+            return residual, self._inputs.terms(ops, residual) if self._inputs else None
+        carried = self.layers.receive(ops)
+        return self._inputs.unpack(ops, carried) if self._inputs else (carried, None)
 
     def _embed(self, ops: Ops) -> Tensor:
         """Gives the first residual. An image's rows do not take the embedding's gain."""

@@ -24,10 +24,14 @@ class EagerKv(Struct, frozen=True):
     kv_heads: int
     width: int  # of a key and a value together
     units: int  # its KV heads if TP cuts it, and otherwise 1
+    layer: int = 0
 
     def cache(self, rank: int, tp: int) -> PagedKv:
         """Gives no window, since every layer of an eager model keeps all of its positions."""
         return PagedKv(Units(self.kv_heads, self.units).span(rank, tp), -(-self.width // 2), 0)
+
+    def attention_ops(self, rank: int, tp: int) -> int:
+        return 2 * self.width * len(self.cache(rank, tp).heads) * self.heads // self.kv_heads
 
 
 class Eager(Struct, frozen=True):
@@ -38,6 +42,9 @@ class Eager(Struct, frozen=True):
     parts: tuple[EagerPart, ...]  # all but the embedding and the LM head
     kv: tuple[EagerKv, ...]
     expert_share: float = 1.0
+    layers: int = 1  # between which it can be cut into pipeline stages
+    stack: str = ""  # the module that lists those
+    returns_tuple: bool = False  # each of them does, with its hidden state first
 
     @property
     def can_shard(self) -> bool:
@@ -56,6 +63,3 @@ class Eager(Struct, frozen=True):
             )
             for part in self.parts
         )
-
-    def attention_ops(self, rank: int, tp: int) -> int:
-        return sum(2 * kv.width * len(kv.cache(rank, tp).heads) * kv.heads // kv.kv_heads for kv in self.kv)

@@ -55,25 +55,34 @@ class Encoder:
     mtp = None
 
     def __init__(self, spec: pooling.Encoder, layers: Layers) -> None:
-        self.layers, model = layers, layers.shard.architecture
+        self.layers, shard, model = layers, layers.shard, layers.shard.architecture
         tables = (TOKEN_TYPES, "types", spec.token_types), (POSITIONS, "positions", spec.positions)
         self._tables = {
             column: layers.vector(f"model.embed_{name}.weight", Axis(rows), model.hidden)
             for column, name, rows in tables
-            if rows
+            if rows and shard.is_first
         }
-        self._embedding_norm = LayerNorm("model.embed_norm", spec, layers)
+        self._embedding_norm = LayerNorm("model.embed_norm", spec, layers) if shard.is_first else None
         self._stack = [
-            EncoderLayer(f"model.layers.{index}", layer, spec, layers) for index, layer in enumerate(model.layer_specs)
+            EncoderLayer(f"model.layers.{index}", model.layer_specs[index], spec, layers) for index in shard.layers
         ]
-        self._norm = LayerNorm("model.norm", spec, layers) if spec.final_norm else None
+        self._norm = LayerNorm("model.norm", spec, layers) if spec.final_norm and shard.is_last else None
 
     def __call__(self, ops: Ops) -> Tensor:
-        """Returns the last hidden states, [logit rows, hidden]."""
+        """Returns the last hidden states, [logit rows, hidden], or in a stage before the last, what it sends on."""
+        x, residual, is_last = None, self._begin(ops), self.layers.shard.is_last
+        for layer in self._stack:
+            x, residual = layer(ops, x, residual, select=is_last and layer is self._stack[-1])
+        if is_last:
+            return self._norm(ops, x, residual) if self._norm else residual
+        if x is not None:
+            ops.add(x, residual)
+        return self.layers.outgoing(ops, residual)
+
+    def _begin(self, ops: Ops) -> Tensor:
+        if not self._embedding_norm:
+            return self.layers.receive(ops)
         embedded = self.layers.vocabulary.embed(ops)
         for column, table in self._tables.items():
             ops.add_table_rows(embedded, table.weight, column)
-        x, residual = None, self._embedding_norm(ops, None, embedded)
-        for layer in self._stack:
-            x, residual = layer(ops, x, residual, select=layer is self._stack[-1])
-        return self._norm(ops, x, residual) if self._norm else residual
+        return self._embedding_norm(ops, None, embedded)

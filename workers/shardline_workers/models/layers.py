@@ -69,6 +69,7 @@ class Vector:
     name: str  # the tensor's
     axis: Axis
     columns: int = field(default=0, kw_only=True)  # with any, it has two dimensions, as a convolution's weight does
+    in_every_stage: bool = field(default=False, kw_only=True)
     weight: Tensor = field(init=False)
 
     @property
@@ -109,6 +110,11 @@ class Vocabulary:
     tables: list[TokenRows | None] = field(default_factory=list)  # these three are by the slot of an adapter
     heads: list[TokenRows | None] = field(default_factory=list)  # `first` counts from the rank's first token
     sizes: list[int] = field(default_factory=list)
+
+    @property
+    def held(self) -> list[Linear]:
+        """Lists those of the two that this rank's stage has."""
+        return [self.table] * self.shard.holds_table + [self.head] * self.shard.holds_head
 
     @property
     def axis(self) -> Axis:
@@ -164,7 +170,7 @@ class Layers:
         self.caches: list[LayerCache] = []
         self.tower: dict[str, Tensor] = {}  # a vision tower's tensors, each as a matrix. Only rank 0 has any
         self.stacks: list[list[Linear]] = []  # each has the same matrix of all of a layer's experts
-        shapes = model.pooler.checkpoint_tensors if model.pooler else {}
+        shapes = model.pooler.checkpoint_tensors if model.pooler and shard.is_last else {}
         self.pooler = [self.vector(name, Axis(rows), *columns) for name, (rows, *columns) in shapes.items()]
 
     def share_weights(self, loaded: "Layers") -> None:
@@ -238,6 +244,16 @@ class Layers:
             ops.all_reduce(x, self._group)
         return x
 
+    def receive(self, ops: Ops) -> Tensor:
+        """Gives what the stage before has sent. The ranks' parts are among zeros, so their sum is exact."""
+        carried = self.shard.carried(self.shard.layers.start)
+        return self.all_reduce(ops, ops.receive(self.shard.span(carried), carried.size))
+
+    def outgoing(self, ops: Ops, x: Tensor) -> Tensor:
+        """Gives this rank's part of what the next stage is sent."""
+        own = self.shard.span(self.shard.carried(self.shard.layers.stop))
+        return ops.columns(x, own.start, own.stop) if self._group else x
+
     @property
     def matrices(self) -> list[Linear | Derived]:
-        return [*self.linears, *self.derived, self.vocabulary.table, self.vocabulary.head]
+        return [*self.linears, *self.derived, *self.vocabulary.held]

@@ -1,11 +1,15 @@
-"""Lets a replica's ranks find each other and form their TP group."""
+"""Lets a replica's ranks find each other and form their TP groups, and link their pipeline stages."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from shardline_core.wire import Address
 from shardline_kernels.distributed.group import DistributedGroup
 from shardline_kernels.distributed.store import RendezvousStore
 from shardline_kernels.ops import Group
+from shardline_workers.engine.model_runner import BaseRunner
 from shardline_workers.engine.spec import ReplicaSpec
+from shardline_workers.rank.links import Link, Listener
 
 if TYPE_CHECKING:  # a GPU needs no C++ extension
     from shardline_kernels.cpu.group import SharedMemory
@@ -14,7 +18,7 @@ SHARED = "shared:"  # begins the URI of a group that all-reduces through shared 
 
 
 class Rendezvous:
-    """Opens the store or the shared memory at which a TP group forms. Rank 0 keeps it while the group lives."""
+    """Opens the store or the shared memory at which a TP group forms. Its first rank keeps it while it lives."""
 
     def __init__(self, spec: ReplicaSpec, host: str, spans: bool = False) -> None:
         self._store: RendezvousStore | SharedMemory | None = None
@@ -42,3 +46,18 @@ def open_group(spec: ReplicaSpec, rank: int, uri: str, host: str) -> Group | Non
     from shardline_kernels.cpu.group import SharedGroup
 
     return SharedGroup(uri.removeprefix(SHARED), rank, tp, spec.spin)
+
+
+def listen_to_stage(runner: BaseRunner, host: str) -> Address | None:
+    """Returns where the stage before a rank's own must connect, if there is one."""
+    if not (links := runner.links) or runner.shard.is_first:
+        return None
+    listener = Listener(host, lambda _, link: links.read_from(link.channel()))
+    links.resources.callback(listener.close)
+    return listener.address
+
+
+def connect_to_stage(runner: BaseRunner, addresses: Sequence[Address | None]) -> None:
+    """Links a rank to the next stage, if there is one. `addresses` has what `listen_to_stage` gave on every rank."""
+    if runner.links and not runner.shard.is_last and (address := addresses[runner.rank - runner.shard.tp]):
+        runner.links.send_to(Link.connect(address, runner.rank).channel())

@@ -1,6 +1,7 @@
 """Runs a rank's main loop. Rank 0 is the leader: it runs the engines, and takes requests and collective RPCs.
 
 The followers read one ordered stream of its batches and RPCs, so every rank acts on an RPC between the same two steps.
+In a pipeline the leader is in the last stage, and finishes the batches in flight before it passes an RPC on.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -53,7 +54,8 @@ class Rank(ABC):
     """Executes RPCs, answers each exactly once, and sends heartbeats. It starts with no weights."""
 
     def __init__(self, rank: int, host: str) -> None:
-        self._rank = rank
+        self._rank, self._host = rank, host
+        self._rendezvous: dict[int, Rendezvous] = {}  # by epoch, of the TP group in which it is the first
         self._step_began: float | None = None
         self.was_spare = False  # then a request is waiting for it to start
         self._stepped = PAUSED  # the epoch of the latest batch
@@ -84,12 +86,17 @@ class Rank(ABC):
     def _send_heartbeats(self, link: Link) -> None:
         with contextlib.suppress(OSError):
             while True:
-                began, runner = self._step_began, self._shards.running.get(self._stepped)
-                seconds = 0.0 if began is None else time.monotonic() - began
-                rounds = runner.group.rounds if runner and runner.group else 0
-                link.send(Heartbeat(self._rank, seconds, rounds, seconds > HEARTBEAT_SECONDS and others_are_working()))
-                del runner  # or a discarded shard would stay in memory
+                link.send(self._heartbeat())
                 time.sleep(HEARTBEAT_SECONDS)
+
+    def _heartbeat(self) -> Heartbeat:
+        began, runner = self._step_began, self._shards.running.get(self._stepped)
+        seconds = 0.0 if began is None else time.monotonic() - began
+        rounds = runner.group.rounds if runner and runner.group else 0
+        working = seconds > HEARTBEAT_SECONDS and others_are_working()
+        if not (runner and (links := runner.links)):
+            return Heartbeat(self._rank, seconds, rounds, working)
+        return Heartbeat(self._rank, seconds, rounds + links.batches, working, runner.shard.stage, links.waiting)
 
     def _execute(self, order: Order) -> None:
         """Aborts a call, starts a slow one on a thread of its own, or runs a quick one now, between two steps."""
@@ -123,8 +130,15 @@ class Rank(ABC):
         """Runs an RPC method and returns its result. `Leader` overrides it to add the methods that are rank 0's."""
         shards = self._shards
         match method:
+            case rpc.OpenRendezvous(epoch, spec, spans):
+                rendezvous = self._rendezvous[epoch] = Rendezvous(spec, self._host, spans)
+                return rendezvous.uri
             case rpc.StageShard():
                 return shards.stage(method, job)
+            case rpc.ListenToStage(epoch):
+                return shards.listen(epoch)
+            case rpc.ConnectToStage(epoch, addresses):
+                shards.connect(epoch, addresses)
             case rpc.Swap(epoch, overlap):
                 with small_pages() if self.was_spare else contextlib.nullcontext():
                     shards.swap(epoch, overlap)
@@ -133,6 +147,8 @@ class Rank(ABC):
                 shards.start(epoch)
             case rpc.Discard(keep):
                 shards.discard(keep)
+                for unused in self._rendezvous.keys() - keep - shards.group_epochs:
+                    self._rendezvous.pop(unused).close()
             case rpc.FetchAdapter(adapter):
                 shards.fetch_adapter(adapter, job)
             case rpc.HoldAdapters(adapters):
@@ -196,13 +212,11 @@ class Leader(Rank):
 
     def __init__(self, host: str) -> None:
         super().__init__(0, host)
-        self._host = host
         # The links' threads queue these for the main thread. A bare Link is a new router, and None is its end.
         self._inbox: SimpleQueue[Order | Link | tuple[Link, Command | None] | Exception] = SimpleQueue()
         self._endpoint = EngineEndpoint()
         self._followers: dict[int, Link] = {}  # while the TP size changes, some are outside the current group
         self._copy_links: dict[int, Channel] = {}  # each follower's second link
-        self._rendezvous: dict[int, Rendezvous] = {}  # of each epoch's TP group
         self._drains: list[int] = []  # the ids of the Drain calls that wait for the last sequence to end
         self._supervised = threading.Lock()  # held while a supervisor's link is read
         self._listener = Listener(host, self._read)
@@ -252,16 +266,20 @@ class Leader(Rank):
                     else:
                         self._endpoint.handle(link, command)
 
-    def broadcast(self, epoch: int, batch: Batch, tp: int) -> None:
-        """Sends a batch to the other ranks of its epoch's TP group."""
+    def broadcast(self, epoch: int, batch: Batch, ranks: Sequence[int]) -> None:
+        """Sends one of an epoch's batches to some followers."""
         self._stepped = epoch
-        if tp > 1:
+        if ranks:
             step = rpc.Step(epoch, batch.to_bytes())
-            for rank in range(1, tp):
+            for rank in ranks:
                 self._followers[rank].send(step)
 
     def _relay(self, order: Order) -> None:
         """Sends a call or an abort to the followers that it concerns, and then acts on it here."""
+        if isinstance(order, Call) and not isinstance(order.method, BACKGROUND_METHODS):
+            with self._stepping():
+                for engine in self._endpoint.engines.values():
+                    engine.empty_pipeline()
         for rank, follower in list(self._followers.items()):
             if isinstance(order, Abort) or rank in order.ranks:
                 with contextlib.suppress(OSError):  # Ray tells the supervisor of a rank that has died
@@ -279,11 +297,8 @@ class Leader(Rank):
         self._execute(order)
 
     def _dispatch(self, method: rpc.Method, job: Job) -> object:
-        """Adds the leader's part to each RPC method: the rendezvous, the engine and the router."""
+        """Adds the leader's part to each RPC method: the engine and the router."""
         match method:
-            case rpc.OpenRendezvous(epoch, spec, spans):
-                rendezvous = self._rendezvous[epoch] = Rendezvous(spec, self._host, spans)
-                return rendezvous.uri
             case rpc.Swap(overlap=False):
                 self._endpoint.keep(frozenset())
             case rpc.ServeRetired(epoch, unusable):
@@ -291,10 +306,6 @@ class Leader(Rank):
                 return self._shards.status()
             case rpc.Discard(keep):
                 self._endpoint.keep(keep)
-                self._shards.discard(keep)
-                for unused in self._rendezvous.keys() - keep - self._shards.group_epochs:
-                    self._rendezvous.pop(unused).close()
-                return self._shards.status()
             case rpc.HoldAdapters(_, unusable):
                 try:
                     return super()._dispatch(method, job)
@@ -314,8 +325,9 @@ class Leader(Rank):
         if epoch not in self._endpoint.engines:
             runner = self._shards.running[epoch]
             assert runner.copier
-            engine = Engine(runner.spec, GroupRunner(self, epoch, runner))
-            others = [RemoteCopier(self._copy_links[rank], epoch) for rank in range(1, runner.spec.weights.tp)]
+            ranks = self._shards.orders[runner]
+            engine = Engine(runner.spec, GroupRunner(self, epoch, runner, ranks))
+            others = [RemoteCopier(self._copy_links[rank], epoch) for rank in ranks[1:]]
             self._endpoint.add(epoch, engine, runner.spec, GroupCopier(runner.copier, others))
             _offer_adapters(engine, runner, unusable)
 
@@ -368,10 +380,11 @@ class Leader(Rank):
 
 
 class GroupRunner:
-    """Runs an epoch's batches on every rank of its TP group. It is that epoch's engine's `ModelRunner`."""
+    """Runs an epoch's batches on the `ranks` that hold its shards. It is that epoch's engine's `ModelRunner`."""
 
-    def __init__(self, leader: Leader, epoch: int, runner: BaseRunner) -> None:
+    def __init__(self, leader: Leader, epoch: int, runner: BaseRunner, ranks: Sequence[int]) -> None:
         self._leader, self._epoch, self._runner = leader, epoch, runner
+        self._peers, self._earlier = ranks[1 : runner.shard.tp], ranks[runner.shard.tp :][::-1]
 
     def sampler(self) -> Sampler:
         return self._runner.sampler()
@@ -382,8 +395,15 @@ class GroupRunner:
     def pooler(self) -> Pooler:
         return self._runner.pooler()
 
+    def feed(self, batch: Batch) -> None:
+        self._runner.count_fed()
+        self._leader.broadcast(self._epoch, batch, self._earlier)
+
+    def await_stages(self) -> float:
+        return self._runner.await_stages()
+
     def forward(self, batch: Batch) -> Tensor:
-        self._leader.broadcast(self._epoch, batch, self._runner.spec.weights.tp)
+        self._leader.broadcast(self._epoch, batch, self._peers)
         return self._runner.step(batch)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from shardline_core.wire import Address
 from shardline_workers.checkpoints.saves.target import SaveRequest
 from shardline_workers.engine.spec import GpuBudget, ReplicaSpec
 from shardline_workers.lora.adapter import Adapter
@@ -16,7 +17,7 @@ class _Method(Struct, frozen=True, tag=True):
 
 
 class OpenRendezvous(_Method, frozen=True):
-    """Makes rank 0 open a rendezvous for the TP group of the next `StageShard`. Returns its URI."""
+    """Makes a stage's first rank open a rendezvous for its TP group in the next `StageShard`. Returns its URI."""
 
     epoch: int
     spec: ReplicaSpec
@@ -28,8 +29,22 @@ class StageShard(_Method, frozen=True):
 
     epoch: int
     spec: ReplicaSpec
-    rendezvous_uri: str
+    rendezvous_uris: tuple[str, ...]  # of each stage, from the last to the first
     direct: bool  # the device is free, so the weights need not wait in host memory
+    order: tuple[int, ...] = ()  # the rank that takes each shard, by `Shard.number`. By default each takes its own
+
+
+class ListenToStage(_Method, frozen=True):
+    """Has a loaded shard listen for the pipeline stage before its own. Returns its `Address`, or in the first, None."""
+
+    epoch: int
+
+
+class ConnectToStage(_Method, frozen=True):
+    """Links a loaded shard to the next pipeline stage."""
+
+    epoch: int
+    addresses: tuple[Address | None, ...]  # by `Shard.number`
 
 
 class Drain(_Method, frozen=True):
@@ -116,6 +131,8 @@ class Memory(_Method, frozen=True):
 Method = (
     OpenRendezvous
     | StageShard
+    | ListenToStage
+    | ConnectToStage
     | Drain
     | StartShard
     | Swap
@@ -145,6 +162,8 @@ class ShardStatus(Struct, frozen=True):
     unusable: dict[str, str] = {}  # why adapters could not be loaded with it, by id
     window_cache_tokens: int = 0
     in_place: bool = False  # it took its weights in place, and so has the KV cache and the recording of earlier ones
+    stage: int | None = None
+    layers: tuple[int, int] = (0, 0)  # that stage's first and last
 
 
 class Staged(Struct, frozen=True):
@@ -180,7 +199,7 @@ class MemoryUse(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True, tag=True):
-    """Carries a batch from rank 0 to the other ranks of an epoch's TP group."""
+    """Carries a batch from rank 0 to other ranks."""
 
     epoch: int
     batch: bytes
@@ -228,6 +247,8 @@ class Heartbeat(Struct, frozen=True, tag=True):
     step_seconds: float = 0.0  # how long its current step has been running
     rounds: int = 0  # the collectives that it has begun, from `Group.rounds`
     working: bool = False  # during a step, whether any of its threads has a core or is waiting for one
+    stage: int = 0  # of the pipeline that ran its latest batch
+    awaits_stage: bool = False  # it is waiting for activations
 
 
 Order = Call | Abort  # what the supervisor sends to the ranks

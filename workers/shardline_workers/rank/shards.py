@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from weakref import WeakKeyDictionary
 
@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from shardline_core.errors import SetupError
 from shardline_core.hashing import BLOCK_TOKENS
+from shardline_core.wire import Address
 from shardline_workers.checkpoints.host_memory import PeakMemory, available_bytes, private_bytes, trim_heap
 from shardline_workers.checkpoints.loader import OnProgress
 from shardline_workers.engine.model_runner import BaseRunner, Runner
 from shardline_workers.engine.tiers.copier import RankCopier
 from shardline_workers.lora.adapter import Adapter
 from shardline_workers.rank.numa import NumaBinding
-from shardline_workers.rank.rendezvous import open_group
+from shardline_workers.rank.rendezvous import connect_to_stage, listen_to_stage, open_group
 from shardline_workers.rank.rpc import Held, MemoryUse, ShardStatus, Staged, StageShard
 from shardline_workers.rank.runners import runner_class
 
@@ -53,13 +54,14 @@ class Shards:
         self._numa = NumaBinding()
         self._held: dict[int, BaseRunner] = {}
         self._staged_as = WeakKeyDictionary[BaseRunner, int]()  # the epoch of each one's TP group
+        self.orders = WeakKeyDictionary[BaseRunner, Sequence[int]]()  # the ranks that hold each one's shards
         self._starting: set[BaseRunner] = set()
         self.running: dict[int, BaseRunner] = {}  # those that have been started, and so have a KV cache
         self.current: BaseRunner | None = None
 
     @property
     def ranks_in_use(self) -> int:
-        return max((runner.spec.weights.tp for runner in list(self.running.values())), default=0)
+        return max((runner.spec.weights.ranks for runner in list(self.running.values())), default=0)
 
     @property
     def group_epochs(self) -> set[int]:
@@ -95,11 +97,14 @@ class Shards:
             read = done if stage == "loading" else read
             job.on_progress(stage, done, total)
 
-        if order.spec.weights.device == "cpu":
-            self._numa.bind(max(order.spec.threads, self._threads), order.spec.weights.rank_bytes(self._rank))
+        weights = order.spec.weights
+        ranks = order.order or range(weights.ranks)
+        shard = weights.shard(number := ranks.index(self._rank))
+        if weights.device == "cpu":
+            self._numa.bind(max(order.spec.threads, self._threads), weights.rank_bytes(number))
         with PeakMemory() as peak:
-            group = open_group(order.spec, self._rank, order.rendezvous_uri, self._host)
-            runner = runner_class(order.spec)(order.spec, group, on_progress, staged=not order.direct)
+            group = open_group(order.spec, shard.rank, order.rendezvous_uris[number // weights.tp], self._host)
+            runner = runner_class(order.spec)(order.spec, group, on_progress, not order.direct, shard.stage)
         seconds = time.perf_counter() - began
         in_place = bool(self.current and self.current.may_exchange(runner))
         if not (order.direct or in_place):
@@ -108,10 +113,16 @@ class Shards:
             if job.aborted.is_set():
                 runner.close()
                 raise CancelledError
-            self._held[order.epoch], self._staged_as[runner] = runner, order.epoch
+            self._held[order.epoch], self._staged_as[runner], self.orders[runner] = runner, order.epoch, ranks
         trim_heap()
         growth = peak.bytes - peak.before
         return Staged(self.status(), read, seconds, peak.bytes, growth, runner.unusable_adapters, in_place)
+
+    def listen(self, epoch: int) -> Address | None:
+        return listen_to_stage(self._held[epoch], self._host)
+
+    def connect(self, epoch: int, addresses: Sequence[Address | None]) -> None:
+        connect_to_stage(self._held[epoch], addresses)
 
     def swap(self, epoch: int | None, overlap: bool = False) -> None:
         """Makes a shard current, even if it raises. Without `overlap`, the others first give up their devices."""
@@ -162,8 +173,8 @@ class Shards:
                 self.running.pop(epoch, None)
                 if (runner := self._held.pop(epoch)) not in self._starting:
                     runner.close()
-                elif runner.group:
-                    runner.group.abort()
+                else:
+                    runner.abort()
                 del runner
         self._numa.resize(self._threads)
         trim_heap()
@@ -181,8 +192,7 @@ class Shards:
     def abort(self) -> None:
         """Interrupts any collective that is waiting for another rank. Any thread may call it."""
         for runner in list(self.running.values()):
-            if runner.group:
-                runner.group.abort()
+            runner.abort()
 
     def status(self) -> ShardStatus:
         held = sum(runner.weight_bytes for runner in list(self._held.values()))
@@ -191,6 +201,7 @@ class Shards:
         spec, name, unusable = runner.spec, runner.backend_name, dict(runner.unusable_adapters)
         tokens, windows = spec.context_tokens, spec.blocks.window * BLOCK_TOKENS
         status = ShardStatus(held, runner.device, name, spec.threads, tokens, runner.budget, unusable, windows)
+        status = replace(status, stage=runner.shard.stage, layers=(runner.shard.layers[0], runner.shard.layers[-1]))
         return replace(status, in_place=self._held.get(self._staged_as[runner]) is not runner)
 
     def holdings(self) -> Held:
@@ -211,6 +222,6 @@ def aborting_on_failure(runner: BaseRunner | None) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if runner and runner.group:
-            runner.group.abort()
+        if runner:
+            runner.abort()
         raise

@@ -19,7 +19,7 @@ from shardline_workers.kv_cache.split import CacheSplit
 
 def fit(settings: ModelSettings, model: Model, workloads: Sequence[Workload], node: Node) -> ReplicaSpec:
     """Returns a replica spec with room to run all of any workload's sequences at once, with no preemption."""
-    share = share_nodes([node], 1, settings.tp, settings.threads, settings.device)
+    share = share_nodes([node], 1, settings.tp, settings.threads, settings.device, pp=settings.pp)
     users = max(workload.users or 1 for workload in workloads)
     defaults = device_defaults(settings, share)
     settings = structs.replace(

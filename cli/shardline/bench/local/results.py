@@ -56,6 +56,7 @@ class ModelResult(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     peak_memory_bytes: int
     kv_dtype: str = "auto"
+    pp: int = 1
 
 
 def summarize(
@@ -101,6 +102,7 @@ def summarize(
         weight_bytes=replica.weight_bytes,
         peak_memory_bytes=measured.peak_bytes,
         kv_dtype=weights.kv_dtype,
+        pp=weights.pp,
     )
 
 
@@ -110,7 +112,7 @@ def table(results: Sequence[ModelResult], peaks: Peaks) -> Table:
     kv = f"{last.kv_dtype} KV, " * (last.kv_dtype != "auto")
     title = (
         f"{last.model}: {last.dtype}, quantize {last.quantize}, {kv}{last.backend}, "
-        f"TP {last.tp}, {last.threads} thread(s) a rank\n"
+        f"TP {last.tp}, {f'PP {last.pp}, ' * (last.pp > 1)}{last.threads} thread(s) a rank\n"
         f"Loaded {last.weight_bytes / 1e6:,.0f} MB of weights in {last.load_s:.1f} s; "
         f"peak memory {last.peak_memory_bytes / 1e6:,.0f} MB\n"
         f"Ceilings: {last.bandwidth_gb_s:.1f} GB/s; Gop/s in {rates}"

@@ -34,7 +34,7 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
     outputs, model = Outputs(run, ModelResult), resolve_model(settings)
     if model.pooling:
         raise SetupError(f"bench times models that generate, and this one's task is {model.pooling.task}.")
-    node = local_node(settings.device, settings.tp)
+    node = local_node(settings.device, settings.tp * settings.pp)
     spec = fit(settings, model, workloads, node)
     if profile and spec.weights.device == "cuda":
         raise SetupError("--profile times the CPU's ops. On a GPU, run the benchmark under nsys, or use --device cpu.")
@@ -62,9 +62,9 @@ def bench_model(settings: ModelSettings, workloads: Sequence[Workload], run: Run
 def replica_peaks(spec: ReplicaSpec, cores: int) -> Peaks:
     """Measures the peak bandwidth and arithmetic of all ranks together. Their GPUs are taken to be like rank 0's."""
     if spec.weights.device == "cpu":
-        return measure_cpu_peaks(spec.backend, min(spec.threads * spec.weights.tp, cores))
-    one, tp = measure_gpu_peaks(open_device(), spec.weights.dtype), spec.weights.tp
-    return Peaks(one.bytes_per_second * tp, {name: rate * tp for name, rate in one.ops_per_second.items()})
+        return measure_cpu_peaks(spec.backend, min(spec.threads * spec.weights.ranks, cores))
+    one, gpus = measure_gpu_peaks(open_device(), spec.weights.dtype), spec.weights.ranks
+    return Peaks(one.bytes_per_second * gpus, {name: rate * gpus for name, rate in one.ops_per_second.items()})
 
 
 def measure(replica: LocalReplica, workload: Workload, runs: int, profile: bool) -> Measured:

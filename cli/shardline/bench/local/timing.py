@@ -55,6 +55,12 @@ class BatchLog:
     def pooler(self) -> Pooler:
         return self._replica.pooler()
 
+    def feed(self, batch: Batch) -> None:
+        self._replica.feed(batch)
+
+    def await_stages(self) -> float:
+        return self._replica.await_stages()
+
     def forward(self, batch: Batch) -> Tensor:
         self.batches += [] if batch.draft else [batch]
         return self._replica.forward(batch)

@@ -214,6 +214,7 @@ class DeviceBatch(NamedTuple):
     partial_jobs: int  # only so many of the first decode jobs can be partial
     prompts: tuple[Prompt, ...]  # their jobs are the last of prefill_jobs
     image_embeddings: NDArray[np.float32] | None
+    activations: Tensor | None = None  # uint8 [rows, bytes], from the pipeline stage before
 
     @classmethod
     def view(cls, buffer: Tensor, bucket: Bucket, batch: Batch | None = None) -> "DeviceBatch":

@@ -7,7 +7,8 @@ const SCHEMES = ["none", "int8", "int4-32", "int4-64", "int4-128", "fp8", "auto"
 const SHARED = "the server's setting";
 const SOURCE = { name: "source", label: "Source", hint: "a hub id, or a folder, file or URI that the server can read", required: true };
 const REPLICAS = { name: "replicas", label: "Replicas", hint: "2, a range such as 1:4, or 0:1 to start on demand" };
-const TP = { name: "tp", label: "Ranks in each replica", type: "number" };
+const TP = { name: "tp", label: "Ranks in each replica, or in each stage", type: "number" };
+const PP = { name: "pp", label: "Pipeline stages, to change them", type: "number" };
 const KEEPS_SERVING = "It serves meanwhile, and you can roll this back.";
 
 // Each is POST /admin/KEY with the model and its fields, unless it has a `request`. A field that is left empty is not sent.
@@ -48,8 +49,9 @@ const ACTIONS = {
   },
   reshard: {
     title: "Reshard",
-    fields: (model) => [{ ...TP, required: true, value: model.replicas[0]?.tp }],
-    question: (model, { tp }) => `Give each replica of ${model.name} ${tp} rank(s)? ${KEEPS_SERVING}`,
+    fields: (model) => [{ ...TP, required: true, value: model.replicas[0]?.tp }, PP],
+    question: (model, { tp, pp = model.replicas[0]?.pp }) =>
+      `Give each replica of ${model.name} ${pp > 1 ? `${pp} stages of ` : ""}${tp} rank(s)? ${KEEPS_SERVING}`,
   },
   rollback: { title: "Roll back", question: (model) => `Undo the last change to the weights of ${model.name}?` },
   sleep: { title: "Sleep", question: (model) => `Put ${model.name} to sleep? It refuses requests until you wake it.` },

@@ -128,7 +128,7 @@ function showReplica(element, replica, data) {
   fill(element, {
     id: replica.id,
     speed: number((generates ? speed : inputSpeed)(history.last(RATE_SECONDS, replica.id))),
-    about: joined(replica.role === "prefill" && "prefill", replica.backend, `TP ${replica.tp}`, `version ${replica.version.slice(0, 8)}`),
+    about: joined(replica.role === "prefill" && "prefill", replica.backend, `TP ${replica.tp}`, replica.pp > 1 && `PP ${replica.pp}`, `version ${replica.version.slice(0, 8)}`),
     counts: joined(
       generates && totals.prompt && `${percent(totals.cached / totals.prompt)} cache hits`,
       replica.role === "prefill" && `${counted(totals.split_prompts ?? 0, "prompt")} read`,

@@ -6,6 +6,7 @@ for certain, and any other accident almost surely. It is no defence against forg
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -53,15 +54,17 @@ class LocalWeight(NamedTuple):
 
 
 def own_linears(layers: Layers) -> list[Linear]:
-    """Lists the rank's matrices, without a head that is the embedding itself."""
-    table, head = layers.vocabulary.table, layers.vocabulary.head
-    return [table, *([] if head.matrix is table.matrix else [head]), *layers.linears]
+    """Lists the rank's matrices, without a head that is the embedding, or an embedding that the last stage has."""
+    shard, table, head = layers.shard, layers.vocabulary.table, layers.vocabulary.head
+    has_table = shard.holds_table and (shard.is_last or not replace(shard, stage=len(shard.cuts)).holds_table)
+    return [table] * has_table + [head] * (shard.holds_head and not shared_heads(layers)) + layers.linears
 
 
 def shared_heads(layers: Layers) -> dict[str, str]:
     """Maps the names of the head's tensors to the embedding's, if the two are one matrix."""
     table, head = layers.vocabulary.table, layers.vocabulary.head
-    suffixes = ("", *(f".{name}" for name in (*PLANES, INDEX))) if head.matrix is table.matrix else ()
+    shared = layers.shard.holds_head and layers.shard.holds_table and head.matrix is table.matrix
+    suffixes = ("", *(f".{name}" for name in (*PLANES, INDEX))) if shared else ()
     return {f"{head.name}.weight{suffix}": f"{table.name}.weight{suffix}" for suffix in suffixes}
 
 
@@ -70,7 +73,7 @@ def vector_slices(layers: Layers) -> Iterator[LocalWeight]:
     for name, data in layers.tower.items():
         yield _vector(name, data.cpu(), layers.shard, Axis(len(data)))
     for vector in layers.vectors:
-        if layers.shard.span(vector.axis):
+        if layers.shard.span(vector.axis) and (layers.shard.is_first or not vector.in_every_stage):
             yield _vector(vector.name, vector.weight.cpu(), layers.shard, vector.axis)
 
 

@@ -100,8 +100,8 @@ def finish_save(
     request: SaveRequest, weights: Weights, files: dict[str, bytes], records: Sequence[ShardRecord]
 ) -> Saved:
     """Writes the config and tokenizer in `files`, commits the manifest, and deletes earlier saves' files."""
-    if (ranks := sorted(record.rank for record in records)) != list(range(weights.tp)):
-        raise SetupError(f"The save has shards from ranks {ranks}, and needs one from each of {weights.tp}.")
+    if (ranks := sorted(record.rank for record in records)) != list(range(weights.ranks)):
+        raise SetupError(f"The save has shards from ranks {ranks}, and needs one from each of {weights.ranks}.")
     with open_writable(request.location) as store:
         stored = {name: file for record in records for name, file in record.files.items()}
         files = {manifests.flat_name(name): data for name, data in files.items()}

@@ -64,7 +64,7 @@ def write_shard(
             done += linear.matrix.nbytes
     on_progress("saving", total, total)
     heads = {head: table for head, table in shared_heads(layers).items() if table in writer.tensors}
-    return ShardRecord(rank=layers.shard.rank, files=writer.files, tensors=writer.tensors, shared_heads=heads)
+    return ShardRecord(rank=layers.shard.number, files=writer.files, tensors=writer.tensors, shared_heads=heads)
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def shard_writer(
         pool.run(lambda: open_writable(request.location, pool.stop)) as store,
         contextlib.ExitStack() as open_file,
     ):
-        writer = ShardWriter(request, layers.shard.rank, store, pool, open_file, header_bytes)
+        writer = ShardWriter(request, layers.shard.number, store, pool, open_file, header_bytes)
         for part in vector_slices(layers):
             writer.add(part)
         yield writer

@@ -155,7 +155,7 @@ class StoreListing:
 def host_bytes(spec: ReplicaSpec) -> int:
     """Sizes the host tier from --kv-host-gb and the memory that is free on rank 0's node."""
     if spec.kv_host_gb is None and spec.weights.device == "cuda":
-        return int(available_bytes() * DEFAULT_HOST_SHARE * min(spec.weights.tp / max(len(local_gpu_ids()), 1), 1))
+        return int(available_bytes() * DEFAULT_HOST_SHARE * min(spec.weights.ranks / max(len(local_gpu_ids()), 1), 1))
     if not spec.kv_host_gb:
         return 0
     if (most := available_bytes() * MOST_HOST_SHARE) < spec.kv_host_gb * 1e9:

@@ -21,6 +21,7 @@ class RankLayout(Struct, frozen=True):
 
     arithmetic: str  # names what decides how this rank rounds: its back end, with its instruction set or its GPU
     pieces: list[list[Piece]]  # by pool
+    stage: int = 0
 
 
 class RankCopier:
@@ -30,18 +31,24 @@ class RankCopier:
     before it, because another rank may be a little behind the one that asks.
     """
 
-    def __init__(self, pages: Iterable[Pages], arithmetic: str, device: Device | None) -> None:
+    def __init__(self, pages: Iterable[Pages], arithmetic: str, device: Device | None, stage: int = 0) -> None:
         pools: list[list[Pages]] = [[], []]
         for each in pages:
             pools[each.pool].append(each)
-        self._layout = RankLayout(arithmetic, [[each.piece for each in pools[pool]] for pool in (MAIN, SECOND)])
+        self._layout = RankLayout(arithmetic, [[each.piece for each in pools[pool]] for pool in (MAIN, SECOND)], stage)
         self._sizes = [sum(piece.size for piece in pieces) for pieces in self._layout.pieces]
         # On the host numpy copies, as it starts no threads. Its indexing is the same as torch's.
         self._views: list[list[Any]] = [[x.data if device else x.data.numpy() for x in pool] for pool in pools]
         self._device = device
         self.steps = 0
+        self.fed = 0  # on rank 0, the batches that a pipeline's first stage has been given
         self._stepped = threading.Condition()
         self.lock = threading.Lock()  # is held through each copy
+
+    @property
+    def launched(self) -> int:
+        """Counts, on rank 0, the steps that any rank has been told of."""
+        return max(self.steps, self.fed)
 
     def count_step(self) -> None:
         """Notes that this rank has run a batch, or on a GPU, has queued it."""

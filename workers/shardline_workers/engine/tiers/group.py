@@ -1,4 +1,4 @@
-"""Copies whole blocks to and from all of a TP group's ranks, which may be in other processes and on other nodes."""
+"""Copies whole blocks to and from all of a replica's ranks, which may be in other processes and on other nodes."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from msgspec import Struct
 from shardline_workers.engine.tiers.channel import NOTHING, Channel
 from shardline_workers.engine.tiers.copier import RankCopier, RankLayout
 from shardline_workers.engine.tiers.pages import MAIN, SECOND
-from shardline_workers.kv_cache.layout import BlockLayout, Bytes
+from shardline_workers.kv_cache.layout import BlockLayout, Bytes, Piece
 
 
 class Copy(Struct, frozen=True):
@@ -89,19 +89,21 @@ class GroupCopier:
     def __init__(self, own: RankCopier, others: Sequence[RankCopier | RemoteCopier] = ()) -> None:
         self._own, self._others = own, others
         ranks = [own.describe(), *(each.describe() for each in others)]
-        self.arithmetic = [each.arithmetic for each in ranks]
-        self.layouts = [BlockLayout([each.pieces[pool] for each in ranks]) for pool in (MAIN, SECOND)]
+        last = [each.arithmetic for each in ranks if each.stage == ranks[0].stage]
+        alike = all(each.arithmetic == last[rank % len(last)] for rank, each in enumerate(ranks))
+        self.arithmetic = last if alike else [each.arithmetic for each in ranks]  # so that any PP shares its blocks
+        self.layouts = [BlockLayout(_among_all_stages(ranks, pool)) for pool in (MAIN, SECOND)]
         self._threads = ThreadPoolExecutor(max(len(others), 1), "kv-ranks")
 
     def read(self, pool: int, blocks: Sequence[int]) -> Bytes:
         """Returns [blocks, the layout's size], as they are after every step that has been launched."""
-        after = self._own.steps
+        after = self._own.launched
         others = [self._threads.submit(each.read, pool, blocks, after) for each in self._others]
         return self.layouts[pool].join([self._own.read(pool, blocks, after), *(each.result() for each in others)])
 
     def write(self, pool: int, blocks: Sequence[int], data: Sequence[Bytes]) -> None:
         """Fills the blocks on every rank. Even if it raises, no rank is still writing."""
-        after, layout = self._own.steps, self.layouts[pool]
+        after, layout = self._own.launched, self.layouts[pool]
         if not self._others:
             self._own.write(pool, blocks, data, after)
             return
@@ -116,3 +118,16 @@ class GroupCopier:
             faults = [each.exception() for each in others]
         for fault in filter(None, faults):
             raise fault
+
+
+def _among_all_stages(ranks: Sequence[RankLayout], pool: int) -> list[list[Piece]]:
+    """Lists all of a block's pieces for each rank, which holds no columns of another stage's."""
+    stages = sorted({each.stage: each.pieces[pool] for each in ranks}.items())
+    return [
+        [
+            piece if stage == rank.stage else Piece(piece.rows, 0, 0)
+            for stage, pieces in stages
+            for piece in (rank.pieces[pool] if stage == rank.stage else pieces)
+        ]
+        for rank in ranks
+    ]

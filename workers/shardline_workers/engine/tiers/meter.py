@@ -47,7 +47,7 @@ class RecomputeCost:
 
     def __init__(self, spec: ReplicaSpec, budget: PrefillBudget) -> None:
         weights, self._budget = spec.weights, budget
-        flops = NOMINAL_FLOPS[weights.device] * weights.tp * (spec.threads if weights.device == "cpu" else 1)
+        flops = NOMINAL_FLOPS[weights.device] * weights.ranks * (spec.threads if weights.device == "cpu" else 1)
         self._nominal = flops / (2 * Shard(weights.architecture).active_layer_weights)
         self._slack = SLACK_SECONDS[weights.device]
 

@@ -33,12 +33,12 @@ def head_pages(pool: int, pages: Tensor, heads: range) -> Pages:
 
 
 def pages_of(layers: Layers, backend: Backend, blocks: CacheBlocks) -> Iterator[Pages]:
-    """Yields the pieces of a model's caches, in the same order on every rank.
+    """Yields the pieces of a model's caches, in the same order on every rank of a stage.
 
     Of an MTP head's caches only the hidden states are among them. The head makes its own KV from those when it drafts.
     """
     shard, caches = layers.shard, iter(layers.caches)
-    for mixer in filter(None, (layer.mixer for layer in shard.architecture.layer_specs)):
+    for mixer in filter(None, (layer.mixer for layer in shard.layer_specs)):
         own = [next(caches) for _ in mixer.caches(shard.rank, shard.tp)]
         if isinstance(mixer, ConvolvedMixer):
             spans = [shard.span(axis) for axis in mixer.convolved.values()]
@@ -55,7 +55,7 @@ def pages_of(layers: Layers, backend: Backend, blocks: CacheBlocks) -> Iterator[
                 yield from (head_pages(pool, pages, spec.heads) for pages in backend.kv_pages(each.cache))
             elif isinstance(spec, PagedLatent):
                 yield head_pages(MAIN, _tensor(each).view(blocks.full, 1, -1), range(1))
-    if shard.architecture.mtp_layers:
+    if shard.mtp_layers:
         states, span = _tensor(next(caches)), shard.span(shard.architecture.mtp_columns)
         yield _columns(MAIN, states.view(blocks.full, BLOCK_TOKENS, states.shape[-1])[:, :, : len(span)], span)
 

@@ -92,6 +92,9 @@ class Attention(MixerSpec, frozen=True):
                 f"The config's per_layer_config gives layer {self.kv_source} and one that shares its KV other heads."
             )
 
+    def borrows_from(self, layer: int) -> int:
+        return layer if self.kv_source is None else self.kv_source
+
     def workspace_floats(self, rank: int, tp: int) -> int:
         return (8 if self.gated else 4) * len(self.query_axis.span(rank, tp))
 

@@ -88,6 +88,10 @@ class MixerSpec(Spec, frozen=True):
         """Counts a rank's arithmetic for one token to attend to one position."""
         return 0
 
+    def borrows_from(self, layer: int) -> int:
+        """Given its own layer, names the earliest whose KV or picks it reads. No pipeline stage begins between."""
+        return layer
+
     @property
     def fused(self) -> dict[str, Fused]:
         """Describes the modules that a checkpoint may store fused, by their names in the layer."""

@@ -93,6 +93,9 @@ class LatentAttention(MixerSpec, frozen=True):
         elif self.picked and not earlier:
             raise SetupError("The config's indexer_types begins with 'shared'. The first layer has none to share.")
 
+    def borrows_from(self, layer: int) -> int:
+        return layer - 1 if self.picked and not self.indexer else layer
+
     def workspace_floats(self, rank: int, tp: int) -> int:
         head = 2 * self.kv_rank + self.key_dim + self.rotary_dim + self.value_dim
         floats = self.own_heads(rank, tp) * head + 3 * self.query_rank + self.kv_rank + self.rotary_dim
