@@ -14,7 +14,7 @@ import msgspec
 import psutil
 import requests
 
-from benchmarks.script import machine, model_flag, run_script, serve_args_flag
+from benchmarks.script import log, machine, model_flag, run_script, serve_args_flag
 from benchmarks.servers import start_shardline
 from shardline.bench.report.table import Table, number
 from shardline.client import Client
@@ -141,6 +141,7 @@ def split(model: str, serve_args: list[str], tokens: int, streams: int, layouts:
         gaps, wait = [each.gaps(long.sent, long.arrivals[0]) for each in running], long.arrivals[0] - long.sent
         cells = [1e3 * max(map(max, gaps)), 1e3 * max(map(statistics.median, gaps)), sum(map(len, gaps)) / wait, wait]
         rows.append([layout, *map(number, cells), "identical" if answers[-1] == answers[0] else "DIFFERENT"])
+        log.info(", ".join(rows[-1]))
     title = f"{model} on {machine()}: {streams} streams, while a prompt of {tokens:,} tokens is read"
     columns = ["", "longest gap ms", "slowest stream's median ms", "their tokens/s", "its first token s", "answers"]
     Table(title, columns, rows).print()
