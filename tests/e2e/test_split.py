@@ -1,6 +1,7 @@
-"""A real server with a prefill replica. Whatever happens to either side, an answer has the bits of an unsplit one."""
+"""KV that moves between a real server's replicas, one of which only prefills. It never changes a bit of an answer."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
 
 import pytest
 import requests
@@ -53,12 +54,44 @@ def fetched(server, name="r0"):
     return replica(server, name)["kv_tiers"].get("peer", {}).get("read_tokens", 0)
 
 
+def stream_on(server, name, seeds, choices=1):
+    """A prompt too short to be split, and an endless stream of it that has begun on that replica."""
+    while True:
+        options = {"max_tokens": 10_000, "n": choices, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+        own, create = prompt(next(seeds), 250), server.client.completions.with_raw_response.create
+        reply = create(model=server.model, prompt=own, stream=True, **options)
+        if reply.headers["X-Shardline-Replica"] == name:
+            return own, reply.parse()
+        reply.parse().close()
+
+
+def test_kv_follows_a_request_that_leaves_a_busy_replica_and_a_stream_that_is_handed_over(server, unsplit):
+    server.admin.scale(2)
+    own, crowd = stream_on(server, "r0", seeds := count(100), choices=24)
+    with crowd:
+        next(crowd)
+        before = fetched(server, "r1")
+        assert ask(server, own) == (expected(unsplit, own), 240)
+        wait_until(lambda: fetched(server, "r1") >= before + 240)
+
+    own, stream = stream_on(server, "r1", seeds)
+    with stream:
+        chunks, before = [next(stream)], fetched(server)
+        server.admin.scale(1)
+        wait_until(lambda: fetched(server) >= before + 240)
+        chunks += islice(stream, 40)
+    logprobs = [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs]
+    assert logprobs == expected(unsplit, own, len(logprobs))
+    assert server.status()["handovers"]
+
+
 def test_a_long_prompt_is_read_elsewhere_and_a_short_one_is_not(server, unsplit):
     assert [(each["id"], each["role"]) for each in server.status()["replicas"]] == [("r0", "decode"), ("p0", "prefill")]
+    before = fetched(server)
     for own in prompt(1), prompt(2, 100):
         assert ask(server, own) == (expected(unsplit, own), 0)
     assert ask(server, prompt(1)) == (expected(unsplit, prompt(1)), 992)
-    wait_until(lambda: fetched(server) == 992)
+    wait_until(lambda: fetched(server) == before + 992)
     assert 'shardline_split_prompts_total{replica="p0"} 1.0' in requests.get(f"{server.url}/metrics").text
 
 
