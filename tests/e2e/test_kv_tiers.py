@@ -57,16 +57,22 @@ def store_metric(server, name, **labels):
 
 
 @pytest.fixture(scope="module")
-def expected(long_model):
+def served(long_model):
+    """A tiny model, or the one that SHARDLINE_TEST_MODEL names."""
+    return os.environ.get("SHARDLINE_TEST_MODEL", long_model)
+
+
+@pytest.fixture(scope="module")
+def expected(served):
     """Each prompt's answer from a model that has no store."""
-    with LLM(long_model, kv_cache_tokens=512, max_model_len=512) as llm:
+    with LLM(served, kv_cache_tokens=512, max_model_len=512) as llm:
         return [generate(llm, seed)[0] for seed in range(8)]
 
 
-def test_a_kill_while_writing_and_flipped_bits_change_no_answer(long_model, expected, tmp_path):
+def test_a_kill_while_writing_and_flipped_bits_change_no_answer(served, expected, tmp_path):
     write_new_key(key_file := tmp_path / "kv.key")
     flags = [*FLAGS, "--kv-store", tmp_path, "--kv-key-file", key_file]
-    with Server(long_model, *flags) as server, ThreadPoolExecutor(6) as pool:
+    with Server(served, *flags) as server, ThreadPoolExecutor(6) as pool:
         assert ask(server, 0) == (expected[0], 0)
         wait_until(lambda: len(blocks_in(tmp_path)) == BLOCKS)
         first, family = blocks_in(tmp_path), server.ranks() + server.family()
@@ -81,7 +87,7 @@ def test_a_kill_while_writing_and_flipped_bits_change_no_answer(long_model, expe
     cut = min(blocks_in(tmp_path) - first)
     os.truncate(cut, cut.stat().st_size // 2)  # as a power failure would leave it
 
-    with Server(long_model, *flags) as server:
+    with Server(served, *flags) as server:
         assert ask(server, 0) == (expected[0], TOKENS)
         wait_until(lambda: store_metric(server, "read_tokens_total") == TOKENS)
         assert ask(server, 0, cache_salt="another tenant") == (expected[0], 0)
@@ -94,8 +100,13 @@ def test_a_kill_while_writing_and_flipped_bits_change_no_answer(long_model, expe
         assert ask(server, 0) == (expected[0], 0)
         wait_until(lambda: store_metric(server, "faults_total", kind="damaged") > before)
         wait_until(lambda: first <= blocks_in(tmp_path) and all(file.read_bytes() != damaged[file] for file in first))
-        assert [ask(server, seed)[0] for seed in (1, 2)] == expected[1:3]
-        assert ask(server, 0) == (expected[0], TOKENS)
+
+        def is_healed():  # on a busy machine a tiny model may rightly find it quicker to recompute, for a while
+            answers = [ask(server, seed) for seed in (1, 2, 0)]
+            assert [answer for answer, _ in answers] == [expected[seed] for seed in (1, 2, 0)]
+            return answers[-1][1] == TOKENS
+
+        wait_until(is_healed)
 
         [lost], waiting = server.ranks(), [each for each in server.family() if "ray::RankActor" in command_of(each.pid)]
         lost.kill()
@@ -109,10 +120,10 @@ def test_a_kill_while_writing_and_flipped_bits_change_no_answer(long_model, expe
         assert key_file.read_text().strip() not in server.log
 
 
-def test_a_full_disk_changes_no_answer_and_a_model_with_no_replica_is_flushed(long_model, expected, tmp_path):
-    with small_disk(tmp_path / "disk", 8 << 20) as disk:
+def test_a_full_disk_changes_no_answer_and_a_model_with_no_replica_is_flushed(served, expected, tmp_path):
+    with small_disk(tmp_path / "disk", 32 << 20) as disk:
         filler = fill(disk)
-        with Server(long_model, *FLAGS, "--kv-store", disk, "--replicas", "0:1") as server:
+        with Server(served, *FLAGS, "--kv-store", disk, "--replicas", "0:1") as server:
             assert [ask(server, seed) for seed in (0, 1, 2, 0)] == [(expected[seed], 0) for seed in (0, 1, 2, 0)]
             wait_until(lambda: store_metric(server, "faults_total", kind="full"))
             filler.unlink()
@@ -123,19 +134,19 @@ def test_a_full_disk_changes_no_answer_and_a_model_with_no_replica_is_flushed(lo
             assert not blocks_in(disk)
 
 
-def test_an_llm_at_tp_2_finds_its_blocks_on_s3(long_model, monkeypatch):
+def test_an_llm_at_tp_2_finds_its_blocks_on_s3(served, monkeypatch):
     s3, prefix = use_s3(monkeypatch), f"kv-{secrets.token_hex(4)}"
     settings = {"tp": 2, "kv_cache_tokens": 512, "max_model_len": 512, "kv_store": f"{s3.uri}/{prefix}"}
-    with LLM(long_model, **settings) as llm:
+    with LLM(served, **settings) as llm:
         answer, cached = generate(llm, 0)
         wait_until(lambda: len(s3.keys(prefix)) == BLOCKS)
-    with LLM(long_model, **settings) as llm:
+    with LLM(served, **settings) as llm:
         assert (cached, generate(llm, 0)) == (0, (answer, TOKENS))
 
 
-def test_an_llm_that_closes_at_once_keeps_its_blocks_but_not_for_other_weights(long_model, expected, tmp_path):
+def test_an_llm_that_closes_at_once_keeps_its_blocks_but_not_for_other_weights(served, expected, tmp_path):
     settings = {"kv_cache_tokens": 512, "max_model_len": 512, "kv_store": tmp_path}
     for changes, cached in [({}, 0), ({"quantize": "int8"}, 0), ({"kv_dtype": "int8"}, 0), ({}, TOKENS)]:
-        with LLM(long_model, **settings, **changes) as llm:
+        with LLM(served, **settings, **changes) as llm:
             answer = generate(llm, 0)
         assert (answer[0] == expected[0], answer[1]) == (not changes, cached)

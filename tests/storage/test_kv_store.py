@@ -89,8 +89,8 @@ def test_blocks_are_shared_and_outlive_their_process(place, open_store, key):
     assert restarted.holds(SPACE, keys[3]) and not restarted.holds(SPACE, KEYS[50])
     assert hits(restarted, keys) == keys
     stats = restarted.stats()
-    assert (stats.blocks, stats.read_blocks, stats.read_bytes, stats.faults) == (21, 21, 21 * SIZE, NO_FAULTS)
-    assert all(put(restarted, keys)) and restarted.stats().written_blocks == 0
+    assert (stats.blocks, stats.faults) == (21, NO_FAULTS)
+    assert all(put(restarted, keys)) and restarted.stats().written_bytes == 0
     assert restarted.put(SPACE, b"empty", b"") and list(other.get(SPACE, [b"empty"])) == [b""]
     restarted.clear()
     assert restarted.held(SPACE) == hits(other, keys) == open_store(spec).held(SPACE) == []
@@ -150,7 +150,6 @@ def test_the_least_recently_used_go_first_across_restarts_and_a_prefix_goes_from
     assert store.held(SPACE) == first + second
     put(store, KEYS[8:11])
     assert hits(store, KEYS[:11]) == [*first, second[0], *KEYS[8:11]]
-    assert store.stats().evicted_blocks == 3
 
 
 def test_s3_evicts_and_remembers_a_use(monkeypatch, open_store):

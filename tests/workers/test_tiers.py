@@ -267,6 +267,32 @@ def test_a_peer_that_is_gone_silent_or_has_another_secret_costs_only_a_recomputa
         assert_all_free(replica)
 
 
+def test_a_store_that_hangs_or_is_lost_holds_up_no_other_request_and_is_counted(model, tmp_path, monkeypatch):
+    with Tiered(model, store=tmp_path) as replica:
+        expected, third = replica.answer(PROMPT, **ASKED), replica.answer(other(2), **ASKED)
+        replica.restart()
+        go_on, read = threading.Event(), replica.backing.store._read
+        monkeypatch.setattr(replica.backing.store, "_read", lambda name: go_on.wait() and read(name))
+        try:
+            waiting = replica.submit(PROMPT, **ASKED)
+            beside = replica.submit(other(1), submitted={"request": 1}, **ASKED)
+            while not beside.finish:
+                replica.step()
+            assert not waiting.tokens
+            monkeypatch.setattr(transfer, "GRACE_SECONDS", 0)
+            replica.finish()
+        finally:
+            go_on.set()
+        assert (waiting, waiting.cached_tokens, replica.stats("store").faults) == (expected, 0, {"slow": 1})
+
+        replica.restart()
+        assert replica.backing.store.wait_listed(60)
+        (folder := tmp_path / "shardline-kv").rename(tmp_path / "moved")
+        assert replica.answer(other(2), **ASKED) == third
+        until(lambda: replica.stats("store").faults.get("unreachable") and folder.is_dir())
+        assert_all_free(replica)
+
+
 def test_a_tier_that_is_measured_to_be_slower_than_a_prefill_is_left_alone_for_a_while(model, tmp_path, monkeypatch):
     with Tiered(model, store=tmp_path) as replica:
         replica.answer(PROMPT, max_tokens=1)

@@ -31,7 +31,7 @@ class Pace(NamedTuple):
     touch_seconds: float  # a file that this process has touched so recently is not touched again
 
 
-DISK_PACE, S3_PACE = Pace(1, 1 / 40, 0), Pace(5, 1 / 20, 60)  # S3 charges for each request
+DISK_PACE, S3_PACE = Pace(1, 1 / 40, 1), Pace(5, 1 / 20, 60)  # S3 charges for each request
 
 
 class BoundedFolder:
@@ -40,7 +40,6 @@ class BoundedFolder:
     def __init__(self, spec: KvStoreSpec, faults: Faults) -> None:
         self.index, self.lock = StoreIndex(), threading.Lock()  # the lock is never held during I/O
         self.listed = threading.Event()  # set once the first listing has ended, well or not
-        self.evicted = 0
         self._spec, self._faults, self._room = spec, faults, int(spec.limit * FILL)
         self._pace = DISK_PACE if spec.location.is_local else S3_PACE
         self._stop, self._wake = threading.Event(), threading.Event()
@@ -96,7 +95,8 @@ class BoundedFolder:
                     self.index.use(name, file.size, now)
                     if now > self._touched.get(name, 0) + self._pace.touch_seconds * 1e9:
                         self._to_touch[name] = now
-        self._wake.set()
+        if self._to_touch:
+            self._wake.set()
 
     def delete(self, names: Sequence[str]) -> None:
         with self.lock:
@@ -141,7 +141,6 @@ class BoundedFolder:
         with self.lock:
             names = self.index.pop_oldest(most_bytes, most_files)
         self.delete(names)
-        self.evicted += len(names)
 
     def _list(self) -> None:
         if self.files.make_private_folder():
@@ -177,6 +176,8 @@ class BoundedFolder:
             self._files.close()
 
     def _send_touches(self) -> None:
+        if not self._to_touch:
+            return
         with self.lock:
             touches, recent = dict(self._to_touch), time.time_ns() - self._pace.touch_seconds * 1e9
             self._touched = {name: now for name, now in (self._touched | touches).items() if now > recent}

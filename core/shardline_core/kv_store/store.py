@@ -27,12 +27,7 @@ class KvStoreStats(Struct, frozen=True):
 
     bytes: int
     blocks: int
-    read_blocks: int
-    read_bytes: int
-    read_seconds: float  # that callers have waited for them
-    written_blocks: int
     written_bytes: int
-    evicted_blocks: int
     faults: dict[str, int]
 
 
@@ -50,8 +45,7 @@ class KvStore:
         self._index, self._lock = self._folder.index, self._folder.lock
         self._readers = ThreadPoolExecutor(READERS, "kv-store")
         self._reads, self._writes = Backoff(), Backoff()
-        self._read_blocks = self._read_bytes = self._written_blocks = self._written_bytes = 0
-        self._read_seconds = 0.0
+        self._written_bytes = 0
         self._keys: dict[str, dict[str, bytes | None]] = {}  # what the names meant at the last `held` of a space
 
     def __enter__(self) -> Self:
@@ -117,7 +111,6 @@ class KvStore:
             return False
         self._writes.succeed()
         with self._lock:
-            self._written_blocks += 1
             self._written_bytes += len(view)
         return True
 
@@ -130,15 +123,7 @@ class KvStore:
 
     def get(self, space: str, keys: Sequence[bytes], timeout: float = TIMEOUT_SECONDS) -> Iterator[memoryview | None]:
         """Yields each block's data, or None if it is missing, damaged or late. It waits `timeout` seconds in all."""
-        started = time.monotonic()
-        for data in self._each(self._read, [self._format.name(space, key) for key in keys], timeout):
-            if data is not None:
-                with self._lock:
-                    self._read_blocks += 1
-                    self._read_bytes += len(data)
-                    self._read_seconds += time.monotonic() - started
-            yield data
-            started = time.monotonic()
+        return self._each(self._read, [self._format.name(space, key) for key in keys], timeout)
 
     def clear(self) -> None:
         """Removes every block, of any model, key or version. Raises SetupError if some may be left."""
@@ -149,17 +134,7 @@ class KvStore:
             raise SetupError(f"The KV store could not be cleared. {error}") from None
 
     def stats(self) -> KvStoreStats:
-        return KvStoreStats(
-            self._index.bytes,
-            len(self._index.files),
-            self._read_blocks,
-            self._read_bytes,
-            self._read_seconds,
-            self._written_blocks,
-            self._written_bytes,
-            self._folder.evicted,
-            dict(self._faults.counts),
-        )
+        return KvStoreStats(self._index.bytes, len(self._index.files), self._written_bytes, dict(self._faults.counts))
 
     def _each(self, task: Callable[[str], Result], names: Sequence[str], timeout: float) -> Iterator[Result | None]:
         """Yields the task's result for each name, running ahead on threads. After a fault, it yields only None."""

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from shardline_core.errors import SetupError
@@ -17,7 +18,7 @@ SPARE_BYTES = 1 << 30  # that a cache leaves free on its disk
 
 
 class DiskStore(WritableStore):
-    @property
+    @cached_property
     def folder(self) -> Path:
         return Path(self.location.base)
 
