@@ -29,6 +29,8 @@ LLAMA_70B = {
     "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+DEEPSEEK_V3 = {"model_type": "deepseek_v3", "quantization_config": FP8_BLOCKS}
 MIXTRAL = {"model_type": "mixtral", "torch_dtype": "bfloat16"}  # transformers' defaults are those of 8x7B
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8}
 SMALL |= {"num_key_value_heads": 2, "vocab_size": 1024, "max_position_embeddings": 1024, "torch_dtype": "float16"}
@@ -76,6 +78,43 @@ def test_every_rank_holds_and_reads_the_whole_latent_cache(plan):
         copied = 61 * 7168 * (1536 + 576) * (1 + 2 / 128) + 58 * 7168 * 256 * 2  # down projections and routers
         shared = (36.6e9 - 61 * 7168 * (1536 + 576) - 58 * 7168 * 256) * (1 + 2 / 128) + 61 * 512 * 128 * 256
         assert 4800e9 / row["single_tps"] == pytest.approx(copied + shared / row["tp"] + 4096 * 61 * 576 * 2, rel=0.01)
+
+
+def test_deepseek_v3_takes_a_stage_on_each_of_two_nodes(plan, tmp_path):
+    text = plan(DEEPSEEK_V3, "--gpu H100 --count 16")
+    assert "--tp 8 --pp 2 --ray-address auto Stage 1: layers 0 to 31 on 8 GPU(s)" in text
+    flags = serve.make_context("serve", text.partition("shardline serve ")[2].partition(" Stage")[0].split()).params
+    across, staged = (row for row in plan(DEEPSEEK_V3, "--gpu H100 --count 16 --json") if row["fits"])
+    assert [(row["tp"], row["pp"], row["gpus"]) for row in (across, staged)] == [(16, 1, 16), (8, 2, 16)]
+    assert staged["kv_bytes_per_token"] == 8 * 61 * 576 * 2 and staged["kv_tokens"] > 2 * across["kv_tokens"]
+
+    sizes = {"tp": flags["tp"], "pp": flags["pp"], "kv_cache_tokens": None}
+    served = make_spec(tmp_path, gpu=find_card("H100").idle, load_format="dummy", **sizes)
+    first, second = staged["stages"]
+    assert (served.kv_cache_tokens, served.weights.cuts) == (staged["kv_tokens"], (second["first_layer"],))
+    assert first["layers"] + second["layers"] == 61
+    assert first["rank_weight_bytes"] == pytest.approx(second["rank_weight_bytes"], rel=0.02)
+    assert "The fewest GPUs that would: 16 for fp8-checkpoint (TP 8, PP 2)" in plan(DEEPSEEK_V3, "--gpu H100 --count 8")
+
+
+def test_a_pipeline_serves_one_user_no_faster_than_one_stage_and_many_as_replicas_would(plan):
+    flags = "--gpu H200 --count 4 --tp 2 --quantize none --json"
+    [whole] = plan(LLAMA_70B, f"{flags} --max-running 8")
+    [staged] = plan(LLAMA_70B, f"{flags} --max-running 16 --pp 2")
+    assert [(row["replicas"], row["users"]) for row in (whole, staged)] == [(2, 16), (1, 16)]
+    assert staged["single_tps"] == pytest.approx(whole["single_tps"], rel=0.001)
+    assert 0.97 * whole["total_tps"] < staged["total_tps"] <= whole["total_tps"]
+
+
+def test_stages_are_proposed_only_between_nodes_and_while_they_hold_more_users(plan):
+    def depths(flags):
+        return [(row["tp"], row["pp"]) for row in plan(LLAMA_70B, f"{flags} --quantize none --json") if row["pp"] > 1]
+
+    assert depths("--gpu H100 --count 8") == depths("--gpu H100 --count 64") == []
+    assert depths("--gpu H100 --count 64 --gpus-per-node 2") == [(2, 2), (2, 3)]  # --max-running limits the last
+    assert depths("--gpu H100 --count 64 --gpus-per-node 2 --max-running 1024")[2] == (2, 4)
+    assert depths("--gpu T4 --count 4 --gpus-per-node 2") == [(2, 2)]  # which shows that it does not fit
+    assert depths("--gpu H100 --users 20 --gpus-per-node 1") == [(1, 3)]
 
 
 def test_an_indexer_adds_its_keys_and_shortens_what_is_read(plan):
@@ -263,6 +302,8 @@ def test_a_gpu_is_known_by_its_other_names(name, card):
         ("--gpu T4 --count 2 --users 5", "not both"),
         ("--gpu T4 --users 5 --input-len 100", "both --input-len and --output-len"),
         ("--gpu T4 --tp 4", "Use --count 4"),
+        ("--gpu T4 --count 4 --tp 4 --pp 1,2", "--tp 4 with --pp 2 needs 8 GPUs"),
+        ("--gpu T4 --gpus-per-node 4 --pp 3", "--pp 3 needs 3 GPUs"),
         ("--gpu T4 --context 200000", "limit of 131072"),
         ("--gpu T4 --quantize auto", "Plan for those two"),
         ("--gpu V100 --dtype bfloat16", "Use --dtype float16"),

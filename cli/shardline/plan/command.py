@@ -25,16 +25,19 @@ SERVE_FLAGS = {
 @click.argument("model")
 @flags_of(PlanSettings)
 @click.option("--tp", "--tensor-parallel-size", "tp", type=counts(1, 64), help="Only these TP sizes.")
+@click.option("--pp", "--pipeline-parallel-size", "pp", type=counts(1, 64), help="Only these numbers of stages.")
 @click.option("--quantize", type=CommaList(click.STRING, "scheme,..."), help="Only these schemes.")
-def plan(model: str, tp: tuple[int, ...] | None, quantize: tuple[str, ...] | None, **flags: Any) -> None:
-    """Say whether and how MODEL would serve. With --gpu, estimate which TP sizes and schemes fit, and their users.
+def plan(
+    model: str, tp: tuple[int, ...] | None, pp: tuple[int, ...] | None, quantize: tuple[str, ...] | None, **flags: Any
+) -> None:
+    """Say whether and how MODEL would serve. With --gpu, estimate which TP, PP and schemes fit, and their users.
 
     MODEL is a hub id, a folder or a config.json. No weights are read, and no GPU is needed.
     """
     from shardline.plan.run import run_plan
 
     serving = ModelSettings(model=model, **{name: flags.pop(name) for name in SERVE_FLAGS})
-    run_plan(serving, PlanSettings(**flags), tp or (), quantize or ())
+    run_plan(serving, PlanSettings(**flags), tp or (), pp or (), quantize or ())
 
 
 plan.params += [flag for flag in bench.params if flag.name in SERVE_FLAGS]

@@ -17,7 +17,6 @@ from shardline_workers.models.sharding import Shard
 PASSED_ON = ("revision", "model_impl", "dtype", "kv_dtype", "max_running", "step_tokens", "gpu_memory_utilization")
 TURING = (7, 5)
 NEWEST_COMPILED = (9, 0)
-NODE_GPUS = 8
 
 
 def table(model: str, estimator: Estimator, layouts: Sequence[Layout], count: int, users: int | None) -> Table:
@@ -35,13 +34,16 @@ def table(model: str, estimator: Estimator, layouts: Sequence[Layout], count: in
         + f", with {spec.weights.kv_dtype} KV"
         * (spec.weights.kv_dtype != "auto")
     )
-    headers = ["scheme", "TP", "weights\nGiB", "largest\nshard GiB", "fits", "replicas", "GPUs", "KV tokens\na replica"]
-    headers += [f"users at\n{estimator.context:,}", "limited by", "tok/s\nalone", "tok/s\nper user", "total\ntok/s"]
-    return Table(title, headers, list(map(_row, layouts)))
+    staged = any(layout.pp > 1 for layout in layouts)
+    headers = ["scheme", "TP", *["PP"] * staged, "weights\nGiB", "largest\nshard GiB", "fits", "replicas", "GPUs"]
+    headers += ["KV tokens\na replica", f"users at\n{estimator.context:,}", "limited by"]
+    headers += ["tok/s\nalone", "tok/s\nper user", "total\ntok/s"]
+    return Table(title, headers, [_row(layout, staged) for layout in layouts])
 
 
-def _row(layout: Layout) -> list[str]:
-    cells = [layout.scheme, str(layout.tp), number(layout.weight_bytes / GIB), number(layout.rank_weight_bytes / GIB)]
+def _row(layout: Layout, staged: bool) -> list[str]:
+    cells = [layout.scheme, str(layout.tp), *[str(layout.pp)] * staged]
+    cells += [number(layout.weight_bytes / GIB), number(layout.rank_weight_bytes / GIB)]
     if not layout.fits:
         return [*cells, "no"]
     counts = (f"{each:,}" for each in (layout.replicas, layout.gpus, layout.kv_tokens, layout.users))
@@ -49,9 +51,19 @@ def _row(layout: Layout) -> list[str]:
     return [*cells, "yes", *counts, layout.limited_by or "", *speeds]
 
 
-def serve_command(settings: ModelSettings, layout: Layout, quantize: bool, max_model_len: int | None) -> str:
+def describe_stages(layout: Layout) -> str:
+    return "\n".join(
+        f"Stage {index}: layers {stage.first_layer} to {stage.first_layer + stage.layers - 1} on {layout.tp} GPU(s), "
+        f"with {number(stage.rank_weight_bytes / GIB)} GiB of weights on each"
+        for index, stage in enumerate(layout.stages, 1)
+    )
+
+
+def serve_command(
+    settings: ModelSettings, layout: Layout, quantize: bool, max_model_len: int | None, node_gpus: int
+) -> str:
     model = "MODEL" if settings.model_config else settings.public_model
-    flags: dict[str, object] = {"tp": layout.tp, "replicas": layout.replicas}
+    flags: dict[str, object] = {"tp": layout.tp, "pp": layout.pp, "replicas": layout.replicas}
     flags = {name: value for name, value in flags.items() if value != 1}
     flags |= {
         "quantize": layout.scheme if quantize and layout.scheme != "none" else None,
@@ -60,6 +72,7 @@ def serve_command(settings: ModelSettings, layout: Layout, quantize: bool, max_m
     usual = ModelSettings()
     flags |= {name: value for name in PASSED_ON if (value := getattr(settings, name)) != getattr(usual, name)}
     flags["hf_overrides"] = settings.hf_overrides and json.dumps(settings.hf_overrides)
+    flags["ray_address"] = layout.gpus > node_gpus and "auto"
     words = (word for name, value in flags.items() if value for word in ("--" + name.replace("_", "-"), str(value)))
     return shlex.join(["shardline", "serve", model, *words])
 
@@ -72,8 +85,9 @@ def notes(estimator: Estimator, layouts: Sequence[Layout]) -> Iterator[str]:
     )
     if tight := [each for each in layouts if not each.fits and each.rank_weight_bytes < estimator.room.usable_bytes]:
         first = tight[0]
+        stages = f" and PP {first.pp}" * (first.pp > 1)
         yield (
-            f"The weights of {first.scheme} at TP {first.tp} fit, but not with the KV cache and "
+            f"The weights of {first.scheme} at TP {first.tp}{stages} fit, but not with the KV cache and "
             f"{first.rank_workspace_bytes / GIB:.1f} GiB of workspace on each GPU. A lower --step-tokens or "
             "--max-running needs less workspace, and a higher --gpu-memory-utilization gives more room."
         )
@@ -94,7 +108,10 @@ def notes(estimator: Estimator, layouts: Sequence[Layout]) -> Iterator[str]:
             )
     caches = Shard(spec.weights.architecture).caches
     if any(isinstance(cache, PagedLatent) for cache in caches) and any(layout.tp > 1 for layout in fitting):
-        yield "Every rank holds the whole of latent attention's cache, so TP does not divide it as it does the weights."
+        yield (
+            "Every rank holds the whole of latent attention's cache for its layers, so TP does not divide it as it "
+            "does the weights. PP does."
+        )
     if fitting and (state := fitting[0].state_bytes_per_sequence):
         yield (
             f"Each user, and each cached snapshot, also takes {number(state / MIB)} MiB of recurrent state. That has "
@@ -106,5 +123,8 @@ def notes(estimator: Estimator, layouts: Sequence[Layout]) -> Iterator[str]:
         yield "The CUDA kernels have not been compiled for so new a GPU."
     if any(layout.limited_by == "--max-running" for layout in fitting):
         yield f"A replica runs {spec.max_running} users at once, and its KV cache would hold more. See --max-running."
-    if any(layout.tp > NODE_GPUS for layout in fitting):
-        yield f"A TP size above {NODE_GPUS} usually spans nodes, which is much slower."
+    if any(layout.tp > estimator.node_gpus for layout in fitting):
+        yield (
+            f"A TP size above {estimator.node_gpus} (--gpus-per-node) spans nodes, and is much slower than its speeds "
+            "say: every layer then waits for the network twice. A pipeline does so once for each stage."
+        )

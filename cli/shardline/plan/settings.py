@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from shardline_core.settings import Positive, about
+from shardline_core.settings import Count, Positive, about
 
 Figure = Annotated[float, Meta(ge=0.01, le=1e6)]
 
@@ -12,6 +12,9 @@ Figure = Annotated[float, Meta(ge=0.01, le=1e6)]
 class PlanSettings(Struct, frozen=True, kw_only=True):
     gpu: Annotated[str | None, about("A GPU's name, such as V100-32GB, A100-80GB, L40S or H100.")] = None
     count: Annotated[Positive | None, about("How many of them there are.", default="1")] = None
+    gpus_per_node: Annotated[
+        Count, about("How many of them one node has. Pipeline stages are proposed between nodes.")
+    ] = 8
     users: Annotated[Positive | None, about("In place of --count: find the GPUs for this many at once.")] = None
     context: Annotated[
         Positive | None, about("Each user's tokens.", alias="--max-model-len", default="4096, or the model's limit")

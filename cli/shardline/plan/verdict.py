@@ -48,4 +48,4 @@ def show_verdict(name: str, model: Model, as_json: bool) -> None:
         print(f"Its recurrent layers keep {number(state / MIB)} MiB for each sequence, and for each cached snapshot.")
     if weights.tower_bytes:
         print(f"Its vision tower is {number(weights.tower_bytes / GIB)} GiB of those weights, and is never quantized.")
-    print("With --gpu NAME, `shardline plan` estimates which TP sizes fit, and how many users they hold.")
+    print("With --gpu NAME, `shardline plan` estimates which TP and PP sizes fit, and how many users they hold.")
