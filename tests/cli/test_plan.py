@@ -111,8 +111,9 @@ def test_stages_are_proposed_only_between_nodes_and_while_they_hold_more_users(p
         return [(row["tp"], row["pp"]) for row in plan(LLAMA_70B, f"{flags} --quantize none --json") if row["pp"] > 1]
 
     assert depths("--gpu H100 --count 8") == depths("--gpu H100 --count 64") == []
-    assert depths("--gpu H100 --count 64 --gpus-per-node 2") == [(2, 2), (2, 3)]  # --max-running limits the last
-    assert depths("--gpu H100 --count 64 --gpus-per-node 2 --max-running 1024")[2] == (2, 4)
+    assert depths("--gpu H100 --count 64 --gpus-per-node 2") == [(2, 2), (2, 3)]
+    two, three, four = plan(LLAMA_70B, "--gpu H100 --count 24 --tp 2 --pp 2,3,4 --quantize none --json")
+    assert three["users"] / two["users"] > 1.1 > four["users"] / three["users"]
     assert depths("--gpu T4 --count 4 --gpus-per-node 2") == [(2, 2)]  # which shows that it does not fit
     assert depths("--gpu H100 --users 20 --gpus-per-node 1") == [(1, 3)]
 
