@@ -4,13 +4,17 @@ It needs root and iproute2. The router, the client and the cable's own process r
 """
 
 import asyncio
+import contextlib
 import os
 import statistics
 import time
 from collections import defaultdict
+from pathlib import Path
 from random import Random
 
 import click
+import psutil
+from huggingface_hub import hf_hub_download
 
 import namespaces
 from serving import Server
@@ -42,9 +46,10 @@ def play(server, users, tokens, seed):
 
 def pin_ranks(server, network):
     cores = dict(zip(map(network.address, "ab"), sorted(os.sched_getaffinity(0)), strict=False))
-    for rank, process in zip(server.status()["replicas"][0]["ranks"], server.ranks(), strict=True):
-        for thread in process.threads():
-            os.sched_setaffinity(thread.id, {cores[rank["node"]]})
+    for rank in server.status()["replicas"][0]["ranks"]:
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):  # the last layout's may just have ended
+            for thread in psutil.Process(rank["pid"]).threads():
+                os.sched_setaffinity(thread.id, {cores[rank["node"]]})
 
 
 @click.command(help=__doc__)
@@ -55,20 +60,20 @@ def pin_ranks(server, network):
 def measure(model, quantize, delay_ms, rounds):
     flags = ["--ray-address", namespaces.HEAD, "--pp", 2, "--threads", 1, "--quantize", quantize, "--speculate", "off"]
     alone, together = defaultdict(list), defaultdict(list)
+    folder = model if Path(model).is_dir() else Path(hf_hub_download(model, "model.safetensors")).parent
     with namespaces.Network() as network:
         network.join("a")
         network.join("b", delay=delay_ms / 1000)
-        with Server(model, *flags, "--kv-cache-tokens", 8192, env=network.env) as server:
+        with Server(folder, *flags, "--kv-cache-tokens", 8192, env=network.env) as server:
             for seed in range(rounds):
                 for name, (tp, pp) in LAYOUTS.items():
-                    if tp == 1 or seed == rounds - 1:  # TP 2 is slow, and steady
-                        server.admin.reshard(tp, pp=pp)
-                        pin_ranks(server, network)
-                        play(server, 1, 4, -1)
-                        alone[name].append(play(server, 1, 16 if tp > 1 else 64, seed)[0])
-                        together[name].append(play(server, USERS, 16 if tp > 1 else ANSWER_TOKENS, 100 + seed)[1])
-                        click.echo(f"{name}: {alone[name][-1]:.1f} and {together[name][-1]:.1f} tokens/s", err=True)
-    rows = [[name, *(number(statistics.median(each[name])) for each in (alone, together))] for name in LAYOUTS]
+                    server.admin.reshard(tp, pp=pp)
+                    play(server, 1, 4, -1)
+                    pin_ranks(server, network)
+                    alone[name].append(play(server, 1, 16 if tp > 1 else 64, seed)[0])
+                    together[name].append(play(server, USERS, ANSWER_TOKENS, 100 + seed)[1] if tp == 1 else 0)
+                    click.echo(f"{name}: {alone[name][-1]:.1f} and {together[name][-1]:.1f} tokens/s", err=True)
+    rows = [[name, *(number(statistics.median(each[name]) or None) for each in (alone, together))] for name in LAYOUTS]
     Table(f"{model}, quantize {quantize}: tokens a second", ["layout", "one stream", f"{USERS} users"], rows).print()
 
 
