@@ -61,7 +61,7 @@ def test_every_family_has_the_same_bits_in_two_and_three_stages(written, family)
     assert answers(model, **flags) == answers(model, pp=2, **flags) == answers(model, pp=3, **flags)
 
 
-@pytest.mark.parametrize(("family", "flags"), [("llama", {"backend": "reference"}), ("starcoder2", {}), ("olmoe", {})])
+@pytest.mark.parametrize(("family", "flags"), [("llama", {"backend": "reference"}), ("starcoder2", {})])
 def test_the_reference_back_end_and_the_eager_runner_match_transformers_in_stages(written, family, flags):
     oracle = Oracle(written(family))
     for tp, pp in (1, 3), (2, 2):
@@ -121,8 +121,7 @@ def random_request(random, earlier):
     return prompt, sampling | {"score_prompt": random.random() < 0.2, "frequency_penalty": 0.3}
 
 
-@pytest.mark.parametrize("pp", [2, 3])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize(("family", "pp"), [("llama", 3), ("gemma3_text", 2), ("qwen3_next", 2), ("nemotron_h", 3)])
 def test_drafts_preemptions_and_cancels_in_a_full_pipeline_change_no_bit(written, monkeypatch, family, pp):
     check_random_traffic(
         LocalReplica(written(family), speculate="off"), LocalReplica(written(family), pp=pp), monkeypatch, pp

@@ -108,7 +108,7 @@ class BaseRunner(ABC):
         self.device = self._offloader.device.name if self._offloader else "cpu"
         self.backend = self._open_backend()
         gpu = self._offloader.device if self._offloader else None
-        self.links = StageLinks(self.shard, gpu) if weights.pp > 1 else None
+        self.links = StageLinks(self.shard, gpu, self._peers) if weights.pp > 1 else None
         self._tower: Tower | str = "its model takes no images"  # a clause says why there is none
         self._cache = replace(spec.start_cache, read_only=staged)  # a trainer may change the weights every minute
         self._encoders = WeakSet[ImageEncoder]()

@@ -12,6 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shardline_kernels.cuda.device import Arrays, Device
+from shardline_kernels.distributed.group import DistributedGroup
 from shardline_workers.engine.tiers.channel import Channel
 from shardline_workers.kv_cache.layout import Bytes
 from shardline_workers.models.sharding import Shard
@@ -31,8 +32,8 @@ class StageLinks:
     through pinned memory, and another thread sends them, so the next batch is queued meanwhile.
     """
 
-    def __init__(self, shard: Shard, device: Device | None) -> None:
-        self._is_first, self._device = shard.is_first, device
+    def __init__(self, shard: Shard, device: Device | None, peers: DistributedGroup | None) -> None:
+        self._is_first, self._device, self._peers = shard.is_first, device, peers
         self._earlier: Channel | None = None
         self._later: Channel | None = None
         self._arrivals: SimpleQueue[tuple[Header, Bytes] | None] = SimpleQueue()  # None follows the last
@@ -101,6 +102,8 @@ class StageLinks:
     def _send_downloaded(self, wait: Callable[[], Arrays], began: float) -> None:
         try:
             [data] = wait()
+            if self._peers:
+                self._peers.check()  # or a broken group's garbage would be sampled
             self._send(Header(time.perf_counter() - began), data)
         except Exception:  # the next stage then fails, and the replica with it
             self.close()

@@ -56,13 +56,14 @@ class BatchLog:
         return self._replica.pooler()
 
     def feed(self, batch: Batch) -> None:
+        self.batches.append(batch)
         self._replica.feed(batch)
 
     def await_stages(self) -> float:
         return self._replica.await_stages()
 
     def forward(self, batch: Batch) -> Tensor:
-        self.batches += [] if batch.draft else [batch]
+        self.batches += [] if batch.draft or self._replica.spec.weights.pp > 1 else [batch]
         return self._replica.forward(batch)
 
 
