@@ -34,6 +34,7 @@ def refusal(line):
         ("m -O3 -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 -pp 1", {}),
         ("m --no-enforce-eager --no-async-scheduling --no-skip-tokenizer-init --max-num-batched-tokens 131072", {}),
         ("m --max-num-batched-tokens 128K", {}),
+        ("m -tp 8 -pp 2", {"tp": 8, "pp": 2}),
         ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", {"kv_dtype": "fp8"}),
         ("m --kv_cache_dtype=FP8_E5M2", {"kv_dtype": "fp8"}),
         ("m --kv-cache-dtype bfloat16 --kv-offloading-size 8 --kv-offloading-backend native", {"kv_host_gb": 8}),
@@ -65,10 +66,10 @@ def test_flags_that_ask_for_what_always_happens_get_one_notice():
 
 def test_all_that_cannot_be_served_is_reported_at_once_and_without_keys():
     lines = refusal(
-        "m -pp 2 --kv-transfer-config {} --hf-token secret --uds /a --no-enable-prefix-caching "
+        "m --cpu-offload-gb 2 --kv-transfer-config {} --hf-token secret --uds /a --no-enable-prefix-caching "
         "--api-key secret secret2 --max-model-length 4 --api-kye secret --dtype int3"
     )
-    starts = ["-pp 2 is not", "--kv-transfer-config is not", "--hf-token is not", "No such option: --uds."]
+    starts = ["--cpu-offload-gb 2 is not", "--kv-transfer-config is not", "--hf-token is not", "No such option: --uds."]
     starts += ["--no-enable-prefix-caching is not", "No such option: --max-model-length.", "No such option: --api-kye."]
     starts += ["--api-key takes one key", "Invalid value for '--dtype'"]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
@@ -93,8 +94,8 @@ def test_a_config_file_works_as_it_is(tmp_path):
     assert settings == ServeSettings(model="m", tp=2, max_model_len=8192, served_model_name=("a", "b"))
     assert len(notices) == 4
     file.write_text("enable-prefix-caching: false\nspeculative-config: {method: ngram}\n")
-    assert [line.partition(" is not")[0] for line in refusal(f"-pp 2 --config {file}")] == [
-        "-pp 2",
+    assert [line.partition(" is not")[0] for line in refusal(f"--cpu-offload-gb 2 --config {file}")] == [
+        "--cpu-offload-gb 2",
         f"{file}, line 1: --no-enable-prefix-caching",
         f"{file}, line 2: --speculative-config",
     ]

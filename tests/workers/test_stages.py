@@ -102,10 +102,9 @@ def test_every_stage_has_a_batch_and_the_decodes_are_shared_evenly(written, monk
     assert set(fed[-30:]) == {(4, 2)}
     assert max(len(each.tokens) for each in found) - min(len(each.tokens) for each in found) <= 2
     replica.finish()
-    replica.restart(replace(replica.spec, step_tokens=16))
     fed.clear()
-    replica.answer(tokens(64, 1), max_tokens=1)
-    assert fed == [(16, 0), (16, 1), (16, 2), (16, 2)]
+    replica.answer(tokens(256, 1), max_tokens=1)  # it would fit one step
+    assert fed == [(64, 0), (64, 1), (64, 2), (64, 2)]
 
 
 def random_request(random, earlier):

@@ -13,7 +13,7 @@ class PrefillBudget:
     """
 
     def __init__(self, seconds: float, depth_cost: float, least_tokens: int = 16) -> None:
-        self._least_tokens = least_tokens
+        self.least_tokens = least_tokens
         self._seconds = seconds
         self._depth_cost = depth_cost
         self.rate = 0.0  # work per second
@@ -38,11 +38,11 @@ class PrefillBudget:
         """Returns how many tokens from `start` on fit in `work`, up to `most`. Some fit while any work is left."""
         if work <= 0:
             return 0
-        return min(most, max(self._least_tokens, int(min(most, work / self.work(start, most) * most))))
+        return min(most, max(self.least_tokens, int(min(most, work / self.work(start, most) * most))))
 
     def observe(self, tokens: int, work: float, seconds: float) -> None:
         """Updates the measured speed. It falls at once and rises gradually, and tiny steps are ignored."""
-        if tokens >= self._least_tokens:
+        if tokens >= self.least_tokens:
             rate = work / seconds
             self.rate = min(rate, (rate + self.rate) / 2) if self.rate else rate
 

@@ -22,6 +22,7 @@ from shardline_workers.vision.encoder import ImageEncoder
 JOB_CACHE_TOKENS = 16 << 10  # of blocks that only one background sequence has used, on a CPU
 # A job's own steps have only this share of the prefill budget, until it has been alone for that long.
 JOB_PREFILL_SHARE, ALONE_SECONDS = 0.25, 60
+LEAST_STAGE_CHUNK = 64  # tokens. Smaller chunks would lose more in each stage than the overlap gains
 
 
 class Chunk(NamedTuple):
@@ -215,6 +216,7 @@ class Scheduler:
             step.work = self.prefill_budget.allowance or 1
         self._throttle(step, streams)
         self._share_decodes(step)
+        self._share_prefill(step)
         self._take_turns(step, admitting)
         if self._shares.keys(True):
             self._add_background(step)
@@ -259,6 +261,18 @@ class Scheduler:
         share = -(-(len(ready) + len(self._in_stages(step.background))) // self._stages)
         others = [each for each in waited if each.background != step.background and self.holds(each)]
         step.decoding[kept:], self._left_over = ready[:share], dict(zip(others + ready[share:], count()))
+
+    def _share_prefill(self, step: StepPlan) -> None:
+        """Spreads a short backlog of prompts over two batches for each stage, so that the stages work on it at once."""
+        if self._stages == 1:
+            return
+        backlog, batches = 0, 2 * self._stages
+        for each in self._shares.sequences.values():
+            if (backlog := backlog + each.pending * each.is_prefilling) >= batches * step.tokens:
+                return
+        if backlog:
+            least = max(LEAST_STAGE_CHUNK, self.prefill_budget.least_tokens)
+            step.tokens = min(step.tokens, len(step.decoding) + max(-(-backlog // batches), least))
 
     def _take_turns(self, step: StepPlan, admitting: bool) -> None:
         """Admits waiting sequences and gives prompts their chunks, until the step is full."""
