@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # these import torch
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 POLL_SECONDS = (0.01, 0.25)  # at first, and at most
+BROKEN_POLLS = 3  # in a row, which a wait for an operation outlasts
 STREAM_BYTES = 4 << 20
 _RESUMED_ROUTES = ("/v1/chat/completions", "/v1/completions")
 
@@ -278,7 +279,7 @@ class Client:
 
     def wait(self, operation_id: str, on_progress: Callable[[Operation], None] = lambda _: None) -> Operation:
         pause, longest = POLL_SECONDS
-        while (operation := self.operation(operation_id)).state == "running":
+        while (operation := self._poll(operation_id)).state == "running":
             on_progress(operation)
             time.sleep(pause := min(pause * 1.3, longest))
         if operation.state == "failed":
@@ -314,6 +315,13 @@ class Client:
                 if (pause := progress.pause(isinstance(error, _Interrupted), _is_passing(error))) is None:
                     raise
             time.sleep(pause)
+
+    def _poll(self, operation_id: str) -> Operation:
+        """Asks again if the connection breaks, since an operation outlives a router and any other knows of it."""
+        for _ in range(BROKEN_POLLS):
+            with contextlib.suppress(_Interrupted):
+                return self.operation(operation_id)
+        return self.operation(operation_id)
 
     def _start(self, route: str, wait: bool, verb: str = "POST", /, **body: object) -> Operation:
         """Sends a command to /admin/ROUTE, which the router's `AdminRoutes` handles."""

@@ -4,17 +4,20 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import aiohttp
 import openai
 import pytest
 
-from rig import OPTIONS, answer, ask, open_stream, serving, status
+from rig import DONE, OPTIONS, answer, ask, open_stream, serving, status
+from shardline import Client
 from shardline_cluster.control import followers
 from shardline_cluster.control.followers import Follower
 from shardline_cluster.control.publisher import Demand, RouterReport
 from shardline_core import wire
 from shardline_core.messages import Cancel, Output
+from shardline_router.connections import Connection
 from shardline_router.fleet.dispatch import TRIAL_TOKENS
 from shardline_router.fleet.shares import QueuePlaces
 from shardline_router.protocols.forwarding import CoordinatorPort
@@ -138,6 +141,24 @@ def test_a_router_on_another_node_uses_the_coordinators_state_folder(several, tm
             await remote.client.files.list()
 
     several(scenario)
+
+
+def test_a_wait_for_an_operation_outlasts_the_router_that_it_was_asking(run):
+    async def scenario(rig):
+        client, ask_once, broken = Client(rig.url, admin_key=OPTIONS.admin_key), Connection.data_received, []
+
+        def die_once(connection, data):
+            if broken:
+                return ask_once(connection, data)
+            return broken.append(connection.transport.abort())
+
+        operation = await asyncio.to_thread(client.quantize, "int8", wait=False)
+        rig.controller.outcomes.put_nowait(DONE)
+        with patch.object(Connection, "data_received", die_once):
+            assert (await asyncio.to_thread(client.wait, operation.id)).state == "done"
+        assert broken
+
+    run(scenario)
 
 
 def test_the_hub_drops_a_peer_without_its_secret(several):

@@ -14,7 +14,7 @@ _ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[a-z0-9._-]+|\[[
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _HEADER_NAMES = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
 _PREFLIGHT_SECONDS = 600
-_EXPOSED = "Retry-After, X-Request-Id, X-Shardline-Replica, X-Shardline-Ignored"
+_EXPOSED = "Retry-After, X-Request-Id, X-Shardline-Replica, X-Shardline-Router, X-Shardline-Ignored"
 
 
 def parse_origins(text: str | None) -> tuple[str, ...]:
