@@ -135,6 +135,36 @@ def test_a_router_that_dies_or_hangs_is_replaced_and_the_other_loses_nothing(ser
     assert all(after[name] >= value for name, value in before.items() if "shardline" in name and "_total" in name)
 
 
+def test_a_job_runs_in_one_router_and_another_finishes_it_when_that_one_dies(server, both):
+    first, second = both
+    bodies = [{"prompt": f"Say {n}", "max_tokens": 4, "seed": n} for n in range(600)]
+    lines = [json.dumps({"custom_id": str(n), "body": body}) for n, body in enumerate(bodies)]
+    file = first.client.files.create(file="\n".join(lines).encode(), purpose="batch")
+
+    def paused_midway():
+        """Starts a job, and gives its id if the second router has taken it, as it nearly always does."""
+        job = second.client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+        taker = server.wait_for_log(rf"(router \d: )?Running the batch {job.id}")[1]
+        wait_until(lambda: first.client.batches.retrieve(job.id).request_counts.completed)
+        first.admin("pause?wait=true", "POST")
+        if taker == "router 2: " and first.status()["waiting_requests"]:
+            return job.id
+        first.admin("resume?wait=true", "POST")
+        wait_until(lambda: first.client.batches.retrieve(job.id).output_file_id)
+        return None
+
+    job = wait_until(paused_midway)
+    process_of(second).kill()
+    first.admin("resume?wait=true", "POST")
+    output = wait_until(lambda: first.client.batches.retrieve(job).output_file_id)
+    results = [json.loads(each) for each in first.client.files.content(output).text.splitlines()]
+    assert sorted(int(each["custom_id"]) for each in results) == list(range(len(bodies)))
+    for each in results[::100]:
+        expected = first.client.completions.create(model="", **bodies[int(each["custom_id"])])
+        assert each["response"]["body"]["choices"][0]["text"] == expected.choices[0].text
+    assert server.log.count(f"Running the batch {job}") == 2
+
+
 def test_a_router_that_is_told_to_end_finishes_its_requests_and_gives_new_ones_to_the_other(server, both):
     leaving = process_of(both[1])
     with Reader(OneRouter(server, 2), 0) as reader:
