@@ -25,7 +25,8 @@ args = parser.parse_args()
 ray.init(include_dashboard=False)
 questions = ray.data.read_json(args.questions, lines=True).repartition(target_num_rows_per_block=args.batch_size)
 chats = questions.map(lambda row: row | {"messages": [{"role": "user", "content": row["question"]}]})
-answers = chats.map_batches(
+# The copies may take every core, so the input is prepared before they start, and writing reserves none.
+answers = chats.materialize().map_batches(
     LLM,
     fn_constructor_args=[args.model],
     fn_constructor_kwargs={"threads": args.cpus, "tp": max(1, args.gpus)},  # any setting of `shardline serve`
@@ -35,4 +36,5 @@ answers = chats.map_batches(
     num_cpus=args.cpus,
     num_gpus=args.gpus,
 )
-answers.select_columns(["question", "generated_text", "finish_reason", "error"]).write_json(args.answers)
+answers = answers.select_columns(["question", "generated_text", "finish_reason", "error"], num_cpus=0)
+answers.write_json(args.answers, ray_remote_args={"num_cpus": 0})

@@ -59,7 +59,7 @@ def test_the_example_answers_every_row_on_two_actors(llm, model, tmp_path):
     with temporary_folder() as folder:
         env = os.environ | private_environment(Path(folder)) | {"RAY_ADDRESS": "local"}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        env |= {"RAY_OVERRIDE_RESOURCES": '{"CPU": 3}'}  # reading and writing need one beside the two actors'
+        env |= {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}  # the two actors take every core
         done = subprocess.run([sys.executable, EXAMPLE, *flags], env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     rows = [json.loads(each) for file in (tmp_path / "out").iterdir() for each in file.read_text().splitlines()]
