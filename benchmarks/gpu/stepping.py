@@ -87,6 +87,12 @@ class Stepper:
     def pooler(self) -> Pooler:
         return self._runner.pooler()
 
+    def feed(self, batch: Batch) -> None:
+        raise NotImplementedError("one rank has no earlier stage")
+
+    def await_stages(self) -> float:
+        raise NotImplementedError("one rank has no earlier stage")
+
     def forward(self, batch: Batch) -> Tensor:
         if self._pretended is not None:
             return self._pretended

@@ -73,13 +73,13 @@ class LatentAttention:
         return Rotation(self._rope, first, self._spec.rope.interleaved)
 
 
-def _key_weights(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+def _key_weights(spec: specs.LatentAttention, heads: int, kv_b: Tensor) -> Tensor:
     return stack_heads(_by_head(spec, heads, kv_b)[:, : spec.key_dim].mT)
 
 
-def _value_weights(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+def _value_weights(spec: specs.LatentAttention, heads: int, kv_b: Tensor) -> Tensor:
     return stack_heads(_by_head(spec, heads, kv_b)[:, spec.key_dim :])
 
 
-def _by_head(spec: specs, heads: int, kv_b: Tensor) -> Tensor:
+def _by_head(spec: specs.LatentAttention, heads: int, kv_b: Tensor) -> Tensor:
     return kv_b.reshape(heads, spec.key_dim + spec.value_dim, spec.kv_rank)
