@@ -147,7 +147,10 @@ def test_an_update_outlives_every_process_and_takes_every_other_change(server, t
     wait_until(lambda: not alive(holder))
     restarts_after(server.ranks()[0])
     server.admin.flush_cache()  # an operation ends only once its sources are held
-    restarts_after(server.controller())
+    (controller := server.controller()).kill()
+    wait_until(lambda: not alive(controller))
+    server.admin.flush_cache()
+    restarts_after(server.ranks()[0])
 
     server.admin.scale(2)
     assert server.admin.rpc("checksum").summary["checksum"]  # it fails if the replicas differ

@@ -5,7 +5,9 @@ import weakref
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
+import towers
 from replicas import LocalReplica, make_spec
 from shardline_core.errors import SetupError
 from tiered import Tiered, wait_for_every_copy
@@ -89,6 +91,22 @@ def test_no_tier_gives_a_block_of_other_weights(tmp_path, monkeypatch):
             update(replica, spec, trainer.step())
         with LocalReplica(trainer.save(tmp_path / "last")) as fresh:
             assert answer(replica) == answer(fresh)
+
+
+def test_a_vision_tower_is_updated_whole_or_not_at_all(tmp_path):
+    def seen(replica):
+        return replica.score(replica.prompt(3, towers.picture(40, 30), 3))
+
+    trainer = Trainer(model := towers.write_model(tmp_path / "first", "gemma4"), AutoModelForImageTextToText)
+    with towers.SeeingReplica(None, spec := make_spec(model)) as replica:
+        for _ in range(2):
+            update(replica, spec, tensors := dict(trainer.step()))  # its buffers are not among these
+            with towers.SeeingReplica(trainer.save(tmp_path / "last")) as fresh:
+                assert seen(replica) == (expected := seen(fresh)) != []
+        del tensors[next(name for name in tensors if "vision_tower" in name)]
+        with pytest.raises(SetupError, match="lacks the vision tower's tensor"):
+            update(replica, spec, tensors)
+        assert seen(replica) == expected
 
 
 def test_the_eager_runner_takes_updates(tmp_path):

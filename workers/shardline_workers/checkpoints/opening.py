@@ -38,7 +38,7 @@ WRAPPERS = re.compile(
 TRAINING_HEAD = re.compile(r"(v_head|value_head|score|classifier|medusa_head|mtp|model\.mtp_layers)\..*")
 
 # transformers holds these as buffers, or not at all, so they are not among a trainer's parameters.
-UNTRAINED = re.compile(r"mtp\..*|.*\.(e_score_correction_bias|layer_scalar)")
+UNTRAINED = re.compile(r"mtp\..*|.*\.(e_score_correction_bias|layer_scalar|(in|out)put_(min|max)|std_(bias|scale))")
 UPDATE = "The update"
 
 Stored = Folder | Gguf | Tensorized | Save | HubModel | Sent
@@ -161,11 +161,15 @@ def _keep_untrained(update: Checkpoint, layers: Layers, open_base: Callable[[], 
     """Completes an update with the loaded model's buffers, MTP head and vision tower, where it has none of its own."""
     missing = _expected(layers, Scheme("none"), ()).keys() - update.tensors.keys()
     kept = list(filter(UNTRAINED.fullmatch, missing))
-    lacks_tower = layers.shard.architecture.vision and not tower_tensors(update.unused)
-    if kept or lacks_tower:
+    vision, tower = layers.shard.architecture.vision, tower_tensors(update.unused)
+    lacks_buffers = vision and vision.kind == "gemma4" and not any(map(UNTRAINED.fullmatch, tower))
+    if kept or lacks_buffers or (vision and not tower):
         base = open_base()
         update.tensors |= {name: base.tensors[name] for name in kept}
-        update.unused = base.unused if lacks_tower else update.unused
+        loaded = tower_tensors(base.unused)
+        update.unused |= {
+            name: loaded[name] for name in loaded.keys() - tower if not tower or UNTRAINED.fullmatch(name)
+        }
 
 
 def _describe(plain: Expected, model: Architecture, stored: str) -> Described | None:

@@ -465,7 +465,9 @@ class Runner(BaseRunner):
         if (vision := self.spec.weights.architecture.vision) and self.rank == 0:
             try:
                 self._tower = Tower(vision, self.layers.tower, device)
-            except ValueError as error:  # it can still serve text
+            except ValueError as error:  # it can still serve text, but an update must not cost it its images
+                if self.layers.tower and isinstance(self.spec.weights.source, Sent):
+                    raise SetupError(f"The update cannot embed images: {error}.") from None
                 log.warning("The model will take no images: %s", error)
                 self._tower = str(error)
 
