@@ -10,6 +10,7 @@ import httpx
 import openai
 import psutil
 import pytest
+from safetensors.torch import load_file
 from tritonclient.grpc import InferenceServerClient
 
 from balancing import OneRouter
@@ -112,6 +113,20 @@ def test_a_pause_and_a_change_asked_of_one_router_hold_for_the_others_requests(s
         [retired] = first.status()["retired"]
         assert {version for version, *_ in reader.first(len(reader) + 20)[0]} == {retired["version"]}
     wait_until(lambda: not first.status()["retired"])
+
+
+def test_both_routers_requests_continue_under_a_trainers_update(server, both, long_model):
+    tensors = load_file(long_model / "model.safetensors")
+    with Reader(OneRouter(server, 1), 0) as one, Reader(OneRouter(server, 2), 1) as other:
+        for transport in "auto", "stream":
+            one.first(4), other.first(4)
+            server.admin.pause()
+            version = server.admin.update_weights(tensors, transport=transport, in_flight="continue").version
+            server.admin.resume()
+            for reader in one, other:
+                while reader.first(len(reader) + 1)[0][-1][0] != version:
+                    pass
+            assert not server.status()["retired"]
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
