@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -121,6 +123,12 @@ def test_a_bad_update_is_refused_and_changes_nothing(server, trainer, model):
     assert ask(server)[:2] == before
 
 
+def test_the_controller_imports_no_torch_for_a_change_with_no_adapters():
+    """That would add seconds to the first. The test servers' controllers are forked with torch, so they cannot tell."""
+    code = "import sys; from shardline_cluster.model.adapters import AdapterFitter as F; F(0, 0, 0).carry({}, True)"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+
+
 def test_only_the_served_update_and_the_one_before_stay_in_memory(server, trainer, expected):
     for _ in range(3):
         server.admin.update_weights(trainer.step())
@@ -162,8 +170,13 @@ def test_an_update_outlives_every_process_and_takes_every_other_change(server, t
     assert not any(each["restarts"] for each in server.status()["replicas"][1:])
     server.admin.update_weights(tensors)
     server.admin.scale(1)
+    server.admin.reshard(pp=2)
+    tensors = dict(trainer.step())
+    with pytest.raises(OperationError, match="logits in a test step were not finite"):
+        server.admin.update_weights(tensors | {NORM: torch.full_like(tensors[NORM], 3e38)})
+    assert in_place(server.admin.update_weights(tensors)) and ask(server)[1] == expected()[0]
     server.admin.quantize("int4-32")
-    server.admin.reshard(2)
+    server.admin.reshard(2, pp=1)
     assert ask(server)[1] == expected(quantize="int4-32", tp=2)[0]
 
     server.admin.save(tmp_path / "saved")

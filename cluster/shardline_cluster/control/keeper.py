@@ -48,11 +48,13 @@ class HolderLink:
 
     async def ask(self, sources: list[Located], copy_seconds: float) -> HoldReport:
         if not self._call or self._call.done():
+            # A holder takes seconds to start. An update does not wait for that, since the controller holds it too.
+            hurried = not self._call and bool(sources) and all(isinstance(each, Sent) for each in sources)
             self._asked = time.monotonic()
             self._call = asyncio.ensure_future(self._actor.hold.remote(sources, copy_seconds))
             # asyncio would log a late failure that nobody had looked at.
             self._call.add_done_callback(lambda call: call.cancelled() or call.exception())
-            await asyncio.wait([self._call], timeout=ANSWER_SECONDS)
+            await asyncio.wait([self._call], timeout=0 if hurried else ANSWER_SECONDS)
         holds = [source.location.hold for source in sources]
         if not self._call.done():
             if time.monotonic() - self._asked > STUCK_SECONDS:
@@ -129,7 +131,8 @@ class SourceKeeper:
         async with self._turn:
             sources = [source for source in self._needed if isinstance(source, Located) and source.location.hold]
             stored = [source for source in sources if not isinstance(source, Sent)]  # what other nodes can hold
-            if sources or self._state.holding_nodes:
+            # A holder that started during an update would take a core from it.
+            if stored or self._state.holding_nodes or (sources and not self._state.pending):
                 with contextlib.suppress(RayError, TimeoutError):  # Ray's head is gone, which the router handles
                     await asyncio.wait_for(self._find_holders(), ANSWER_SECONDS)
                     await asyncio.wait_for(self._end_idle_holders(), ANSWER_SECONDS)

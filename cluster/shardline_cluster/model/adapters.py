@@ -55,6 +55,8 @@ class AdapterFitter:
 
     def carry(self, adapters: dict[str, ServedAdapter], same_model: bool) -> dict[str, ServedAdapter]:
         """Checks that each adapter is still readable and fits this model, since staging reads them all again."""
+        if not adapters:  # the import takes seconds, as it needs torch
+            return {}
         from shardline_workers.lora.files import read_pinned
 
         carried: dict[str, ServedAdapter] = {}
