@@ -61,6 +61,15 @@ class ReplicaLimits(NamedTuple):
         """Counts all the replicas that run when so many decode."""
         return count and count + self.prefill
 
+    def spare_ranks(self, spec: ReplicaSpec) -> int:
+        """Counts the CPU ranks that a model must be able to start at once.
+
+        Requests wait for a model that starts on demand. Streams wait for a lone replica's restart, which is all that
+        they wait for if there is a KV store.
+        """
+        urgent = not self.least or (spec.kv_store and self.with_prefill(self.least) == 1)
+        return spec.weights.ranks * self.with_prefill(1) if urgent and spec.weights.device == "cpu" else 0
+
     @property
     def largest(self) -> int:
         """Counts the most replicas that may run at once, of both roles."""

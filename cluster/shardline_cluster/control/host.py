@@ -11,7 +11,7 @@ from shardline_cluster.control.tenant import Tenant
 from shardline_cluster.nodes import cluster_size
 from shardline_cluster.replica.placement import Commons
 from shardline_cluster.sizing.budget import Footprint, Need, check_fit, total
-from shardline_cluster.sizing.residency import count_spares, decide, spare_ranks
+from shardline_cluster.sizing.residency import count_spares, decide
 from shardline_cluster.state import ReplicaLimits
 
 TICK_SECONDS = 0.1
@@ -65,7 +65,7 @@ class Host:
                 tenant.hold(key in decision.hold)
         sizes: dict[bool, list[int]] = {False: [], True: []}  # by whether the model has ranks
         for each in tenants:
-            if ranks := spare_ranks(each.supervisor.desired.spec, each.supervisor.limits):
+            if ranks := each.supervisor.limits.spare_ranks(each.supervisor.desired.spec):
                 sizes[any(monitor.replica for monitor in each.supervisor.monitors)].append(ranks)
         spares = count_spares(sizes[False], sizes[True])
         self.commons.spares.keep(spares, may_start=not any(each.is_starting for each in tenants))

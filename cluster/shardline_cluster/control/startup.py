@@ -14,7 +14,7 @@ from shardline_cluster.model.calibration_text import CalibrationText, read_calib
 from shardline_cluster.model.resolve import Model, resolve_model
 from shardline_cluster.sizing.budget import Footprint, Need, check_fit
 from shardline_cluster.sizing.nodes import Node, check_lengths, fixed_bytes
-from shardline_cluster.sizing.residency import count_spares, spare_ranks
+from shardline_cluster.sizing.residency import count_spares
 from shardline_cluster.state import NodeFault, ReplicaLimits
 from shardline_core.cache import StartCache
 from shardline_core.errors import SetupError, quote
@@ -52,8 +52,8 @@ class FirstStates(NamedTuple):
             for planner, plan in self.plans
             if planner.private and plan.desired.spec.weights.device == "cpu"
         ]
-        stopped = [spare_ranks(spec, limits) for spec, limits in models if not limits.least]
-        spares = count_spares(stopped, [spare_ranks(spec, limits) for spec, limits in models])
+        stopped = [limits.spare_ranks(spec) for spec, limits in models if not limits.least]
+        spares = count_spares(stopped, [limits.spare_ranks(spec) for spec, limits in models])
         return sum(limits.with_prefill(limits.least) * spec.weights.ranks for spec, limits in models) + spares
 
 

@@ -10,7 +10,7 @@ from shardline_cluster.control.keeper import NO_RESTART
 from shardline_cluster.control.publisher import Demand, Listing, Publisher
 from shardline_cluster.replica.placement import PLACEMENT_SECONDS
 from shardline_cluster.sizing.budget import Footprint, Need
-from shardline_cluster.sizing.residency import Resident, spare_ranks
+from shardline_cluster.sizing.residency import Resident
 from shardline_cluster.state import OperationFailed, ReplicaLimits
 from shardline_core.admin.record import Progress
 from shardline_core.errors import quote
@@ -75,7 +75,7 @@ class Tenant:
     def is_starting(self) -> bool:
         """Says whether requests may be waiting for it to start in spare ranks, or have only just stopped waiting."""
         supervisor = self.supervisor
-        restarts = self.publisher.has_served and spare_ranks(supervisor.desired.spec, supervisor.limits)
+        restarts = self.publisher.has_served and supervisor.limits.spare_ranks(supervisor.desired.spec)
         up = (self.on_demand or restarts) and supervisor.monitors and not supervisor.asleep
         return bool(up) and self._ready_since + SPARE_DELAY_SECONDS > time.monotonic()
 

@@ -15,8 +15,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardline_cluster.sizing.budget import Footprint, total
-from shardline_cluster.state import ReplicaLimits
-from shardline_workers.engine.spec import ReplicaSpec
 
 TURN_STARTS = 4  # a turn lasts this many times as long as the model took to start
 LEAST_TURN_SECONDS, MOST_TURN_SECONDS = 3.0, 120.0
@@ -95,16 +93,6 @@ def decide(now: float, budget: Footprint, models: Sequence[Resident]) -> Decisio
             elif each.held or now - asker.wanted_since >= each.turn_seconds:
                 decision.hold.add(each.id)
     return decision
-
-
-def spare_ranks(spec: ReplicaSpec, limits: ReplicaLimits) -> int:
-    """Counts the CPU ranks that a model must be able to start at once.
-
-    Requests wait for a model that starts on demand. Streams wait for a lone replica's restart, which is all that
-    they wait for if there is a KV store.
-    """
-    urgent = not limits.least or (spec.kv_store and limits.with_prefill(limits.least) == 1)
-    return spec.weights.ranks * limits.with_prefill(1) if urgent and spec.weights.device == "cpu" else 0
 
 
 def count_spares(stopped: Sequence[int], running: Sequence[int] = ()) -> int:
