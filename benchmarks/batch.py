@@ -63,7 +63,7 @@ def session_for(url: str) -> aiohttp.ClientSession:
 
 
 async def send_in_order(url: str, bodies: list[Body], concurrency: int) -> tuple[float, list[Body]]:
-    waiting, replies, began = iter(bodies), [], time.perf_counter()
+    waiting, replies, began = iter(bodies), list[Body](), time.perf_counter()
 
     async def work() -> None:
         for each in waiting:
