@@ -310,6 +310,26 @@ def test_a_job_outlives_its_router_and_waits_for_one_with_its_model_and_key(run,
     run(second)
 
 
+def test_a_job_whose_model_is_being_removed_fails_no_line_and_goes_on_when_it_is_back(run, monkeypatch):
+    monkeypatch.setattr(jobs, "RETRY_SECONDS", 0)
+
+    async def scenario(rig):
+        batch, publisher = await start(rig.client, prompts(200)), rig.controller.publisher
+        await answer(rig, 260)
+        publisher.closed = True
+        await publisher.sync()
+        answering = asyncio.create_task(answer_all(rig))
+        while rig.router._batches.jobs._running:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        publisher.closed = False
+        await publisher.sync()
+        batch = await until(rig.client, batch, "completed")
+        answering.cancel()
+        assert batch.request_counts.to_dict() == {"total": 200, "completed": 200, "failed": 0}
+
+    run(scenario)
+
+
 def test_one_of_two_routers_runs_a_job_and_the_other_takes_over(run, served, cluster_state):
     async def scenario(rig):
         async with serving(served(), cluster_state, "ready") as other:

@@ -167,7 +167,13 @@ class Jobs:
 
     async def _run_lines(self, job: Job) -> None:
         results: list[Result] = []
-        runner = Runner(FrontendBackend(self._frontend, self._responses, job.key), results.append)
+
+        def keep(result: Result) -> None:
+            if result.failed and not self._can_run(job):  # or every line would fail, until the next review
+                raise LookupError("its model or its key has been removed")
+            results.append(result)
+
+        runner = Runner(FrontendBackend(self._frontend, self._responses, job.key), keep)
         running = asyncio.create_task(runner.run(await self._lines_left(job)))
         try:
             while not (await asyncio.wait([running], timeout=SAVE_SECONDS))[0]:
