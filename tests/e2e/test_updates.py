@@ -170,8 +170,13 @@ def test_an_update_outlives_every_process_and_takes_every_other_change(server, t
     assert not any(each["restarts"] for each in server.status()["replicas"][1:])
     server.admin.update_weights(tensors)
     server.admin.scale(1)
+    server.admin.reshard(pp=2)
+    tensors = dict(trainer.step())
+    with pytest.raises(OperationError, match="logits in a test step were not finite"):
+        server.admin.update_weights(tensors | {NORM: torch.full_like(tensors[NORM], 3e38)})
+    assert in_place(server.admin.update_weights(tensors)) and ask(server)[1] == expected()[0]
     server.admin.quantize("int4-32")
-    server.admin.reshard(2)
+    server.admin.reshard(2, pp=1)
     assert ask(server)[1] == expected(quantize="int4-32", tp=2)[0]
 
     server.admin.save(tmp_path / "saved")
