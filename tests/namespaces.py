@@ -18,7 +18,7 @@ from shardline_cluster.connection import QUIET_WHEN_IDLE, private_environment, t
 
 AVAILABLE = os.geteuid() == 0 and bool(shutil.which("ip"))
 CLONE_NEWNET = 0x40000000
-HEAD = "10.77.0.1:6379"
+HEAD, REDIS = "10.77.0.1:6379", "127.0.0.1:6380"
 # Ray gives a silent node about a minute.
 IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
 
@@ -40,7 +40,13 @@ def loopback_only():
 
 
 class Network:
-    """While it is entered, this thread and all that it starts are on the head's node, which offers no CPU."""
+    """While it is entered, this thread and all that it starts are on the head's node, which offers no CPU.
+
+    Given the path of redis-server, the head keeps its state there, and can be restarted.
+    """
+
+    def __init__(self, redis=None):
+        self._redis = redis
 
     def __enter__(self):
         self._prefix, self._nodes = f"shardline-{secrets.token_hex(3)}-", []
@@ -56,9 +62,9 @@ class Network:
             self._stack.callback(_enter, self._stack.enter_context(Path("/proc/thread-self/ns/net").open()))
             with Path("/run/netns", self._head).open() as namespace:
                 _enter(namespace)
-            self._start_ray(
-                "head", "--head", "--port=6379", "--include-dashboard=false", "--num-cpus=0"
-            ).check_returncode()
+            if self._redis:
+                self._start_redis()
+            self._start_head()
             self._stack = self._stack.pop_all()
         return self
 
@@ -111,10 +117,21 @@ class Network:
 
     def pids(self, node):
         """Only what was started here can be in its namespace."""
-        return set(map(int, ip("netns", "pids", self._prefix + node).split())) - {os.getpid()}
+        listed = map(int, ip("netns", "pids", self._prefix + node).split())  # on the head, `ip` lists itself too
+        return set(filter(psutil.pid_exists, listed)) - {os.getpid()}
 
-    def kill(self, node):
-        while pids := self.pids(node):
+    @contextlib.contextmanager
+    def head_down(self):
+        """Kills all that runs on the head, as the loss of its machine would, and starts a new head after the block."""
+        self.kill("head", spared={self._redis_server.pid})
+        (self._folder / "ray/ray_current_cluster").unlink()  # or Ray would take the workers for a running head
+        try:
+            yield
+        finally:
+            self._start_head()
+
+    def kill(self, node, spared=frozenset()):
+        while pids := self.pids(node) - spared:
             for pid in pids:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     psutil.Process(pid).kill()
@@ -127,13 +144,24 @@ class Network:
         ip("-n", namespace, "link", "set", "lo", "up")
         return namespace
 
-    def _start_ray(self, node, *flags):
+    def _start_redis(self):
+        host, port = REDIS.split(":")
+        flags = ["--bind", host, "--port", port, "--save", "", "--dir", self._folder]
+        self._redis_server = subprocess.Popen([self._redis, *flags], stdout=subprocess.DEVNULL)
+        self._stack.callback(self._redis_server.wait)
+        self._stack.callback(self._redis_server.kill)
+
+    def _start_head(self):
+        flags = ["--head", "--port=6379", "--include-dashboard=false", "--num-cpus=0"]
+        self._start_ray("head", *flags, **({"RAY_REDIS_ADDRESS": REDIS} if self._redis else {})).check_returncode()
+
+    def _start_ray(self, node, *flags, **variables):
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={self.address(node)}"]
         command += ["--object-store-memory=83886080", "--disable-usage-stats", "--include-log-monitor=false", *flags]
         path = ":".join(
             filter(None, [str(self.packages(node)), self._forking["PYTHONPATH"], os.environ.get("PYTHONPATH")])
         )
-        env = os.environ | self.env | self._forking | {"PYTHONPATH": path}
+        env = os.environ | self.env | self._forking | {"PYTHONPATH": path} | variables
         return subprocess.run(["ip", "netns", "exec", self._prefix + node, *command], env=env)
 
 

@@ -83,14 +83,16 @@ async def watch_embedded_ray() -> NoReturn:
     raise SetupError("The embedded Ray has died. Start the server again.")
 
 
-async def watch_cluster() -> None:
+async def watch_cluster(detached: bool) -> None:
     """Raises SetupError once a joined cluster has lost its head, or this node."""
     answered = asyncio.Event()
-    await asyncio.gather(_watch_head(answered), _watch_node(answered))
+    await asyncio.gather(_watch_head(answered, detached), _watch_node(answered))
 
 
-async def _watch_head(answered: asyncio.Event) -> NoReturn:
-    """Gives up on a head before Ray does. A closed port is final, unless Ray is set to wait for the head's return.
+async def _watch_head(answered: asyncio.Event, detached: bool) -> NoReturn:
+    """Gives up on a head before Ray does. A closed port is final, unless the service is detached or Ray is set to wait.
+
+    A head that keeps its state in Redis may return, and no other node can tell whether it does keep it there.
 
     While the head has `answered` Ray's own calls, a failure is this process's, which may be out of descriptors.
     """
@@ -105,7 +107,7 @@ async def _watch_head(answered: asyncio.Event) -> NoReturn:
             failures = 0
         except OSError as error:
             failures = 1 if answered.is_set() else failures + 1
-            final = isinstance(error, ConnectionRefusedError) and not patience
+            final = isinstance(error, ConnectionRefusedError) and not (patience or detached)
             if failures > (2 if final else 0.8 * float(patience or RECONNECT_SECONDS)):
                 raise SetupError(f"Ray's head at {address} is gone. Start Ray and the server again.") from None
         answered.clear()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import function_manager, node, services, state, utils, worker
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_list, _internal_kv_put
 
@@ -23,6 +24,7 @@ NO_RUNTIME_ENVS = {"runtime_env_agent_command": IDLE_AGENT, "runtime_env_agent_p
 kv_get, kv_put, kv_delete, kv_list = _internal_kv_get, _internal_kv_put, _internal_kv_del, _internal_kv_list
 free_resources: Callable[[], dict[str, dict[str, float]]] = state.available_resources_per_node
 cpu_quota = utils.get_num_cpus
+HEAD = HEAD_NODE_RESOURCE_NAME  # a resource that only the head has
 
 
 @contextmanager

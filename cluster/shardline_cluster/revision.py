@@ -11,7 +11,7 @@ class Revision:
     """Counts changes, so that a coroutine can check a condition again after each."""
 
     def __init__(self) -> None:
-        self.number = time.monotonic_ns()  # so that a restarted process counts on from above the one that died
+        self.number = time.time_ns()  # so that a restarted process, on any host, counts on from above the dead one
         self._advanced = asyncio.Event()
 
     def advance(self) -> None:

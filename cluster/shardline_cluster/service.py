@@ -85,15 +85,20 @@ class Service:
         return f"{NAMESPACE}/{self.name}"
 
     def options(self, part: str) -> dict[str, Any]:
-        """Returns the options of a named actor, which Ray restarts on this node or on the next with its address."""
+        """Returns the options of a named actor, which Ray restarts on this node or on the next with its address.
+
+        One on the head goes to the next head, whatever address that has.
+        """
+        this_node = ray.get_runtime_context().get_node_id()
+        on_head = any(node["NodeID"] == this_node and ray_compat.HEAD in node["Resources"] for node in ray.nodes())
         return {
             "name": f"{self.name}/{part}",
             "namespace": NAMESPACE,
             "lifetime": None if self.in_foreground else "detached",
             "max_restarts": -1,
             "num_cpus": 0,
-            "scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True),
-            "resources": {f"node:{node_address()}": 0.0001},
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(this_node, soft=True),
+            "resources": {ray_compat.HEAD if on_head else f"node:{node_address()}": 0.0001},
         }
 
     def read(self, entry: str) -> Any:

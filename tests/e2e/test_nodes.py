@@ -5,18 +5,21 @@ import json
 import re
 import shutil
 import urllib.request
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
+import requests
 from tritonclient.grpc import InferenceServerClient
 
 import namespaces
 from adapters import write_adapter
 from balancing import OneRouter
 from guide import URL, DeployGuide
+from programs import installed
 from serving import Server, alive, command_of, shardline, wait_until
 from shardline import Client, OperationError
 from traffic import Reader, ask, endless_stream, fresh_answers, outlive, short_of_memory, undisturbed
@@ -37,7 +40,7 @@ scale-down-seconds: 86400
 
 @pytest.fixture(scope="module")
 def network():
-    with namespaces.Network() as network:
+    with namespaces.Network(installed("redis-server", package="redis-server")) as network:
         network.join("a")
         network.join("b")
         yield network
@@ -225,6 +228,44 @@ def test_routers_spread_over_the_nodes_and_serve_on_while_their_coordinator_is_r
     finally:
         command("service", "stop", "--force")
     wait_until(lambda: not actors(network, "MemberActor"))
+
+
+def test_a_detached_service_and_its_streams_outlive_a_head_on_redis(network, long_model, tmp_path):
+    def stream():
+        client = Client(URL, guide.env["SHARDLINE_API_KEY"], resume_seconds=240)
+        body = {"prompt": "Hi", "seed": 1, "logprobs": 1, "max_tokens": 30_000, "ignore_eos": True}
+        return (chunk["choices"] for chunk in client.stream("/v1/completions", **body))
+
+    def generated_tokens():
+        metrics = requests.get(f"{URL}/metrics", headers={"Authorization": f"Bearer {guide.client.api_key}"})
+        return int(float(re.search(r"(?m)^shardline_generated_tokens_total.* (.*)", metrics.text)[1]))
+
+    guide = DeployGuide(tmp_path, network.env, long_model, f"kv-cache-tokens: {1 << 15}\n")
+    try:
+        assert not guide.follow("--detach").returncode
+        guide.admin.quantize("int8")
+        ranks, before = guide.ranks(), settings_of(guide)
+        with contextlib.closing(stream()) as chunks:
+            read = [next(chunks)]
+            guide.admin.pause()  # so that the stream cannot end before the head does
+            sent = generated_tokens()
+            with network.head_down():
+                assert all(map(alive, ranks))
+            wait_until(lambda: not guide.shell("shardline service status").returncode)
+            guide.admin.resume()
+            read += islice(chunks, sent + 20)
+        with contextlib.closing(stream()) as chunks:
+            assert read == list(islice(chunks, len(read)))
+        assert (guide.ranks(), settings_of(guide)) == (ranks, before)
+        guide.admin.scale(2), guide.admin.rollback()
+        assert ask(guide)[0] != before["version"]
+        assert "Traceback" not in guide.log
+        ranks = guide.ranks()
+    finally:
+        stopped = guide.follow("service stop")
+        print(guide.log)
+    assert not stopped.returncode
+    wait_until(lambda: not any(map(alive, ranks)) and not holders(network))
 
 
 def test_a_server_does_not_start_without_an_adapter_that_its_ranks_cannot_read(network, long_model, tmp_path):

@@ -17,7 +17,7 @@ import uvloop
 from shardline_cluster.blocking import off_loop
 from shardline_cluster.liveness import register_actor
 from shardline_cluster.priority import restore_priority
-from shardline_cluster.service import ROUTER, Service, was_restarted
+from shardline_cluster.service import ROUTER, Service, node_address, was_restarted
 from shardline_core.errors import SetupError, first_line
 from shardline_core.settings import GC_THRESHOLD
 from shardline_router.hosting.launch import Launch, ServiceReport, State
@@ -38,7 +38,8 @@ class DetachedRouter:
 
     def __init__(self, launch: bytes) -> None:
         restore_priority()
-        self._launch = msgspec.json.decode(launch, type=Launch)
+        # A head that has restarted may have another address.
+        self._launch = msgspec.structs.replace(msgspec.json.decode(launch, type=Launch), node=node_address())
         self._service = Service(self._launch.name)
         self._session: Session | None = None
         self._stopping = threading.Event()

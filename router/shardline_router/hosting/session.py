@@ -63,7 +63,9 @@ class Session:
         It raises SetupError if the first replicas cannot start, if no controller can, or if Ray has died. Open requests
         then end with an error.
         """
-        ray_lost = watch_cluster() if self._settings.ray_address else watch_embedded_ray()
+        ray_lost = (
+            watch_cluster(not self._service.in_foreground) if self._settings.ray_address else watch_embedded_ray()
+        )
         try:
             await until_one_ends(self._serve(sockets, bars), ray_lost, watch_actor(self._service, CONTROLLER))
         except SetupError:
