@@ -4,12 +4,14 @@ import asyncio
 import json
 import os
 
+import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from serving import wait_until
+from serving import alive, wait_until
 from shardline_cluster.checks.checker import NodeChecker
 from shardline_cluster.nodes import free_gpus
+from shardline_cluster.replica.actor import start_rank
 from shardline_cluster.replica.placement import GpuPlacement, ReplicaConfig
 from shardline_cluster.revision import Revision
 from shardline_core.errors import SetupError
@@ -21,6 +23,27 @@ NODES = {"small": "4,6", "large": "1,0,7"}  # and each one's CUDA_VISIBLE_DEVICE
 def look(_):
     names = ("NODE", "CUDA_VISIBLE_DEVICES", "NCCL_DEBUG")
     return {"gpus": list(map(str, ray.get_gpu_ids()))} | {name: os.environ.get(name) for name in names}
+
+
+@ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)
+class Controller:
+    def start_rank(self):
+        return ray.get(start_rank("orphans", num_cpus=0).__ray_call__.remote(lambda _: os.getpid()))
+
+    def pid(self):
+        return os.getpid()
+
+
+def lives_of_an_orphan():
+    """Whether a rank is alive after its controller's restart, and after its end."""
+    controller = Controller.remote()
+    rank = psutil.Process(ray.get(controller.start_rank.remote()))
+    psutil.Process(first := ray.get(controller.pid.remote())).kill()
+    wait_until(lambda: ray.get(controller.pid.remote()) != first)
+    lives = [alive(rank)]
+    ray.kill(controller, no_restart=True)
+    wait_until(lambda: not alive(rank))
+    return [*lives, alive(rank)]
 
 
 async def main():
@@ -53,6 +76,7 @@ async def main():
     except SetupError as error:
         seen["refusal"] = str(error)
     seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]
+    seen["orphan"] = lives_of_an_orphan()
     print(json.dumps(seen))
 
 

@@ -67,3 +67,7 @@ def test_a_replica_that_fits_no_node_spans_two_on_gpus_that_others_gave_up(seen)
 def test_too_few_gpus_are_named_and_nothing_stays_reserved(seen):
     assert "did not have 6 free GPUs" in seen["refusal"]
     assert set(seen["groups"]) == {"REMOVED"}
+
+
+def test_a_rank_outlives_its_controllers_restart_but_not_its_end(seen):
+    assert seen["orphan"] == [True, False]
