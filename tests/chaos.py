@@ -1,6 +1,7 @@
 """Harms a server under load, at random. `make chaos` runs it.
 
-It kills and stops ranks and the supervisor, scales, changes the weights, deletes their sources and cancels operations.
+It kills and stops ranks, the supervisor and one of two routers. It scales, changes the weights, deletes their sources
+and cancels operations. Half of its users stream with `Client` from either router, and all else goes to the spared one.
 The model has a prefill replica, and a KV store whose files it damages and deletes.
 Beside that model it runs an embedder and an on-demand model, whose ranks it kills too, and it adds and removes a third.
 It fails if a request does, if an answer is not the one that a quiet server gives for its weights, or if anything leaks.
@@ -24,9 +25,10 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from balancing import only_router
 from other_models import OtherModels
 from serving import Server, alive, command_of, wait_until
-from shardline import ClientError, OperationError
+from shardline import Client, ClientError, OperationError
 from stores import http_server
 from tiny import write_servable_model
 
@@ -38,20 +40,33 @@ FLAT_BYTES = 16 << 20  # over the second half
 WARM_SECONDS = 240  # in the second half of a shorter run, the router's caches are still filling
 
 
-def answer(server, number, salt=""):
+def answer(server, number, salt="", client=None):
     """The weights version, and each choice's text, logprobs and finish. The last prompts are long enough to split."""
     options = {"n": 1 + number % 2, "seed": number, "logprobs": 1, "presence_penalty": 0.3, "stop": ["qz"]}
-    options["extra_body"] = {"cache_salt": salt}
-    chunks = server.client.completions.create(
-        model=server.model, prompt=[500 + number] * (30 + 16 * number**2), max_tokens=TOKENS, stream=True, **options
-    )
+    options |= {"model": server.model, "prompt": [500 + number] * (30 + 16 * number**2), "max_tokens": TOKENS}
+    if client:
+        chunks = client.stream("/v1/completions", cache_salt=salt, **options)
+    else:
+        stream = server.client.completions.create(stream=True, extra_body={"cache_salt": salt}, **options)
+        chunks = (chunk.to_dict() for chunk in stream)
     versions, choices = set(), defaultdict(list)
     for chunk in chunks:
-        versions.add(chunk.system_fingerprint)
-        [choice] = chunk.choices
-        choices[choice.index].append((choice.text, *choice.logprobs.token_logprobs, choice.finish_reason))
+        versions.add(chunk["system_fingerprint"])
+        [choice] = chunk["choices"]
+        logprobs = map(float, choice["logprobs"]["token_logprobs"])
+        choices[choice["index"]].append((choice["text"], *logprobs, choice["finish_reason"]))
     [version] = versions
     return version, repr(sorted(choices.items()))
+
+
+class CountingClient(Client):
+    def __init__(self, url, counts):
+        super().__init__(url)
+        self._counts = counts
+
+    def _lines(self, path, key, body, headers=None, method=None):
+        self._counts["tries to resume a stream"] += "Last-Event-ID" in (headers or {})
+        return super()._lines(path, key, body, headers, method)
 
 
 class Chaos:
@@ -63,16 +78,23 @@ class Chaos:
         self._states = {server.status()["version"]: self.state()}  # by the versions that changes have ended on
         self._abandoned = set()  # the states that changes aimed at before they rolled back
         self._open = {}  # by user: how many signals had been sent when its open request began
+        self._change_marks = 0  # it is odd while an operation may change the weights
         self.ended, self.counts = threading.Event(), Counter()
         self.answers = defaultdict(set)  # by version: the prompts' numbers, each with an answer
 
-    def use(self, user):
-        random = Random(self._seed + user)
+    def use(self, user, any_router=None):
+        random, client = Random(self._seed + user), any_router and CountingClient(any_router, self.counts)
         while not self.ended.wait(random.uniform(0, 0.3)):
             self._open[user] = self.counts["signals"]
-            salt = str(random.randrange(SALTS))
-            version, text = answer(self._server, number := random.randrange(PROMPTS), salt)
-            del self._open[user]
+            salt, marks = str(random.randrange(SALTS)), self._change_marks
+            try:
+                version, text = answer(self._server, number := random.randrange(PROMPTS), salt, client)
+            except ClientError as error:
+                assert "began on other weights" in str(error) and (marks % 2 or marks != self._change_marks), error
+                self.counts["streams that lost both their router and their weights"] += 1
+                continue
+            finally:
+                del self._open[user]
             self.answers[version].add((number, text))
             self.counts["replies"] += 1
 
@@ -89,11 +111,20 @@ class Chaos:
 
     def harm_the_supervisor(self):
         random = Random(self._seed - 1)
-        while not self.ended.wait(random.uniform(15, 60)):
-            number = signal.SIGKILL if self.counts["supervisor stops"] and random.random() < 0.4 else signal.SIGSTOP
+        while not self.ended.wait(random.uniform(10, 40)):
+            number = signal.SIGKILL if random.random() < 0.6 else signal.SIGSTOP
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # it is restarting
                 self._server.controller().send_signal(number)
                 self.counts["supervisor kills" if number == signal.SIGKILL else "supervisor stops"] += 1
+
+    def harm_a_router(self):
+        random = Random(self._seed - 3)
+        while not self.ended.wait(random.uniform(3, 25)):
+            number = random.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP, signal.SIGTERM])
+            wait_until(lambda: self._server.status()["routers"][1]["up"])
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(self._server.status()["routers"][1]["pid"]).send_signal(number)
+                self.counts["router kills" if number == signal.SIGKILL else "other signals to routers"] += 1
 
     def harm_the_store(self, folder):
         random = Random(self._seed - 2)
@@ -124,7 +155,9 @@ class Chaos:
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:  # a trainer deletes what it has had loaded
                 if operation == admin.load:
                     arguments = [shutil.copytree(other[1], Path(folder, "model"))]
+                self._change_marks += bool(target)
                 done = self.finish(operation(*arguments, wait=False), random.random() < 0.25, random)
+                self._change_marks += bool(target)
             if done and target:
                 assert self._states.setdefault(done.version, target) == target
                 state, before, self._source = target, state, target[0]
@@ -190,6 +223,11 @@ class Chaos:
             assert any(seen <= quiet[state] for state in states), f"version {version} did not answer as {states}"
 
 
+def lasting(server):
+    """The command, which may be the only router, and the first of several."""
+    return {server.process, *(psutil.Process(each["pid"]) for each in server.status()["routers"][:1])}
+
+
 def holdings(server):
     server.client.close()
     server.connect_client()
@@ -202,7 +240,7 @@ def holdings(server):
         "retired versions": len(status["retired"]),
         "sequences": sum(replica["running"] + replica["waiting"] + replica["kv_use"] for replica in replicas),
         "weight bytes": sum(rank["weight_bytes"] for replica in replicas for rank in replica["ranks"]),
-        "router files": server.process.num_fds() // 16,  # Ray's channels come and go
+        "router files": sum(each.num_fds() for each in lasting(server)) // 16,  # Ray's channels come and go
     }
 
 
@@ -223,28 +261,32 @@ def second_half_growth(sizes):
     return 2 * int(statistics.quantiles(fourth, n=10)[0] - statistics.quantiles(third, n=10)[0])
 
 
-def run(server, seed, seconds, least_events=1, other_model=None, several=False, store=None):
+def run(server, seed, seconds, least_events=1, other_model=None, several=False, store=None, any_router=None):
     with tempfile.TemporaryDirectory() as scratch:
         chaos = Chaos(server, seed, other_model, scratch)
         others = OtherModels(server, chaos, seed, scratch) if several else None
-        return _run(server, chaos, others, store, seconds, least_events)
+        return _run(server, chaos, others, store, any_router, seconds, least_events)
 
 
-def _run(server, chaos, others, store, seconds, least_events):
-    replicas, sizes = server.status()["min_replicas"], []
+def _run(server, chaos, others, store, any_router, seconds, least_events):
+    def resident():
+        return sum(each.memory_info().rss for each in routers)
+
+    replicas, sizes, routers = server.status()["min_replicas"], [], lasting(server)
     answer(server, 0)
-    first, held, memory = chaos.state(), holdings(server), server.process.memory_info().rss
+    first, held, memory = chaos.state(), holdings(server), resident()
     deadline = time.monotonic() + seconds
     jobs = [chaos.harm, chaos.harm_the_supervisor, chaos.change, *(others.jobs if others else ())]
     jobs += [partial(chaos.harm_the_store, store)] if store else []
+    jobs += [chaos.harm_a_router] if any_router else []
     with ThreadPoolExecutor(USERS + len(jobs)) as pool:
         threads = list(map(pool.submit, jobs))
-        threads += [pool.submit(chaos.use, user) for user in range(USERS)]
+        threads += [pool.submit(chaos.use, user, any_router if user % 2 else None) for user in range(USERS)]
         try:
             while time.monotonic() < deadline or not chaos.counts["signals"] or chaos.counts["changes"] < least_events:
                 if wait(threads, 0.2, FIRST_EXCEPTION).done:
                     break
-                sizes.append(server.process.memory_info().rss)
+                sizes.append(resident())
         finally:
             chaos.ended.set()
     for thread in threads:
@@ -259,7 +301,7 @@ def _run(server, chaos, others, store, seconds, least_events):
     with contextlib.suppress(AssertionError):
         wait_until(lambda: all(now <= held[name] for name, now in holdings(server).items()), 30)
     assert not {name: (held[name], now) for name, now in holdings(server).items() if now > held[name]}
-    growth = server.process.memory_info().rss - memory
+    growth = resident() - memory
     assert growth < GROWTH_BYTES
     counts = {**chaos.counts, **transfers(server), "MB of router growth": growth >> 20}
     if seconds >= WARM_SECONDS:
@@ -285,9 +327,16 @@ def main(seconds, seed):
         model, other = (write_servable_model(Path(folder, str(size)), hidden_size=size) for size in (72, 96))
         store = Path(folder, "kv")
         tiers = ["--prefill-replicas", 1, "--kv-store", store, "--kv-store-gb", 0.05, "--kv-host-gb", 0.002]
-        with Server(model, "--replicas", 2, "--kv-cache-tokens", 4096, *tiers) as server:
+        with (
+            Server(model, "--routers", 2, "--replicas", 2, "--kv-cache-tokens", 4096, *tiers) as server,
+            only_router(shared := server.url, 1) as server.url,
+        ):
+            server.admin = Client(server.url, admin_key=server.admin_key)
+            server.connect_client()
             try:
-                counts = run(server, seed, seconds, other_model=str(other), several=True, store=store)
+                counts = run(
+                    server, seed, seconds, other_model=str(other), several=True, store=store, any_router=shared
+                )
             except BaseException:
                 click.echo(server.log, err=True)
                 raise

@@ -332,10 +332,15 @@ class Client:
         headers = {}
         with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
             headers[USER_HEADER] = quote(getpass.getuser(), safe="@")
+        call = partial(self._lines, f"/admin/{route}", self._admin_key, body, headers, method)
         try:
-            return msgspec.convert(
-                self._parse(b"".join(self._lines(f"/admin/{route}", self._admin_key, body, headers, method))), shape
-            )
+            data = b"".join(call())
+        except _Interrupted:
+            if body is not None or method:
+                raise
+            data = b"".join(call())  # a read is safe to repeat, and another router may answer it
+        try:
+            return msgspec.convert(self._parse(data), shape)
         except msgspec.ValidationError as error:
             raise ClientError(f"{self.url} gave an answer that this client cannot read: {error}.") from error
 

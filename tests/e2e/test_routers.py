@@ -4,6 +4,8 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import islice
 from urllib.parse import urlsplit
 
 import httpx
@@ -15,6 +17,7 @@ from tritonclient.grpc import InferenceServerClient
 
 from balancing import OneRouter
 from serving import Server, alive, shardline, wait_until
+from shardline import Client
 from traffic import Reader, ask
 
 KEYS = """
@@ -178,6 +181,31 @@ def test_a_job_runs_in_one_router_and_another_finishes_it_when_that_one_dies(ser
         expected = first.client.completions.create(model="", **bodies[int(each["custom_id"])])
         assert each["response"]["body"]["choices"][0]["text"] == expected.choices[0].text
     assert server.log.count(f"Running the batch {job}") == 2
+
+
+def test_the_clients_streams_outlive_their_router_with_the_same_bits(server, both):
+    def stream(seed):
+        body = {"prompt": "Hi", "seed": seed, "logprobs": 1, "max_tokens": 30_000, "ignore_eos": True}
+        return closing(
+            chunk["choices"] for chunk in Client(server.url, server.api_key).stream("/v1/completions", **body)
+        )
+
+    def generated():
+        return int(total(both[0].metrics(), "generated_tokens"))
+
+    before, streams = generated(), []
+    with ExitStack() as stack:
+        while not both[0].status()["routers"][1]["open_requests"]:
+            chunks = stack.enter_context(stream(len(streams)))
+            streams.append((chunks, [next(chunks)]))
+        server.admin.pause()  # so that it is known how far any stream had come
+        most = generated() - before
+        process_of(both[1]).kill()
+        both[0].admin("resume?wait=true", "POST")
+        chunks, read = streams[-1]
+        read += islice(chunks, most + 20)
+    with stream(len(streams) - 1) as again:
+        assert read == list(islice(again, len(read)))
 
 
 def test_a_router_that_is_told_to_end_finishes_its_requests_and_gives_new_ones_to_the_other(server, both):
