@@ -58,6 +58,8 @@ class StreamCursor:
         return self._catch_up(self._after) if self._after else self._state.batches()
 
     def read(self, delta: Delta) -> None:
+        if not self._head:
+            return
         self._position.advance(delta.index, delta.tokens, delta.finish is not None)
         self._choice, self._part = delta.index, 0
         if self._after and delta is self._last_seen:
