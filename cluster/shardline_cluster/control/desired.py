@@ -61,6 +61,7 @@ class DesiredState:
             step_seconds,
             server.release,
             weights.pp,
+            detached=not service.in_foreground,
         )
         return cls(planner, config, plan, limits, limits.least)
 

@@ -44,12 +44,14 @@ class ReplicaConfig(Struct, frozen=True):
     step_seconds: float = CPU_STEP_SECONDS
     release: Release | None = None  # the build that every node must have; with None, no node is checked
     stages: int = 1
+    detached: bool = False  # its placement groups outlive the job that started the service, even in a restarted head
 
     def request_group(self, bundles: list[dict[str, float]], strategy: str, where: str = "") -> PlacementGroup:
         """Requests a placement group. `where` selects its nodes by their ids."""
         selectors = [{"ray.io/node-id": where}] * len(bundles) if where else None
         name = f"{self.label}/{secrets.token_hex(8)}"
-        group: PlacementGroup = placement_group(bundles, strategy, name, bundle_label_selector=selectors)
+        lifetime = "detached" if self.detached else None
+        group: PlacementGroup = placement_group(bundles, strategy, name, lifetime, bundle_label_selector=selectors)
         return group
 
 
