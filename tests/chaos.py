@@ -17,6 +17,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -110,17 +111,18 @@ class Chaos:
                     self.counts["signals"] += 1
 
     def harm_the_supervisor(self):
-        random = Random(self._seed - 1)
+        random, signals = Random(self._seed - 1), cycle([signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL])
         while not self.ended.wait(random.uniform(10, 40)):
-            number = signal.SIGKILL if random.random() < 0.6 else signal.SIGSTOP
+            number = next(signals)
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # it is restarting
                 self._server.controller().send_signal(number)
                 self.counts["supervisor kills" if number == signal.SIGKILL else "supervisor stops"] += 1
 
     def harm_a_router(self):
         random = Random(self._seed - 3)
+        signals = cycle([signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM, signal.SIGKILL])
         while not self.ended.wait(random.uniform(3, 25)):
-            number = random.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP, signal.SIGTERM])
+            number = next(signals)
             wait_until(lambda: self._server.status()["routers"][1]["up"])
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(self._server.status()["routers"][1]["pid"]).send_signal(number)
