@@ -33,7 +33,7 @@ def seen():
             for process in (driver, *family):  # Ray's agents outlive their nodes
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-        lines = Path(out.name).read_text().splitlines()
+        lines = [line for line in Path(out.name).read_text().splitlines() if line.startswith("{")]  # Ray prints too
         assert lines, Path(err.name).read_text()
         return json.loads(lines[-1])
 
