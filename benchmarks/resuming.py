@@ -16,7 +16,8 @@ from shardline.bench.report.table import Table, number
 from shardline.bench.workloads import Workload
 from shardline.client import Client
 
-WORKLOAD = Workload(16, 64, 96)
+STREAMS = 16
+WORKLOAD = Workload(STREAMS, 64, 96)
 TOKENS_BEFORE = 48  # in every stream, before the kill
 
 
@@ -75,7 +76,7 @@ def victim_of(client: Client, name: str) -> psutil.Process:
 @model_flag
 @serve_args_flag
 def resuming(model: str, serve_args: list[str]) -> None:
-    prompts = [each.content for each in random_prompts(WORKLOAD, WORKLOAD.users, VOCAB_SIZE)]
+    prompts = [each.content for each in random_prompts(WORKLOAD, STREAMS, VOCAB_SIZE)]
     with start_shardline(model, ["--routers", "2", *serve_args]) as server:
         client = Client(server.url)
         expected, row = run(client, prompts, None)
