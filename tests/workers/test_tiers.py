@@ -191,6 +191,21 @@ def test_an_image_comes_back_with_its_blocks_and_another_of_its_size_does_not(tm
         assert replica.answer(another, **ASKED).cached_tokens == 16
 
 
+def test_blocks_of_an_image_that_was_scaled_otherwise_are_misses(tmp_path):
+    class Seeing(towers.SeeingReplica, Tiered):
+        pass
+
+    def ask(pixels, store):
+        with Seeing(model, store=store, mm_processor_kwargs={"max_pixels": pixels}) as replica:
+            prompt = replica.prompt(20, towers.picture(64, 64), 40)
+            assert prompt.images[0].end > 48  # so that both prompts begin with the same blocks of tokens
+            return replica.answer(prompt, **ASKED)
+
+    model = towers.write_model(tmp_path / "model", "qwen3_vl")
+    ask(64 * 64, tmp_path)
+    assert ask(48 * 48, tmp_path) == ask(48 * 48, None)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])
 def test_a_crowd_that_overflows_the_cache_keeps_its_bits_and_leaks_no_block(written, tmp_path, family):
     prompts = [other(number % 5, 70 + 16 * (number % 7)) for number in range(30)]

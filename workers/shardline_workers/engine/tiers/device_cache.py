@@ -49,7 +49,8 @@ class DeviceCache:
             pool.residents = residents
         self.sizes = [layout.size for layout in copier.layouts]  # the bytes of a block, by pool
         shapes = [layout.shapes for layout in copier.layouts]
-        decisive = FORMAT, spec.version, spec.weights.cache_dtype, copier.arithmetic, shapes
+        vision = spec.weights.architecture.vision  # the weights version leaves out how an image becomes rows
+        decisive = FORMAT, spec.version, spec.weights.cache_dtype, copier.arithmetic, shapes, vision
         self.space = sha256(encode(decisive)).hexdigest()[:32]
 
     def batch(self, pool: int) -> int:
