@@ -112,7 +112,7 @@ groups:
           description: Answers are not affected, but prefixes are recomputed. Check the store's disk or the network.
 
       - alert: ShardlineRouterDown
-        expr: shardline_router_up == 0
+        expr: shardline_router_up < 1
         for: 5m
         labels: {severity: warning}
         annotations:

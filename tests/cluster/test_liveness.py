@@ -39,5 +39,5 @@ def test_a_head_is_given_up_only_once_it_has_stopped_answering_ray(monkeypatch):
         monkeypatch.setattr(liveness.ray, "get_runtime_context", lambda: context)
         monkeypatch.setattr(asyncio, "sleep", second)
         with pytest.raises(SetupError, match=r"head at .* is gone"):
-            asyncio.run(liveness._watch_head(Answered()))
+            asyncio.run(liveness._watch_head(Answered(), detached=False))
     assert 20 < len(looks) < 25

@@ -285,9 +285,10 @@ from shardline_core.settings import ServeSettings
 
 async def shell_of(service, folder, environment):
     from shardline_cluster.control.actor import find_or_start_controller
+    from shardline_cluster.control.followers import LONE
 
     controller = find_or_start_controller(service, folder, environment)
-    await controller.catalog.remote(0)
+    await controller.catalog.remote(0, LONE)
     return await controller.__ray_call__.remote(
         lambda _: [os.getcwd(), {name: value for name, value in os.environ.items() if name.startswith(("S3_", "AWS_"))}]
     )
