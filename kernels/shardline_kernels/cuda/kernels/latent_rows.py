@@ -116,7 +116,10 @@ def _store_latent(
     vector = _normalized(x, weight, bias, columns, mean, factor, WIDTH, NORMED)
     rotated = vector * cos + _normalized(x, weight, bias, partners + FIRST, mean, factor, WIDTH, NORMED) * sin
     vector = tl.where((columns >= FIRST) & (columns < FIRST + ROTARY), rotated, vector)
-    slot = tl.load(slots + row).to(tl.int64)
+    if NORMED < WIDTH and not CODES:
+        broken = tl.max((vector != vector).to(tl.int32)) > 0
+        vector = tl.where(broken, tl.where(columns < NORMED, 0.0, float("nan")), vector)
+    slot = tl.load(slots + row).to(tl.int64)  # any earlier, it would spill on sm_100
     if CODES:
         codes = cache + slot * (WIDTH + kv8.LATENT_SCALE_BYTES)
         place, scales, broken = codes + columns, codes + WIDTH, kv8.is_broken(vector)
@@ -124,9 +127,6 @@ def _store_latent(
         kv8.store_vector(place, scales, vector, mixed, slot >= 0, broken, 0.0, LARGEST, CODES)
         kv8.store_vector(place, scales + kv8.SCALE_BYTES, vector, rest, slot >= 0, broken, float("nan"), LARGEST, CODES)
     else:
-        if NORMED < WIDTH:
-            broken = tl.max((vector != vector).to(tl.int32)) > 0
-            vector = tl.where(broken, tl.where(columns < NORMED, 0.0, float("nan")), vector)
         store_saturated(cache + slot * WIDTH + columns, vector, (columns < WIDTH) & (slot >= 0), LARGEST)
 
 
