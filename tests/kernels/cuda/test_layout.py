@@ -53,5 +53,5 @@ def test_what_the_kernels_cannot_read_is_refused():
         pack(replace(random_weight(4, 32, "int4-32", None), group=8), None, torch.float16)
     with pytest.raises(ValueError, match="not 514"):
         new_cache(1, 1, 514, torch.float16, "cpu")
-    with pytest.raises(ValueError, match=r"not torch\.int8"):
-        new_cache(1, 1, 64, torch.int8, "cpu")
+    with pytest.raises(ValueError, match=r"not torch\.int16"):
+        new_cache(1, 1, 64, torch.int16, "cpu")
