@@ -11,6 +11,7 @@ from benchmarks.schemas import Tree, record
 from shardline_core.grammars import Matchers
 from shardline_core.messages import Output
 from shardline_core.tokenizer.tokenizer import Tokenizer
+from shardline_router.metrics.trace import Trace
 from shardline_router.processing.grammar.compiler import compile_grammar
 from shardline_router.processing.grammar.spec import Fault
 from shardline_router.processing.input import InputProcessor
@@ -84,7 +85,7 @@ class Family:
             self._choices(tokenized, [tokens], finish),
             self._choices(tokenized, [[t] for t in tokens], finish),
         )
-        state = SimpleNamespace(tokenized=tokenized)
+        state = SimpleNamespace(tokenized=tokenized, trace=Trace("id", "route", 0.0))
         whole = ChatReply(state, PLAIN, "")._choice(Delta.joined(plain), True)
         events = [ChatReply(state, STREAMED, "")._choice(delta, False) for delta in chunks]
         message, parts = whole["message"], [part for event in events for part in event["delta"].get("tool_calls", [])]
