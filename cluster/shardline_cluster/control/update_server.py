@@ -6,6 +6,7 @@ import socket
 import threading
 
 from aiohttp import web
+from yarl import URL
 
 from shardline_core.storage.holds import held_file
 from shardline_core.storage.location import Location
@@ -30,5 +31,6 @@ def serve_updates(host: str, port: int, authorization: str) -> Location:
     app.router.add_get(r"/{hold:\w+/\w+}/{name:\d+}", send)
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     threading.Thread(target=run, daemon=True).start()
-    address = f"[{host}]" if ":" in host else host
-    return Location(f"http://{address}:{listener.getsockname()[1]}", authorization=authorization)
+    return Location(
+        str(URL.build(scheme="http", host=host, port=listener.getsockname()[1])), authorization=authorization
+    )

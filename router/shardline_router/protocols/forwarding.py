@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
+from yarl import URL
 
 from shardline_core.errors import ApiError
 from shardline_core.wire import DEAD_SECONDS, Address
@@ -54,8 +55,8 @@ class CoordinatorPort:
         """Sends one request, or raises a 503. Only an operation may take long to answer."""
         connector = None if self._session else aiohttp.TCPConnector(limit=0)
         self._session = self._session or aiohttp.ClientSession(connector=connector, auto_decompress=False)
-        host = f"[{self.address.host}]" if ":" in self.address.host else self.address.host
-        url, headers = f"http://{host}:{self.address.port}{path}", headers | {SECRET_HEADER: self.address.secret.hex()}
+        origin = URL.build(scheme="http", host=self.address.host, port=self.address.port)
+        url, headers = f"{origin}{path}", headers | {SECRET_HEADER: self.address.secret.hex()}
         timeout = aiohttp.ClientTimeout(None, DEAD_SECONDS, None if path.startswith("/admin/") else BODY_SECONDS)
         try:
             async with self._session.request(method, url, data=data, headers=headers, timeout=timeout) as reply:
