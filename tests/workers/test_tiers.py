@@ -45,6 +45,16 @@ def hashes(replica, tokens):
     return block_hashes(root_hash(replica.spec.version, ""), tokens)
 
 
+def serve_another_then_give_up(replica, waiting, monkeypatch):
+    """Another request ends while `waiting` waits for its KV. That fetch is then made late."""
+    beside = replica.submit(other(1), submitted={"request": 1}, **ASKED)
+    while not beside.finish:
+        replica.step()
+    assert not waiting.tokens
+    monkeypatch.setattr(transfer, "GRACE_SECONDS", 0)
+    replica.finish()
+
+
 def assert_all_free(replica):
     assert all(pool.usage == 0 for pool in replica.engine._scheduler.pools)
 
@@ -272,12 +282,7 @@ def test_a_peer_that_is_gone_silent_or_has_another_secret_costs_only_a_recomputa
 
         replica.restart()
         waiting = replica.submit(PROMPT, submitted={"peer": Address(*silent.getsockname(), bytes(32))}, **ASKED)
-        beside = replica.submit(other(1), submitted={"request": 1}, **ASKED)
-        while not beside.finish:
-            replica.step()
-        assert not waiting.tokens
-        monkeypatch.setattr(transfer, "GRACE_SECONDS", 0)
-        replica.finish()
+        serve_another_then_give_up(replica, waiting, monkeypatch)
         assert (waiting, replica.stats("peer").faults) == (expected, {"slow": 1})
         assert_all_free(replica)
 
@@ -290,12 +295,7 @@ def test_a_store_that_hangs_or_is_lost_holds_up_no_other_request_and_is_counted(
         monkeypatch.setattr(replica.backing.store, "_read", lambda name: go_on.wait() and read(name))
         try:
             waiting = replica.submit(PROMPT, **ASKED)
-            beside = replica.submit(other(1), submitted={"request": 1}, **ASKED)
-            while not beside.finish:
-                replica.step()
-            assert not waiting.tokens
-            monkeypatch.setattr(transfer, "GRACE_SECONDS", 0)
-            replica.finish()
+            serve_another_then_give_up(replica, waiting, monkeypatch)
         finally:
             go_on.set()
         assert (waiting, waiting.cached_tokens, replica.stats("store").faults) == (expected, 0, {"slow": 1})
